@@ -1,0 +1,52 @@
+"""Self-supervised pretraining of image encoders on PyTorch Lightning."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ssl_framework.augment import View
+    from ssl_framework.backbones import register_backbone
+    from ssl_framework.checkpoint import load_encoder
+    from ssl_framework.data import ImageDataModule
+    from ssl_framework.errors import InputError
+    from ssl_framework.methods import AMDIM, BYOL, Method, MoCo, ReLIC, SimCLR
+    from ssl_framework.types import Batch, Output
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AMDIM",
+    "BYOL",
+    "Batch",
+    "ImageDataModule",
+    "InputError",
+    "Method",
+    "MoCo",
+    "Output",
+    "ReLIC",
+    "SimCLR",
+    "View",
+    "load_encoder",
+    "register_backbone",
+]
+
+_HOMES = {
+    "Batch": "types",
+    "ImageDataModule": "data",
+    "InputError": "errors",
+    "Output": "types",
+    "View": "augment",
+    "load_encoder": "checkpoint",
+    "register_backbone": "backbones",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `ssl-framework --help` doesn't wait for torch.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'methods')}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,4 @@
+from ssl_framework.cli import main
+
+if __name__ == "__main__":
+    main()

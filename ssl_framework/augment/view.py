@@ -1,0 +1,95 @@
+"""A view, described as plain data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import cycle
+from typing import Any
+
+from ssl_framework.augment.spatial import KERNELS
+from ssl_framework.errors import InputError, require_between, require_known, require_positive
+
+
+@dataclass(frozen=True)
+class View:
+    """One random view of an image. The steps run in this order, and the defaults are SimCLR's.
+
+    Attributes:
+        size: The view's side in pixels. None means the method's `image_size`.
+        crop_scale: The range of the crop's share of the image's area. None takes the centre, as evaluation does.
+        crop_ratio: The range of the crop's width over its height.
+        interpolation: "bicubic" or "bilinear".
+        flip: The probability of a horizontal flip.
+        shared_flip: Whether an image's views are all flipped or all not.
+        shift: The probability of a translation by up to `shift_pixels`.
+        jitter: The probability of colour jitter.
+        jitter_strength: Its brightness, contrast, saturation and hue.
+        grayscale: The probability of turning grey.
+        blur: The probability of a Gaussian blur with a sigma from `blur_sigma`.
+        solarize: The probability of inverting the values of 0.5 and above.
+        extra: Operations of `kornia.augmentation` to run last, each as {"name": "RandomErasing", "p": 0.5}.
+    """
+
+    size: int | None = None
+    crop_scale: Sequence[float] | None = (0.08, 1.0)
+    crop_ratio: Sequence[float] = (3 / 4, 4 / 3)
+    interpolation: str = "bicubic"
+    flip: float = 0.5
+    shared_flip: bool = False
+    shift: float = 0.0
+    shift_pixels: int = 4
+    jitter: float = 0.8
+    jitter_strength: Sequence[float] = (0.8, 0.8, 0.8, 0.2)
+    grayscale: float = 0.2
+    blur: float = 0.5
+    blur_sigma: Sequence[float] = (0.1, 2.0)
+    solarize: float = 0.0
+    extra: Sequence[Mapping[str, Any] | str] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("flip", "shift", "jitter", "grayscale", "blur", "solarize"):
+            require_between(0, 1, **{f"The probability {name}": getattr(self, name) or 0})
+        require_positive(size=self.size, shift_pixels=self.shift_pixels)
+        if not isinstance(self.size or 0, int) or not isinstance(self.shift_pixels, int):
+            raise InputError("A view's size and shift_pixels are whole numbers of pixels.")
+        require_known("interpolation", self.interpolation, KERNELS)
+        if self.crop_scale is not None:
+            _require_range("crop_scale", self.crop_scale, limit=1)
+        _require_range("crop_ratio", self.crop_ratio)
+        _require_range("blur_sigma", self.blur_sigma)
+        if not (_are_numbers(self.jitter_strength, 4) and min(self.jitter_strength) >= 0 and self.jitter_strength[3] <= 0.5):
+            raise InputError(
+                "jitter_strength is [brightness, contrast, saturation, hue], none negative and hue at most 0.5, "
+                f"but is {self.jitter_strength!r}."
+            )
+        if not isinstance(self.extra, list | tuple):
+            raise InputError(f"extra is a list, such as [{{name: RandomErasing, p: 0.5}}], but is {self.extra!r}.")
+
+    def edit(self, changes: Mapping[str, Any]) -> "View":
+        if not isinstance(changes, Mapping):
+            raise InputError(f"views is a dict such as {{'blur': 0.0}}, or a list of them, but holds {changes!r}.")
+        for name in changes:
+            require_known("view setting", name, [field.name for field in fields(self)])
+        return replace(self, **changes)
+
+
+def edit_views(views: Sequence[View], edits: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None) -> list[View]:
+    """One dict edits every view. A list gives one view for each of its dicts, starting from `views` in turn."""
+    if isinstance(edits, list | tuple):
+        return [view.edit(changes) for view, changes in zip(cycle(views), edits)]
+    return [view.edit(edits or {}) for view in views]  # type: ignore[arg-type]
+
+
+def _are_numbers(values: Any, count: int) -> bool:
+    return isinstance(values, list | tuple) and len(values) == count and all(isinstance(v, int | float) for v in values)
+
+
+def _require_range(name: str, ends: Sequence[float], limit: float = 1000) -> None:
+    if not (_are_numbers(ends, 2) and 0 < ends[0] <= ends[1] <= limit):
+        raise InputError(f"{name} is [low, high] with 0 < low <= high <= {limit}, but is {ends!r}.")
+
+
+SIMCLR_VIEWS = (View(), View())
+BYOL_VIEWS = (
+    View(jitter_strength=(0.4, 0.4, 0.2, 0.1), blur=1.0),
+    View(jitter_strength=(0.4, 0.4, 0.2, 0.1), blur=0.1, solarize=0.2),
+)

@@ -1,0 +1,16 @@
+"""The backbone registry. Importing it registers the built-in networks."""
+
+from ssl_framework.backbones import amdim, resnet, small_cnn, wide_resnet
+from ssl_framework.backbones.backbone import Backbone
+from ssl_framework.backbones.registry import backbone_names, build_backbone, register_backbone
+
+__all__ = [
+    "Backbone",
+    "amdim",
+    "backbone_names",
+    "build_backbone",
+    "register_backbone",
+    "resnet",
+    "small_cnn",
+    "wide_resnet",
+]

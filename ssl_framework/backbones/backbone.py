@@ -1,0 +1,110 @@
+"""The wrapper that gives every network the same interface."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+T = TypeVar("T")
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+class Backbone(nn.Module):
+    """Maps float images in [0, 1], (B, 3, H, W), to (B, dim) features. It normalises them itself.
+
+    Attributes:
+        net: The bare network, with the keys that its own library gives it.
+        dim: The width of the features, measured on a real forward pass.
+        image_size: The side of the images that it was built for.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, net: nn.Module, image_size: int, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.net = net
+        self.image_size = image_size
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
+        self.dim: int = self._dry_run(self.forward).shape[1]
+
+    def forward(self, images: Tensor) -> Tensor:
+        return _pool(self.net(self._normalize(images)))
+
+    def forward_maps(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The features and, from the same pass, the (B, C, H, W) feature maps, shallow to deep.
+
+        A network may define `forward_maps` itself. Otherwise these are timm's intermediates, or else the last
+        output at each resolution among the network's stages.
+        """
+        x, net = self._normalize(images), self.net
+        if hasattr(net, "forward_maps"):
+            output, maps = net.forward_maps(x)  # type: ignore[operator]
+        elif hasattr(net, "forward_intermediates"):
+            output, maps = _timm_maps(net, x)
+        else:
+            output, maps = _stage_maps(net, x)
+        return _pool(output), [m for m in maps if m.ndim == 4 and m.shape[2:] != (1, 1)]
+
+    def map_widths(self) -> list[int]:
+        """The channel count of each map of `forward_maps`."""
+        return [m.shape[1] for m in self._dry_run(self.forward_maps)[1]]
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Evaluation mode for a while. Each layer then returns to the mode it had."""
+        modes = [(module, module.training) for module in self.modules()]
+        self.eval()
+        try:
+            yield
+        finally:
+            for module, training in modes:
+                module.training = training
+
+    def _normalize(self, images: Tensor) -> Tensor:
+        if not images.is_floating_point():
+            raise TypeError(f"A backbone takes floats in [0, 1], not {images.dtype}. Pass images / 255.")
+        return (images - self.mean) / self.std
+
+    def _dry_run(self, forward: Callable[[Tensor], T]) -> T:
+        with torch.no_grad(), self.evaluating():
+            return forward(self.mean.new_zeros(2, 3, self.image_size, self.image_size))
+
+
+def _pool(output: Tensor) -> Tensor:
+    if not isinstance(output, Tensor) or output.ndim not in (2, 4):
+        found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        raise ValueError(f"its output must be a (B, dim) or (B, C, H, W) tensor, not {found}")
+    return output.mean((2, 3)) if output.ndim == 4 else output
+
+
+def _timm_maps(net: Any, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+    last, maps = net.forward_intermediates(x)
+    return net.forward_head(last), maps
+
+
+def _stage_maps(net: nn.Module, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+    by_side: dict[int, Tensor] = {}
+
+    def record(module: nn.Module, inputs: Any, output: Any) -> None:
+        # Views are square, so this also leaves out maps laid out as (B, H, W, C).
+        if isinstance(output, Tensor) and output.ndim == 4 and output.shape[2] == output.shape[3]:
+            by_side[output.shape[2]] = output
+
+    with ExitStack() as hooks:
+        for stage in _stages(net):
+            hooks.enter_context(stage.register_forward_hook(record))
+        return net(x), list(by_side.values())
+
+
+def _stages(net: nn.Module) -> Iterator[nn.Module]:
+    for child in net.children():
+        if isinstance(child, nn.Sequential | nn.ModuleList):
+            yield from _stages(child)
+        else:
+            yield child

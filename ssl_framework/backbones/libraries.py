@@ -1,0 +1,66 @@
+"""The classifiers of timm and torchvision, without their last layer."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+from torch import nn
+from torchvision import models
+
+from ssl_framework.errors import InputError, first_line, require_known
+
+
+def timm_network(name: str) -> tuple[Callable[..., nn.Module], int, Sequence[float], Sequence[float]]:
+    """A builder for a timm model, and the image size, mean and standard deviation that its weights expect."""
+    import timm  # slow to import, and most runs don't need it
+
+    hint = "timm.list_models() and timm.list_pretrained() give the names."
+    tagged = "." in name
+    require_known("timm model", name, timm.list_pretrained() if tagged else timm.list_models(), hint)
+    config = timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+
+    def build(image_size: int, pretrained: bool = False, **args: Any) -> nn.Module:
+        if pretrained and not config.has_weights:
+            raise InputError(f"timm has no pretrained weights for {name!r}. timm.list_pretrained() names those it has.")
+        # Transformers must be told the size, and some can then take others too, which small crops need.
+        sizings: list[dict[str, Any]] = [{}]
+        if config.fixed_input_size:
+            sizings = [{"img_size": image_size, "dynamic_img_size": True}, {"img_size": image_size}, {}]
+        while True:
+            try:
+                return timm.create_model(name, pretrained=pretrained, **{"num_classes": 0} | sizings.pop(0) | args)
+            except TypeError as error:
+                if not sizings or "img_size" not in str(error):
+                    raise
+            except OSError as error:
+                raise InputError(
+                    f"Couldn't download the weights of timm/{name}: {first_line(error)}. "
+                    "Check the connection to huggingface.co, or fill its cache (HF_HOME) on a machine that has one."
+                ) from error
+
+    return build, config.input_size[-1], config.mean, config.std
+
+
+def torchvision_network(name: str, /, image_size: int, **args: Any) -> nn.Module:
+    hint = "torchvision.models.list_models(torchvision.models) gives the names."
+    require_known("torchvision model", name, models.list_models(models), hint)
+    if name.startswith("vit_"):
+        args = {"image_size": image_size} | args
+    elif name.startswith("maxvit"):
+        args = {"input_size": (image_size, image_size)} | args
+    elif name in ("googlenet", "inception_v3") and not args.get("weights"):
+        args = {"aux_logits": False, "init_weights": True} | args
+    net = models.get_model(name, **args)
+    _remove_classifier(net)
+    return net
+
+
+def _remove_classifier(net: nn.Module) -> None:
+    if isinstance(net, models.SqueezeNet):  # the one that classifies with a convolution
+        net.classifier = nn.AdaptiveAvgPool2d(1)
+        return
+    neighbours = reversed(list(pairwise(net.named_modules())))
+    (before_name, before), (name, _) = next(pair for pair in neighbours if isinstance(pair[1][1], nn.Linear))
+    net.set_submodule(name, nn.Identity())
+    if isinstance(before, nn.Dropout):  # it regularised the classifier, and would only blank out features
+        net.set_submodule(before_name, nn.Identity())

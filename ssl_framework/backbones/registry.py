@@ -1,0 +1,113 @@
+"""Backbones by name: ours, the user's, `timm/NAME` and `torchvision/NAME`."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, overload
+
+from torch import nn
+
+from ssl_framework.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD, Backbone
+from ssl_framework.backbones.libraries import timm_network, torchvision_network
+from ssl_framework.errors import InputError, first_line, require_known, require_positive
+
+Builder = TypeVar("Builder", bound=Callable[..., nn.Module])
+
+
+class _Entry(NamedTuple):
+    build: Callable[..., nn.Module]
+    image_size: int
+    mean: Sequence[float] = IMAGENET_MEAN
+    std: Sequence[float] = IMAGENET_STD
+    built_in: bool = True
+
+
+_REGISTRY: dict[str, _Entry] = {}
+
+
+@overload
+def register_backbone(name: Builder) -> Builder: ...
+@overload
+def register_backbone(
+    name: str | None = None, *, image_size: int = ..., mean: Sequence[float] = ..., std: Sequence[float] = ...
+) -> Callable[[Builder], Builder]: ...
+def register_backbone(
+    name: Any = None, *, image_size: int = 224, mean: Sequence[float] = (0, 0, 0), std: Sequence[float] = (1, 1, 1)
+) -> Any:
+    """Register a function or class that makes a network: `@register_backbone` or `@register_backbone("name")`.
+
+    The network maps (B, 3, H, W) images to (B, dim) features, or to a (B, C, H, W) map, which is then averaged.
+    The builder receives the method's `backbone_args`, and `image_size` if it has an argument of that name.
+    Registering a name again replaces it, so a notebook cell can be run twice.
+
+    Args:
+        name: Defaults to the builder's own.
+        image_size: The side of the images when a method doesn't set one.
+        mean: Subtracted from the [0, 1] images before the network sees them.
+        std: Then divides them.
+    """
+
+    def register(build: Builder) -> Builder:
+        key = name if isinstance(name, str) else build.__name__
+        if "/" in key or (key in _REGISTRY and _REGISTRY[key].built_in):
+            raise InputError(f"The backbone name {key!r} is reserved. Choose another, without a slash.")
+        _REGISTRY[key] = _Entry(build, image_size, mean, std, built_in=False)
+        return build
+
+    return register(name) if callable(name) else register
+
+
+def register_built_in(name: str, build: Callable[..., nn.Module], image_size: int) -> None:
+    _REGISTRY[name] = _Entry(build, image_size)
+
+
+def backbone_names() -> list[str]:
+    """Every registered name. timm's and torchvision's aren't listed."""
+    return sorted(_REGISTRY)
+
+
+def build_backbone(
+    name: str,
+    image_size: int | None = None,
+    *,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    **args: Any,
+) -> Backbone:
+    """Make the backbone `name`. What is left as None is the backbone's own, and `args` go to its builder."""
+    require_positive(image_size=image_size)
+    for key, values in (("mean", mean), ("std", std)):
+        if values is not None and not (isinstance(values, list | tuple) and len(values) in (1, 3)):
+            raise InputError(f"A backbone's {key} is a list with a number for each of 3 channels, but is {values!r}.")
+    for value in std or ():
+        require_positive(std=value)
+    entry = _find(name)
+    image_size = image_size or entry.image_size
+    parameters = inspect.signature(entry.build).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for key in args:
+            require_known(f"argument of {name}", key, [*parameters, "mean", "std"])
+    if "image_size" in parameters:
+        args["image_size"] = image_size
+    try:
+        return Backbone(entry.build(**args), image_size, mean or entry.mean, std or entry.std)
+    except InputError:
+        raise
+    except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"The backbone {name!r} doesn't work on {image_size} px images: {first_line(error)}. "
+            "Check image_size and backbone_args."
+        ) from error
+
+
+def _find(name: str) -> _Entry:
+    if not isinstance(name, str):
+        raise InputError(f"backbone is a name, not a {type(name).__name__}. Give yours one with @register_backbone.")
+    library, _, model = name.partition("/")
+    if library == "timm":
+        return _Entry(*timm_network(model))
+    if library == "torchvision":
+        return _Entry(partial(torchvision_network, model), image_size=299 if model == "inception_v3" else 224)
+    hint = "timm/NAME and torchvision/NAME reach those libraries; for your own, import its module (--import MODULE)."
+    require_known("backbone", name, _REGISTRY, hint)
+    return _REGISTRY[name]

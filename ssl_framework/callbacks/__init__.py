@@ -1,0 +1,20 @@
+"""Callbacks. They read what a method's steps return, and never patch the method."""
+
+from ssl_framework.callbacks.before_after import BeforeAfter
+from ssl_framework.callbacks.divergence import DivergenceGuard
+from ssl_framework.callbacks.ema import EMAUpdate
+from ssl_framework.callbacks.health import CollapseWarning, HealthMonitor
+from ssl_framework.callbacks.knn import KNNMonitor
+from ssl_framework.callbacks.last_checkpoint import LastCheckpoint
+from ssl_framework.callbacks.probe import OnlineProbe
+
+__all__ = [
+    "BeforeAfter",
+    "CollapseWarning",
+    "DivergenceGuard",
+    "EMAUpdate",
+    "HealthMonitor",
+    "KNNMonitor",
+    "LastCheckpoint",
+    "OnlineProbe",
+]

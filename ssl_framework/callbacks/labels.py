@@ -1,0 +1,25 @@
+"""How callbacks that need labels find them."""
+
+from pytorch_lightning import LightningModule, Trainer
+
+from ssl_framework.console import announce
+from ssl_framework.data import ImageDataModule, Split
+from ssl_framework.evaluation import Features, encode
+
+
+def labelled_data(trainer: Trainer, needed_by: str) -> ImageDataModule | None:
+    """The trainer's data if it has labels. If not, says that `needed_by` steps aside."""
+    data = trainer.datamodule  # type: ignore[attr-defined]
+    if not isinstance(data, ImageDataModule):
+        announce(f"{needed_by} is off: it needs an ImageDataModule.")
+    elif not data.classes:
+        announce(f"{needed_by} is off: the data has no labels.")
+    else:
+        return data
+    return None
+
+
+def encode_split(method: LightningModule, data: ImageDataModule, split: Split) -> Features:
+    """The unaugmented features of `split`, in the trainer's precision."""
+    with method.trainer.precision_plugin.forward_context():
+        return encode(method.backbone, data.plain_loader(split))  # type: ignore[arg-type]

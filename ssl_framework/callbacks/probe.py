@@ -1,0 +1,120 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchmetrics import MetricCollection
+from torchmetrics.classification import MulticlassAccuracy
+
+from ssl_framework.callbacks.labels import labelled_data
+from ssl_framework.console import announce
+from ssl_framework.distributed import gather
+from ssl_framework.errors import require_between, require_positive
+from ssl_framework.schedules import cosine
+from ssl_framework.types import UNLABELLED
+
+
+class _Head(nn.Module):
+    """A linear classifier of standardised features, so that one learning rate suits every backbone."""
+
+    def __init__(self, dim: int, classes: int) -> None:
+        super().__init__()
+        self.norm = nn.BatchNorm1d(dim, affine=False)
+        # Zeros are equal on all ranks, and take nothing from the generator that training draws on.
+        self.weight = nn.Parameter(torch.zeros(classes, dim))
+        self.bias = nn.Parameter(torch.zeros(classes))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.linear(self.norm(features.float()), self.weight, self.bias)
+
+
+class OnlineProbe(Callback):
+    """Trains a linear classifier on the detached features of each training step, and logs its accuracy.
+
+    It logs `train/probe_top1`, `val/probe_top1` and, with more than five classes, `val/probe_top5`.
+
+    Args:
+        lr: The first rate of its own AdamW, which falls along a cosine to a tenth.
+        weight_decay: AdamW's weight decay.
+        num_classes: Only for data that doesn't come from an `ImageDataModule`.
+    """
+
+    def __init__(self, lr: float = 0.02, weight_decay: float = 0.0, num_classes: int | None = None) -> None:
+        require_positive(lr=lr)
+        require_between(0, weight_decay=weight_decay)
+        require_between(2, num_classes=num_classes)
+        self.lr, self.weight_decay, self.num_classes = lr, weight_decay, num_classes
+        self.head: _Head | None = None
+        self.classes: Sequence[str] = ()
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self.num_classes:
+            classes = [str(label) for label in range(self.num_classes)]
+        else:
+            data = labelled_data(trainer, "The online probe")
+            classes = list(data.classes) if data else []
+        dim, device = pl_module.backbone.dim, trainer.strategy.root_device  # type: ignore[union-attr]
+        if classes != self.classes or self.head is None or self.head.weight.shape[1] != dim:
+            self.classes, self.head = classes, _Head(dim, len(classes)) if classes else None  # type: ignore[arg-type]
+            if self.head is None:
+                return
+            self.optimizer = torch.optim.AdamW(self.head.parameters(), self.lr, weight_decay=self.weight_decay)
+        self.head.to(device)
+        self.accuracies = MetricCollection(
+            {
+                f"val/probe_top{k}": MulticlassAccuracy(len(classes), k, average="micro", validate_args=False)
+                for k in (1, 5)
+                if k < len(classes)
+            },
+            compute_groups=False,
+        ).to(device)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        if self.head is None:
+            return
+        # Every rank takes the same step on the global batch. A step that overflowed teaches nothing.
+        features, labels = gather(outputs["features"]), gather(outputs["labels"])
+        finite = features.isfinite().all(1)
+        logits = self.head.train()(features.where(finite[:, None], 0))
+        labels = labels.where(finite, UNLABELLED)
+        count = (labels != UNLABELLED).sum().clamp(min=1)
+        loss = F.cross_entropy(logits, labels, ignore_index=UNLABELLED, reduction="sum") / count
+
+        rate = cosine(trainer.global_step / trainer.estimated_stepping_batches, self.lr, self.lr / 10)
+        self.optimizer.param_groups[0].update(lr=rate, weight_decay=self.weight_decay)
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        pl_module.log("train/probe_top1", (logits.argmax(1) == labels).sum() / count, prog_bar=True)
+
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        if self.head is not None and self._is_trained():
+            # Each rank scores the global batch, so that none is ever left with an empty share.
+            features, labels = gather(outputs["features"]), gather(outputs["labels"])
+            known = labels != UNLABELLED
+            if known.any():
+                self.accuracies.update(self.head.eval()(features[known]), labels[known])
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.head is None:
+            return
+        if self.accuracies["val/probe_top1"].update_called:
+            pl_module.log_dict(self.accuracies.compute(), prog_bar=True, sync_dist=True)
+            self.accuracies.reset()
+        elif trainer.state.fn != "fit":
+            announce("The online probe is off: it learns during fit, and hasn't been trained on these classes.")
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.head is None:
+            return {}
+        return {"classes": list(self.classes), "head": self.head.state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.head is not None and state_dict["classes"] == self.classes:
+            self.head.load_state_dict(state_dict["head"])
+            self.optimizer.load_state_dict(state_dict["optimizer"])
+
+    def _is_trained(self) -> bool:
+        return self.head is not None and bool(self.head.norm.num_batches_tracked)

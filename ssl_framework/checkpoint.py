@@ -1,0 +1,96 @@
+"""Our checkpoint format, and encoders from it.
+
+A checkpoint is Lightning's, and plain data throughout, with one more entry:
+
+    "ssl_framework": {"format": 1, "method": CLASS_PATH, "seed": ..., "optimizer": NAME,
+                      "encoder": {"name": ..., "image_size": ..., "args": {...}}}
+"""
+
+import os
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ssl_framework.backbones import Backbone, build_backbone
+from ssl_framework.errors import InputError
+
+FORMAT = 1
+HEADER = "ssl_framework"
+
+
+def load_encoder(source: str | os.PathLike[str]) -> Backbone:
+    """The backbone of one of our checkpoints (or a run's folder), or a pretrained `timm/NAME`, in evaluation mode.
+
+    It maps float images in [0, 1] to (B, dim) features. The method's class needn't exist any more.
+    """
+    if isinstance(source, str) and source.startswith("timm/") and not Path(source).exists():
+        return build_backbone(source, pretrained=True).eval()
+    checkpoint = read_checkpoint(source)
+    spec = checkpoint[HEADER]["encoder"]
+    args = {name: value for name, value in spec["args"].items() if name not in ("pretrained", "weights")}  # no download
+    encoder = build_backbone(spec["name"], spec["image_size"], **args)
+    prefix = "backbone."
+    weights = {key.removeprefix(prefix): value for key, value in checkpoint["state_dict"].items() if key.startswith(prefix)}
+    require_fit(encoder, weights, f"Register the {spec['name']!r} that it was trained with.")
+    encoder.load_state_dict(weights)
+    return encoder.eval()
+
+
+def checkpoint_file(path: str | os.PathLike[str]) -> Path:
+    """`path` itself, or the last.ckpt of a run's folder."""
+    file = Path(path).expanduser()
+    if file.is_dir():
+        file /= "last.ckpt"
+    if not file.is_file():
+        raise InputError(f"There is no checkpoint {file}. Give a .ckpt file, or a run's folder with a last.ckpt.")
+    return file
+
+
+def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Read one of our checkpoints onto the CPU, without running any code that it may hold."""
+    file = checkpoint_file(path)
+    try:
+        checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError, ValueError) as error:
+        raise InputError(
+            f"Can't read {file}: it is damaged, or isn't a checkpoint of plain data. Use one that `fit` wrote."
+        ) from error
+    read_header(checkpoint, str(file))
+    return checkpoint
+
+
+def read_header(checkpoint: Any, name: str = "The checkpoint") -> dict[str, Any]:
+    if not isinstance(checkpoint, dict) or HEADER not in checkpoint:
+        raise InputError(f"{name} wasn't written by ssl-framework. Use one that `fit` wrote.")
+    header = checkpoint[HEADER]
+    if header["format"] > FORMAT:
+        raise InputError(f"{name} has format {header['format']}, and this version reads up to {FORMAT}. Upgrade it.")
+    return header
+
+
+def require_fit(module: nn.Module, weights: Mapping[str, Tensor], fix: str) -> None:
+    """Refuse weights that wouldn't load strictly, in one line where torch would print a page."""
+    saved = {key: tuple(value.shape) for key, value in weights.items() if isinstance(value, Tensor)}
+    wanted = {key: tuple(value.shape) for key, value in module.state_dict().items() if isinstance(value, Tensor)}
+    if differing := [key for key in wanted | saved if saved.get(key) != wanted.get(key)]:
+        key = differing[0]
+        raise InputError(
+            f"The checkpoint doesn't fit this model: {len(differing)} tensors differ, such as {key}, which is "
+            f"{saved.get(key, 'absent')} in the checkpoint and {wanted.get(key, 'absent')} in the model. {fix}"
+        )
+
+
+def require_plain(name: str, value: Any) -> None:
+    """Refuse an argument that would stop the checkpoint from loading with `weights_only=True`."""
+    if type(value) in (dict, list, tuple):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            require_plain(name, item)
+    elif type(value) not in (bool, int, float, str, type(None)):
+        raise InputError(
+            f"The argument {name} holds a {type(value).__name__}, but checkpoints keep only numbers, strings, lists "
+            "and dicts. Pass those, and build objects inside __init__; a network goes through @register_backbone."
+        )

@@ -1,0 +1,23 @@
+"""Notes and progress on standard error, from the first process only."""
+
+import sys
+from collections.abc import Iterable
+from typing import TypeVar
+
+from tqdm.auto import tqdm
+
+from ssl_framework.distributed import rank
+
+T = TypeVar("T")
+
+
+def announce(message: str) -> None:
+    """Print a line without tearing a progress bar."""
+    if rank() == 0:
+        tqdm.write(message, file=sys.stderr)
+
+
+def progress(items: Iterable[T], description: str) -> Iterable[T]:
+    """Iterate under a progress bar that appears only if the work takes a while."""
+    interval = 0.2 if sys.stderr.isatty() else 10.0  # a log file keeps every redraw
+    return tqdm(items, desc=description, delay=2, mininterval=interval, leave=False, disable=rank() > 0)

@@ -1,0 +1,113 @@
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from pytorch_lightning import LightningDataModule
+from pytorch_lightning.utilities import suggested_max_num_workers
+
+from ssl_framework.data.loader import Loader
+from ssl_framework.data.sources import DEFAULT_ROOT, open_source
+from ssl_framework.data.splits import Split, Splits
+from ssl_framework.distributed import world_size
+from ssl_framework.errors import InputError, require_between, require_positive
+
+_MAX_DEFAULT_WORKERS = 16
+
+
+class ImageDataModule(LightningDataModule):
+    """Images from a named dataset or a folder.
+
+    Args:
+        source: A folder, or one of cifar10, cifar100, stl10, fashion-mnist, fashion-mnist-sample, imagenette and
+            imagenet.
+        batch_size: Images on each device.
+        labels: Whether a folder's subfolders are classes. By default its layout decides. False ignores all labels.
+        num_workers: Processes that decode photos, for each device. By default the CPUs are shared out.
+        root: Where named datasets are kept.
+        seed: Decides the order of the images. By default it is that of `seed_everything`, or else 0.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike,
+        batch_size: int = 256,
+        labels: bool | None = None,
+        num_workers: int | None = None,
+        root: str = DEFAULT_ROOT,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        require_positive(batch_size=batch_size)
+        require_between(0, num_workers=num_workers, seed=seed)
+        self.source, self.batch_size, self.labels = source, batch_size, labels
+        self.num_workers, self.root = num_workers, os.fspath(root)
+        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
+
+    @cached_property
+    def splits(self) -> Splits:
+        return open_source(self.source, self.root, self.labels)
+
+    @property
+    def classes(self) -> Sequence[str]:
+        return self.splits.classes
+
+    def prepare_data(self) -> None:
+        _ = self.splits  # one process on each node downloads, while the others wait
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            self._check_batch_size()
+
+    def train_dataloader(self) -> Loader:
+        self._check_batch_size()
+        return self._loader(self.splits.train, training=True, shuffle=True, position=self._position)
+
+    def val_dataloader(self) -> Loader:
+        # In a fixed random order: sorted by class, a batch's negatives would all be of its positives' class.
+        return self._loader(self.splits.val, shuffle=True)
+
+    def plain_loader(self, split: Split) -> Loader:
+        """The unaugmented images of `split`, in order."""
+        return self._loader(split, views=())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seed": self.seed}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.seed = state_dict["seed"]
+
+    def _loader(self, split: Split, **options: Any) -> Loader:
+        if self.trainer is None:  # someone is looking at the batches, with no method to say what it needs
+            return Loader(split, self.batch_size, 224, seed=self.seed, num_workers=self.num_workers or 0, **options)
+        method: Any = self.trainer.lightning_module
+        workers = min(suggested_max_num_workers(self.trainer.num_devices), _MAX_DEFAULT_WORKERS)
+        return Loader(
+            split,
+            self.batch_size,
+            method.image_size,
+            seed=self.seed,
+            num_workers=workers if self.num_workers is None else self.num_workers,
+            pin_memory=self.trainer.strategy.root_device.type == "cuda",
+            **{"views": list(method.views)} | options,
+        )
+
+    def _position(self) -> tuple[int, int]:
+        if self.trainer is None:
+            return 0, 0
+        loop = self.trainer.fit_loop
+        return loop.epoch_progress.current.processed, loop.epoch_loop.batch_progress.current.ready
+
+    def _check_batch_size(self) -> None:
+        images, devices = len(self.splits.train), world_size()
+        if self.batch_size < 2 or images < 2 * devices:
+            raise InputError(
+                f"Training compares the images of a batch, so it needs at least 2 on each device, but batch_size is "
+                f"{self.batch_size} and {self.source} has {images:,} training images. Raise the one that is too low."
+            )
+        if self.batch_size * devices > images:
+            batch = f"{self.batch_size:,}" + (f" on each of {devices} devices" if devices > 1 else "")
+            raise InputError(
+                f"The batch size ({batch}) is larger than the {images:,} training images of {self.source}. "
+                f"Set --data.batch_size to {images // devices} or less."
+            )

@@ -1,0 +1,96 @@
+"""Datasets by name: torchvision's, and the bundled sample."""
+
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torchvision import datasets
+
+from ssl_framework.data.folders import open_folder
+from ssl_framework.data.splits import Split, Splits
+from ssl_framework.errors import InputError, first_line
+
+_DOWNLOAD_TIMEOUT_SECONDS = 30
+
+
+def _split(images: Any, labels: Any, channels_last: bool = False) -> Split:
+    images = torch.as_tensor(images)
+    if images.ndim == 3:
+        images = images[:, None].expand(-1, 3, -1, -1)
+    elif channels_last:
+        images = images.permute(0, 3, 1, 2).contiguous()
+    return Split(images, torch.as_tensor(labels).long())
+
+
+def _arrays(dataset: Any, root: Path) -> Splits:
+    train, test = (dataset(root, train=train, download=True) for train in (True, False))
+    return Splits(_split(train.data, train.targets, True), _split(test.data, test.targets, True), train.classes)
+
+
+def _stl10(root: Path) -> Splits:
+    train, test = (datasets.STL10(root, split, download=True) for split in ("train+unlabeled", "test"))
+    return Splits(_split(train.data, train.labels), _split(test.data, test.labels), train.classes)
+
+
+def _imagenette(root: Path) -> Splits:
+    folder = root / "imagenette2-320"
+    datasets.Imagenette(root, size="320px", download=not folder.exists())
+    return open_folder(folder, labels=True)
+
+
+def _imagenet(root: Path) -> Splits:
+    try:
+        train, val = (datasets.ImageNet(root / "imagenet", split) for split in ("train", "val"))
+    except RuntimeError as error:
+        raise InputError(
+            "ImageNet can't be downloaded without an account. Get the ILSVRC2012 devkit, train and val archives from "
+            f"image-net.org and put them in {root / 'imagenet'}, or give --data.source a folder with train/ and val/."
+        ) from error
+    train_split, val_split = (Split([path for path, _ in d.samples], torch.tensor(d.targets)) for d in (train, val))
+    return Splits(train_split, val_split, train.wnids)
+
+
+def _fashion_mnist_sample(root: Path) -> Splits:
+    with np.load(Path(__file__).parent / "fashion_mnist" / "sample.npz") as arrays:
+        train, test = (_split(arrays[f"{split}_images"], arrays[f"{split}_labels"]) for split in ("train", "test"))
+    return Splits(train, test, datasets.FashionMNIST.classes)
+
+
+DATASETS: dict[str, Callable[[Path], Splits]] = {
+    "cifar10": partial(_arrays, datasets.CIFAR10),
+    "cifar100": partial(_arrays, datasets.CIFAR100),
+    "stl10": _stl10,
+    "fashion-mnist": partial(_arrays, datasets.FashionMNIST),
+    "fashion-mnist-sample": _fashion_mnist_sample,
+    "imagenette": _imagenette,
+    "imagenet": _imagenet,
+}
+
+
+def open_dataset(name: str, root: Path) -> Splits:
+    """The dataset `name`, downloaded into `root` if it isn't there."""
+    try:
+        with _socket_timeout(_DOWNLOAD_TIMEOUT_SECONDS):
+            return DATASETS[name](root)
+    except (OSError, RuntimeError, HTTPException) as error:
+        raise InputError(
+            f"Couldn't download {name} into {root}: {first_line(error)}. Check the connection, or point "
+            "--data.root at a copy that torchvision downloaded, or --data.source at a folder of images."
+        ) from error
+
+
+@contextmanager
+def _socket_timeout(seconds: float) -> Iterator[None]:
+    """torchvision sets none, and would wait for ever behind a firewall that drops packets."""
+    before = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(seconds)
+    try:
+        yield
+    finally:
+        socket.setdefaulttimeout(before)

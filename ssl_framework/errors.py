@@ -1,0 +1,48 @@
+"""Errors that the user can mend. The command line prints them without a traceback."""
+
+import difflib
+import math
+from collections.abc import Collection, Iterable
+
+
+class InputError(ValueError):
+    """Bad input. The message names the cause and the fix."""
+
+
+class DivergenceError(InputError):
+    """Training has produced NaN or infinity and can't recover."""
+
+
+def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence that offers the nearest of `known`, with a space before it, or "" if none is near."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    near = difflib.get_close_matches(name.lower(), by_lower_case, n=3, cutoff=cutoff)
+    return f" Did you mean {' or '.join(repr(by_lower_case[match]) for match in near)}?" if near else ""
+
+
+def require_known(kind: str, name: object, known: Collection[str], hint: str = "") -> None:
+    """Refuse a name outside `known`, with near matches, and `hint` or else the whole list."""
+    if not isinstance(name, str) or name not in known:
+        hint = hint or f"Choose from: {', '.join(known)}."
+        raise InputError(f"Unknown {kind} {name!r}.{did_you_mean(str(name), known)} {hint}")
+
+
+def require_positive(**values: float | None) -> None:
+    """Refuse any value that isn't a finite number above zero. None, for "unset", passes."""
+    for name, value in values.items():
+        if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+            raise InputError(f"{name} must be a positive number, but is {value!r}. Set it above 0.")
+
+
+def require_between(low: float, high: float = math.inf, /, **values: float | None) -> None:
+    """Refuse any value that isn't a finite number in [low, high]. None, for "unset", passes."""
+    for name, value in values.items():
+        if value is not None and not (isinstance(value, int | float) and math.isfinite(value) and low <= value <= high):
+            allowed = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+            raise InputError(f"{name} must be a number {allowed}, but is {value!r}.")
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote in ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".")[:200] if lines else type(error).__name__

@@ -1,0 +1,49 @@
+"""Encoding a split, on any number of ranks."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ssl_framework.augment import center_view
+from ssl_framework.backbones import Backbone
+from ssl_framework.console import progress
+from ssl_framework.distributed import gather
+from ssl_framework.types import PADDING, UNLABELLED, Batch
+
+
+class Features(NamedTuple):
+    """(N, dim) float32 features and their (N,) labels."""
+
+    values: Tensor
+    labels: Tensor
+
+    @classmethod
+    def from_all_ranks(cls, values: Tensor, labels: Tensor, indices: Tensor) -> "Features":
+        """One batch of every rank, without its padding, on the CPU."""
+        values, labels, indices = (gather(x.to(values.device)).cpu() for x in (values.float(), labels, indices))
+        return cls(values[indices != PADDING], labels[indices != PADDING])
+
+    @classmethod
+    def join(cls, parts: Sequence["Features"]) -> "Features":
+        return cls(torch.cat([part.values for part in parts]), torch.cat([part.labels for part in parts]))
+
+    def labelled(self) -> "Features":
+        known = self.labels != UNLABELLED
+        return Features(self.values[known], self.labels[known])
+
+    def to(self, device: torch.device) -> "Features":
+        return Features(self.values.to(device), self.labels.to(device))
+
+
+@torch.no_grad()
+def encode(backbone: Backbone, batches: Iterable[Batch]) -> Features:
+    """The features of unaugmented images, in evaluation mode. The backbone is left as it was found."""
+    parts = []
+    with backbone.evaluating():
+        for batch in progress(batches, "Encoding"):
+            assert batch.images is not None
+            images = center_view(batch.images.to(backbone.mean.device), backbone.image_size)
+            parts.append(Features.from_all_ranks(backbone(images.to(backbone.mean.dtype)), batch.labels, batch.indices))
+    return Features.join(parts)

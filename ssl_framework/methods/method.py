@@ -1,0 +1,179 @@
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, LightningModule
+from torch import Tensor
+
+from ssl_framework.augment import SIMCLR_VIEWS, Pipeline, View, center_view, edit_views
+from ssl_framework.backbones import build_backbone
+from ssl_framework.callbacks import DivergenceGuard, EMAUpdate
+from ssl_framework.checkpoint import FORMAT, HEADER, read_header, require_fit, require_plain
+from ssl_framework.errors import InputError
+from ssl_framework.nn import Target
+from ssl_framework.optim import Optimization
+from ssl_framework.seeding import seeded
+from ssl_framework.types import Batch, Output, as_batch
+
+
+class Method(LightningModule):
+    """A self-supervised method: a backbone, views of each image, and an `objective` that a subclass defines.
+
+    Whatever is left as None follows the method's paper. Another optimiser brings its own `lr` and `weight_decay`.
+
+    Args:
+        backbone: A registered name, timm/NAME or torchvision/NAME.
+        image_size: The side of the views. By default the backbone's own.
+        backbone_args: Passed to the backbone's builder; `mean` and `std` replace its normalisation.
+        views: A dict that edits every view, as in {"blur": 0.0}, or a list with a dict for each view.
+        optimizer: adamw, adam, lars or sgd.
+        lr: The peak learning rate before `lr_scaling`.
+        weight_decay: For all but biases and norm parameters.
+        optimizer_args: More for the optimiser, such as `momentum` or `betas`.
+        lr_scaling: With B the global batch, `lr` is multiplied by B / 256 (linear), sqrt(B) (sqrt) or 1 (none).
+        warmup_epochs: The length of the linear warm-up, which takes at most half of the run.
+        warmup_steps: The same in optimiser steps, in place of `warmup_epochs`.
+        milestones: Fractions of the run at which the rate drops. With an empty list it follows a cosine to 0.
+        milestone_decay: The factor of each drop.
+    """
+
+    view_count: int | None = None
+    """How many views the objective takes, if it insists on a number."""
+
+    def __init__(
+        self,
+        backbone: str = "resnet50",
+        image_size: int | None = None,
+        backbone_args: dict[str, Any] | None = None,
+        views: dict[str, Any] | list[dict[str, Any]] | None = None,
+        optimizer: str | None = None,
+        lr: float | None = None,
+        weight_decay: float | None = None,
+        optimizer_args: dict[str, Any] | None = None,
+        lr_scaling: str | None = None,
+        warmup_epochs: float | None = None,
+        warmup_steps: int | None = None,
+        milestones: list[float] | None = None,
+        milestone_decay: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters()  # a subclass's arguments too
+        for name, value in self.hparams.items():
+            require_plain(name, value)
+        self.backbone = build_backbone(backbone, image_size, **backbone_args or {})
+        self.image_size = self.backbone.image_size
+        self._encoder_spec = {"name": backbone, "image_size": self.image_size, "args": backbone_args or {}}
+        self.views = Pipeline(edit_views(self.default_views(), views), self.image_size)
+        if not self.views or self.view_count not in (None, len(self.views)):
+            wanted = self.view_count or "some"
+            raise InputError(f"{type(self).__name__} takes {wanted} views, but `views` lists {len(self.views)}.")
+        self.optimization = self.default_optimization().edit(
+            optimizer=optimizer,
+            lr=lr,
+            weight_decay=weight_decay,
+            optimizer_args=optimizer_args,
+            lr_scaling=lr_scaling,
+            warmup_epochs=warmup_epochs,
+            warmup_steps=warmup_steps,
+            milestones=milestones,
+            milestone_decay=milestone_decay,
+        )
+        self._seed = int(torch.randint(2**31, (), device="cpu"))
+
+    # What a subclass defines. The two defaults may read `self.hparams` and `self.image_size`.
+
+    def objective(self, batch: Batch) -> Output:
+        """The loss for `batch.views`, and the backbone's features of one view. It also runs in validation."""
+        raise InputError(f"{type(self).__name__} has no objective. Use a method such as ReLIC, or define objective().")
+
+    def default_views(self) -> Sequence[View]:
+        return SIMCLR_VIEWS
+
+    def default_optimization(self) -> Optimization:
+        return Optimization()
+
+    # Steps
+
+    def forward(self, images: Tensor) -> Tensor:
+        """(B, 3, H, W) floats in [0, 1] to (B, dim) features."""
+        return self.backbone(images)
+
+    def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
+        batch = as_batch(batch)
+        output = self._run_objective(batch, self.current_epoch, batch_idx)
+        self.log("train/loss", output.loss, prog_bar=True)
+        self.log_dict({f"train/{name}": term for name, term in output.terms.items()})
+        return {"loss": output.loss, **_for_callbacks(batch, output.features)}
+
+    def validation_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
+        batch = as_batch(batch)
+        output = self._run_objective(batch, batch_idx)  # the same views each epoch, so that losses compare
+        scalars = {f"val/{name}": value for name, value in {"loss": output.loss, **output.terms}.items()}
+        self.log_dict(scalars, batch_size=len(batch.labels), sync_dist=True)
+        return _for_callbacks(batch, self(center_view(batch.images, self.image_size).to(self.dtype)))
+
+    def _run_objective(self, batch: Batch, *position: int) -> Output:
+        with seeded(self._seed, self.global_rank, *position, device=self.device):
+            views = [view.to(self.dtype) for view in self.views(batch.images, batch.crops)]
+            output = self.objective(batch._replace(views=views))
+        if not isinstance(output, Output) or output.features.shape != (len(batch.labels), self.backbone.dim):
+            raise InputError("objective() must return Output(loss, features), with the backbone's features of one view.")
+        return output
+
+    # Optimisation
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self.optimization.build(self)
+
+    def configure_callbacks(self) -> list[Callback]:
+        needed: list[type[Callback]] = [DivergenceGuard]
+        if any(isinstance(module, Target) for module in self.modules()):
+            needed.append(EMAUpdate)
+        present = self.trainer.callbacks if self._trainer else []  # type: ignore[attr-defined]
+        return [kind() for kind in needed if not any(isinstance(callback, kind) for callback in present)]
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        trainer = self.trainer
+        if trainer.max_steps == -1 and (trainer.max_epochs == -1 or math.isinf(trainer.num_training_batches)):
+            raise InputError("The schedules need to know the run's length. Set the trainer's max_epochs or max_steps.")
+        loader = getattr(trainer.train_dataloader, "batch_sampler", None) or trainer.train_dataloader
+        batch_size = getattr(loader, "batch_size", None)
+        if batch_size is None and self.optimization.lr_scaling != "none":
+            raise InputError("The loader has no batch_size to scale the learning rate by. Set lr_scaling to 'none'.")
+        accumulated = trainer.accumulate_grad_batches
+        rate = self.optimization.rate(
+            trainer.global_step,
+            total_steps=trainer.estimated_stepping_batches,
+            steps_per_epoch=-(-trainer.num_training_batches // accumulated),
+            global_batch=(batch_size or 0) * trainer.world_size * accumulated,
+        )
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        self.log("train/lr", rate)
+
+    # Checkpoints
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[HEADER] = {
+            "format": FORMAT,
+            "method": f"{type(self).__module__}.{type(self).__qualname__}",
+            "seed": self._seed,
+            "optimizer": self.optimization.optimizer,
+            "encoder": self._encoder_spec,
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        header = read_header(checkpoint)
+        if self.strict_loading:
+            require_fit(self, checkpoint["state_dict"], "Use the method and sizes that it was trained with.")
+        if self._trainer and self.trainer.state.fn == "fit" and header["optimizer"] != self.optimization.optimizer:
+            raise InputError(
+                f"The checkpoint holds the state of {header['optimizer']}, so the run can't resume with "
+                f"{self.optimization.optimizer}. Keep its optimizer, or start a new run."
+            )
+        self._seed = header["seed"]
+
+
+def _for_callbacks(batch: Batch, features: Tensor) -> dict[str, Tensor]:
+    return {"features": features.detach(), "labels": batch.labels, "indices": batch.indices}

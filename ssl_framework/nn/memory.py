@@ -1,0 +1,49 @@
+"""Embeddings remembered from earlier batches. Both kinds are equal on all ranks and change only in training."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ssl_framework.distributed import gather
+from ssl_framework.errors import require_between, require_positive
+
+
+class _Memory(nn.Module):
+    vectors: Tensor
+
+    def __init__(self, size: int, dim: int) -> None:
+        super().__init__()
+        require_positive(size=size, dim=dim)
+        self.register_buffer("vectors", F.normalize(torch.randn(size, dim)))
+
+    def _from_all_ranks(self, embeddings: Tensor) -> Tensor:
+        return F.normalize(gather(embeddings.to(self.vectors.dtype)))
+
+
+class Queue(_Memory):
+    """The newest `size` unit vectors, oldest first, in `vectors`. They start random."""
+
+    @torch.no_grad()
+    def push(self, keys: Tensor) -> None:
+        """Add any number of (B, dim) keys."""
+        if self.training:
+            keys = self._from_all_ranks(keys)[-len(self.vectors) :]
+            # A new tensor, since the step's backward pass may still need the old one.
+            self.vectors = torch.cat([self.vectors[len(keys) :], keys])
+
+
+class MemoryBank(_Memory):
+    """One unit vector for each of `size` training images, in `vectors`. An update keeps `momentum` of the old one."""
+
+    def __init__(self, size: int, dim: int, momentum: float = 0.5) -> None:
+        super().__init__(size, dim)
+        require_between(0, 1, momentum=momentum)
+        self.momentum = momentum
+
+    @torch.no_grad()
+    def update(self, indices: Tensor, embeddings: Tensor) -> None:
+        """Move the slots of the images `indices` towards their (B, dim) embeddings."""
+        if self.training:
+            indices = gather(indices)
+            mixed = self._from_all_ranks(embeddings).lerp(self.vectors[indices], self.momentum)
+            self.vectors[indices] = F.normalize(mixed).to(self.vectors.dtype)

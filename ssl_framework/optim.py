@@ -1,0 +1,145 @@
+"""Optimisers, and the settings that choose and schedule one."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ssl_framework.errors import InputError, first_line, require_between, require_known, require_positive
+from ssl_framework.schedules import warmup_cosine, warmup_staircase
+
+
+class LARS(torch.optim.Optimizer):
+    """SGD with momentum whose step for each tensor is in proportion to that tensor's norm (You et al., 2017).
+
+    A group with `adapt=False` takes plain momentum steps.
+    """
+
+    def __init__(
+        self, params: Iterable[Any], lr: float, weight_decay: float = 0.0, momentum: float = 0.9, trust: float = 0.001
+    ) -> None:
+        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "trust": trust, "adapt": True}
+        super().__init__(params, defaults)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is None:
+                    continue
+                update = weight.grad.add(weight, alpha=group["weight_decay"])
+                if group["adapt"]:
+                    weight_norm, update_norm = weight.norm(), update.norm()
+                    ratio = group["trust"] * weight_norm / update_norm
+                    update *= torch.where((weight_norm > 0) & (update_norm > 0), ratio, 1.0)
+                state = self.state[weight]
+                if not state:
+                    state["velocity"] = torch.zeros_like(weight)
+                weight.sub_(state["velocity"].mul_(group["momentum"]).add_(update), alpha=group["lr"])
+        return loss
+
+
+class _Kind(NamedTuple):
+    build: Callable[..., torch.optim.Optimizer]
+    lr: float
+    weight_decay: float
+
+
+OPTIMIZERS = {
+    "adamw": _Kind(torch.optim.AdamW, lr=1e-3, weight_decay=0.05),
+    "adam": _Kind(torch.optim.Adam, lr=1e-3, weight_decay=1e-5),
+    "lars": _Kind(LARS, lr=0.3, weight_decay=1e-6),
+    "sgd": _Kind(partial(torch.optim.SGD, momentum=0.9), lr=0.03, weight_decay=1e-4),
+}
+
+LR_SCALINGS: dict[str, Callable[[int], float]] = {
+    "linear": lambda batch: batch / 256,
+    "sqrt": math.sqrt,
+    "none": lambda batch: 1.0,
+}
+
+
+@dataclass(frozen=True)
+class Optimization:
+    """How a method is optimised. `Method` documents the fields, and takes each as an argument."""
+
+    optimizer: str = "adamw"
+    lr: float = OPTIMIZERS["adamw"].lr
+    weight_decay: float = OPTIMIZERS["adamw"].weight_decay
+    optimizer_args: Mapping[str, Any] = field(default_factory=dict)
+    lr_scaling: str = "linear"
+    warmup_epochs: float = 10
+    warmup_steps: int | None = None
+    milestones: Sequence[float] = ()
+    milestone_decay: float = 0.1
+
+    def __post_init__(self) -> None:
+        require_known("optimizer", self.optimizer, OPTIMIZERS)
+        require_known("lr_scaling", self.lr_scaling, LR_SCALINGS)
+        require_between(0, lr=self.lr, weight_decay=self.weight_decay)
+        require_between(0, warmup_epochs=self.warmup_epochs, warmup_steps=self.warmup_steps)
+        require_positive(milestone_decay=self.milestone_decay)
+        if not all(0 < milestone <= 1 for milestone in self.milestones):
+            raise InputError(f"milestones are fractions of the run, such as [0.6, 0.8], but are {self.milestones}.")
+        accepted = inspect.signature(OPTIMIZERS[self.optimizer].build).parameters.keys()
+        for name in self.optimizer_args:
+            require_known(f"{self.optimizer} argument", name, sorted(accepted - {"params", "lr", "weight_decay"}))
+
+    def edit(self, **settings: Any) -> "Optimization":
+        """A copy with those `settings` that aren't None."""
+        given = {name: value for name, value in settings.items() if value is not None}
+        optimizer = given.get("optimizer", self.optimizer)
+        if optimizer != self.optimizer:
+            # A paper's rate belongs to its optimiser: LARS's 0.3 would wreck AdamW.
+            require_known("optimizer", optimizer, OPTIMIZERS)
+            kind = OPTIMIZERS[optimizer]
+            given = {"lr": kind.lr, "weight_decay": kind.weight_decay, "optimizer_args": {}} | given
+        if "warmup_epochs" in given:
+            given.setdefault("warmup_steps", None)
+        return replace(self, **given)
+
+    def build(self, module: nn.Module) -> torch.optim.Optimizer:
+        """An optimiser for `module`, with biases and norm parameters exempt from decay and from LARS's scaling."""
+        weights, exempt = _split_parameters(module)
+        groups = [{"params": weights}, {"params": exempt, "weight_decay": 0.0, "adapt": False}]
+        build = OPTIMIZERS[self.optimizer].build
+        try:
+            optimizer = build(groups, lr=self.lr, weight_decay=self.weight_decay, **self.optimizer_args)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{self.optimizer} refused optimizer_args: {first_line(error)}.") from error
+        optimizer.register_load_state_dict_pre_hook(_keep_present_settings)
+        return optimizer
+
+    def rate(self, step: int, total_steps: float, steps_per_epoch: float, global_batch: int) -> float:
+        """The learning rate of optimiser step `step`, counted from 0."""
+        warmup = self.warmup_epochs * steps_per_epoch if self.warmup_steps is None else self.warmup_steps
+        warmup = round(min(warmup, total_steps / 2))  # or a short run would never reach its rate
+        if self.milestones:
+            factor = warmup_staircase(step, total_steps, warmup, self.milestones, self.milestone_decay)
+        else:
+            factor = warmup_cosine(step, total_steps, warmup)
+        return self.lr * LR_SCALINGS[self.lr_scaling](global_batch) * factor
+
+
+def _split_parameters(module: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
+    weights: list[Tensor] = []
+    exempt: list[Tensor] = []
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad:
+            owner, _, role = name.rpartition(".")
+            is_norm = isinstance(module.get_submodule(owner), nn.LayerNorm | nn.RMSNorm)
+            (exempt if parameter.ndim <= 1 or role == "bias" or is_norm else weights).append(parameter)
+    return weights, exempt
+
+
+def _keep_present_settings(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """Restore the moments alone: torch would also put back the old weight decay, over an explicit flag."""
+    pairs = zip(optimizer.param_groups, saved["param_groups"], strict=True)
+    return saved | {"param_groups": [present | {"params": old["params"]} for present, old in pairs]}

@@ -1,0 +1,35 @@
+"""Randomness as a function of position, so that resuming needs no saved generator."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+def derive_seed(*position: int) -> int:
+    """A seed that depends on every number of `position`, such as (run's seed, epoch, batch, rank)."""
+    # The length goes in too, because SeedSequence ignores trailing zeros.
+    return int(np.random.SeedSequence([len(position), *position]).generate_state(1)[0])
+
+
+def seeded_permutation(length: int, *position: int) -> torch.Tensor:
+    return torch.randperm(length, generator=torch.Generator().manual_seed(derive_seed(*position)))
+
+
+@contextmanager
+def seeded(*position: int, device: torch.device | None = None) -> Iterator[None]:
+    """Inside, torch draws numbers that depend on `position` alone. Its generators are put back afterwards."""
+    generators = [torch.default_generator]
+    if device is not None and device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index or 0])
+    elif device is not None and device.type == "mps":
+        generators.append(torch.mps._get_default_mps_generator())
+    states = [generator.get_state() for generator in generators]
+    for generator in generators:
+        generator.manual_seed(derive_seed(*position))
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)

@@ -1,0 +1,58 @@
+"""What passes between the data, a method and the callbacks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ssl_framework.errors import InputError
+
+UNLABELLED = -1
+PADDING = -1
+
+
+class Batch(NamedTuple):
+    """A batch on its way from a loader to `Method.objective`.
+
+    Attributes:
+        images: Whole images, uint8 (B, 3, H, W). None while training on photos, of which only `crops` travel.
+        labels: (B,), with `UNLABELLED` where there is no label.
+        indices: (B,) positions in the split. `PADDING` marks a repeat that evens out the ranks' last batches.
+        crops: For photos, one uint8 (B, 3, S, S) tensor per view, cut by the workers.
+        views: One float (B, 3, S, S) tensor in [0, 1] per view. The method fills these in.
+    """
+
+    images: Tensor | None
+    labels: Tensor
+    indices: Tensor
+    crops: Sequence[Tensor] = ()
+    views: Sequence[Tensor] = ()
+
+
+def as_batch(batch: Any) -> Batch:
+    """Also accept what a plain `DataLoader` gives: images, (images, labels) or (images, labels, indices)."""
+    if isinstance(batch, Batch):
+        return batch
+    images, *rest = batch if isinstance(batch, list | tuple) else [batch]
+    if not isinstance(images, Tensor) or images.ndim != 4:
+        raise InputError("A loader must give (B, 3, H, W) images, as uint8 or floats in [0, 1], and optionally labels.")
+    positions = torch.arange(len(images), device=images.device)
+    labels = rest[0].long() if rest else torch.full_like(positions, UNLABELLED)
+    return Batch(images.expand(-1, 3, -1, -1), labels, rest[1] if len(rest) > 1 else positions)
+
+
+@dataclass
+class Output:
+    """What `Method.objective` returns.
+
+    Attributes:
+        loss: The scalar to minimise.
+        features: The backbone's (B, dim) output for one view. The online probe trains on it.
+        terms: Scalars to log beside the loss, as `train/NAME` and `val/NAME`.
+    """
+
+    loss: Tensor
+    features: Tensor
+    terms: Mapping[str, Tensor] = field(default_factory=dict)
