@@ -34,7 +34,9 @@ def load_encoder(source: str | os.PathLike[str]) -> Backbone:
     args = {name: value for name, value in spec["args"].items() if name not in ("pretrained", "weights")}  # no download
     encoder = build_backbone(spec["name"], spec["image_size"], **args)
     prefix = "backbone."
-    weights = {key.removeprefix(prefix): value for key, value in checkpoint["state_dict"].items() if key.startswith(prefix)}
+    weights = {
+        key.removeprefix(prefix): value for key, value in checkpoint["state_dict"].items() if key.startswith(prefix)
+    }
     require_fit(encoder, weights, f"Register the {spec['name']!r} that it was trained with.")
     encoder.load_state_dict(weights)
     return encoder.eval()

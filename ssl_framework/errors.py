@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import textwrap
 from collections.abc import Collection, Iterable
 
 
@@ -45,4 +46,4 @@ def require_between(low: float, high: float = math.inf, /, **values: float | Non
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in ours."""
     lines = str(error).strip().splitlines()
-    return lines[0].rstrip(".")[:200] if lines else type(error).__name__
+    return textwrap.shorten(lines[0], 240, placeholder=" ...").rstrip(".!") if lines else type(error).__name__

@@ -10,7 +10,12 @@ _ATTEMPTS = 10
 
 
 def random_boxes(
-    count: int, height: int, width: int, scale: Sequence[float], ratio: Sequence[float], device: torch.device | None = None
+    count: int,
+    height: int,
+    width: int,
+    scale: Sequence[float],
+    ratio: Sequence[float],
+    device: torch.device | None = None,
 ) -> Tensor:
     """(count, 4) boxes, distributed as those of torchvision's `RandomResizedCrop`, with all attempts made at once."""
     area = torch.empty(count, _ATTEMPTS, device=device).uniform_(*scale) * (height * width)

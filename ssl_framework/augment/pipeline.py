@@ -56,7 +56,9 @@ class _Chain:
     def __init__(self, view: View) -> None:
         assert view.size is not None
         self.view, self.size, self.device = view, view.size, torch.device("cpu")
-        self.crop = ResizedCrop(view.size, view.crop_scale, view.crop_ratio, view.interpolation) if view.crop_scale else None
+        self.crop = (
+            ResizedCrop(view.size, view.crop_scale, view.crop_ratio, view.interpolation) if view.crop_scale else None
+        )
         self.operations = list(_operations(view))
 
     def move_to(self, device: torch.device) -> None:
@@ -97,7 +99,9 @@ def _kornia_operation(description: Mapping[str, Any] | str) -> nn.Module:
     args = dict(description) if isinstance(description, Mapping) else {"name": description}
     name = args.pop("name", None)
     if name is None:
-        raise InputError(f"An extra operation needs a name, as in {{name: RandomErasing, p: 0.5}}, but is {description}.")
+        raise InputError(
+            f"An extra operation needs a name, as in {{name: RandomErasing, p: 0.5}}, but is {description}."
+        )
     known = {key: value for module in (K, K.auto) for key, value in vars(module).items() if isinstance(value, type)}
     require_known("kornia operation", name, known, "Any class of kornia.augmentation will do.")
     try:

@@ -76,7 +76,9 @@ class GaussianBlur(Operation):
         def band(side: int) -> Tensor:
             sources = _reflect(torch.arange(side, device=images.device)[:, None] + offsets, side)
             shape = (len(images), side, len(offsets))
-            return taps.new_zeros(len(images), side, side).scatter_add(2, sources.expand(shape), taps[:, None].expand(shape))
+            return taps.new_zeros(len(images), side, side).scatter_add(
+                2, sources.expand(shape), taps[:, None].expand(shape)
+            )
 
         return _mix(band(height), images, band(width)).clamp(0, 1)
 

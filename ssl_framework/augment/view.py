@@ -56,7 +56,9 @@ class View:
             _require_range("crop_scale", self.crop_scale, limit=1)
         _require_range("crop_ratio", self.crop_ratio)
         _require_range("blur_sigma", self.blur_sigma)
-        if not (_are_numbers(self.jitter_strength, 4) and min(self.jitter_strength) >= 0 and self.jitter_strength[3] <= 0.5):
+        if not (
+            _are_numbers(self.jitter_strength, 4) and min(self.jitter_strength) >= 0 and self.jitter_strength[3] <= 0.5
+        ):
             raise InputError(
                 "jitter_strength is [brightness, contrast, saturation, hue], none negative and hue at most 0.5, "
                 f"but is {self.jitter_strength!r}."

@@ -10,9 +10,15 @@ from torchvision import models
 from ssl_framework.errors import InputError, first_line, require_known
 
 
+def is_timm_model(name: str) -> bool:
+    import timm  # slow to import, and most runs don't need it
+
+    return timm.is_model(name)
+
+
 def timm_network(name: str) -> tuple[Callable[..., nn.Module], int, Sequence[float], Sequence[float]]:
     """A builder for a timm model, and the image size, mean and standard deviation that its weights expect."""
-    import timm  # slow to import, and most runs don't need it
+    import timm
 
     hint = "timm.list_models() and timm.list_pretrained() give the names."
     tagged = "." in name

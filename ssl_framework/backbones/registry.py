@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar, overload
 from torch import nn
 
 from ssl_framework.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD, Backbone
-from ssl_framework.backbones.libraries import timm_network, torchvision_network
-from ssl_framework.errors import InputError, first_line, require_known, require_positive
+from ssl_framework.backbones.libraries import is_timm_model, timm_network, torchvision_network
+from ssl_framework.errors import InputError, did_you_mean, first_line, require_known, require_positive
 
 Builder = TypeVar("Builder", bound=Callable[..., nn.Module])
 
@@ -108,6 +108,12 @@ def _find(name: str) -> _Entry:
         return _Entry(*timm_network(model))
     if library == "torchvision":
         return _Entry(partial(torchvision_network, model), image_size=299 if model == "inception_v3" else 224)
-    hint = "timm/NAME and torchvision/NAME reach those libraries; for your own, import its module (--import MODULE)."
-    require_known("backbone", name, _REGISTRY, hint)
+    if name not in _REGISTRY:
+        near = did_you_mean(name, _REGISTRY)
+        if is_timm_model(name):
+            near = f" Did you mean 'timm/{name}'?"
+        raise InputError(
+            f"Unknown backbone {name!r}.{near} timm/NAME and torchvision/NAME reach those libraries; "
+            "for one of your own, import the module that registers it (--import MODULE)."
+        )
     return _REGISTRY[name]

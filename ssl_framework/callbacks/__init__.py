@@ -6,6 +6,7 @@ from ssl_framework.callbacks.ema import EMAUpdate
 from ssl_framework.callbacks.health import CollapseWarning, HealthMonitor
 from ssl_framework.callbacks.knn import KNNMonitor
 from ssl_framework.callbacks.last_checkpoint import LastCheckpoint
+from ssl_framework.callbacks.memory_reuse import MemoryReuse
 from ssl_framework.callbacks.probe import OnlineProbe
 
 __all__ = [
@@ -16,5 +17,6 @@ __all__ = [
     "HealthMonitor",
     "KNNMonitor",
     "LastCheckpoint",
+    "MemoryReuse",
     "OnlineProbe",
 ]

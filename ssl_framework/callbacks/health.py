@@ -26,7 +26,11 @@ class HealthMonitor(FeatureMonitor):
 
     def measure(self, method: LightningModule, val: Features) -> dict[str, float]:
         rank, scatter = rankme(val.values), spread(val.values)
-        if (rank < self.min_rank or scatter < self.min_spread) and len(val.values) > 2 and method.trainer.is_global_zero:
+        if (
+            (rank < self.min_rank or scatter < self.min_spread)
+            and len(val.values) > 2
+            and method.trainer.is_global_zero
+        ):
             warnings.warn(
                 f"The encoder may have collapsed: after {method.global_step} steps its features have rank {rank:.1f} and "
                 f"spread {scatter:.3f}. If that lasts, lower the learning rate, lengthen the warm-up or raise ema_decay.",

@@ -1,0 +1,41 @@
+"""The `ssl-framework` command. Nothing heavy is imported until a command needs it."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from ssl_framework import __version__
+from ssl_framework.errors import InputError, require_known
+
+# name: (the module whose `run(command, args)` carries it out, its line in --help)
+COMMANDS = {
+    "fit": ("training", "Pretrain an encoder from a recipe."),
+    "validate": ("training", "Measure a checkpoint on the validation split."),
+    "recipes": ("recipes", "List the bundled recipes and callback presets."),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    command, *args = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        _parser().parse_args([command])
+    try:
+        require_known("command", command, COMMANDS)
+        import_module(f"{__name__}.{COMMANDS[command][0]}").run(command, args)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ssl-framework",
+        description="Self-supervised pretraining of image encoders.",
+        epilog="Start with: ssl-framework fit -c quickstart",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser

@@ -54,9 +54,7 @@ class ImageDataModule(LightningDataModule):
 
     def prepare_data(self) -> None:
         _ = self.splits  # one process on each node downloads, while the others wait
-
-    def setup(self, stage: str) -> None:
-        if stage == "fit":
+        if self.trainer is not None and self.trainer.state.fn == "fit":  # before a run's folder is made
             self._check_batch_size()
 
     def train_dataloader(self) -> Loader:

@@ -15,7 +15,8 @@ from ssl_framework.errors import InputError
 from ssl_framework.types import UNLABELLED
 
 EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
-VALIDATION_NAMES = ("val", "valid", "validation", "test")
+TRAINING_NAMES = ("train", "training")
+VALIDATION_NAMES = ("val", "valid", "validation", "test", "testing")
 MAX_CACHED_SIDE = 128
 MAX_CACHED_BYTES = 2 * 1024**3
 UNLABELLED_VALIDATION_IMAGES = 2000
@@ -24,13 +25,14 @@ _LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 def open_folder(root: Path, labels: bool | None = None) -> Splits:
     """The images under `root`. `labels` says whether subfolders are classes; None decides from the layout."""
-    children = {entry.name.lower(): Path(entry.path) for entry in _entries(root) if entry.is_dir()}
-    train = _Listing.of(children.get("train", root))
+    train_root, *other_roots = _split_folders(root)
+    train, others = _Listing.of(train_root), [_Listing.of(other) for other in other_roots]
     if not train.paths:
-        raise InputError(f"There are no images in {train.root}. Point --data.source at a folder of JPEG, PNG or such files.")
-    others = [_Listing.of(children[name]) for name in VALIDATION_NAMES if name in children and "train" in children]
+        raise InputError(
+            f"There are no images in {train.root}. Point --data.source at a folder of JPEG, PNG or such files."
+        )
 
-    flaw = train.why_not_classes(has_splits="train" in children or bool(labels))
+    flaw = train.why_not_classes(may_nest=train_root != root or bool(labels))
     if flaw and labels:
         raise InputError(f"The subfolders of {train.root} aren't classes: {flaw}. Mend that, or set labels to false.")
     if flaw or labels is False:
@@ -40,6 +42,21 @@ def open_folder(root: Path, labels: bool | None = None) -> Splits:
     # A test folder often has no labels, or subfolders that aren't classes.
     matching = (other for other in others if all(other.top_folders) and set(other.top_folders) & set(train.top_folders))
     return _labelled(train, next(matching, None))
+
+
+def _split_folders(root: Path) -> list[Path]:
+    """The training folder, then the candidates for validation. Without split folders, just `root`."""
+    children = {entry.name.lower(): Path(entry.path) for entry in _entries(root) if entry.is_dir()}
+    train = next((children[name] for name in TRAINING_NAMES if name in children), None)
+    if train is None:
+        return [root]
+    splits = [train, *(children[name] for name in VALIDATION_NAMES if name in children)]
+    strays = [child for child in children.values() if child not in splits and any(_walk(str(child), set()))]
+    if strays and len(splits) == 1 and not any(entry.is_dir() for entry in _entries(train)):
+        return [root]  # bus/, car/ and train/
+    if strays:
+        announce(f"Leaving out {', '.join(child.name for child in strays)}: only {train.name}/ is trained on.")
+    return splits
 
 
 @dataclass(frozen=True)
@@ -54,7 +71,7 @@ class _Listing:
         start = len(os.fspath(root).rstrip(os.sep)) + 1
         return cls(root, paths, [path[start:].partition(os.sep)[0] if os.sep in path[start:] else "" for path in paths])
 
-    def why_not_classes(self, has_splits: bool) -> str | None:
+    def why_not_classes(self, may_nest: bool) -> str | None:
         names = set(self.top_folders)
         if "" in names:
             return f"{Path(self.paths[self.top_folders.index('')]).name} is in no subfolder"
@@ -63,7 +80,7 @@ class _Listing:
         if 2 * len(names) > len(self.paths):
             return "its subfolders hold fewer than two images each"
         depth = os.fspath(self.root).rstrip(os.sep).count(os.sep) + 2
-        if not has_splits and any(path.count(os.sep) > depth for path in self.paths):
+        if not may_nest and any(path.count(os.sep) > depth for path in self.paths):
             return "its subfolders have subfolders"
         return None
 

@@ -34,7 +34,9 @@ def _folder(source: str | os.PathLike[str]) -> Path:
     if os.fspath(source) and path.is_dir():
         return path.absolute()
     if path.is_file():
-        raise InputError(f"{source} is a file, but the source must be a folder of images. Unpack it, or give its folder.")
+        raise InputError(
+            f"{source} is a file, but the source must be a folder of images. Unpack it, or give its folder."
+        )
     neighbours = [str(other) for other in path.parent.glob("*") if other.is_dir()]
     near = did_you_mean(path.name, DATASETS) if path.name == os.fspath(source) else ""
     raise InputError(

@@ -36,7 +36,9 @@ class Split:
     def hold_out(self, one_in: int) -> tuple["Split", "Split"]:
         """(the rest, a fixed share of each class). A class of two or more images appears in both."""
         order = seeded_permutation(len(self), 0)
-        by_class = order[self.labels[order].argsort(stable=True)].split(self.labels.unique(return_counts=True)[1].tolist())
+        by_class = order[self.labels[order].argsort(stable=True)].split(
+            self.labels.unique(return_counts=True)[1].tolist()
+        )
         held = torch.zeros(len(self), dtype=torch.bool)
         for members in by_class:
             if len(members) > 1:

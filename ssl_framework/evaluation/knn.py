@@ -16,7 +16,9 @@ def knn_predict(bank: Features, queries: Tensor, k: int = 200, temperature: floa
     for chunk in F.normalize(queries).split(max(1, _SIMILARITIES_AT_ONCE // len(keys))):
         cosines, nearest = (chunk @ keys.T).topk(min(k, len(keys)))
         weights = (cosines / temperature).softmax(1)
-        predictions.append(weights.new_zeros(len(chunk), classes).scatter_add_(1, bank.labels[nearest], weights).argmax(1))
+        predictions.append(
+            weights.new_zeros(len(chunk), classes).scatter_add_(1, bank.labels[nearest], weights).argmax(1)
+        )
     return torch.cat(predictions)
 
 

@@ -36,6 +36,8 @@ class AMDIM(Method):
         require_between(0, penalty=penalty)
         super().__init__(backbone=backbone, **kwargs)
         self.clip, self.penalty = clip, penalty
+        if self.views[0].size != self.views[1].size:
+            raise InputError("AMDIM's two views go through the encoder together. Give them the same size.")
         widths = self.backbone.map_widths()
         if len(widths) < 2:
             raise InputError(
@@ -68,7 +70,9 @@ class AMDIM(Method):
         if self.image_size <= 32:
             view = view.edit({"crop_scale": None, "shift": 0.8, "jitter_strength": (0.4, 0.4, 0.4, 0.2)})
         else:
-            view = view.edit({"crop_scale": (0.3, 1.0), "crop_ratio": (0.7, 1.4), "jitter_strength": (0.4, 0.4, 0.4, 0.1)})
+            view = view.edit(
+                {"crop_scale": (0.3, 1.0), "crop_ratio": (0.7, 1.4), "jitter_strength": (0.4, 0.4, 0.4, 0.1)}
+            )
         return view, view
 
     def default_optimization(self) -> Optimization:

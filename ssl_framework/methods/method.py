@@ -1,14 +1,17 @@
 import math
+import sys
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule
+from pytorch_lightning.utilities.parsing import collect_init_args
 from torch import Tensor
 
 from ssl_framework.augment import SIMCLR_VIEWS, Pipeline, View, center_view, edit_views
 from ssl_framework.backbones import build_backbone
-from ssl_framework.callbacks import DivergenceGuard, EMAUpdate
+from ssl_framework.callbacks import DivergenceGuard, EMAUpdate, MemoryReuse
 from ssl_framework.checkpoint import FORMAT, HEADER, read_header, require_fit, require_plain
 from ssl_framework.errors import InputError
 from ssl_framework.nn import Target
@@ -61,6 +64,8 @@ class Method(LightningModule):
         self.save_hyperparameters()  # a subclass's arguments too
         for name, value in self.hparams.items():
             require_plain(name, value)
+        # What rebuilds this object. `hparams` wouldn't: it also has what a subclass passes up to its parent.
+        self._arguments = deepcopy(collect_init_args(sys._getframe(), [], classes=(Method,))[-1])
         self.backbone = build_backbone(backbone, image_size, **backbone_args or {})
         self.image_size = self.backbone.image_size
         self._encoder_spec = {"name": backbone, "image_size": self.image_size, "args": backbone_args or {}}
@@ -118,7 +123,9 @@ class Method(LightningModule):
             views = [view.to(self.dtype) for view in self.views(batch.images, batch.crops)]
             output = self.objective(batch._replace(views=views))
         if not isinstance(output, Output) or output.features.shape != (len(batch.labels), self.backbone.dim):
-            raise InputError("objective() must return Output(loss, features), with the backbone's features of one view.")
+            raise InputError(
+                "objective() must return Output(loss, features), with the backbone's features of one view."
+            )
         return output
 
     # Optimisation
@@ -127,7 +134,7 @@ class Method(LightningModule):
         return self.optimization.build(self)
 
     def configure_callbacks(self) -> list[Callback]:
-        needed: list[type[Callback]] = [DivergenceGuard]
+        needed: list[type[Callback]] = [DivergenceGuard, MemoryReuse]
         if any(isinstance(module, Target) for module in self.modules()):
             needed.append(EMAUpdate)
         present = self.trainer.callbacks if self._trainer else []  # type: ignore[attr-defined]
@@ -155,6 +162,7 @@ class Method(LightningModule):
     # Checkpoints
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = self._arguments
         checkpoint[HEADER] = {
             "format": FORMAT,
             "method": f"{type(self).__module__}.{type(self).__qualname__}",

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ssl_framework.augment import View
+from ssl_framework.console import announce
 from ssl_framework.distributed import shuffled
 from ssl_framework.errors import InputError, require_positive
 from ssl_framework.losses import moco_loss
@@ -45,7 +46,9 @@ class MoCo(Method):
     ) -> None:
         if version not in (1, 2):
             raise InputError(f"MoCo's version must be 1 or 2, but is {version!r}.")
-        require_positive(temperature=temperature, hidden_dim=hidden_dim, dim=dim, queue_size=queue_size, bn_splits=bn_splits)
+        require_positive(
+            temperature=temperature, hidden_dim=hidden_dim, dim=dim, queue_size=queue_size, bn_splits=bn_splits
+        )
         super().__init__(**kwargs)
         self.temperature = temperature or (0.07 if version == 1 else 0.2)
         self.bn_splits, self.symmetric = bn_splits, symmetric
@@ -69,6 +72,14 @@ class MoCo(Method):
         if getattr(self.trainer.strategy, "_layer_sync", None):
             raise InputError("Synchronised batch norm would undo MoCo's shuffling. Set --trainer.sync_batchnorm false.")
         split_batch_norms(self, math.ceil(self.bn_splits / self.trainer.world_size))
+
+    def on_train_start(self) -> None:
+        images = getattr(self.trainer.train_dataloader, "split", None)
+        if images is not None and len(self.queue.vectors) > len(images):
+            announce(
+                f"MoCo's queue ({len(self.queue.vectors):,}) is longer than the data ({len(images):,} images), so each "
+                "image is among its own negatives. Lower queue_size."
+            )
 
     def default_views(self) -> Sequence[View]:
         view = View(crop_scale=(0.2, 1.0), interpolation="bilinear", jitter_strength=(0.4, 0.4, 0.4, 0.1))

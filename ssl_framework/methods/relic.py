@@ -54,7 +54,9 @@ class ReLIC(Method):
         require_between(2, **{"The number of views": self.large_crops})
 
         size = small_crop_size or round(self.image_size * 3 / 7)
-        small = [replace(view, size=size, crop_scale=small_crop_scale) for view in islice(cycle(self.views), small_crops)]
+        small = [
+            replace(view, size=size, crop_scale=small_crop_scale) for view in islice(cycle(self.views), small_crops)
+        ]
         self.views = Pipeline([*self.views, *small], self.image_size)
 
         if hidden_dims is None:

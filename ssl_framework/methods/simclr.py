@@ -23,7 +23,12 @@ class SimCLR(Method):
     view_count = 2
 
     def __init__(
-        self, temperature: float = 0.1, head_layers: int = 2, hidden_dim: int | None = None, dim: int = 128, **kwargs: Any
+        self,
+        temperature: float = 0.1,
+        head_layers: int = 2,
+        hidden_dim: int | None = None,
+        dim: int = 128,
+        **kwargs: Any,
     ) -> None:
         require_positive(temperature=temperature, head_layers=head_layers, hidden_dim=hidden_dim, dim=dim)
         super().__init__(**kwargs)

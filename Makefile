@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: install quickstart test test-quick lint format bench
+
+install: $(READY)
+
+$(READY): setup.cfg pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --editable ".[dev]"
+	touch $@
+
+quickstart: $(READY)
+	@$(BIN)/ssl-framework fit -c quickstart
+
+test: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+test-quick: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not slow"
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# DATA is CIFAR-10 by name, or a folder with train/ and test/.
+DATA ?= cifar10
+bench: $(READY)
+	$(BIN)/python benchmarks/cpu_recipes.py --data "$(DATA)"

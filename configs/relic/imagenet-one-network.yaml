@@ -1,0 +1,29 @@
+# ReLIC with one network and the deep critic: ResNet-50, 1,000 epochs, the paper's settings.
+# The paper gives no alpha or temperature, so those two are ours.
+model:
+  class_path: ssl_framework.ReLIC
+  init_args:
+    backbone: resnet50
+    image_size: 224
+    target_network: false
+    hidden_dims: [4096, 2048, 1024, 512]
+    dim: 128
+    alpha: 0.5
+    temperature: 0.2
+    optimizer: lars
+    lr: 0.3
+    weight_decay: 1.5e-6
+    warmup_epochs: 10
+data:
+  source: imagenet
+  batch_size: 128  # on each device; 32 devices make the paper's 4096, and the rate follows the total
+trainer:
+  max_epochs: 1000
+  devices: auto
+  precision: bf16-mixed
+  sync_batchnorm: true
+  callbacks:
+    - OnlineProbe
+    - class_path: KNNMonitor
+      init_args: {every_n_epochs: 10}
+    - HealthMonitor

@@ -1,0 +1,22 @@
+# SimCLR on your own photos: ResNet-18 at 160 px, 100 epochs. Add --data.source FOLDER.
+# On a recent GPU, add --trainer.precision bf16-mixed and raise --data.batch_size.
+model:
+  class_path: ssl_framework.SimCLR
+  init_args:
+    backbone: resnet18
+    image_size: 160
+    views: {crop_scale: [0.2, 1.0], jitter_strength: [0.4, 0.4, 0.2, 0.1]}
+    temperature: 0.2
+    optimizer: adamw
+    lr: 0.002
+    weight_decay: 0.05
+    warmup_epochs: 5
+data:
+  batch_size: 64
+trainer:
+  max_epochs: 100
+  callbacks:
+    - OnlineProbe
+    - class_path: KNNMonitor
+      init_args: {every_n_epochs: 5}
+    - HealthMonitor

@@ -1,0 +1,57 @@
+"""What `fit` and `validate` print at the end."""
+
+import os
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+from pytorch_lightning import Trainer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ssl_framework.callbacks import BeforeAfter
+from ssl_framework.cli.progress import on_screen
+
+_TITLES = {
+    "ridge_top1": "Linear classifier (ridge), top-1",
+    "probe_top1": "Online probe, top-1",
+    "probe_top5": "Online probe, top-5",
+    "knn_top1": "kNN, top-1",
+    "rank": "Effective rank (RankMe)",
+    "spread": "Spread",
+    "loss": "Loss",
+}
+
+
+def print_scores(trainer: Trainer, metrics: Mapping[str, float]) -> None:
+    scores = {name.removeprefix("val/"): value for name, value in metrics.items() if name.startswith("val/")}
+    before: dict[str, float] = {}
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, BeforeAfter) and callback.after:
+            before, scores = callback.before, scores | callback.after
+    if not scores:
+        return
+    columns = {"Untrained": before, "Trained": scores} if before else {"Score": scores}
+    table = Table("Validation split", box=box.SIMPLE_HEAD)
+    for title in columns:
+        table.add_column(title, justify="right")
+    for name in {name: None for name in [*_TITLES, *scores] if name in scores}:
+        cells = (on_screen(name, column[name]) if name in column else "" for column in columns.values())
+        table.add_row(Text(_TITLES.get(name, name)), *cells)
+    Console().print(table)
+
+
+def print_files(folder: Path, imports: list[str]) -> None:
+    shown = Path(os.path.relpath(folder)) if folder.absolute().is_relative_to(Path.cwd()) else folder
+    print(f"Files are in {shown}: {', '.join(sorted(path.name for path in folder.iterdir()))}")
+    if (folder / "last.ckpt").is_file():
+        checkpoint = str(shown / "last.ckpt")
+        validate = shlex.join(["ssl-framework", "validate", "--ckpt_path", checkpoint, *imports])
+        print(
+            f"\nNext:\n  Measure it again    {validate}\n"
+            f"  Use it in Python    encoder = ssl_framework.load_encoder({checkpoint!r})\n"
+            "  Train on your own   ssl-framework fit -c relic/folder --data.source FOLDER\n"
+            "  See what else       ssl-framework recipes"
+        )

@@ -1,0 +1,121 @@
+from itertools import permutations
+
+import kornia.augmentation as K
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import ks_2samp
+from torchvision.transforms import InterpolationMode, RandomResizedCrop
+from torchvision.transforms.v2 import functional as TF
+
+from ssl_framework.augment import ColorJitter, GaussianBlur, Grayscale, ResizedCrop, Shift, Solarize
+from ssl_framework.augment.boxes import random_boxes
+from tests.helpers import assert_identical, photos
+
+OPERATIONS = {
+    "crop": lambda: ResizedCrop(24),
+    "jitter": lambda: ColorJitter(p=1.0),
+    "grey": lambda: Grayscale(p=1.0),
+    "blur": lambda: GaussianBlur(p=1.0),
+    "solarize": lambda: Solarize(p=1.0),
+    "shift": lambda: Shift(p=1.0),
+}
+
+
+def assert_each_matches(outputs, expected, atol=1e-5):
+    torch.testing.assert_close(outputs, torch.stack(list(expected)), atol=atol, rtol=0)
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+@given(height=st.integers(5, 70), width=st.integers(5, 70), size=st.integers(2, 48))
+def test_crop_matches_torchvision(interpolation, height, width, size):
+    images, crop = photos(3, height, width) / 255, ResizedCrop(size, interpolation=interpolation)
+    outputs, mode = crop(images), InterpolationMode(interpolation)
+    pairs = zip(images, crop._params["boxes"].int().tolist(), strict=True)
+    assert_each_matches(outputs, (TF.resized_crop(x, *box, [size, size], mode).clamp(0, 1) for x, box in pairs), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("height", "width", "scale"), [(32, 32, (0.08, 1)), (375, 500, (0.2, 1)), (40, 300, (0.15, 1))]
+)
+def test_boxes_are_distributed_as_torchvisions(height, width, scale):
+    ours = random_boxes(3000, height, width, scale, (3 / 4, 4 / 3))
+    image = torch.empty(1, height, width)
+    theirs = torch.tensor([RandomResizedCrop.get_params(image, scale, (3 / 4, 4 / 3)) for _ in range(3000)]).float()
+    for statistic in (lambda b: b[:, 0], lambda b: b[:, 1], lambda b: b[:, 2] * b[:, 3], lambda b: b[:, 2] / b[:, 3]):
+        assert ks_2samp(statistic(ours), statistic(theirs)).statistic < 0.05
+
+
+@given(height=st.integers(1, 500), width=st.integers(1, 500))
+def test_boxes_lie_inside_the_image(height, width):
+    top, left, h, w = random_boxes(50, height, width, (0.08, 1), (3 / 4, 4 / 3)).T
+    assert ((top >= 0) & (left >= 0) & (h >= 1) & (w >= 1) & (top + h <= height) & (left + w <= width)).all()
+
+
+def test_a_shrunk_checkerboard_is_grey():
+    board = ((torch.arange(224)[:, None] + torch.arange(224)) % 2).float().expand(8, 3, -1, -1)
+    assert (ResizedCrop(24, scale=(0.5, 1))(board) - 0.5).abs().max() < 0.03
+
+
+def test_jitter_matches_torchvision_in_every_order():
+    images, jitter = photos(24) / 255, ColorJitter(0.8, 0.8, 0.8, 0.5, p=1.0)
+    params = jitter.forward_parameters(images.shape) | {"order": torch.tensor(list(permutations(range(4))))}
+    steps = [TF.adjust_brightness, TF.adjust_contrast, TF.adjust_saturation, TF.adjust_hue]
+
+    def expected(image, factors, order):
+        for step in order:
+            image = steps[step](image, factors[step])
+        return image
+
+    assert_each_matches(
+        jitter(images, params), map(expected, images, params["factors"].tolist(), params["order"].tolist()), 1e-4
+    )
+
+
+def test_each_image_draws_its_own_order_and_factors():
+    params = ColorJitter(0.4, 0.3, 1.2, 0.1).generate_parameters((12_000, 3, 8, 8))
+    counts = params["order"].unique(dim=0, return_counts=True)[1]
+    assert len(counts) == 24
+    assert counts.min() > 420
+    assert params["factors"].amin(0).tolist() == pytest.approx([0.6, 0.7, 0, -0.1], abs=0.002)
+    assert params["factors"].amax(0).tolist() == pytest.approx([1.4, 1.3, 2.2, 0.1], abs=0.002)
+
+
+@pytest.mark.parametrize(("height", "width", "taps"), [(32, 32, 3), (224, 224, 23), (96, 120, 9)])
+def test_blur_matches_torchvision(height, width, taps):
+    images, blur = photos(4, height, width) / 255, GaussianBlur(p=1.0)
+    outputs = blur(images)
+    pairs = zip(images, blur._params["sigma"].tolist(), strict=True)
+    assert_each_matches(outputs, (TF.gaussian_blur(image, [taps], [sigma]) for image, sigma in pairs))
+
+
+def test_grey_and_solarize_match_torchvision():
+    images = photos(4) / 255
+    assert_each_matches(Grayscale(p=1.0)(images), TF.rgb_to_grayscale(images, 3))
+    assert_each_matches(Solarize(p=1.0)(images), TF.solarize(images, 0.5))
+
+
+def test_shift_is_a_crop_of_the_reflected_image():
+    images, shift = photos(200, 12, 14) / 255, Shift(4, p=1.0)
+    outputs, offsets = shift(images), shift._params["offsets"]
+    pairs = zip(TF.pad(images, [4], padding_mode="reflect"), offsets.tolist(), strict=True)
+    assert_each_matches(outputs, (TF.crop(image, 4 + down, 4 + right, 12, 14) for image, (down, right) in pairs))
+    assert offsets.unique().tolist() == list(range(-4, 5))
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize("channels", [1, 3, 5])
+def test_a_view_ignores_its_neighbours(name, channels):
+    operation, images = OPERATIONS[name](), torch.rand(4, channels, 32, 32)
+    params = operation.forward_parameters(images.shape)
+    among_others = torch.cat([images[:1], torch.zeros(3, channels, 32, 32)])
+    assert_identical(operation(among_others, params)[0], operation(images, params)[0])
+
+
+def test_operations_work_inside_kornias_container():
+    chain = K.AugmentationSequential(*(make() for make in OPERATIONS.values()), K.RandomVerticalFlip())
+    images = photos(6) / 255
+    outputs = chain(images)
+    assert outputs.shape == (6, 3, 24, 24)
+    assert_identical(chain(images, params=chain._params), outputs)

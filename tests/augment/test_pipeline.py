@@ -1,0 +1,110 @@
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms.v2 import functional as TF
+
+from ssl_framework import InputError, View
+from ssl_framework.augment import BYOL_VIEWS, Pipeline, center_view, edit_views
+from tests.helpers import VARIANTS, assert_identical, photos, tiny
+
+NOTHING = View(crop_scale=None, flip=0, jitter=0, grayscale=0, blur=0)
+
+
+class CallCounter(TorchFunctionMode):
+    calls = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.calls += 1
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_there_is_no_loop_over_samples(variant):
+    views, counts = tiny(variant).views, []
+    for images in (photos(2), photos(4), photos(64)):
+        with CallCounter() as counter:
+            views(images)
+        counts.append(counter.calls)
+    assert counts[1] == counts[2]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_views_are_float32_and_unchanged_under_autocast(dtype):
+    pipeline = Pipeline([*BYOL_VIEWS, View(size=8, shift=1.0)], 24)
+    torch.manual_seed(1)
+    expected = pipeline(photos(8))
+    torch.manual_seed(1)
+    with torch.autocast("cpu", dtype):
+        assert_identical(pipeline(photos(8)), expected)
+    assert [tuple(view.shape) for view in expected] == [(8, 3, 24, 24), (8, 3, 24, 24), (8, 3, 8, 8)]
+    assert all(view.dtype == torch.float32 and view.min() >= 0 and view.max() <= 1 for view in expected)
+
+
+@pytest.mark.parametrize("step", ["flip", "shift", "jitter", "grayscale", "blur", "solarize"])
+def test_a_step_happens_with_its_probability(step):
+    images = torch.rand(3000, 3, 10, 10)
+    original = images.clone()
+    (view,) = Pipeline([NOTHING.edit({step: 0.3, "blur_sigma": (1, 2)})], 10)(images)
+    assert (view != images).flatten(1).any(1).float().mean() == pytest.approx(0.3, abs=0.03)
+    assert_identical(images, original)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_shared_flip_is_the_same_for_both_views(shared):
+    view = NOTHING.edit({"flip": 0.5, "shared_flip": shared})
+    a, b = Pipeline([view, view], 32)(photos(32))
+    assert torch.equal(a, b) == shared
+    assert not torch.equal(a, photos(32) / 255)
+
+
+def test_kornia_operations_come_by_name():
+    extra = [{"name": "RandomInvert", "p": 1.0}, {"name": "RandomVerticalFlip", "p": 1.0}]
+    (view,) = Pipeline([NOTHING.edit({"extra": extra})], 32)(photos(4))
+    torch.testing.assert_close(view, (1 - photos(4) / 255).flip(2))
+
+
+def test_kornia_operations_leave_no_state_in_the_method():
+    extra = [
+        "RandomPlanckianJitter",
+        {"name": "RandomErasing", "scale": [0.1, 0.2]},
+        {"name": "RandAugment", "n": 2, "m": 9},
+    ]
+    method = tiny("simclr", views={"extra": extra})
+    assert method.views(photos(4))[0].shape == (4, 3, 16, 16)
+    assert method.state_dict().keys() == tiny("simclr").state_dict().keys()
+
+
+def test_a_dict_edits_all_views_and_a_list_each():
+    assert [(v.blur, v.solarize) for v in edit_views(BYOL_VIEWS, {"blur": 0.0})] == [(0, 0), (0, 0.2)]
+    edited = edit_views(BYOL_VIEWS, [{}, {"blur": 0.3}, {"size": 96}])
+    assert [(v.blur, v.size) for v in edited] == [(1, None), (0.3, None), (1, 96)]
+
+
+def test_the_evaluation_view_is_resize_256_crop_224():
+    images = photos(2, 256, 320)
+    torch.testing.assert_close(center_view(images, 224), TF.center_crop(images, [224]) / 255)
+    small = photos(2, 28, 28) / 255
+    torch.testing.assert_close(center_view(small, 32), TF.resize(small, [32], InterpolationMode.BICUBIC).clamp(0, 1))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"blurr": 0}, "Did you mean 'blur'"),
+        ({"blur": 1.5}, "blur must be a number from 0 to 1"),
+        ({"blur": "off"}, "blur must be a number"),
+        ({"size": 7.5}, "whole numbers"),
+        ({"crop_scale": 0.5}, r"crop_scale is \[low, high\]"),
+        ({"crop_scale": [0.5, 0.1]}, r"crop_scale is \[low, high\]"),
+        ({"jitter_strength": [0.4, 0.4]}, "brightness, contrast, saturation, hue"),
+        ({"interpolation": "cubic"}, "Did you mean 'bicubic'"),
+        ({"extra": "RandomInvert"}, "extra is a list"),
+        ({"extra": ["RandomErase"]}, "Did you mean 'RandomErasing'"),
+        ({"extra": [{"p": 1}]}, "needs a name"),
+        ({"extra": [{"name": "RandomErasing", "size": 1}]}, "RandomErasing refused"),
+    ],
+)
+def test_bad_views(changes, message):
+    with pytest.raises(InputError, match=message):
+        Pipeline(edit_views([View()], changes), 32)

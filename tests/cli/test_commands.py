@@ -1,0 +1,228 @@
+import csv
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from ssl_framework.cli.recipes import presets, recipes
+from tests.helpers import assert_identical
+
+RUN = Path("runs/relic/version_0")
+ROOT = Path(__file__).parents[2]
+
+MY_MODULE = """
+from torch import nn
+from ssl_framework import Method, Output, losses, register_backbone
+
+@register_backbone
+def one_conv():
+    return nn.Conv2d(3, 6, 3)
+
+class Mine(Method):
+    def __init__(self, temperature: float = 0.5, **kwargs):
+        super().__init__(**kwargs)
+        self.temperature = temperature
+
+    def objective(self, batch):
+        a, b = map(self.backbone, batch.views)
+        return Output(losses.nt_xent_loss(a, b, self.temperature), a)
+"""
+
+
+def logged(run):
+    """The last value of each metric."""
+    with (run / "metrics.csv").open() as file:
+        return {name: float(value) for row in csv.DictReader(file) for name, value in row.items() if value}
+
+
+def checkpoint(run):
+    return torch.load(run / "last.ckpt", weights_only=True)
+
+
+def command(line, **environment):
+    arguments = [sys.executable, "-m", "ssl_framework", *shlex.split(line)]
+    return subprocess.run(arguments, capture_output=True, text=True, timeout=900, env=os.environ | environment)
+
+
+@pytest.mark.slow
+def test_the_quickstart_learns_and_prints_only_what_matters():
+    result = command("fit -c quickstart")
+    assert result.returncode == 0, result.stderr
+    metrics = logged(RUN)
+    assert metrics["val/probe_top1"] >= 0.80
+    assert metrics["after/ridge_top1"] > metrics["before/ridge_top1"] + 0.01
+    assert re.search(r"probe=\d\d\.\d%", result.stdout)
+    assert re.search(rf"{metrics['before/ridge_top1']:.1%} +{metrics['after/ridge_top1']:.1%}", result.stdout)
+    assert f"Files are in {RUN}" in result.stdout
+    assert not re.search("warning|tip:|litmodels|available", result.stdout + result.stderr, re.IGNORECASE)
+
+
+def test_a_run_folder(cli, tiny_fit):
+    printed = cli(tiny_fit)
+    assert {"config.yaml", "metrics.csv", "last.ckpt"} <= {path.name for path in RUN.iterdir()}
+    metrics = logged(RUN)
+    assert {"train/loss", "train/contrastive", "train/invariance", "train/lr", "val/loss", "val/rank"} <= metrics.keys()
+    assert re.search(rf"kNN, top-1 +{metrics['val/knn_top1']:.1%}", printed)
+
+    # The command that it suggests gives the same scores again.
+    cli(re.search(r"ssl-framework (validate .*)", printed)[1])
+    again = logged(Path("runs/relic-validate/version_0"))
+    for name in ("val/loss", "val/probe_top1", "val/probe_top5", "val/knn_top1", "val/rank"):
+        assert again[name] == metrics[name]
+
+
+def test_the_saved_config_repeats_the_run_in_a_new_folder(cli, tiny_fit):
+    cli(f"{tiny_fit} --seed_everything 7")
+    cli(f"fit -c {RUN}/config.yaml")
+    cli(tiny_fit)
+    first, repeat, other_seed = (checkpoint(RUN.with_name(f"version_{n}"))["state_dict"] for n in range(3))
+    assert_identical(repeat, first)
+    assert not torch.equal(other_seed["projector.0.weight"], first["projector.0.weight"])
+
+
+def test_resuming_after_a_time_limit_gives_the_unbroken_run(cli, tiny_fit):
+    Path("stop.py").write_text(
+        "from pytorch_lightning import Callback\n"
+        "class Stop(Callback):\n"
+        "    def on_train_batch_end(self, trainer, *_): trainer.should_stop = trainer.global_step == 4\n"
+    )
+    cli(tiny_fit)
+    cli(f"{tiny_fit} --import stop.py --trainer.callbacks+ Stop")
+    assert checkpoint(RUN.with_name("version_1"))["global_step"] == 4
+    assert "Epoch 2/2" in cli(f"{tiny_fit} --ckpt_path {RUN.with_name('version_1')}")
+    assert_identical(checkpoint(RUN.with_name("version_2"))["state_dict"], checkpoint(RUN)["state_dict"])
+
+
+def test_flags_win_over_the_checkpoint(cli, tiny_fit):
+    cli(tiny_fit)
+    flags = "--trainer.max_epochs 3 --model.alpha 0 --model.lr 0 --model.weight_decay 0.3"
+    assert "model.alpha is 0.0, where the checkpoint had 0.5" in cli(f"fit --ckpt_path {RUN}/last.ckpt {flags}")
+    resumed, metrics = checkpoint(RUN.with_name("version_1")), logged(RUN.with_name("version_1"))
+    assert (resumed["global_step"], metrics["train/loss"]) == (9, metrics["train/contrastive"])
+    assert resumed["optimizer_states"][0]["param_groups"][0]["weight_decay"] == 0.3
+    assert_identical(resumed["state_dict"]["projector.0.weight"], checkpoint(RUN)["state_dict"]["projector.0.weight"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--model.dim 5", "doesn't fit this model"), ("--model.optimizer sgd", "can't resume with sgd")],
+)
+def test_flags_that_the_checkpoint_cannot_honour_are_refused(cli, tiny_fit, capsys, flags, message):
+    cli(tiny_fit)
+    with pytest.raises(SystemExit):
+        cli(f"fit --ckpt_path {RUN} {flags}")
+    assert message in capsys.readouterr().err
+
+
+def test_resuming_a_finished_run_says_so(cli, tiny_fit):
+    cli(tiny_fit)
+    assert "already reached its end" in cli(f"fit --ckpt_path {RUN}")
+
+
+def test_flags_win_over_recipes_in_any_order(cli, capsys):
+    with pytest.raises(SystemExit):
+        cli("fit --data.batch_size 7 --model.views.blur 0.3 -c quickstart --print_config")
+    config = yaml.safe_load(capsys.readouterr().out)
+    assert config["data"]["batch_size"] == 7
+    assert config["model"]["init_args"]["views"].items() >= {"blur": 0.3, "grayscale": 0}.items()
+
+
+def test_another_logger_leaves_the_run_folder_alone(cli, tiny_fit):
+    logger = {"class_path": "WandbLogger", "init_args": {"offline": True, "save_dir": "."}}
+    Path("logger.yaml").write_text(yaml.dump({"trainer": {"logger+": [logger]}}))
+    import wandb
+
+    for version in range(2):
+        cli(f"{tiny_fit} -c logger.yaml --model.alpha {version}")
+        wandb.finish()
+    configs = [yaml.safe_load((RUN.with_name(f"version_{n}") / "config.yaml").read_text()) for n in range(2)]
+    assert [config["model"]["init_args"]["alpha"] for config in configs] == [0, 1]
+    assert len(list(Path("wandb").glob("offline-run-*"))) == 2
+    wandb.teardown()
+
+
+@pytest.mark.parametrize("folder", ["train/a", "train"])
+def test_any_folder_replaces_a_recipes_data(cli, photo_folder, folder):
+    printed = cli(
+        f"fit -c simclr/cifar10-cpu --data.source {photo_folder / folder} --data.batch_size 8 --trainer.max_steps 1"
+    )
+    metrics = logged(Path("runs/simclr/version_0"))
+    assert "train/loss" in metrics
+    assert ("the data has no labels" in printed) == ("train/probe_top1" not in metrics) == (folder == "train/a")
+    assert "val/rank" in metrics
+
+
+def shrunk(name):
+    """Flags that make a recipe small enough to run here, and leave the rest of it as it is."""
+    images = "--model.image_size 32 --data.batch_size 4 --data.num_workers 0 --trainer.precision 32-true"
+    network = """--model.backbone_args '{"width": 4, "dim": 16, "depth": 1}'""" if name == "amdim/imagenet" else ""
+    return f"{images} {network} --trainer.max_epochs 1 --trainer.limit_train_batches 1 --trainer.limit_val_batches 1"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", recipes())
+def test_every_recipe_runs_and_so_does_its_saved_config(cli, small_folder, name):
+    cli(f"fit -c {name} --data.source {small_folder} {shrunk(name)}")
+    (run,) = Path("runs").glob("*/version_0")
+    assert {"train/loss", "val/loss", "val/probe_top1", "val/rank"} <= logged(run).keys()
+    cli(f"validate -c {run}/config.yaml --ckpt_path {run}/last.ckpt")
+    assert (
+        logged(run.parent.with_name(f"{run.parent.name}-validate") / "version_0")["val/loss"] == logged(run)["val/loss"]
+    )
+    (run / "last.ckpt").unlink()  # hundreds of megabytes
+
+
+def test_all_presets_stack_on_a_recipe(cli, tiny_fit):
+    cli(f"{tiny_fit} --model.target_network true {' '.join(f'-c {name}' for name in presets())}")
+    cli(f"fit -c {RUN}/config.yaml")
+    assert {"train/ema_decay", "val/probe_top1", "val/knn_top1", "val/rank", "before/rank"} <= logged(RUN).keys()
+    assert (RUN.with_name("version_1") / "checkpoints" / "best.ckpt").is_file()
+
+
+def test_a_preset_replaces_the_recipes_callback(cli, tiny_fit):
+    cli(f"{tiny_fit} -c probe --trainer.callbacks.weight_decay 0.25")
+    assert checkpoint(RUN)["callbacks"]["OnlineProbe"]["optimizer"]["param_groups"][0]["weight_decay"] == 0.25
+
+
+def test_recipes_lists_every_methods_four(cli):
+    listed = {line.split()[0] for line in cli("recipes").splitlines() if line.startswith("  ")}
+    kinds = ("imagenet", "cifar10", "cifar10-cpu", "folder")
+    assert listed >= {f"{method}/{kind}" for method in ("relic", "simclr", "byol", "moco", "amdim") for kind in kinds}
+    assert listed >= {"quickstart", "ema", "probe", "knn", "health"}
+    assert cli("recipes quickstart") == (ROOT / "configs/quickstart.yaml").read_text()
+
+
+@pytest.mark.parametrize("line", ["--help", "recipes"])
+def test_light_commands_do_not_import_torch(line):
+    result = command(line, PYTHONPROFILEIMPORTTIME="1")
+    assert result.returncode == 0
+    assert "ssl_framework.cli" in result.stderr
+    assert "torch" not in result.stderr
+
+
+@pytest.mark.slow
+def test_a_users_method_and_backbone_come_through_import(small_folder):
+    Path("mine.py").write_text(MY_MODULE)
+    flags = (
+        f"--model Mine --model.backbone one_conv --model.image_size 8 --data.source {small_folder} --data.batch_size 8"
+    )
+    fitted = command(f"fit --import mine {flags} --trainer.max_epochs 1")
+    assert fitted.returncode == 0, fitted.stderr
+    assert command(re.search(r"ssl-framework (validate .*)", fitted.stdout)[1]).returncode == 0
+    refused = command("validate --ckpt_path runs/mine/version_0")
+    assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
+    assert "--import MODULE" in refused.stderr
+
+
+@pytest.mark.slow
+def test_two_processes_from_the_command_line(tiny_fit):
+    result = command(f"{tiny_fit} --trainer.devices 2")
+    assert result.returncode == 0, result.stderr
+    assert list(RUN.parent.iterdir()) == [RUN]
+    assert (checkpoint(RUN)["global_step"], result.stdout.count("Files are in")) == (2, 1)

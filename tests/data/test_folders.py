@@ -1,0 +1,107 @@
+import shutil
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from ssl_framework import InputError
+from ssl_framework.data import Split, open_source, read_image
+from tests.helpers import assert_identical, write_folder
+
+
+def write(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (8, 8)).save(root / name, "PNG")
+    return root
+
+
+def test_small_images_are_cached_and_photos_are_not(small_folder, photo_folder):
+    small, large = open_source(small_folder), open_source(photo_folder)
+    assert (small.train.images.shape, len(small.val), small.classes) == ((48, 3, 28, 28), 18, list("abcdef"))
+    assert_identical(small.train.images[10], read_image(small_folder / "train/b/2.png"))
+    assert large.train.images[10] == str(photo_folder / "train/b/2.png")
+    assert small.train.labels[10] == large.train.labels[10] == 1
+
+
+def test_one_image_of_another_size_makes_them_all_photos(tmp_path):
+    write(tmp_path, "a.png", "b.png")
+    Image.new("RGB", (9, 8)).save("c.png")
+    assert isinstance(open_source(tmp_path).train.images, list)
+
+
+def test_classes_are_matched_by_name(tmp_path):
+    write_folder(tmp_path / "Train", 2, classes="bcd")
+    write_folder(tmp_path / "Val", 1, classes="ad")
+    splits = open_source(tmp_path)
+    assert splits.classes == list("abcd")
+    assert (splits.train.labels.tolist(), splits.val.labels.tolist()) == ([1, 1, 2, 2, 3, 3], [0, 3])
+
+
+@pytest.mark.parametrize("test_files", [[], ["test/1.png"], ["test/images/1.png"]])
+def test_without_a_labelled_validation_folder_a_tenth_is_held_out(tmp_path, capsys, test_files):
+    write_folder(write(tmp_path, *test_files) / "train", 20, classes="ab")
+    splits = open_source(tmp_path)
+    assert (len(splits.train), splits.val.labels.tolist()) == (36, [0, 0, 1, 1])
+    assert "holding out 4 images" in capsys.readouterr().err
+
+
+@given(st.lists(st.integers(0, 4), min_size=1, max_size=80))
+def test_holding_out_is_a_stratified_partition(labels):
+    rest, held = Split([str(i) for i in range(len(labels))], torch.tensor(labels)).hold_out(one_in=10)
+    assert sorted(map(int, [*rest.images, *held.images])) == list(range(len(labels)))
+    assert set(rest.labels.tolist()) == set(labels)
+    assert set(held.labels.tolist()) == {label for label in labels if labels.count(label) > 1}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["1.png", "2.JPG", "é 3.jpeg", "4.png"],
+        ["2020/jan/1.png", "2020/feb/2.png", "2021/jan/3.png", "2021/jan/4.png"],
+        ["a/1.png", "b/1.png", "c/1.png", "d/1.png"],
+        ["all/1.png", "all/2.png", "all/3.png", "all/4.png"],
+        ["1.png", "a/2.png", "a/3.png", "b/4.png"],
+        ["train/1.png", "train/2.png", "train/3.png", "train/4.png"],
+    ],
+)
+def test_unlabelled_layouts(tmp_path, names):
+    splits = open_source(write(tmp_path, *names))
+    assert (splits.classes, splits.train.labels.tolist(), len(splits.val)) == ([], [-1] * 4, 4)
+
+
+def test_a_folder_named_train_among_other_classes_is_a_class(tmp_path):
+    splits = open_source(write_folder(tmp_path, 3, classes=["bus", "car", "train"]))
+    assert splits.classes == ["bus", "car", "train"]
+
+
+def test_labels_can_be_ignored_or_insisted_on(tmp_path, small_folder):
+    ignored = open_source(small_folder, labels=False)
+    assert (ignored.classes, len(ignored.val), ignored.train.labels.unique().tolist()) == ([], 18, [-1])
+    write(tmp_path, "cat/x/1.png", "cat/y/2.png", "dog/x/1.png", "dog/2.png")
+    assert open_source(tmp_path, labels=True).classes == ["cat", "dog"]
+    with pytest.raises(InputError, match=r"stray\.png is in no subfolder"):
+        open_source(write(tmp_path, "stray.png"), labels=True)
+
+
+def test_litter_and_link_loops_are_ignored(tmp_path):
+    write(tmp_path, "1.png", "2.png", "._1.png", ".thumbnails/1.png", "__MACOSX/1.png")
+    (tmp_path / "notes.txt").touch()
+    (tmp_path / "loop").symlink_to(tmp_path)
+    assert len(open_source(tmp_path).train) == 2
+
+
+def test_bad_folders(tmp_path, small_folder):
+    (tmp_path / "empty").mkdir()
+    shutil.make_archive("images", "zip", small_folder)
+    for source, message in {
+        "empty": "no images in .*empty",
+        f"{tmp_path}/emty": "no folder .*emty'. Did you mean .*empty",
+        "cifar-10": "Did you mean 'cifar10'",
+        "images.zip": "is a file",
+        "": "no folder",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            open_source(source)

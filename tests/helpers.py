@@ -1,0 +1,104 @@
+"""Tiny methods, real images and a quiet trainer."""
+
+from functools import cache
+
+import pytorch_lightning as pl
+import torch
+from PIL import Image
+
+from ssl_framework import AMDIM, BYOL, ImageDataModule, MoCo, ReLIC, SimCLR
+from ssl_framework.data import Splits, open_source
+
+TINY = {"backbone": "small_cnn", "backbone_args": {"widths": [4, 8, 8, 16]}, "image_size": 16, "optimizer": "adamw"}
+
+# Every test that holds for all methods runs over these. test_methods.py checks that none is missing.
+VARIANTS = {
+    "relic": (ReLIC, {"hidden_dims": [16], "dim": 8}),
+    "relic-one-network": (ReLIC, {"target_network": False, "hidden_dims": [16, 16], "dim": 8}),
+    "relic-multi-crop": (
+        ReLIC,
+        {"hidden_dims": [16], "dim": 8, "large_crops": 3, "small_crops": 2, "small_crop_size": 8},
+    ),
+    "simclr": (SimCLR, {"head_layers": 3, "dim": 8}),
+    "byol": (BYOL, {"hidden_dim": 16, "dim": 8}),
+    "moco-v1": (MoCo, {"version": 1, "dim": 8, "queue_size": 20, "bn_splits": 2}),
+    "moco-v2": (MoCo, {"dim": 8, "queue_size": 20, "bn_splits": 2, "symmetric": True}),
+    "amdim": (AMDIM, {"backbone": "amdim", "image_size": 32, "backbone_args": {"width": 2, "dim": 16, "depth": 2}}),
+    "amdim-cnn": (AMDIM, {"dim": 8}),
+}
+
+
+def tiny(variant, **changes):
+    method, arguments = VARIANTS[variant]
+    torch.manual_seed(0)
+    return method(**TINY | {"lr": 0.2, "lr_scaling": "linear"} | arguments | changes)
+
+
+@cache
+def fashion():
+    return open_source("fashion-mnist-sample")
+
+
+@cache
+def _china():
+    from sklearn.datasets import load_sample_image
+
+    return torch.tensor(load_sample_image("china.jpg")).permute(2, 0, 1)
+
+
+def photos(count, height=32, width=32):
+    """Different patches of a real colour photo, uint8 (count, 3, height, width)."""
+    step = 2 if max(height, width) <= 64 else 1
+    image = _china()[:, ::step, ::step]
+    corners = [((60 + 37 * i) % (image.shape[1] - height), 53 * i % (image.shape[2] - width)) for i in range(count)]
+    return torch.stack([image[:, top : top + height, left : left + width] for top, left in corners])
+
+
+def data(train=32, val=13, batch_size=8, **options):
+    """The first few images of the bundled sample."""
+    module, full = ImageDataModule("fashion-mnist-sample", batch_size, **options), fashion()
+    module.splits = Splits(full.train.subset(torch.arange(train)), full.val.subset(torch.arange(val)), full.classes)
+    return module
+
+
+def write_folder(root, per_class, classes="abcdef", split="train", enlarge=False):
+    images = getattr(fashion(), split)
+    for label, name in enumerate(classes):
+        (root / name).mkdir(parents=True, exist_ok=True)
+        for i, pixels in enumerate(images.images[images.labels == label][:per_class]):
+            image = Image.fromarray(pixels[0].numpy())
+            (image.resize((130 + 7 * i, 150 - 5 * label)) if enlarge else image).save(root / name / f"{i}.png")
+    return root
+
+
+def trainer(*callbacks, **options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
+    checkpointing = any(isinstance(callback, pl.callbacks.Checkpoint) for callback in callbacks)
+    defaults = quiet | {"accelerator": "cpu", "max_epochs": 1, "enable_checkpointing": checkpointing}
+    return pl.Trainer(callbacks=list(callbacks), **defaults | options)
+
+
+def fit(method, *callbacks, datamodule=None, ckpt_path=None, **options):
+    fitted = trainer(*callbacks, **options)
+    fitted.fit(method, datamodule or data(), ckpt_path=ckpt_path)
+    return fitted
+
+
+def state(module):
+    return {name: tensor.clone() for name, tensor in module.state_dict().items()}
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+class Hook(pl.Callback):
+    """`Hook(on_train_batch_end=f)` calls `f(trainer, method)` there."""
+
+    def __init__(self, **hooks):
+        for name, function in hooks.items():
+            setattr(self, name, lambda trainer, method, *_, function=function: function(trainer, method))
+
+
+def stop_at(step):
+    return Hook(on_train_batch_end=lambda t, _: setattr(t, "should_stop", t.global_step == step))

@@ -1,0 +1,220 @@
+"""What holds for every method."""
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from ssl_framework import ImageDataModule, InputError, Method, Output, load_encoder, methods
+from ssl_framework.callbacks import BeforeAfter, HealthMonitor, KNNMonitor, LastCheckpoint, OnlineProbe
+from ssl_framework.losses import byol_loss
+from ssl_framework.nn import MLP, Target
+from tests.helpers import (
+    TINY,
+    VARIANTS,
+    Hook,
+    assert_identical,
+    data,
+    fashion,
+    fit,
+    photos,
+    state,
+    stop_at,
+    tiny,
+    trainer,
+)
+
+every_method = pytest.mark.parametrize("variant", VARIANTS)
+
+
+def evaluators():
+    return [OnlineProbe(), KNNMonitor(), HealthMonitor(), BeforeAfter()]
+
+
+def test_no_method_escapes_these_tests():
+    assert {method.__name__ for method, _ in VARIANTS.values()} == set(methods.__all__) - {"Method"}
+
+
+@every_method
+def test_every_parameter_learns(variant):
+    method = tiny(variant, weight_decay=0.0)
+    before = state(method)
+    fit(method)
+    assert [name for name, parameter in method.named_parameters() if torch.equal(parameter, before[name])] == []
+
+
+@every_method
+def test_validation_changes_nothing_and_repeats(variant):
+    method = tiny(variant)
+    fitted = fit(method, *evaluators())
+    before = state(method)
+    first, second = (fitted.validate(method, data(), verbose=False) for _ in range(2))
+    assert_identical(method.state_dict(), before)
+    assert first == second
+    assert {"val/loss", "val/probe_top1", "val/probe_top5", "val/knn_top1", "val/rank", "val/spread"} <= first[0].keys()
+
+
+@every_method
+def test_evaluation_leaves_training_bit_identical(variant):
+    watched, alone = tiny(variant), tiny(variant)
+    fit(watched, *evaluators(), max_epochs=2, num_sanity_val_steps=2)
+    fit(alone, max_epochs=2, limit_val_batches=0)
+    assert_identical(watched.state_dict(), alone.state_dict())
+
+
+def assert_resumes_exactly(variant, stop, datamodule=data, **options):
+    whole, whole_probe, options = tiny(variant), OnlineProbe(), {"max_epochs": 4} | options
+    fit(whole, whole_probe, datamodule=datamodule(), **options)
+    first = fit(tiny(variant), OnlineProbe(), stop_at(stop), LastCheckpoint(), datamodule=datamodule(), **options)
+    assert first.global_step == stop
+    resumed, probe, other_data = tiny(variant), OnlineProbe(), datamodule()
+    resumed._seed, other_data.seed = 123, 456  # the checkpoint must bring both seeds
+    fit(resumed, probe, datamodule=other_data, ckpt_path="last.ckpt", **options)
+    assert_identical(resumed.state_dict(), whole.state_dict())
+    assert_identical(probe.head.state_dict(), whole_probe.head.state_dict())
+
+
+@every_method
+@pytest.mark.parametrize("stop", [8, 6], ids=["after two epochs", "within an epoch"])
+def test_resuming_is_bit_identical(variant, stop):
+    assert_resumes_exactly(variant, stop)
+
+
+@pytest.mark.parametrize(
+    ("stop", "options"),
+    [
+        (3, {"accumulate_grad_batches": 3}),
+        (4, {"accumulate_grad_batches": 3}),
+        (4, {"limit_val_batches": 0}),
+        (7, {"limit_val_batches": 0}),
+        (6, {"val_check_interval": 2}),
+        (4, {"check_val_every_n_epoch": 2}),
+        (4, {"limit_train_batches": 3}),
+        (3, {"limit_train_batches": 3}),
+        (4, {"max_steps": 11}),
+        (6, {"max_steps": 11}),
+    ],
+)
+def test_resuming_is_bit_identical_under_other_loops(stop, options):
+    assert_resumes_exactly("moco-v2", stop, **options)
+
+
+def test_resuming_is_bit_identical_on_photos(photo_folder):
+    assert_resumes_exactly(
+        "relic-multi-crop", 4, lambda: ImageDataModule(photo_folder, 16, num_workers=0), max_epochs=3
+    )
+
+
+@every_method
+def test_checkpoints_are_plain_data_and_rebuild_the_method(variant):
+    method, images = tiny(variant), photos(3) / 255
+    fit(method, *evaluators(), LastCheckpoint())
+    assert torch.load("last.ckpt", weights_only=True)["ssl_framework"]["format"] == 1
+    assert_identical(type(method).load_from_checkpoint("last.ckpt").state_dict(), method.state_dict())
+    assert_identical(load_encoder("last.ckpt")(images), method.eval()(images))
+
+
+@every_method
+@pytest.mark.parametrize("precision", ["bf16-mixed", "64-true"])
+def test_other_precisions(variant, precision):
+    metrics = fit(tiny(variant), *evaluators(), precision=precision, datamodule=data(16)).callback_metrics
+    assert metrics["val/loss"].isfinite()
+
+
+@every_method
+def test_photos_train(variant, photo_folder):
+    fitted = fit(tiny(variant), KNNMonitor(), datamodule=ImageDataModule(photo_folder, 24, num_workers=0))
+    assert fitted.global_step == 2
+    assert fitted.callback_metrics["val/knn_top1"] > 0
+
+
+def test_each_step_draws_new_views_and_a_seed_repeats_them():
+    def views_seen(seed):
+        seen, method = [], tiny("byol")
+        method._seed = seed
+        method.backbone.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+        trainer(max_epochs=2).fit(method, DataLoader(photos(1).expand(8, -1, -1, -1), batch_size=4))
+        return torch.stack(seen)
+
+    first = views_seen(0)
+    assert len(first.unique(dim=0)) == 8
+    assert_identical(views_seen(0), first)
+    assert not torch.equal(views_seen(1), first)
+
+
+def test_the_rate_is_scaled_and_scheduled_per_optimiser_step():
+    rates = []
+    record = Hook(on_train_batch_end=lambda t, _: rates.append([group["lr"] for group in t.optimizers[0].param_groups]))
+    fit(tiny("simclr", lr=16.0, warmup_epochs=1, optimizer="lars"), record, max_epochs=3, accumulate_grad_batches=2)
+    expected = torch.tensor([0.5, 1, 1, 0.8536, 0.5, 0.1464])  # 16 x (8 x 2) / 256 = 1
+    torch.testing.assert_close(torch.tensor(rates[1::2]), expected[:, None].expand(-1, 2), atol=1e-4, rtol=0)
+
+
+def test_a_plain_loader_of_grey_floats_works():
+    split = fashion().train
+    loader = DataLoader(TensorDataset(split.images[:16, :1] / 255, split.labels[:16]), batch_size=8)
+    fitted = trainer(OnlineProbe(num_classes=10), HealthMonitor())
+    fitted.fit(tiny("relic"), loader, loader)
+    assert {"val/probe_top1", "val/rank"} <= fitted.callback_metrics.keys()
+
+
+def test_a_new_method_is_a_constructor_and_an_objective():
+    class MyBYOL(Method):
+        def __init__(self, dim=256, **kwargs):
+            super().__init__(**kwargs)
+            self.projector = MLP(self.backbone.dim, 32, dim)
+            self.predictor = MLP(dim, 32, dim)
+            self.target = Target(self.backbone, self.projector, decay=(0.996, 1.0))
+
+        def objective(self, batch):
+            a, b = batch.views
+            ha, hb = self.backbone(a), self.backbone(b)
+            pa, pb = (self.predictor(self.projector(h)) for h in (ha, hb))
+            return Output(byol_loss(pa, self.target(b)) + byol_loss(pb, self.target(a)), features=ha)
+
+    method = MyBYOL(dim=4, **TINY)
+    assert "train/ema_decay" in fit(method, OnlineProbe(), LastCheckpoint()).callback_metrics
+    assert_identical(MyBYOL.load_from_checkpoint("last.ckpt").state_dict(), method.state_dict())
+    assert_identical(load_encoder("last.ckpt").state_dict(), method.backbone.state_dict())
+
+
+def test_a_subclass_that_fixes_its_parents_arguments_reloads():
+    class Contrastive(methods.ReLIC):
+        def __init__(self, **kwargs):
+            super().__init__(alpha=0.0, hidden_dims=[8], **kwargs)
+
+    fit(Contrastive(**TINY), LastCheckpoint())
+    assert Contrastive.load_from_checkpoint("last.ckpt").alpha == 0
+
+
+def test_a_bare_loss_is_explained():
+    class Bare(Method):
+        def objective(self, batch):
+            return self.backbone(batch.views[0]).mean()
+
+    with pytest.raises(InputError, match=r"must return Output\(loss, features\)"):
+        fit(Bare(**TINY))
+
+
+def test_an_endless_run_is_refused():
+    with pytest.raises(InputError, match="max_epochs or max_steps"):
+        fit(tiny("simclr"), max_epochs=-1)
+
+
+@pytest.mark.parametrize(
+    ("variant", "changes", "message"),
+    [
+        *[(name, {"temperature": -0.1}, "temperature must be a positive") for name in ("relic", "simclr", "moco-v1")],
+        ("relic", {"alpha": -1}, "alpha must be a number at least 0"),
+        ("relic", {"views": [{}]}, "number of views"),
+        ("byol", {"ema_decay": 1.5}, "ema_decay must be a number from 0 to 1"),
+        ("byol", {"views": [{}, {}, {}]}, "BYOL takes 2 views"),
+        ("byol", {"backbone": torch.nn.Identity()}, "@register_backbone"),
+        ("moco-v2", {"version": 3}, "1 or 2"),
+        ("simclr", {"head_layers": 0}, "head_layers must be a positive"),
+        ("amdim-cnn", {"backbone": "resnet18", "backbone_args": {}, "image_size": 4}, "two feature maps"),
+        ("amdim-cnn", {"views": [{}, {"size": 8}]}, "same size"),
+    ],
+)
+def test_bad_arguments(variant, changes, message):
+    with pytest.raises(InputError, match=message):
+        tiny(variant, **changes)

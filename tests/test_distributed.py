@@ -1,0 +1,53 @@
+"""Two real processes over gloo against one."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests import ranks
+from tests.helpers import VARIANTS, assert_identical
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("two_ranks")]
+
+
+@pytest.fixture(scope="module")
+def both(tmp_path_factory):
+    out = tmp_path_factory.mktemp("ranks")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    subprocess.run(
+        [sys.executable, "-m", *launch, ranks.__file__, out], cwd=out, env=environment, check=True, timeout=600
+    )
+    return [torch.load(out / f"{rank}.pt", weights_only=True) for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_two_ranks_give_the_gradients_of_one_with_twice_the_batch(both, variant):
+    expected = ranks.gradients(variant)
+    assert expected.abs().max() > 1e-4
+    torch.testing.assert_close(both[0]["gradients"][variant], expected, atol=1e-9, rtol=1e-7)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_weights_targets_queues_and_probes_stay_equal_while_views_differ(both, variant):
+    first, second = (results["training"][variant] for results in both)
+    assert_identical((first["state"], first["probe"]), (second["state"], second["probe"]))
+    assert not torch.equal(first["views"][0], second["views"][0])
+
+
+def test_scores_do_not_depend_on_the_number_of_ranks(both):
+    expected = ranks.scores()
+    assert len(expected) == 5
+    assert both[0]["scores"] == both[1]["scores"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_shuffling_crosses_ranks_and_is_undone(both):
+    assert torch.cat([results["unshuffled"] for results in both]).tolist() == list(range(32))
+    assert both[0]["dealt"].max() >= 16

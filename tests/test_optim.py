@@ -1,0 +1,90 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from ssl_framework import InputError
+from ssl_framework.optim import LARS, OPTIMIZERS, Optimization
+
+
+def test_lars_follows_its_formula():
+    layer = nn.Linear(4, 3).double()
+    optimizer = Optimization("lars", lr=0.7, weight_decay=0.1).build(layer)
+    weight, bias = (p.detach().numpy().copy() for p in layer.parameters())
+    weight_velocity = bias_velocity = 0
+    for _ in range(3):
+        layer.weight.grad, layer.bias.grad = torch.randn_like(layer.weight), torch.randn_like(layer.bias)
+        update = layer.weight.grad.numpy() + 0.1 * weight
+        weight_velocity = 0.9 * weight_velocity + update * 0.001 * np.linalg.norm(weight) / np.linalg.norm(update)
+        bias_velocity = 0.9 * bias_velocity + layer.bias.grad.numpy()
+        weight, bias = weight - 0.7 * weight_velocity, bias - 0.7 * bias_velocity
+        optimizer.step()
+    np.testing.assert_allclose(layer.weight.detach(), weight, rtol=1e-12)
+    np.testing.assert_allclose(layer.bias.detach(), bias, rtol=1e-12)
+
+
+def test_lars_moves_a_weight_that_starts_at_zero():
+    weight = nn.Parameter(torch.zeros(2, 2))
+    weight.grad = torch.ones(2, 2)
+    LARS([weight], lr=0.5).step()
+    assert (weight == -0.5).all()
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_only_weights_decay(name):
+    net = nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2), nn.LayerNorm((2, 3, 3)))
+    for parameter in net.parameters():
+        nn.init.ones_(parameter)
+        parameter.grad = torch.zeros_like(parameter)
+    Optimization(name, lr=0.1, weight_decay=0.5).build(net).step()
+    assert [name for name, parameter in net.named_parameters() if (parameter != 1).any()] == ["0.weight"]
+
+
+def test_warmup_then_cosine():
+    rates = [Optimization(lr=2.0, warmup_epochs=2).rate(step, 110, 5, 256) for step in (0, 4, 9, 10, 35, 60, 110)]
+    assert rates == pytest.approx([0.2, 1, 2, 2, 1 + math.sqrt(0.5), 1, 0])
+
+
+def test_milestones():
+    steps = Optimization(lr=1.0, warmup_steps=2, milestones=[0.6, 0.8])
+    assert [steps.rate(step, 200, 1, 256) for step in (0, 119, 120, 159, 160)] == pytest.approx(
+        [0.5, 1, 0.1, 0.1, 0.01]
+    )
+
+
+@given(total=st.integers(1, 60), warmup=st.integers(0, 100))
+def test_any_run_reaches_its_rate_and_wastes_no_step(total, warmup):
+    rates = [Optimization(lr=1.0, warmup_steps=warmup).rate(step, total, 1, 256) for step in range(total)]
+    assert max(rates) == 1
+    assert min(rates) > 0
+
+
+@pytest.mark.parametrize(("scaling", "rate"), [("linear", 1.2), ("sqrt", 4.8), ("none", 0.075)])
+def test_the_rate_follows_the_global_batch(scaling, rate):
+    assert Optimization(lr=0.075, lr_scaling=scaling, warmup_epochs=0).rate(0, 10, 1, 4096) == pytest.approx(rate)
+
+
+def test_another_optimizer_does_not_inherit_the_papers_rate():
+    paper = Optimization("lars", lr=0.3, weight_decay=1e-6, optimizer_args={"trust": 0.002}, warmup_steps=500)
+    edited = paper.edit(optimizer="adamw", weight_decay=0.0, lr=None, warmup_epochs=1)
+    assert edited == Optimization("adamw", lr=1e-3, weight_decay=0.0, warmup_epochs=1)
+    assert paper.edit(optimizer="lars") == paper
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"optimizer": "AdamW"}, "Did you mean 'adamw'"),
+        ({"lr": -1}, "lr must be a number at least 0"),
+        ({"milestones": [120, 160]}, "fractions of the run"),
+        ({"optimizer_args": {"beta": 0.9}}, "Did you mean 'betas'"),
+        ({"optimizer_args": {"eps": -1}}, "refused optimizer_args"),
+    ],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises(InputError, match=message):
+        Optimization().edit(**settings).build(nn.Linear(1, 1))
