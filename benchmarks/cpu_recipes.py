@@ -1,4 +1,4 @@
-"""Train each `cifar10-cpu` recipe as a user would, and print the table of docs/results.md. Run it on an idle machine."""
+"""Train each `cifar10-cpu` recipe as a user would, and print the table of docs/results.md. Needs an idle machine."""
 
 import argparse
 import csv

@@ -67,7 +67,7 @@ class AMDIMEncoder(nn.Module):
         self.to_7 = nn.Sequential(*layers, nn.BatchNorm2d(top) if batch_norm else nn.Identity())
         self.to_5 = block(top, top, 3, 1)
         self.to_1 = nn.Sequential(block(top, top, 3, 1), _Unit(top, dim, 3, 1, batch_norm), nn.BatchNorm2d(dim))
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.forward_maps(x)[0]

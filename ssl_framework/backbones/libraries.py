@@ -33,8 +33,9 @@ def timm_network(name: str) -> tuple[Callable[..., nn.Module], int, Sequence[flo
         if config.fixed_input_size:
             sizings = [{"img_size": image_size, "dynamic_img_size": True}, {"img_size": image_size}, {}]
         while True:
+            options: dict[str, Any] = {"num_classes": 0, **sizings.pop(0), **args}
             try:
-                return timm.create_model(name, pretrained=pretrained, **{"num_classes": 0} | sizings.pop(0) | args)
+                return timm.create_model(name, pretrained=pretrained, **options)
             except TypeError as error:
                 if not sizings or "img_size" not in str(error):
                     raise

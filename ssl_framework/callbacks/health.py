@@ -32,8 +32,8 @@ class HealthMonitor(FeatureMonitor):
             and method.trainer.is_global_zero
         ):
             warnings.warn(
-                f"The encoder may have collapsed: after {method.global_step} steps its features have rank {rank:.1f} and "
-                f"spread {scatter:.3f}. If that lasts, lower the learning rate, lengthen the warm-up or raise ema_decay.",
+                f"The encoder may have collapsed: after {method.global_step} steps its features have rank {rank:.1f} "
+                f"and spread {scatter:.3f}. If that lasts, lower lr, lengthen the warm-up or raise ema_decay.",
                 CollapseWarning,
                 stacklevel=1,
             )

@@ -57,7 +57,7 @@ class OnlineProbe(Callback):
             classes = list(data.classes) if data else []
         dim, device = pl_module.backbone.dim, trainer.strategy.root_device  # type: ignore[union-attr]
         if classes != self.classes or self.head is None or self.head.weight.shape[1] != dim:
-            self.classes, self.head = classes, _Head(dim, len(classes)) if classes else None  # type: ignore[arg-type]
+            self.classes, self.head = classes, _Head(dim, len(classes)) if classes else None
             if self.head is None:
                 return
             self.optimizer = torch.optim.AdamW(self.head.parameters(), self.lr, weight_decay=self.weight_decay)

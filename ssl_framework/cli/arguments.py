@@ -53,7 +53,7 @@ def arrange(args: Sequence[str]) -> Arguments:
     return arranged
 
 
-def subclasses(parent: type) -> Iterator[type]:
+def subclasses(parent: type[Any]) -> Iterator[type[Any]]:
     """Every descendant of `parent` that has been imported."""
     for child in parent.__subclasses__():
         yield child

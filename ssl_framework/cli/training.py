@@ -29,7 +29,6 @@ from ssl_framework.methods import Method
 _TRAINER_DEFAULTS = {
     "default_root_dir": "runs",
     "devices": 1,
-    "max_epochs": 100,
     "log_every_n_steps": 10,
     "num_sanity_val_steps": 0,
     "enable_model_summary": False,
@@ -39,6 +38,7 @@ _IDLE_WARNINGS = (
     "The number of training batches",  # `RunFolder` lowers the interval
     "[GT]PU available but not used",  # the CPU recipes ask for the CPU
     r".*isinstance\(treespec, LeafSpec\)",  # between Lightning and torch
+    r"(?s).*(``instantiate_classes`` was deprecated|JsonargparseDeprecationWarning)",  # and jsonargparse
 )
 
 
@@ -64,13 +64,17 @@ def _is_about_the_trainer(error: Exception) -> bool:
 
 
 class RunFolder(SaveConfigCallback):
-    """Writes config.yaml, and sees that even a very short run has its loss in metrics.csv."""
+    """Writes config.yaml, and sees that even a very short run has its loss and scores in metrics.csv."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         steps = min(
             -(-trainer.num_training_batches // trainer.accumulate_grad_batches), trainer.estimated_stepping_batches
         )
         trainer.log_every_n_steps = int(min(trainer.log_every_n_steps, steps))  # type: ignore[attr-defined]
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if trainer.global_step == trainer.max_steps:
+            trainer.should_stop = True  # Lightning validates before this kind of stop, but not before max_steps
 
 
 class TrainingCLI(LightningCLI):

@@ -79,6 +79,7 @@ class ImageDataModule(LightningDataModule):
         if self.trainer is None:  # someone is looking at the batches, with no method to say what it needs
             return Loader(split, self.batch_size, 224, seed=self.seed, num_workers=self.num_workers or 0, **options)
         method: Any = self.trainer.lightning_module
+        options.setdefault("views", list(method.views))
         workers = min(suggested_max_num_workers(self.trainer.num_devices), _MAX_DEFAULT_WORKERS)
         return Loader(
             split,
@@ -87,14 +88,13 @@ class ImageDataModule(LightningDataModule):
             seed=self.seed,
             num_workers=workers if self.num_workers is None else self.num_workers,
             pin_memory=self.trainer.strategy.root_device.type == "cuda",
-            **{"views": list(method.views)} | options,
+            **options,
         )
 
     def _position(self) -> tuple[int, int]:
         if self.trainer is None:
             return 0, 0
-        loop = self.trainer.fit_loop
-        return loop.epoch_progress.current.processed, loop.epoch_loop.batch_progress.current.ready
+        return self.trainer.current_epoch, self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
 
     def _check_batch_size(self) -> None:
         images, devices = len(self.splits.train), world_size()

@@ -40,7 +40,8 @@ def _stl10(root: Path) -> Splits:
 
 def _imagenette(root: Path) -> Splits:
     folder = root / "imagenette2-320"
-    datasets.Imagenette(root, size="320px", download=not folder.exists())
+    if not folder.exists():
+        datasets.Imagenette(root, size="320px", download=True)
     return open_folder(folder, labels=True)
 
 

@@ -72,7 +72,7 @@ class Loader:
         if isinstance(images, Tensor):
             yield from ((images[indices], ()) for indices in plan)
             return
-        whole = [] if self.training else [View(size=self.image_size, crop_scale=None)]
+        whole = [] if self.training and self.views else [View(size=self.image_size, crop_scale=None)]
         workers: DataLoader[Any] = DataLoader(
             PhotoCrops(images, [*whole, *self.views], self.seed),
             batch_size=None,

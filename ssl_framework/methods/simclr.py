@@ -38,10 +38,8 @@ class SimCLR(Method):
 
     def objective(self, batch: Batch) -> Output:
         a, b = batch.views
-        if a.shape == b.shape:  # one pass, so that batch norm spans both views
-            h = self.backbone(torch.cat([a, b]))
-        else:
-            h = torch.cat([self.backbone(a), self.backbone(b)])
+        passes = [torch.cat([a, b])] if a.shape == b.shape else [a, b]  # one if possible: batch norm spans both views
+        h = torch.cat([self.backbone(images) for images in passes])
         za, zb = self.projector(h).chunk(2)
         return Output(nt_xent_loss(za, zb, self.temperature), features=h[: len(a)])
 

@@ -87,7 +87,7 @@ def test_blur_matches_torchvision(height, width, taps):
     images, blur = photos(4, height, width) / 255, GaussianBlur(p=1.0)
     outputs = blur(images)
     pairs = zip(images, blur._params["sigma"].tolist(), strict=True)
-    assert_each_matches(outputs, (TF.gaussian_blur(image, [taps], [sigma]) for image, sigma in pairs))
+    assert_each_matches(outputs, (TF.gaussian_blur(image, [taps, taps], [sigma, sigma]) for image, sigma in pairs))
 
 
 def test_grey_and_solarize_match_torchvision():

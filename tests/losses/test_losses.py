@@ -95,7 +95,7 @@ def test_targets_take_no_gradient(name):
 @pytest.mark.parametrize("batch", [1, 4])
 def test_finite_for_zero_and_huge_embeddings(name, dtype, scale, batch):
     z = (draw(4, batch, 8) * scale).to(dtype).requires_grad_()
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16 if dtype == torch.float32 else dtype):
         loss = CALLS[name](*z)
     assert loss.dtype == torch.float32
     assert loss.isfinite()
