@@ -7,6 +7,7 @@ from ssl_framework.callbacks.health import CollapseWarning, HealthMonitor
 from ssl_framework.callbacks.knn import KNNMonitor
 from ssl_framework.callbacks.last_checkpoint import LastCheckpoint
 from ssl_framework.callbacks.memory_reuse import MemoryReuse
+from ssl_framework.callbacks.monitor import FeatureMonitor
 from ssl_framework.callbacks.probe import OnlineProbe
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "CollapseWarning",
     "DivergenceGuard",
     "EMAUpdate",
+    "FeatureMonitor",
     "HealthMonitor",
     "KNNMonitor",
     "LastCheckpoint",
