@@ -1,20 +1,17 @@
-"""Our checkpoint format, and encoders from it.
-
-A checkpoint is Lightning's, and plain data throughout, with one more entry:
-
-    "ssl_framework": {"format": 1, "method": CLASS_PATH, "seed": ..., "optimizer": NAME,
-                      "encoder": {"name": ..., "image_size": ..., "args": {...}}}
-"""
+"""Our checkpoints, and encoders from them. docs/architecture.md describes the format."""
 
 import os
 import pickle
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ssl_framework.augment import View
 from ssl_framework.backbones import Backbone, build_backbone
 from ssl_framework.errors import InputError
 
@@ -86,13 +83,21 @@ def require_fit(module: nn.Module, weights: Mapping[str, Tensor], fix: str) -> N
         )
 
 
-def require_plain(name: str, value: Any) -> None:
-    """Refuse an argument that would stop the checkpoint from loading with `weights_only=True`."""
-    if type(value) in (dict, list, tuple):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            require_plain(name, item)
-    elif type(value) not in (bool, int, float, str, type(None)):
+def as_plain(value: Any, name: str = "") -> Any:
+    """A copy of an argument as data that loads with `weights_only=True`. What has no such form is refused."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, View):
+        return as_plain(asdict(value), name)
+    if isinstance(value, Mapping):
+        return {as_plain(key, name): as_plain(item, name or key) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(as_plain(item, name) for item in value)
+    if type(value) not in (bool, int, float, str, type(None)):
         raise InputError(
             f"The argument {name} holds a {type(value).__name__}, but checkpoints keep only numbers, strings, lists "
             "and dicts. Pass those, and build objects inside __init__; a network goes through @register_backbone."
         )
+    return value

@@ -4,6 +4,7 @@ import difflib
 import math
 import textwrap
 from collections.abc import Collection, Iterable
+from numbers import Real
 
 
 class InputError(ValueError):
@@ -31,14 +32,14 @@ def require_known(kind: str, name: object, known: Collection[str], hint: str = "
 def require_positive(**values: float | None) -> None:
     """Refuse any value that isn't a finite number above zero. None, for "unset", passes."""
     for name, value in values.items():
-        if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+        if value is not None and not (isinstance(value, Real) and 0 < float(value) < math.inf):
             raise InputError(f"{name} must be a positive number, but is {value!r}. Set it above 0.")
 
 
 def require_between(low: float, high: float = math.inf, /, **values: float | None) -> None:
     """Refuse any value that isn't a finite number in [low, high]. None, for "unset", passes."""
     for name, value in values.items():
-        if value is not None and not (isinstance(value, int | float) and math.isfinite(value) and low <= value <= high):
+        if value is not None and not (isinstance(value, Real) and math.isfinite(value) and low <= float(value) <= high):
             allowed = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
             raise InputError(f"{name} must be a number {allowed}, but is {value!r}.")
 

@@ -101,6 +101,8 @@ class Optimization:
             require_known("optimizer", optimizer, OPTIMIZERS)
             kind = OPTIMIZERS[optimizer]
             given = {"lr": kind.lr, "weight_decay": kind.weight_decay, "optimizer_args": {}} | given
+        elif "optimizer_args" in given:
+            given["optimizer_args"] = {**self.optimizer_args, **given["optimizer_args"]}
         if "warmup_epochs" in given:
             given.setdefault("warmup_steps", None)
         return replace(self, **given)
@@ -108,7 +110,10 @@ class Optimization:
     def build(self, module: nn.Module) -> torch.optim.Optimizer:
         """An optimiser for `module`, with biases and norm parameters exempt from decay and from LARS's scaling."""
         weights, exempt = _split_parameters(module)
-        groups = [{"params": weights}, {"params": exempt, "weight_decay": 0.0, "adapt": False}]
+        groups = [
+            {"params": weights, "scheduled": True},
+            {"params": exempt, "scheduled": True, "weight_decay": 0.0, "adapt": False},
+        ]
         build = OPTIMIZERS[self.optimizer].build
         try:
             optimizer = build(groups, lr=self.lr, weight_decay=self.weight_decay, **self.optimizer_args)

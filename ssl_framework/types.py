@@ -31,13 +31,22 @@ class Batch(NamedTuple):
     views: Sequence[Tensor] = ()
 
 
-def as_batch(batch: Any) -> Batch:
-    """Also accept what a plain `DataLoader` gives: images, (images, labels) or (images, labels, indices)."""
+def as_batch(batch: Any, check_range: bool = False) -> Batch:
+    """Also accept what a plain `DataLoader` gives: images, (images, labels) or (images, labels, indices).
+
+    `check_range` waits for the device, so it is meant for the first batch.
+    """
     if isinstance(batch, Batch):
         return batch
     images, *rest = batch if isinstance(batch, list | tuple) else [batch]
-    if not isinstance(images, Tensor) or images.ndim != 4:
-        raise InputError("A loader must give (B, 3, H, W) images, as uint8 or floats in [0, 1], and optionally labels.")
+    if not isinstance(images, Tensor) or images.ndim != 4 or images.shape[1] not in (1, 3):
+        found = tuple(images.shape) if isinstance(images, Tensor) else type(images).__name__
+        raise InputError(f"A loader must give a (B, 3, H, W) tensor of images, and optionally labels, not {found}.")
+    if check_range and images.is_floating_point() and (images.min() < -0.01 or images.max() > 1.01):
+        raise InputError(
+            f"Images must be uint8, or floats in [0, 1], but these run from {images.min():.3g} to {images.max():.3g}. "
+            "Remove any Normalize: the backbone does that."
+        )
     positions = torch.arange(len(images), device=images.device)
     labels = rest[0].long() if rest else torch.full_like(positions, UNLABELLED)
     return Batch(images.expand(-1, 3, -1, -1), labels, rest[1] if len(rest) > 1 else positions)

@@ -73,6 +73,7 @@ def test_another_optimizer_does_not_inherit_the_papers_rate():
     edited = paper.edit(optimizer="adamw", weight_decay=0.0, lr=None, warmup_epochs=1)
     assert edited == Optimization("adamw", lr=1e-3, weight_decay=0.0, warmup_epochs=1)
     assert paper.edit(optimizer="lars") == paper
+    assert paper.edit(optimizer_args={"momentum": 0.5}).optimizer_args == {"trust": 0.002, "momentum": 0.5}
 
 
 @pytest.mark.parametrize(

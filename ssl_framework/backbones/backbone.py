@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ssl_framework.errors import InputError, first_line
+
 T = TypeVar("T")
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -55,6 +57,15 @@ class Backbone(nn.Module):
         """The channel count of each map of `forward_maps`."""
         return [m.shape[1] for m in self._dry_run(self.forward_maps)[1]]
 
+    def require_size(self, size: int) -> None:
+        """Refuse views of a size that the network can't take."""
+        try:
+            self._dry_run(self.forward, size)
+        except (AssertionError, RuntimeError, ValueError) as error:
+            raise InputError(
+                f"The backbone can't take {size} px views: {first_line(error)}. Change their size."
+            ) from error
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Evaluation mode for a while. Each layer then returns to the mode it had."""
@@ -71,9 +82,10 @@ class Backbone(nn.Module):
             raise TypeError(f"A backbone takes floats in [0, 1], not {images.dtype}. Pass images / 255.")
         return (images - self.mean) / self.std
 
-    def _dry_run(self, forward: Callable[[Tensor], T]) -> T:
+    def _dry_run(self, forward: Callable[[Tensor], T], size: int | None = None) -> T:
+        side = size or self.image_size
         with torch.no_grad(), self.evaluating():
-            return forward(self.mean.new_zeros(2, 3, self.image_size, self.image_size))
+            return forward(self.mean.new_zeros(2, 3, side, side))
 
 
 def _pool(output: Tensor) -> Tensor:

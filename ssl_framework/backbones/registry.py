@@ -93,7 +93,9 @@ def build_backbone(
         return Backbone(entry.build(**args), image_size, mean or entry.mean, std or entry.std)
     except InputError:
         raise
-    except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+    except TypeError as error:
+        raise InputError(f"Can't build {name!r} with {args}: {first_line(error)}. Check backbone_args.") from error
+    except (AssertionError, RuntimeError, ValueError) as error:
         raise InputError(
             f"The backbone {name!r} doesn't work on {image_size} px images: {first_line(error)}. "
             "Check image_size and backbone_args."

@@ -1,5 +1,6 @@
 from pytorch_lightning import LightningModule, Trainer
 
+from ssl_framework.callbacks.cadence import is_due
 from ssl_framework.callbacks.labels import encode_split, labelled_data
 from ssl_framework.callbacks.monitor import FeatureMonitor
 from ssl_framework.data import ImageDataModule
@@ -29,9 +30,7 @@ class KNNMonitor(FeatureMonitor):
         self._data = labelled_data(trainer, "The kNN monitor")
 
     def is_due(self, trainer: Trainer) -> bool:
-        epochs = trainer.current_epoch + 1
-        is_last = trainer.state.fn != "fit" or epochs == trainer.max_epochs or trainer.global_step == trainer.max_steps
-        return super().is_due(trainer) and self._data is not None and (is_last or epochs % self.every_n_epochs == 0)
+        return super().is_due(trainer) and self._data is not None and is_due(trainer, self.every_n_epochs)
 
     def measure(self, method: LightningModule, val: Features) -> dict[str, float]:
         assert self._data is not None

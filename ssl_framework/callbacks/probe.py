@@ -48,6 +48,7 @@ class OnlineProbe(Callback):
         self.lr, self.weight_decay, self.num_classes = lr, weight_decay, num_classes
         self.head: _Head | None = None
         self.classes: Sequence[str] = ()
+        self._method: LightningModule | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self.num_classes:
@@ -55,12 +56,14 @@ class OnlineProbe(Callback):
         else:
             data = labelled_data(trainer, "The online probe")
             classes = list(data.classes) if data else []
-        dim, device = pl_module.backbone.dim, trainer.strategy.root_device  # type: ignore[union-attr]
-        if classes != self.classes or self.head is None or self.head.weight.shape[1] != dim:
-            self.classes, self.head = classes, _Head(dim, len(classes)) if classes else None
-            if self.head is None:
-                return
-            self.optimizer = torch.optim.AdamW(self.head.parameters(), self.lr, weight_decay=self.weight_decay)
+        device = trainer.strategy.root_device
+        if classes != self.classes or self._method is not pl_module:  # else it goes on from an earlier fit
+            self.classes, self._method, self.head = classes, pl_module, None
+            if classes:
+                self.head = _Head(pl_module.backbone.dim, len(classes))  # type: ignore[arg-type]
+                self.optimizer = torch.optim.AdamW(self.head.parameters(), self.lr, weight_decay=self.weight_decay)
+        if self.head is None:
+            return
         self.head.to(device)
         self.accuracies = MetricCollection(
             {

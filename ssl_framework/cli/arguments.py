@@ -1,18 +1,20 @@
 """Orders a command line so that the more explicit wins: the checkpoint, then each -c in turn, then the flags."""
 
 import argparse
-import importlib
 import json
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from ssl_framework.checkpoint import HEADER, checkpoint_file, read_checkpoint
 from ssl_framework.cli.config_files import read_config
+from ssl_framework.cli.imports import import_users_module
 from ssl_framework.cli.recipes import find_config
-from ssl_framework.errors import InputError, first_line
+from ssl_framework.console import announce
+from ssl_framework.errors import InputError
 from ssl_framework.methods import Method
 
 
@@ -31,26 +33,46 @@ def arrange(args: Sequence[str]) -> Arguments:
     parser.add_argument("-c", "--config", action="append", default=[])
     parser.add_argument("--import", dest="modules", action="append", default=[])
     parser.add_argument("--ckpt_path")
+    parser.add_argument("--seed_everything")
     try:
         ours, flags = parser.parse_known_args(args)
     except argparse.ArgumentError as error:
         raise InputError(f"{error.argument_name} needs a value after it.") from error
     for module in ours.modules:
-        _import(module)
+        import_users_module(module)
 
-    arranged, configs = Arguments([], ours.modules), [find_config(name) for name in ours.config]
+    arranged, configs = Arguments([], ours.modules), [read_config(find_config(name)) for name in ours.config]
+    if ours.seed_everything is not None:
+        flags.append(f"--seed_everything={ours.seed_everything}")
     if ours.ckpt_path is not None:
         file = checkpoint_file(ours.ckpt_path)
         checkpoint = read_checkpoint(file)
-        arranged = Arguments([], ours.modules, checkpoint[HEADER]["method"], checkpoint["hyper_parameters"])
-        if class_path := _find_method(checkpoint[HEADER]["method"]):
-            saved = {"model": {"class_path": class_path, "init_args": arranged.saved_arguments}}
-            arranged.for_lightning.append(f"--config={json.dumps(saved)}")
-        if not configs and file.with_name("config.yaml").is_file():
-            configs = [file.with_name("config.yaml")]
+        header = checkpoint[HEADER]
+        if ours.seed_everything not in (None, header["global_seed"]):
+            raise InputError("A checkpoint brings its own random streams, so leave out --seed_everything.")
+        arranged = Arguments([], ours.modules, header["method"], checkpoint["hyper_parameters"])
+        if not any(map(_names_a_method, configs)):
+            configs = [*map(read_config, _run_config(file)), *configs]
+        if class_path := _find_method(header["method"]):
+            configs.insert(0, json.dumps({"model": {"class_path": class_path, "init_args": arranged.saved_arguments}}))
         flags.append(f"--ckpt_path={file}")
-    arranged.for_lightning += [f"--config={read_config(path)}" for path in configs] + flags
+    arranged.for_lightning = [f"--config={text}" for text in configs] + flags
     return arranged
+
+
+def _names_a_method(config: str) -> bool:
+    """Whether this is a recipe, and not an overlay for one."""
+    model = yaml.load(config, yaml.BaseLoader).get("model", {})
+    return isinstance(model, str) or "class_path" in model
+
+
+def _run_config(checkpoint: Path) -> list[Path]:
+    folder = checkpoint.absolute().parent
+    config = (folder.parent if folder.name == "checkpoints" else folder) / "config.yaml"
+    if not config.is_file():
+        return []
+    announce(f"Using {config}.")
+    return [config]
 
 
 def subclasses(parent: type[Any]) -> Iterator[type[Any]]:
@@ -65,17 +87,3 @@ def _find_method(class_path: str) -> str | None:
     paths = [f"{method.__module__}.{method.__qualname__}" for method in subclasses(Method)]
     namesakes = (path for path in paths if path.rpartition(".")[2] == class_path.rpartition(".")[2])
     return class_path if class_path in paths else next(namesakes, None)
-
-
-def _import(name: str) -> None:
-    """Import a module by its name, also from the working directory, or by the path of its file."""
-    path = Path(name).expanduser()
-    folder, module = (path.parent, path.stem) if path.suffix == ".py" else (Path(), name)
-    if str(folder.absolute()) not in sys.path:
-        sys.path.insert(0, str(folder.absolute()))
-    try:
-        importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise InputError(
-            f"Can't import {name}: {first_line(error)}. Give a .py file or a module's name, and install what it needs."
-        ) from error

@@ -17,12 +17,14 @@ from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from ssl_framework.callbacks import LastCheckpoint
+from ssl_framework.callbacks.cadence import is_due
 from ssl_framework.cli.arguments import Arguments, arrange
 from ssl_framework.cli.parse_errors import explain
 from ssl_framework.cli.progress import ProgressBar
 from ssl_framework.cli.summary import print_files, print_scores
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule
+from ssl_framework.data.datasets import DATASETS
 from ssl_framework.errors import InputError, first_line, require_between, require_positive
 from ssl_framework.methods import Method
 
@@ -46,7 +48,7 @@ def run(command: str, args: Sequence[str]) -> None:
     with _quiet_console():
         try:
             TrainingCLI(command, arrange(args))
-        except (MisconfigurationException, ValueError) as error:
+        except (MisconfigurationException, RuntimeError, ValueError) as error:
             if not _is_about_the_trainer(error):
                 raise
             raise InputError(f"Check the --trainer settings: {first_line(error)}.") from error
@@ -75,6 +77,8 @@ class RunFolder(SaveConfigCallback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if trainer.global_step == trainer.max_steps:
             trainer.should_stop = True  # Lightning validates before this kind of stop, but not before max_steps
+        if trainer.check_val_every_n_epoch and is_due(trainer, every_n_epochs=None):
+            trainer.check_val_every_n_epoch = 1
 
 
 class TrainingCLI(LightningCLI):
@@ -111,6 +115,8 @@ class TrainingCLI(LightningCLI):
         require_between(0, 2**32 - 1, seed_everything=self.config.seed_everything)
         require_positive(**{key: self.config[key] for key in _UNCHECKED_BY_LIGHTNING})
         self.config.pop("import")
+        if (source := str(self.config.data.source)) not in DATASETS and source and Path(source).is_dir():
+            self.config.data.source = str(Path(source).absolute())  # so that config.yaml works from anywhere
         self.ckpt_path = self.config.pop("ckpt_path")  # so that config.yaml describes the run from its start
 
     def instantiate_classes(self) -> None:
@@ -139,8 +145,10 @@ class TrainingCLI(LightningCLI):
         self._announce_changes()
         self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=self.ckpt_path)
         if self.ckpt_path and not self.trainer.callback_metrics:
-            announce("That run had already reached its end. Raise --trainer.max_epochs to go on.")
-        self._report()
+            limit = "max_steps" if 0 <= self.trainer.max_steps <= self.trainer.global_step else "max_epochs"
+            announce(f"That run had already reached its end. Raise --trainer.{limit} to go on.")
+        else:
+            self._report()
 
     def validate(self) -> None:
         self._announce_changes()
@@ -150,6 +158,11 @@ class TrainingCLI(LightningCLI):
         self._report()
 
     def _announce_changes(self) -> None:
+        flags = {flag.partition("=")[0].replace(".init_args", "") for flag in self.arguments.for_lightning}
+        if "--model.optimizer" in flags and "--model.lr" not in flags and (lr := self.model.hparams.get("lr")):
+            announce(
+                f"The recipe's lr ({lr}) was chosen for its own optimizer. Set --model.lr, or null for the default."
+            )
         for name, saved in self.arguments.saved_arguments.items():
             before, now = json.dumps(saved), json.dumps(self.model.hparams.get(name, saved))
             if before != now:

@@ -4,15 +4,12 @@ from functools import cached_property
 from typing import Any
 
 from pytorch_lightning import LightningDataModule
-from pytorch_lightning.utilities import suggested_max_num_workers
 
-from ssl_framework.data.loader import Loader
+from ssl_framework.data.loader import Loader, default_workers
 from ssl_framework.data.sources import DEFAULT_ROOT, open_source
 from ssl_framework.data.splits import Split, Splits
 from ssl_framework.distributed import world_size
 from ssl_framework.errors import InputError, require_between, require_positive
-
-_MAX_DEFAULT_WORKERS = 16
 
 
 class ImageDataModule(LightningDataModule):
@@ -38,10 +35,16 @@ class ImageDataModule(LightningDataModule):
         seed: int | None = None,
     ) -> None:
         super().__init__()
+        if not isinstance(source, str | os.PathLike):
+            raise InputError(
+                f"The source is a dataset's name or a folder, not a {type(source).__name__}. "
+                "Pass a DataLoader of your own straight to trainer.fit."
+            )
         require_positive(batch_size=batch_size)
         require_between(0, num_workers=num_workers, seed=seed)
         self.source, self.batch_size, self.labels = source, batch_size, labels
         self.num_workers, self.root = num_workers, os.fspath(root)
+        self._seed_is_explicit, self._passes = seed is not None, 0
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
 
     @cached_property
@@ -73,27 +76,31 @@ class ImageDataModule(LightningDataModule):
         return {"seed": self.seed}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.seed = state_dict["seed"]
+        if not self._seed_is_explicit:
+            self.seed = state_dict["seed"]
 
     def _loader(self, split: Split, **options: Any) -> Loader:
-        if self.trainer is None:  # someone is looking at the batches, with no method to say what it needs
+        if self.trainer is None or not self._is_attached():  # no method is there to say what it needs
             return Loader(split, self.batch_size, 224, seed=self.seed, num_workers=self.num_workers or 0, **options)
         method: Any = self.trainer.lightning_module
         options.setdefault("views", list(method.views))
-        workers = min(suggested_max_num_workers(self.trainer.num_devices), _MAX_DEFAULT_WORKERS)
         return Loader(
             split,
             self.batch_size,
             method.image_size,
             seed=self.seed,
-            num_workers=workers if self.num_workers is None else self.num_workers,
+            num_workers=default_workers(self.trainer.num_devices) if self.num_workers is None else self.num_workers,
             pin_memory=self.trainer.strategy.root_device.type == "cuda",
             **options,
         )
 
+    def _is_attached(self) -> bool:
+        return self.trainer is not None and self.trainer.state.status == "running"
+
     def _position(self) -> tuple[int, int]:
-        if self.trainer is None:
-            return 0, 0
+        if self.trainer is None or not self._is_attached():  # the loader is being used on its own
+            self._passes += 1
+            return self._passes - 1, 0
         return self.trainer.current_epoch, self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
 
     def _check_batch_size(self) -> None:

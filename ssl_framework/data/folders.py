@@ -20,6 +20,7 @@ VALIDATION_NAMES = ("val", "valid", "validation", "test", "testing")
 MAX_CACHED_SIDE = 128
 MAX_CACHED_BYTES = 2 * 1024**3
 UNLABELLED_VALIDATION_IMAGES = 2000
+_UNREADABLE = (".heic", ".heif", ".jxl", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".svg")
 _LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
@@ -39,9 +40,15 @@ def open_folder(root: Path, labels: bool | None = None) -> Splits:
         if flaw and any(train.top_folders):
             announce(f"Reading {train.root} as unlabelled: {flaw}.")
         return _unlabelled(train, next((other for other in others if other.paths), None))
-    # A test folder often has no labels, or subfolders that aren't classes.
-    matching = (other for other in others if all(other.top_folders) and set(other.top_folders) & set(train.top_folders))
-    return _labelled(train, next(matching, None))
+    for other in others:
+        # A test folder often has no labels, or subfolders that aren't classes.
+        if "" in other.top_folders:
+            announce(f"Not validating on {other.root}: {other.why_not_classes(may_nest=True)}.")
+        elif not set(other.top_folders) & set(train.top_folders):
+            announce(f"Not validating on {other.root}: it has none of the training classes.")
+        else:
+            return _labelled(train, other)
+    return _labelled(train, None)
 
 
 def _split_folders(root: Path) -> list[Path]:
@@ -51,7 +58,9 @@ def _split_folders(root: Path) -> list[Path]:
     if train is None:
         return [root]
     splits = [train, *(children[name] for name in VALIDATION_NAMES if name in children)]
-    strays = [child for child in children.values() if child not in splits and any(_walk(str(child), set()))]
+    strays = [
+        child for child in children.values() if child not in splits and any(map(_is_image, _walk(str(child), set())))
+    ]
     if strays and len(splits) == 1 and not any(entry.is_dir() for entry in _entries(train)):
         return [root]  # bus/, car/ and train/
     if strays:
@@ -67,7 +76,10 @@ class _Listing:
 
     @classmethod
     def of(cls, root: Path) -> "_Listing":
-        paths = list(progress(_walk(str(root), set()), f"Listing {root.name}"))
+        files = list(progress(_walk(str(root), set()), f"Listing {root.name}"))
+        paths = [path for path in files if _is_image(path)]
+        if unreadable := [path for path in files if path.lower().endswith(_UNREADABLE)]:
+            announce(f"Leaving out {len(unreadable):,} images such as {unreadable[0]}. Convert them to JPEG or PNG.")
         start = len(os.fspath(root).rstrip(os.sep)) + 1
         return cls(root, paths, [path[start:].partition(os.sep)[0] if os.sep in path[start:] else "" for path in paths])
 
@@ -94,6 +106,8 @@ class _Listing:
 def _labelled(train: _Listing, val: _Listing | None) -> Splits:
     classes = sorted({*train.top_folders, *(val.top_folders if val else ())})
     if val:
+        if unseen := sorted(set(val.top_folders) - set(train.top_folders)):
+            announce(f"{len(unseen):,} classes of {val.root}, such as {unseen[0]!r}, have no training images.")
         return Splits(train.read(classes), val.read(classes), classes)
     rest, held = train.read(classes).hold_out(one_in=10)
     announce(
@@ -112,6 +126,10 @@ def _unlabelled(train: _Listing, val: _Listing | None) -> Splits:
     return Splits(images, sample, [])
 
 
+def _is_image(path: str) -> bool:
+    return path.lower().endswith(EXTENSIONS)
+
+
 def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
@@ -128,7 +146,7 @@ def _walk(folder: str, visited: set[str]) -> Iterator[str]:
         for entry in _entries(folder):
             if entry.is_dir():
                 yield from _walk(entry.path, visited)
-            elif entry.name.lower().endswith(EXTENSIONS):
+            else:
                 yield entry.path
 
 

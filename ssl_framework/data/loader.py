@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from pytorch_lightning.utilities import suggested_max_num_workers
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -16,6 +17,11 @@ from ssl_framework.distributed import own_rows, world_size
 from ssl_framework.errors import InputError
 from ssl_framework.seeding import seeded_permutation
 from ssl_framework.types import PADDING, UNLABELLED, Batch
+
+
+def default_workers(devices: int) -> int:
+    """Each device's share of the CPUs, up to 16."""
+    return min(suggested_max_num_workers(devices), 16)
 
 
 @dataclass(eq=False, repr=False)

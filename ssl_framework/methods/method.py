@@ -1,7 +1,7 @@
-import math
+import os
 import sys
 from collections.abc import Sequence
-from copy import deepcopy
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -12,8 +12,9 @@ from torch import Tensor
 from ssl_framework.augment import SIMCLR_VIEWS, Pipeline, View, center_view, edit_views
 from ssl_framework.backbones import build_backbone
 from ssl_framework.callbacks import DivergenceGuard, EMAUpdate, MemoryReuse
-from ssl_framework.checkpoint import FORMAT, HEADER, read_header, require_fit, require_plain
+from ssl_framework.checkpoint import FORMAT, HEADER, as_plain, read_header, require_fit
 from ssl_framework.errors import InputError
+from ssl_framework.methods.run_length import learning_rate, require_same_epochs, steps_per_epoch
 from ssl_framework.nn import Target
 from ssl_framework.optim import Optimization
 from ssl_framework.seeding import seeded
@@ -62,29 +63,26 @@ class Method(LightningModule):
     ) -> None:
         super().__init__()
         self.save_hyperparameters()  # a subclass's arguments too
-        for name, value in self.hparams.items():
-            require_plain(name, value)
+        self.hparams.update(as_plain(dict(self.hparams)))
         # What rebuilds this object. `hparams` wouldn't: it also has what a subclass passes up to its parent.
-        self._arguments = deepcopy(collect_init_args(sys._getframe(), [], classes=(Method,))[-1])
-        self.backbone = build_backbone(backbone, image_size, **backbone_args or {})
-        self.image_size = self.backbone.image_size
-        self._encoder_spec = {"name": backbone, "image_size": self.image_size, "args": backbone_args or {}}
-        self.views = Pipeline(edit_views(self.default_views(), views), self.image_size)
+        self._arguments = as_plain(collect_init_args(sys._getframe(), [], classes=(Method,))[-1])
+        self._encoder_spec = as_plain({"name": backbone, "image_size": image_size, "args": backbone_args or {}})
+        self.backbone = build_backbone(backbone, self._encoder_spec["image_size"], **self._encoder_spec["args"])
+        self.image_size = self._encoder_spec["image_size"] = self.backbone.image_size
+        self.set_views(edit_views(self.default_views(), as_plain(views)))
         if not self.views or self.view_count not in (None, len(self.views)):
             wanted = self.view_count or "some"
             raise InputError(f"{type(self).__name__} takes {wanted} views, but `views` lists {len(self.views)}.")
-        self.optimization = self.default_optimization().edit(
-            optimizer=optimizer,
-            lr=lr,
-            weight_decay=weight_decay,
-            optimizer_args=optimizer_args,
-            lr_scaling=lr_scaling,
-            warmup_epochs=warmup_epochs,
-            warmup_steps=warmup_steps,
-            milestones=milestones,
-            milestone_decay=milestone_decay,
-        )
+        given = locals()
+        settings = as_plain({field.name: given[field.name] for field in fields(Optimization)})
+        self.optimization = self.default_optimization().edit(**settings)
         self._seed = int(torch.randint(2**31, (), device="cpu"))
+        self._resumed_steps_per_epoch: float | None = None
+
+    def set_views(self, views: Sequence[View]) -> None:
+        self.views = Pipeline(views, self.image_size)
+        for size in {view.size or self.image_size for view in views} - {self.image_size}:
+            self.backbone.require_size(size)
 
     # What a subclass defines. The two defaults may read `self.hparams` and `self.image_size`.
 
@@ -105,18 +103,28 @@ class Method(LightningModule):
         return self.backbone(images)
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
-        batch = as_batch(batch)
+        batch = as_batch(batch, check_range=self.global_step == 0)
+        if len(batch.labels) < 2:
+            raise InputError(
+                "Training compares the images of a batch, and this one has 1. Give the loader drop_last=True."
+            )
         output = self._run_objective(batch, self.current_epoch, batch_idx)
         self.log("train/loss", output.loss, prog_bar=True)
         self.log_dict({f"train/{name}": term for name, term in output.terms.items()})
         return {"loss": output.loss, **_for_callbacks(batch, output.features)}
 
     def validation_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
-        batch = as_batch(batch)
+        batch = as_batch(batch, check_range=batch_idx == 0)
         output = self._run_objective(batch, batch_idx)  # the same views each epoch, so that losses compare
         scalars = {f"val/{name}": value for name, value in {"loss": output.loss, **output.terms}.items()}
         self.log_dict(scalars, batch_size=len(batch.labels), sync_dist=True)
-        return _for_callbacks(batch, self(center_view(batch.images, self.image_size).to(self.dtype)))
+        return _for_callbacks(batch, self.predict_step(batch))
+
+    def predict_step(self, batch: Any) -> Tensor:
+        """The features of the unaugmented images."""
+        images = as_batch(batch).images
+        assert images is not None
+        return self(center_view(images, self.image_size).to(self.dtype))
 
     def _run_objective(self, batch: Batch, *position: int) -> Output:
         with seeded(self._seed, self.global_rank, *position, device=self.device):
@@ -140,24 +148,22 @@ class Method(LightningModule):
         present = self.trainer.callbacks if self._trainer else []  # type: ignore[attr-defined]
         return [kind() for kind in needed if not any(isinstance(callback, kind) for callback in present)]
 
+    def on_fit_start(self) -> None:
+        if not self.training:  # Lightning would train it like that, with batch norm and queues frozen
+            self.train()
+
+    def on_train_start(self) -> None:
+        saved, self._resumed_steps_per_epoch = self._resumed_steps_per_epoch, None
+        if saved is not None:
+            require_same_epochs(saved, self.trainer)
+
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        trainer = self.trainer
-        if trainer.max_steps == -1 and (trainer.max_epochs == -1 or math.isinf(trainer.num_training_batches)):
-            raise InputError("The schedules need to know the run's length. Set the trainer's max_epochs or max_steps.")
-        loader = getattr(trainer.train_dataloader, "batch_sampler", None) or trainer.train_dataloader
-        batch_size = getattr(loader, "batch_size", None)
-        if batch_size is None and self.optimization.lr_scaling != "none":
-            raise InputError("The loader has no batch_size to scale the learning rate by. Set lr_scaling to 'none'.")
-        accumulated = trainer.accumulate_grad_batches
-        rate = self.optimization.rate(
-            trainer.global_step,
-            total_steps=trainer.estimated_stepping_batches,
-            steps_per_epoch=-(-trainer.num_training_batches // accumulated),
-            global_batch=(batch_size or 0) * trainer.world_size * accumulated,
-        )
-        for group in optimizer.param_groups:
-            group["lr"] = rate
-        self.log("train/lr", rate)
+        # A subclass that configures its own optimiser keeps its own rates.
+        if groups := [group for group in optimizer.param_groups if group.get("scheduled")]:
+            rate = learning_rate(self.optimization, self.trainer)
+            for group in groups:
+                group["lr"] = rate
+            self.log("train/lr", rate)
 
     # Checkpoints
 
@@ -167,6 +173,8 @@ class Method(LightningModule):
             "format": FORMAT,
             "method": f"{type(self).__module__}.{type(self).__qualname__}",
             "seed": self._seed,
+            "global_seed": os.environ.get("PL_GLOBAL_SEED"),
+            "steps_per_epoch": steps_per_epoch(self.trainer),
             "optimizer": self.optimization.optimizer,
             "encoder": self._encoder_spec,
         }
@@ -175,11 +183,13 @@ class Method(LightningModule):
         header = read_header(checkpoint)
         if self.strict_loading:
             require_fit(self, checkpoint["state_dict"], "Use the method and sizes that it was trained with.")
-        if self._trainer and self.trainer.state.fn == "fit" and header["optimizer"] != self.optimization.optimizer:
-            raise InputError(
-                f"The checkpoint holds the state of {header['optimizer']}, so the run can't resume with "
-                f"{self.optimization.optimizer}. Keep its optimizer, or start a new run."
-            )
+        if self._trainer and self.trainer.state.fn == "fit":
+            if header["optimizer"] != self.optimization.optimizer:
+                raise InputError(
+                    f"The checkpoint holds the state of {header['optimizer']}, so the run can't resume with "
+                    f"{self.optimization.optimizer}. Keep its optimizer, or start a new run."
+                )
+            self._resumed_steps_per_epoch = header["steps_per_epoch"]
         self._seed = header["seed"]
 
 

@@ -74,6 +74,7 @@ class MoCo(Method):
         split_batch_norms(self, math.ceil(self.bn_splits / self.trainer.world_size))
 
     def on_train_start(self) -> None:
+        super().on_train_start()
         images = getattr(self.trainer.train_dataloader, "split", None)
         if images is not None and len(self.queue.vectors) > len(images):
             announce(

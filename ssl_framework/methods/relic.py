@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ssl_framework.augment import BYOL_VIEWS, SIMCLR_VIEWS, Pipeline, View
+from ssl_framework.augment import BYOL_VIEWS, SIMCLR_VIEWS, View
 from ssl_framework.errors import require_between, require_positive
 from ssl_framework.losses import relic_terms
 from ssl_framework.methods.method import Method
@@ -27,7 +27,7 @@ class ReLIC(Method):
         ema_decay: The target's decay: a constant, or [start, end] along a cosine.
         large_crops: How many full-size views there are, unless `views` lists them.
         small_crops: Extra small views, as in ReLICv2. Only the online network sees them.
-        small_crop_size: Their side. By default 3/7 of `image_size`: 96 px at 224.
+        small_crop_size: Their side. By default about 3/7 of `image_size`, in whole ViT patches: 96 px at 224.
         small_crop_scale: The range of their share of the image's area.
     """
 
@@ -53,11 +53,12 @@ class ReLIC(Method):
         self.alpha, self.temperature, self.large_crops = alpha, temperature, len(self.views)
         require_between(2, **{"The number of views": self.large_crops})
 
-        size = small_crop_size or round(self.image_size * 3 / 7)
+        patch = 16 if self.image_size >= 96 else 1
+        size = small_crop_size or patch * round(self.image_size * 3 / 7 / patch)
         small = [
             replace(view, size=size, crop_scale=small_crop_scale) for view in islice(cycle(self.views), small_crops)
         ]
-        self.views = Pipeline([*self.views, *small], self.image_size)
+        self.set_views([*self.views, *small])
 
         if hidden_dims is None:
             hidden_dims = [4096] if target_network else [4096, 2048, 1024, 512]

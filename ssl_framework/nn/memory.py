@@ -1,4 +1,7 @@
-"""Embeddings remembered from earlier batches. Both kinds are equal on all ranks and change only in training."""
+"""Embeddings remembered from earlier batches. Both kinds are equal on all ranks and change only in training.
+
+A change makes a new tensor, since the step's backward pass may still need the old one.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +31,6 @@ class Queue(_Memory):
         """Add any number of (B, dim) keys."""
         if self.training:
             keys = self._from_all_ranks(keys)[-len(self.vectors) :]
-            # A new tensor, since the step's backward pass may still need the old one.
             self.vectors = torch.cat([self.vectors[len(keys) :], keys])
 
 
@@ -46,4 +48,4 @@ class MemoryBank(_Memory):
         if self.training:
             indices = gather(indices)
             mixed = self._from_all_ranks(embeddings).lerp(self.vectors[indices], self.momentum)
-            self.vectors[indices] = F.normalize(mixed).to(self.vectors.dtype)
+            self.vectors = self.vectors.index_copy(0, indices, F.normalize(mixed).to(self.vectors.dtype))

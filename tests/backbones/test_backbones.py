@@ -9,6 +9,8 @@ from ssl_framework.backbones import backbone_names, build_backbone
 from tests.helpers import photos
 
 BUILT_IN = backbone_names()
+# RegNets can't be built on the meta device, so the smallest two stand for their family.
+TORCHVISION = torchvision.models.list_models(torchvision.models, exclude=["regnet*gf", "regnet*800mf"])
 LIBRARY_MODELS = {
     "timm/resnet10t": 512,
     "timm/mobilenetv3_small_050": 1024,  # its num_features is 288
@@ -36,11 +38,8 @@ def test_every_built_in_gives_features_and_maps(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", torchvision.models.list_models(torchvision.models))
+@pytest.mark.parametrize("name", TORCHVISION)
 def test_every_torchvision_classifier_loses_its_last_layer(name):
-    # RegNets compute their widths with tensors, which the meta device can't.
-    if name.startswith("regnet") and not name.endswith("400mf"):
-        pytest.skip("the smallest RegNets stand for the family")
     with torch.device("cpu" if name.startswith("regnet") else "meta"):
         backbone = build_backbone(f"torchvision/{name}")
     assert backbone.dim != 1000

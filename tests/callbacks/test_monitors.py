@@ -80,6 +80,13 @@ def test_a_probe_is_not_scored_on_classes_that_it_never_learnt(small_folder, cap
     assert "hasn't been trained on these classes" in capsys.readouterr().err
 
 
+def test_a_probe_starts_afresh_for_another_method():
+    probe = OnlineProbe()
+    for _ in range(2):
+        fit(tiny("simclr"), probe)
+    assert probe.head.norm.num_batches_tracked == 4
+
+
 def test_knn_runs_every_n_epochs_and_on_the_last():
     measured = []
     record = Hook(on_validation_end=lambda t, _: measured.append("val/knn_top1" in t.logged_metrics))

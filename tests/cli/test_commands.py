@@ -111,13 +111,41 @@ def test_flags_win_over_the_checkpoint(cli, tiny_fit):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("--model.dim 5", "doesn't fit this model"), ("--model.optimizer sgd", "can't resume with sgd")],
+    [
+        ("--model.dim 5", "doesn't fit this model"),
+        ("--model.optimizer sgd", "can't resume with sgd"),
+        ("--data.batch_size 24 --trainer.max_epochs 4", "3 steps and this run's 2"),
+        ("--seed_everything 1", "leave out --seed_everything"),
+    ],
 )
 def test_flags_that_the_checkpoint_cannot_honour_are_refused(cli, tiny_fit, capsys, flags, message):
     cli(tiny_fit)
     with pytest.raises(SystemExit):
         cli(f"fit --ckpt_path {RUN} {flags}")
     assert message in capsys.readouterr().err
+
+
+def test_an_overlay_adds_to_the_checkpoints_own_config_from_anywhere(cli, tiny_fit, small_folder, monkeypatch):
+    cli(f"{tiny_fit} -c best --data.source {os.path.relpath(small_folder)}")
+    best = (RUN / "checkpoints/best.ckpt").absolute()
+    monkeypatch.chdir(RUN)
+    assert "kNN" in cli(f"validate --ckpt_path {best} -c knn")
+
+
+def test_an_explicit_data_seed_wins_over_the_checkpoints(cli, tiny_fit):
+    cli(tiny_fit)
+    cli(f"fit --ckpt_path {RUN} --data.seed 7 --trainer.max_epochs 3")
+    assert checkpoint(RUN.with_name("version_1"))["ImageDataModule"] == {"seed": 7}
+
+
+def test_the_final_scores_are_those_of_the_last_checkpoint(cli, tiny_fit):
+    cli(f"{tiny_fit} --trainer.max_epochs 3 --trainer.check_val_every_n_epoch 2")
+    cli(f"validate --ckpt_path {RUN}")
+    assert logged(RUN)["val/loss"] == logged(Path("runs/relic-validate/version_0"))["val/loss"]
+
+
+def test_changing_the_optimizer_alone_points_out_the_recipes_rate(cli, tiny_fit):
+    assert "was chosen for its own optimizer" in cli(f"{tiny_fit} --model.optimizer lars")
 
 
 def test_resuming_a_finished_run_says_so(cli, tiny_fit):
@@ -160,7 +188,7 @@ def test_any_folder_replaces_a_recipes_data(cli, photo_folder, folder):
 
 def shrunk(name):
     """Flags that make a recipe small enough to run here, and leave the rest of it as it is."""
-    images = "--model.image_size 32 --data.batch_size 4 --data.num_workers 0 --trainer.precision 32-true"
+    images = "--model.image_size 64 --data.batch_size 4 --data.num_workers 0 --trainer.precision 32-true"
     network = """--model.backbone_args '{"width": 4, "dim": 16, "depth": 1}'""" if name == "amdim/imagenet" else ""
     return f"{images} {network} --trainer.max_epochs 1 --trainer.limit_train_batches 1 --trainer.limit_val_batches 1"
 
@@ -208,16 +236,17 @@ def test_light_commands_do_not_import_torch(line):
 
 @pytest.mark.slow
 def test_a_users_method_and_backbone_come_through_import(small_folder):
-    Path("mine.py").write_text(MY_MODULE)
+    Path("code").mkdir()
+    Path("code/mine.py").write_text(MY_MODULE)
     flags = (
         f"--model Mine --model.backbone one_conv --model.image_size 8 --data.source {small_folder} --data.batch_size 8"
     )
-    fitted = command(f"fit --import mine {flags} --trainer.max_epochs 1")
+    fitted = command(f"fit --import code/mine.py {flags} --trainer.max_epochs 1")
     assert fitted.returncode == 0, fitted.stderr
     assert command(re.search(r"ssl-framework (validate .*)", fitted.stdout)[1]).returncode == 0
     refused = command("validate --ckpt_path runs/mine/version_0")
-    assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
-    assert "--import MODULE" in refused.stderr
+    assert refused.returncode == 2
+    assert re.fullmatch(r"Using \S+config.yaml\.\nerror: .*--import MODULE.*\n", refused.stderr)
 
 
 @pytest.mark.slow

@@ -86,6 +86,22 @@ def test_labels_can_be_ignored_or_insisted_on(tmp_path, small_folder):
         open_source(write(tmp_path, "stray.png"), labels=True)
 
 
+@pytest.mark.parametrize(
+    ("name", "note"),
+    [
+        ("val/stray.png", "stray.png is in no subfolder"),
+        ("val/A/1.png", "such as 'A', have no training images"),
+        ("train/a/phone.HEIC", "Leaving out 1 images"),
+        ("unlabeled/1.png", "Leaving out unlabeled"),
+    ],
+)
+def test_what_is_left_out_is_announced(tmp_path, capsys, name, note):
+    open_source(
+        write(tmp_path, "train/a/1.png", "train/a/2.png", "train/b/1.png", "train/b/2.png", "val/b/1.png", name)
+    )
+    assert note in capsys.readouterr().err
+
+
 def test_litter_and_link_loops_are_ignored(tmp_path):
     write(tmp_path, "1.png", "2.png", "._1.png", ".thumbnails/1.png", "__MACOSX/1.png")
     (tmp_path / "notes.txt").touch()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from ssl_framework import ImageDataModule, InputError, View
 from ssl_framework.augment import center_view
 from ssl_framework.data import Loader, open_source, read_image
-from tests.helpers import assert_identical, fashion, fit, tiny
+from tests.helpers import assert_identical, data, fashion, fit, tiny
 
 
 def indices(loader):
@@ -65,6 +65,15 @@ def test_a_workers_error_is_short(tmp_path, photo_folder):
     (tmp_path / "images/f/2.png").write_bytes(b"")
     with pytest.raises(InputError, match=r"^Can't read the image .*2\.png"):
         list(Loader(open_source(tmp_path / "images", labels=False).train, 4, 16, num_workers=1))
+
+
+def test_a_loader_on_its_own_reshuffles_even_after_a_fit():
+    datamodule = data()
+    fit(tiny("simclr"), datamodule=datamodule)
+    loader = datamodule.train_dataloader()
+    first, second = indices(loader), indices(loader)
+    assert first != second
+    assert sorted(first) == sorted(second) == list(range(32))
 
 
 def test_batches_can_be_looked_at_without_a_trainer(small_folder, photo_folder):

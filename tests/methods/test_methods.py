@@ -1,10 +1,11 @@
 """What holds for every method."""
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from ssl_framework import ImageDataModule, InputError, Method, Output, load_encoder, methods
+from ssl_framework import ImageDataModule, InputError, Method, Output, View, load_encoder, methods
 from ssl_framework.callbacks import BeforeAfter, HealthMonitor, KNNMonitor, LastCheckpoint, OnlineProbe
 from ssl_framework.losses import byol_loss
 from ssl_framework.nn import MLP, Target
@@ -186,6 +187,48 @@ def test_a_subclass_that_fixes_its_parents_arguments_reloads():
     assert Contrastive.load_from_checkpoint("last.ckpt").alpha == 0
 
 
+def test_a_subclass_with_its_own_optimiser_keeps_its_rate():
+    class Slow(methods.SimCLR):
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), lr=1e-5)
+
+    assert fit(Slow(**TINY)).optimizers[0].param_groups[0]["lr"] == 1e-5
+
+
+def test_a_method_left_in_eval_mode_still_trains():
+    after_eval, fresh = tiny("moco-v1").eval(), tiny("moco-v1")
+    fit(after_eval)
+    fit(fresh)
+    assert_identical(after_eval.state_dict(), fresh.state_dict())
+
+
+def test_numpy_numbers_and_view_objects_become_plain_data():
+    rate, views = np.logspace(-3, -2, 2)[0], [View(blur=0.0), View(size=8)]
+    fit(tiny("simclr", lr=rate, temperature=np.float32(0.5), image_size=np.int64(16), views=views), LastCheckpoint())
+    reloaded = methods.SimCLR.load_from_checkpoint("last.ckpt", weights_only=True)
+    assert (reloaded.optimization.lr, reloaded.temperature, [v.size for v in reloaded.views]) == (1e-3, 0.5, [16, 8])
+
+
+def test_predict_gives_the_features():
+    method = tiny("byol")
+    (features,) = trainer().predict(method, DataLoader(photos(3, 16, 16), batch_size=3))
+    torch.testing.assert_close(features, method.eval()(photos(3, 16, 16) / 255))
+
+
+@pytest.mark.parametrize(
+    ("images", "message"),
+    [
+        (lambda: photos(4) / 127.5 - 1, "Remove any Normalize"),
+        (lambda: photos(4).float(), r"floats in \[0, 1\]"),
+        (lambda: photos(4).permute(0, 2, 3, 1), r"not \(4, 32, 32, 3\)"),
+        (lambda: photos(5), "drop_last=True"),
+    ],
+)
+def test_bad_plain_loaders(images, message):
+    with pytest.raises(InputError, match=message):
+        trainer().fit(tiny("simclr"), DataLoader(images(), batch_size=4))
+
+
 def test_a_bare_loss_is_explained():
     class Bare(Method):
         def objective(self, batch):
@@ -209,6 +252,7 @@ def test_an_endless_run_is_refused():
         ("byol", {"ema_decay": 1.5}, "ema_decay must be a number from 0 to 1"),
         ("byol", {"views": [{}, {}, {}]}, "BYOL takes 2 views"),
         ("byol", {"backbone": torch.nn.Identity()}, "@register_backbone"),
+        ("relic", {"small_crops": 1, "small_crop_size": 4}, "can't take 4 px views"),
         ("moco-v2", {"version": 3}, "1 or 2"),
         ("simclr", {"head_layers": 0}, "head_layers must be a positive"),
         ("amdim-cnn", {"backbone": "resnet18", "backbone_args": {}, "image_size": 4}, "two feature maps"),

@@ -66,6 +66,15 @@ def test_a_bank_moves_only_the_given_slots():
     torch.testing.assert_close(bank.vectors, expected)
 
 
+def test_memories_can_change_before_the_backward_pass():
+    queue, bank, z = Queue(5, 3), MemoryBank(5, 3), torch.randn(2, 3, requires_grad=True)
+    expected = (queue.vectors + bank.vectors).sum(0).expand(2, 3)
+    loss = (z @ queue.vectors.T + z @ bank.vectors.T).sum()
+    queue.push(z)
+    bank.update(torch.tensor([0, 1]), z)
+    torch.testing.assert_close(torch.autograd.grad(loss, z)[0], expected)
+
+
 def test_memories_stand_still_outside_training():
     memories = nn.ModuleList([Queue(5, 3), MemoryBank(5, 3)]).eval()
     before = state(memories)
