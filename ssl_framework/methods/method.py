@@ -177,6 +177,7 @@ class Method(LightningModule):
             "steps_per_epoch": steps_per_epoch(self.trainer),
             "optimizer": self.optimization.optimizer,
             "encoder": self._encoder_spec,
+            "views": as_plain(list(self.views)),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
