@@ -4,8 +4,8 @@ model:
   init_args:
     backbone: small_cnn
     image_size: 32
-    views: {crop_scale: [0.25, 1.0], jitter_strength: [0.4, 0.4, 0.4, 0.1], blur: 0.0, solarize: 0.0}
-    dim: 128
+    views: {crop_scale: [0.35, 1.0], jitter_strength: [0.4, 0.4, 0.4, 0.1], grayscale: 0.1, blur: 0.0, solarize: 0.0}
+    dim: 64
     optimizer: adamw
     lr: 0.012
     weight_decay: 0.05
@@ -18,4 +18,8 @@ data:
 trainer:
   max_epochs: 3
   accelerator: cpu
-  callbacks: [OnlineProbe, KNNMonitor, HealthMonitor]
+  callbacks:
+    - OnlineProbe
+    - class_path: KNNMonitor
+      init_args: {every_n_epochs: 3}
+    - HealthMonitor

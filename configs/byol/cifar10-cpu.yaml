@@ -4,7 +4,7 @@ model:
   init_args:
     backbone: small_cnn
     image_size: 32
-    views: {crop_scale: [0.25, 1.0], jitter_strength: [0.4, 0.4, 0.4, 0.1], blur: 0.0, solarize: 0.0}
+    views: {crop_scale: [0.35, 1.0], jitter_strength: [0.4, 0.4, 0.4, 0.1], grayscale: 0.1, blur: 0.0, solarize: 0.0}
     hidden_dim: 512
     dim: 128
     ema_decay: 0.95

@@ -4,12 +4,12 @@ model:
   init_args:
     backbone: small_cnn
     image_size: 32
-    views: {crop_scale: [0.25, 1.0], jitter_strength: [0.4, 0.4, 0.4, 0.1], blur: 0.0, solarize: 0.0}
-    temperature: 0.1
+    views: {crop_scale: [0.35, 1.0], jitter_strength: [0.4, 0.4, 0.4, 0.1], grayscale: 0.1, blur: 0.0, solarize: 0.0}
+    temperature: 0.07
     hidden_dim: 512
     queue_size: 4096
-    ema_decay: 0.95
-    bn_splits: 4
+    ema_decay: 0.99
+    bn_splits: 2
     optimizer: adamw
     lr: 0.006
     weight_decay: 0.05
