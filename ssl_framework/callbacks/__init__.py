@@ -9,6 +9,7 @@ from ssl_framework.callbacks.last_checkpoint import LastCheckpoint
 from ssl_framework.callbacks.memory_reuse import MemoryReuse
 from ssl_framework.callbacks.monitor import FeatureMonitor
 from ssl_framework.callbacks.probe import OnlineProbe
+from ssl_framework.callbacks.rrm import RRMGaps
 
 __all__ = [
     "BeforeAfter",
@@ -21,4 +22,5 @@ __all__ = [
     "LastCheckpoint",
     "MemoryReuse",
     "OnlineProbe",
+    "RRMGaps",
 ]

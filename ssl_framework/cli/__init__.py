@@ -12,6 +12,7 @@ from ssl_framework.errors import InputError, require_known
 COMMANDS = {
     "fit": ("training", "Pretrain an encoder from a recipe."),
     "validate": ("training", "Measure a checkpoint on the validation split."),
+    "rrm": ("rrm", "Audit why an encoder's classifier generalises."),
     "recipes": ("recipes", "List the bundled recipes and callback presets."),
 }
 

@@ -2,7 +2,21 @@
 
 from ssl_framework.evaluation.features import Features, encode
 from ssl_framework.evaluation.knn import knn_accuracy, knn_predict
-from ssl_framework.evaluation.ridge import ridge_accuracy, ridge_scores
+from ssl_framework.evaluation.ridge import Ridge, ridge_accuracy
+from ssl_framework.evaluation.rrm import Audit, Gaps, rrm_audit, rrm_gaps
 from ssl_framework.evaluation.spectrum import rankme, spread
 
-__all__ = ["Features", "encode", "knn_accuracy", "knn_predict", "rankme", "ridge_accuracy", "ridge_scores", "spread"]
+__all__ = [
+    "Audit",
+    "Features",
+    "Gaps",
+    "Ridge",
+    "encode",
+    "knn_accuracy",
+    "knn_predict",
+    "rankme",
+    "ridge_accuracy",
+    "rrm_audit",
+    "rrm_gaps",
+    "spread",
+]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ssl_framework.augment import center_view
+from ssl_framework.augment import Pipeline, View, center_view
 from ssl_framework.backbones import Backbone
 from ssl_framework.console import progress
 from ssl_framework.distributed import gather
@@ -38,12 +38,17 @@ class Features(NamedTuple):
 
 
 @torch.no_grad()
-def encode(backbone: Backbone, batches: Iterable[Batch]) -> Features:
-    """The features of unaugmented images, in evaluation mode. The backbone is left as it was found."""
-    parts = []
+def encode(backbone: Backbone, batches: Iterable[Batch], view: View | None = None) -> Features:
+    """The features of unaugmented images, or of a random `view` of each. The backbone is left as it was found."""
+    parts, device = [], backbone.mean.device
+    augment = Pipeline([view], backbone.image_size) if view else None
     with backbone.evaluating():
         for batch in progress(batches, "Encoding"):
             assert batch.images is not None
-            images = center_view(batch.images.to(backbone.mean.device), backbone.image_size)
+            images = batch.images.to(device)
+            if augment:
+                (images,) = augment(images, [crop.to(device) for crop in batch.crops])
+            else:
+                images = center_view(images, backbone.image_size)
             parts.append(Features.from_all_ranks(backbone(images.to(backbone.mean.dtype)), batch.labels, batch.indices))
     return Features.join(parts)

@@ -1,25 +1,94 @@
-"""A linear classifier in closed form."""
+"""A linear classifier in closed form, which fits any number of labelings for the price of one."""
+
+from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from ssl_framework.errors import InputError, require_positive
 from ssl_framework.evaluation.features import Features
+from ssl_framework.evaluation.streaming import WEIGHTS_AT_ONCE, Scorer, Standardizer, predict, row_chunks
+
+MAX_SIDE = 16_384
+"""The smaller of the features' width and count. The system to solve is that squared: 2 GiB here."""
+
+_BLOCK = 256
 
 
-def ridge_scores(train: Features, queries: Tensor, penalty: float = 1e-4) -> Tensor:
-    """(N, classes) scores from ridge regression onto one-hot labels.
+class Ridge:
+    """Ridge regression onto one-hot labels. It is factored once, here, from the features alone.
 
-    Features are standardised on `train`, the intercept is free, and the weights' penalty is `penalty` x len(train).
+    Features are standardised, the intercept is free, and the weights' penalty is `penalty` x len(features).
     """
-    x, y = train.values.double(), F.one_hot(train.labels).double()
-    std, mean = torch.std_mean(x, 0, correction=0)
-    std = std.where(std > 1e-12, 1.0)
-    x = (x - mean) / std
-    ridge = penalty * len(x) * torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
-    weights = torch.linalg.solve(x.T @ x + ridge, x.T @ y)
-    return (queries.double() - mean) / std @ weights + y.mean(0)
+
+    def __init__(self, features: Tensor, classes: int, penalty: float = 1e-4, device: torch.device | None = None) -> None:
+        require_positive(penalty=penalty)
+        count, dim = features.shape
+        if min(count, dim) > MAX_SIDE:
+            raise InputError(
+                f"Ridge regression takes at most {MAX_SIDE:,} dimensions or samples, but there are {count:,} samples of "
+                f"{dim:,}. Pool or project the features, or use the linear classifier."
+            )
+        self.features, self.classes, self.ridge = features, classes, penalty * count
+        self.device = device or features.device
+        self.parameters = (dim + 1) * classes
+        # Products in float32, summed in float64, halve a long wait; their error is far below the default penalty.
+        is_slow = self.device.type == "cpu" and count > dim and count * dim**2 > 1e10 and penalty >= 1e-4
+        self.standardize = Standardizer(features, self.device, torch.float32 if is_slow else torch.float64)
+        self._wide = self.standardize(features) if dim > count else None
+        gram = self._gram() if self._wide is None else self._wide @ self._wide.T
+        gram.diagonal().add_(self.ridge)
+        self._factor, failed = torch.linalg.cholesky_ex(gram)
+        if failed:
+            raise InputError(f"The penalty {penalty:g} is too small to solve for these features. Raise it.")
+
+    def fit(self, labelings: Tensor) -> Iterator[Scorer]:
+        """Classifiers for the rows of (labelings, N), in order, a group at a time."""
+        for group in labelings.split(max(1, WEIGHTS_AT_ONCE // self.parameters)):
+            weights = self._solve(self._class_sums(group).T).to(self.standardize.dtype)
+            shares = torch.stack([labels.bincount(minlength=self.classes) for labels in group]).double() / group.shape[1]
+            yield partial(self._scores, weights, shares.to(weights))
+
+    def leverage(self, features: Tensor) -> Tensor:
+        """For each new row, h: adding it to the training set with the target t would move its scores f to (f + ht)/(1 + h)."""
+        z = self.standardize(features).double()
+        return 1 / len(self.features) + (z * self._solve(z.T).T).sum(1)
+
+    def _scores(self, weights: Tensor, intercepts: Tensor, features: Tensor) -> Tensor:
+        return (self.standardize(features) @ weights).unflatten(1, intercepts.shape).add_(intercepts)
+
+    def _gram(self) -> Tensor:
+        """The lower triangle of Z'Z, which is half of the work and all that Cholesky reads."""
+        count, dim = self.features.shape
+        gram = torch.zeros(dim, dim, dtype=torch.float64, device=self.device)
+        for rows in row_chunks(count, min(dim, 2048), "Factoring"):
+            z = self.standardize(self.features[rows])
+            for start in range(0, dim, _BLOCK):
+                gram[start : start + _BLOCK, : start + _BLOCK] += z[:, start : start + _BLOCK].T @ z[:, : start + _BLOCK]
+        return gram
+
+    def _class_sums(self, labelings: Tensor) -> Tensor:
+        """Y'Z of each labeling, (labelings x classes, dim). All but the first are found from the rows where they differ."""
+        count, dim = self.features.shape
+        sums = torch.zeros(len(labelings), self.classes, dim, dtype=torch.float64, device=self.device)
+        for rows in row_chunks(count, 4 * dim, "Solving"):
+            z, (first, *others) = self.standardize(self.features[rows]).double(), labelings[:, rows].to(self.device)
+            sums[0].index_add_(0, first, z)
+            for difference, labels in zip(sums[1:], others, strict=True):
+                moved = (labels != first).nonzero()[:, 0]
+                part = z[moved]
+                difference.index_add_(0, labels[moved], part).index_add_(0, first[moved], part.neg_())
+        sums[1:] += sums[0]
+        return sums.flatten(0, 1)
+
+    def _solve(self, b: Tensor) -> Tensor:
+        """(Z'Z + ridge I)^-1 b; with more dimensions than samples, through the smaller ZZ' (Woodbury)."""
+        if self._wide is None:
+            return torch.cholesky_solve(b, self._factor)
+        return (b - self._wide.T @ torch.cholesky_solve(self._wide @ b, self._factor)) / self.ridge
 
 
 def ridge_accuracy(train: Features, test: Features, penalty: float = 1e-4) -> float:
-    return (ridge_scores(train, test.values, penalty).argmax(1) == test.labels).float().mean().item()
+    (scorer,) = Ridge(train.values, int(train.labels.max()) + 1, penalty).fit(train.labels[None].cpu())
+    return (predict(scorer, test.values)[0] == test.labels.cpu()).double().mean().item()

@@ -1,0 +1,82 @@
+from dataclasses import asdict
+from typing import Any
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from ssl_framework.callbacks.labels import encode_split, labelled_data
+from ssl_framework.console import announce
+from ssl_framework.data import ImageDataModule
+from ssl_framework.errors import InputError, require_positive
+from ssl_framework.evaluation import Audit, rrm_audit
+from ssl_framework.evaluation.rrm.settings import Settings
+
+
+class RRMGaps(Callback):
+    """Audits the frozen encoder with noisy labels, and logs the gaps and bounds as `rrm/FIELD`.
+
+    It runs every few epochs, at the end of `fit`, and under `validate`. The newest result is kept in `audit`, and
+    written to rrm.json and report.html in the logger's folder.
+
+    Args:
+        every_n_epochs: How often to audit while fitting. None audits at the end only.
+        max_samples: The most images to encode from each split; always the same ones. None takes them all.
+        eta: The share of labels to corrupt.
+        trials: The number of noisy trials.
+        noise: "other" moves a label to another class; "uniform" draws from all of them.
+        seed: Decides the noise.
+        classifier: ridge, linear or mlp.
+        penalty: The ridge penalty for each sample; 1e-4 by default.
+        classifier_args: The settings of the linear or MLP classifier, as `rrm_audit` takes them.
+    """
+
+    def __init__(
+        self,
+        every_n_epochs: int | None = 10,
+        max_samples: int | None = 50_000,
+        eta: float = 0.05,
+        trials: int = 20,
+        noise: str = "other",
+        seed: int = 0,
+        classifier: str = "ridge",
+        penalty: float | None = None,
+        classifier_args: dict[str, Any] | None = None,
+    ) -> None:
+        require_positive(every_n_epochs=every_n_epochs, max_samples=max_samples)
+        self.every_n_epochs, self.max_samples = every_n_epochs, max_samples
+        given = {"eta": eta, "trials": trials, "noise": noise, "seed": seed, "classifier": classifier, "penalty": penalty}
+        self.settings = Settings.of(**given | (classifier_args or {}))
+        self.audit: Audit | None = None
+        self._data: ImageDataModule | None = None
+        self._folder: str | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._data = labelled_data(trainer, "The RRM audit")
+        self._folder = trainer.log_dir if trainer.logger and not trainer.fast_dev_run else None  # type: ignore[attr-defined]
+        self.audit = None
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if is_due(trainer, self.every_n_epochs):
+            self._run(pl_module)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "validate":
+            self._run(pl_module)
+
+    def _run(self, method: LightningModule) -> None:
+        if self._data is None:
+            return
+        splits = self._data.splits
+        train, val = (
+            encode_split(method, self._data, split.sample(self.max_samples, labelled=True)) for split in (splits.train, splits.val)
+        )
+        device = method.device if method.device.type == "cuda" else "cpu"  # Apple's GPUs have no float64
+        try:
+            self.audit = rrm_audit(*train, *val, class_names=splits.classes, device=device, **self.settings.recorded())
+        except InputError as error:  # a measurement that can't be made is no reason to lose the run
+            announce(f"The RRM audit was skipped: {error}")
+            return
+        method.log_dict({f"rrm/{name}": value for name, value in asdict(self.audit.gaps).items()}, sync_dist=True)
+        if self._folder and method.trainer.is_global_zero:
+            from ssl_framework.evaluation.rrm.report import write_report  # matplotlib is slow to import
+
+            write_report({f"{type(method).__name__} on {self._data.source}": self.audit}, self._folder)

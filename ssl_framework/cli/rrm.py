@@ -1,0 +1,116 @@
+"""The `rrm` command."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ssl_framework.errors import InputError, did_you_mean, require_positive
+
+_SETTINGS: dict[str, tuple[type, str]] = {
+    "eta": (float, "the share of labels to corrupt (0.05)"),
+    "trials": (int, "the number of noisy trials (20)"),
+    "noise": (str, "'other' moves a label to another class (the default); 'uniform' draws from all classes"),
+    "seed": (int, "decides the noise and the augmentations (0)"),
+    "classifier": (str, "ridge (the default), linear or mlp"),
+    "penalty": (float, "ridge: the penalty for each sample, on standardised features (1e-4)"),
+    "optimizer": (str, "linear and mlp: adam (the default) or sgd"),
+    "loss": (str, "linear and mlp: cross_entropy (the default) or squared"),
+    "lr": (float, "linear and mlp: the constant rate (2e-4 for adam, 0.1 for sgd)"),
+    "weight_decay": (float, "linear and mlp (1e-6)"),
+    "epochs": (int, "linear and mlp (100)"),
+    "batch_size": (int, "linear and mlp (512)"),
+    "standardize": (bool, "linear and mlp: standardise the features first"),
+    "hidden_dim": (int, "mlp: the width of its hidden layer (64)"),
+}
+_SWITCHES = {
+    "convergence": "show the bounds as trials accumulate (Figure D.2)",
+    "random_labels": "fit fully random labels (Table D.1)",
+    "margin": "compute the margin bound for least squares (Lemma F.1)",
+    "refit": "refit with each test point under a random label (Theorem 3.2)",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        near = ""
+        if message.startswith("unrecognized arguments: "):
+            near = did_you_mean(message.split()[2].partition("=")[0], self._option_string_actions)
+        raise InputError(f"{message[0].upper()}{message[1:]}.{near} `{self.prog} --help` lists the options.")
+
+
+def _parser() -> _Parser:
+    description = "Split a classifier's generalization gap into robustness, rationality and memorization."
+    parser = _Parser("ssl-framework rrm", description=description, allow_abbrev=False)
+    many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    group = parser.add_argument_group("what to audit (several are shown side by side)")
+    group.add_argument("--encoder", metavar="E", help="checkpoints, run folders or pretrained timm/NAME", **many)
+    group.add_argument("--data", metavar="D", help="for --encoder: a dataset's name, or a folder of class folders")
+    group.add_argument("--features", metavar="F.npz", help="files of {train,test}_{features,labels}", **many)
+    group.add_argument("--out", metavar="DIR", help="for rrm.json and report.html (a new folder in runs/rrm)")
+    group.add_argument("--image_size", type=int, help="for --encoder: the side of the images (the encoder's own)")
+    group.add_argument("--max_samples", type=int, help="for --encoder: the most images from each split (all)")
+    group.add_argument("--data_root", metavar="DIR", help="where named datasets are kept (~/.cache/ssl-framework)")
+    group.add_argument("--import", dest="modules", metavar="MODULE", help="modules with your own backbones", **many)
+    group.add_argument("--device", help="cpu, cuda or cuda:N (a GPU if there is one)")
+    group = parser.add_argument_group("the audit")
+    for name, (kind, text) in _SETTINGS.items():
+        how: dict[str, Any] = {"action": "store_const", "const": True} if kind is bool else {"type": kind}
+        group.add_argument(f"--{name}", help=text, **how)
+    group = parser.add_argument_group("the paper's experiments")
+    group.add_argument("--sweep_eta", type=float, metavar="ETA", help="repeat at these noise levels (Figure D.1)", **many)
+    group.add_argument("--copies", type=int, metavar="T", help="repeat with T augmented copies of each image (Figure 5)", **many)
+    for name, text in _SWITCHES.items():
+        group.add_argument(f"--{name}", action="store_true", help=text)
+    return parser
+
+
+def run(command: str, args: Sequence[str]) -> None:
+    options = _parser().parse_args(args)
+    _check_sources(options)
+    # Imported only now, so that --help and a mistyped flag answer at once.
+    from ssl_framework.cli.rrm_inputs import choose_device, inputs
+    from ssl_framework.cli.rrm_summary import print_audits
+    from ssl_framework.evaluation.rrm.audit import plan, rrm_audit
+    from ssl_framework.evaluation.rrm.report import write_report
+
+    settings = plan(options.sweep_eta, options.copies, options.margin or options.refit, **{n: getattr(options, n) for n in _SETTINGS})
+    device, out = choose_device(options.device), _out_folder(options.out)
+    experiments = {name: getattr(options, name) for name in (*_SWITCHES, "sweep_eta", "copies")}
+    audits = {}
+    for name, read in inputs(options, settings, device).items():
+        arrays = read()
+        try:
+            audits[name] = rrm_audit(**arrays, device=device, **experiments, **settings.recorded())
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from error
+        del arrays  # before the next are read
+        write_report(audits, out)  # each time, so that a failure further on loses nothing
+    print_audits(audits)
+    print(f"Wrote {out / 'rrm.json'} and {out / 'report.html'}")
+
+
+def _check_sources(options: argparse.Namespace) -> None:
+    require_positive(image_size=options.image_size, max_samples=options.max_samples)
+    if not options.encoder and not options.features:
+        raise InputError("There is nothing to audit. Give --encoder E --data D, or --features F.npz.")
+    if options.encoder and not options.data:
+        raise InputError("--encoder needs labelled images. Add --data with a dataset's name or a folder.")
+    if options.copies and options.features:
+        raise InputError("--copies augments images, and a features file has none. Use --encoder and --data.")
+    for name in ("data", "image_size", "max_samples"):
+        if getattr(options, name) and not options.encoder:
+            raise InputError(f"--{name} goes with --encoder, and does nothing for a features file. Leave it out.")
+
+
+def _out_folder(given: str | None) -> Path:
+    """Checked before the work, and made only when there is something to put in it."""
+    if given is None:
+        return next(path for number in count() if not (path := Path(f"runs/rrm/version_{number}")).exists())
+    out = Path(given).expanduser()
+    nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"Can't write to {out}: {nearest} isn't a folder that you may write in. Choose another --out.")
+    return out

@@ -1,0 +1,100 @@
+"""The paper's further experiments. Each returns plain data for rrm.json and the figures."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ssl_framework.console import progress
+from ssl_framework.evaluation.features import Features
+from ssl_framework.evaluation.ridge import Ridge
+from ssl_framework.evaluation.rrm.settings import Settings
+from ssl_framework.evaluation.rrm.trials import Classifier, Trials, build_classifier, corrupt
+from ssl_framework.evaluation.streaming import predict, row_chunks, score_chunks
+from ssl_framework.evaluation.task import Task
+
+Rows = list[dict[str, Any]]
+
+
+def sweep_eta(task: Task, classifier: Classifier, settings: Settings, etas: Sequence[float]) -> Rows:
+    """Figure D.1: the gaps and bounds at each noise level."""
+    return [
+        {"eta": eta, **asdict(Trials.run(task, classifier, replace(settings, eta=eta)).gaps())}
+        for eta in progress(sorted(set(etas)), "Noise levels")
+    ]
+
+
+def sweep_copies(task: Task, settings: Settings, augmented: Tensor, counts: Sequence[int], device: torch.device) -> Rows:
+    """Figure 5: the same with the first t of the (copies, n, dim) `augmented` features, each with noise of its own."""
+    rows = []
+    for count in progress(sorted(set(counts)), "Augmented copies"):
+        larger = replace(task, train=Features(augmented[:count].flatten(0, 1), task.train.labels.repeat(count)))
+        gaps = Trials.run(larger, build_classifier(larger, settings, device), settings).gaps()
+        rows.append({"copies": count, **asdict(gaps)})
+    return rows
+
+
+def sweep_trials(trials: Trials) -> Rows:
+    """Figure D.2: the same from the first 2, 3, ... trials, in about ten steps."""
+    total = len(trials.labelings) - 1
+    changed = (trials.labelings[1:] != trials.labelings[0]).any(1)
+    counts = sorted({round(total ** (step / 12)) for step in range(3, 13)})
+    return [{"trials": count, **asdict(trials.gaps(count))} for count in progress(counts, "Trials") if changed[:count].any()]
+
+
+def fit_random_labels(task: Task, classifier: Classifier, seed: int, runs: int = 5) -> dict[str, float]:
+    """Table D.1: how much of a uniformly random labeling the classifier fits, and its accuracy on the real test labels."""
+    labelings = corrupt(task.train.labels, len(task.classes), 1.0, "uniform", seed, runs)
+    groups = [(predict(s, task.train.values), predict(s, task.test.values)) for s in classifier.fit(labelings)]
+    train, test = (torch.cat(predictions) for predictions in zip(*groups, strict=True))
+    return {
+        "train": (train == labelings).double().mean().item(),
+        "test": (test == task.test.labels).double().mean().item(),
+        "chance": 1 / len(task.classes),
+        "runs": runs,
+    }
+
+
+def margin_bound(task: Task, ridge: Ridge, eta: float) -> dict[str, Any]:
+    """Lemma F.1: Train(eta) >= p - 4 eta / gamma^2, where the share p is classified correctly with margin gamma.
+
+    Its proof needs only that the fit shrinks the noise vector, which a ridge fit does as a projection does.
+    """
+    (scorer,), labels = ridge.fit(task.train.labels[None]), task.train.labels
+    margins = torch.empty(len(labels), dtype=torch.float64)
+    for rows, scores in score_chunks(scorer, task.train.values):
+        scores, label = scores[:, 0].cpu(), labels[rows, None]
+        margins[rows] = scores.gather(1, label)[:, 0] - scores.scatter(1, label, -torch.inf).amax(1)
+    gammas = torch.arange(1, 151, dtype=torch.float64) / 100
+    shares = 1 - torch.searchsorted(margins.sort().values, gammas).double() / len(labels)
+    bounds = shares - 4 * eta / gammas**2
+    best = bounds.argmax()
+    return {
+        "train_eta_bound": max(bounds[best].item(), 0.0),
+        "gamma": gammas[best].item(),
+        "share": shares[best].item(),
+        "curve": {"gamma": gammas.tolist(), "share": shares.tolist(), "bound": bounds.tolist()},
+    }
+
+
+def refit_with_each_test_point(task: Task, ridge: Ridge, noisy_labelings: Tensor) -> dict[str, float]:
+    """Theorem 3.2: add a test point with a random label to a noisy training set, refit, and predict it.
+
+    For ridge the refit is a rank-one update that adds the point's leverage to that label's score, so the mean over
+    all labels is exact. The standardisation and the penalty stay those of the training set.
+    """
+    features, labels = task.test
+    leverage = torch.cat([ridge.leverage(features[rows]).cpu() for rows in row_chunks(*features.shape, "Leverage")])
+    plain = refitted = 0.0
+    for scorer in ridge.fit(noisy_labelings):
+        for rows, scores in score_chunks(scorer, features):
+            scores = scores.cpu()  # (rows, trials, classes)
+            top, prediction = scores.max(2, keepdim=True)
+            drawn_label_wins = scores + leverage[rows, None, None] > top
+            outcomes = torch.where(drawn_label_wins, torch.arange(ridge.classes), prediction)
+            refitted += (outcomes == labels[rows, None, None]).count_nonzero().item() / ridge.classes
+            plain += (prediction == labels[rows, None, None]).count_nonzero().item()
+    tries = len(labels) * len(noisy_labelings)
+    return {"test_refitted": refitted / tries, "test_eta": plain / tries}

@@ -1,0 +1,148 @@
+"""The audit's figures. Users' text stays out of them: encoders go by number, and a table names them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullFormatter
+
+from ssl_framework.evaluation.rrm.audit import Audit
+from ssl_framework.evaluation.rrm.wording import GAPS, ROWS
+
+Rows = Sequence[Mapping[str, Any]]
+
+_COLORS = dict(zip(GAPS, ("#009e73", "#f0c442", "#d55e00"), strict=True))  # the paper's hues, safe for colour blindness
+_BLUE, _GREY = "#0072b2", "#777777"
+_PERCENT = FuncFormatter(lambda value, _: f"{100 * value:.3g}%")
+
+
+def overview(audit: Audit) -> Figure:
+    figure, (left, right) = _canvas(2)
+    gaps, names = asdict(audit.gaps), ["train", "train_eta", "ntrain_eta", "test"]
+    errors = [0, gaps["train_eta_se"], gaps["ntrain_eta_se"], audit.test_se]
+    left.errorbar([ROWS[name][0] for name in names], [gaps[name] for name in names], errors, fmt="o", color="black", capsize=3)
+    for step, name in enumerate(("robustness_gap", "memorization_gap", "rationality_gap")):
+        left.plot([step, step + 1], [gaps[end] for end in names[step : step + 2]], color=_COLORS[name], lw=3, zorder=1)
+    left.set_title("From Train to Test in three steps")
+    right.bar(["Generalization gap"], [gaps["generalization_gap"]], 0.5, color=_GREY)
+    _stack(right, ["RRM bound"], [gaps], width=0.5)
+    right.set_title("The gap, and the sum that bounds it")
+    return _with_legend(figure)
+
+
+def sweep(rows: Rows, variable: str, label: str) -> Figure:
+    """Figures D.1 and 5."""
+    figure, (left, right) = _canvas(2)
+    steps = [f"{row[variable]:g}" for row in rows]
+    _stack(left, steps, rows, width=0.6)
+    left.plot(steps, _column(rows, "generalization_gap"), "k_", ms=18, label="Generalization gap")
+    right.plot(steps, _column(rows, "memorization_bound"), "o-", color=_BLUE, label="Memorization bound")
+    right.plot(steps, np.minimum(_column(rows, "bound_floor"), 1), ":", color=_GREY, label="Its floor")
+    left.set(xlabel=label, title="RRM bound")
+    right.set(xlabel=label, title="Theorem II", ylim=(0, None))
+    return _with_legend(figure)
+
+
+def convergence(rows: Rows) -> Figure:
+    """Figure D.2."""
+    figure, (axes,) = _canvas(1)
+    trials = _column(rows, "trials")
+    axes.plot(trials, _column(rows, "memorization_bound"), "o-", color=_BLUE, label="Bound from C^dc")
+    axes.plot(trials, _column(rows, "memorization_bound_pc"), "s-", color="#cc79a7", label="Bound from C^pc")
+    axes.plot(trials, np.minimum(_column(rows, "bound_floor"), 1), ":", color=_GREY, label="Floor for C^dc")
+    axes.plot(trials, _column(rows, "memorization_gap"), color=_COLORS["memorization_gap"], label="Memorization gap")
+    axes.set(xlabel="Trials", xscale="log", ylim=(0, None))
+    axes.set_xticks(trials, [f"{count:g}" for count in trials])
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    return _with_legend(figure)
+
+
+def random_labels(audit: Audit) -> Figure:
+    """Table D.1."""
+    result, gaps = audit.experiments["random_labels"], audit.gaps
+    bars = {"Train": gaps.train, "Test": gaps.test, "Train, random labels": result["train"], "Test, random labels": result["test"]}
+    figure = _accuracies(bars, [_BLUE, _BLUE, _GREY, _GREY])
+    figure.axes[0].axhline(result["chance"], color="black", ls=":", label="Chance")
+    return _with_legend(figure)
+
+
+def refit(audit: Audit) -> Figure:
+    """Theorem 3.2."""
+    result, gaps = audit.experiments["refit"], audit.gaps
+    bars = {"Test": gaps.test, "Test, noisy fit": result["test_eta"], "Test, refitted": result["test_refitted"]}
+    return _accuracies(bars | {"NTrain(η)": gaps.ntrain_eta}, [_GREY, _GREY, _BLUE, _GREY])
+
+
+def margin(audit: Audit) -> Figure:
+    """Lemma F.1."""
+    figure, (axes,) = _canvas(1)
+    curve = audit.experiments["margin"]["curve"]
+    axes.plot(curve["gamma"], curve["share"], color=_GREY, label="Correct with this margin")
+    axes.plot(curve["gamma"], np.maximum(curve["bound"], 0), color=_BLUE, label="Lower bound on Train(η)")
+    axes.axhline(audit.gaps.train_eta, color="black", ls=":", label="Train(η)")
+    axes.set(xlabel="Margin", ylim=(-0.02, 1.02))
+    return _with_legend(figure)
+
+
+def bounds_by_encoder(audits: Sequence[Audit]) -> Figure:
+    """Figure 1."""
+    figure, (left, right) = _canvas(2)
+    rows = [asdict(audit.gaps) for audit in audits]
+    x = _column(rows, "generalization_gap")
+    low, high = min(x.min(), 0), max(x.max(), 0.001)
+    _stack(left, x, rows, width=(high - low) / 40)
+    right.plot(x, _column(rows, "generalization_bound"), "o", color=_BLUE, label="Generalization bound")
+    for axes, top, title in ((left, "rrm_bound", "RRM bound"), (right, "generalization_bound", "With Theorem II")):
+        axes.plot([0, high], [0, high], "--", color=_GREY, lw=1)
+        for number, point in enumerate(zip(x, _column(rows, top), strict=True), start=1):
+            axes.annotate(str(number), point, (0, 5), textcoords="offset points", ha="center")
+        axes.set(xlabel="Generalization gap", title=title)
+        axes.margins(0.1)
+        axes.xaxis.set_major_formatter(_PERCENT)
+    return _with_legend(figure)
+
+
+def gaps_by_encoder(audits: Sequence[Audit]) -> Figure:
+    """Figure 2."""
+    figure, panels = _canvas(3, sharey=True)
+    rows, numbers = [asdict(audit.gaps) for audit in audits], [str(number + 1) for number in range(len(audits))]
+    for axes, name in zip(panels, GAPS, strict=True):
+        axes.bar(numbers, _column(rows, name), 0.6, yerr=np.nan_to_num(_column(rows, f"{name}_se")), color=_COLORS[name])
+        axes.set(xlabel="Encoder", title=ROWS[name][0])
+    panels[0].set_ylim(bottom=0)
+    return figure
+
+
+def _canvas(panels: int, sharey: bool = False) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(8.5, 3.3), layout="constrained")  # not pyplot, which would touch a notebook's state
+    row = figure.subplots(1, panels, squeeze=False, sharey=sharey)[0]
+    for axes in row:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.yaxis.set_major_formatter(_PERCENT)
+    return figure, row
+
+
+def _column(rows: Rows, name: str) -> np.ndarray:
+    return np.array([row[name] for row in rows])
+
+
+def _stack(axes: Any, x: Any, rows: Rows, width: float) -> None:
+    bottom = np.zeros(len(rows))
+    axes.use_sticky_edges = False
+    for name, color in _COLORS.items():
+        axes.bar(x, _column(rows, name), width, bottom=bottom, color=color, label=ROWS[name][0])
+        bottom = bottom + _column(rows, name)
+
+
+def _accuracies(bars: Mapping[str, float], colors: Sequence[str]) -> Figure:
+    figure, (axes,) = _canvas(1)
+    axes.bar_label(axes.bar(list(bars), list(bars.values()), 0.6, color=colors), fmt="{:.1%}")
+    axes.set_ylim(0, 1.08)
+    return figure
+
+
+def _with_legend(figure: Figure) -> Figure:
+    figure.legend(loc="outside lower center", ncols=3 if len(figure.axes) > 1 else 4, frameon=False)
+    return figure

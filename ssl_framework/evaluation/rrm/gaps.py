@@ -1,0 +1,163 @@
+"""From the predictions of the clean and the noisy experiments to the gaps and bounds."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ssl_framework.errors import InputError, require_between
+from ssl_framework.evaluation.rrm.information import mean_sample_information, pooled_information
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """Accuracies, gaps and bounds as fractions, and complexities in nats. docs/rrm.md defines each.
+
+    FIELD_se is the jackknife standard error across trials, which is NaN for a single trial.
+    """
+
+    train: float
+    test: float
+    train_eta: float
+    ntrain_eta: float
+    generalization_gap: float
+    robustness_gap: float
+    rationality_gap: float
+    memorization_gap: float
+    rrm_bound: float
+    c_dc: float
+    c_pc: float
+    memorization_bound: float
+    memorization_bound_pc: float
+    memorization_bound_mdl: float
+    memorization_bound_bits: float
+    generalization_bound: float
+    bound_floor: float
+    bound_floor_bits: float
+    bound_floor_measured: float
+    train_eta_se: float
+    ntrain_eta_se: float
+    robustness_gap_se: float
+    rationality_gap_se: float
+    memorization_gap_se: float
+    rrm_bound_se: float
+    c_dc_se: float
+    c_pc_se: float
+    memorization_bound_se: float
+    memorization_bound_pc_se: float
+    memorization_bound_bits_se: float
+    generalization_bound_se: float
+
+
+def rrm_gaps(
+    labels: Any,
+    predictions: Any,
+    noisy_labels: Any,
+    noisy_predictions: Any,
+    test_accuracy: float,
+    num_classes: int,
+    eta: float,
+    classifier_bits: float = math.inf,
+) -> Gaps:
+    """The RRM gaps and the bounds of Theorem II, for any training procedure.
+
+    Args:
+        labels: (n,) clean training labels, from 0 to `num_classes` - 1.
+        predictions: (n,) training predictions of the classifier fitted to those.
+        noisy_labels: (trials, n) labels of each noisy trial.
+        noisy_predictions: (trials, n) training predictions of the classifiers fitted to those.
+        test_accuracy: The clean classifier's, as a fraction.
+        num_classes: At least 2.
+        eta: The probability that a label was changed.
+        classifier_bits: The size of one classifier, for `memorization_bound_mdl`.
+    """
+    require_eta(eta)
+    test = float(test_accuracy)
+    require_between(0, 1, test_accuracy=test)
+    labels, predictions, noisy_labels, noisy_predictions = _checked(
+        int(num_classes), labels=labels, predictions=predictions, noisy_labels=noisy_labels, noisy_predictions=noisy_predictions
+    )
+    trials, n = noisy_labels.shape
+    noise = (noisy_labels - labels).remainder_(num_classes)
+    deviation = (noisy_predictions - labels).remainder_(num_classes)
+    right, corrupted = deviation == 0, noise != 0
+    if not corrupted.any():
+        raise InputError(f"No label of the {n:,} was changed in any trial. Raise eta or trials, or use more samples.")
+
+    def theorem_2(complexity: Any) -> Tensor:
+        return (torch.as_tensor(complexity, dtype=torch.float64) / (2 * n)).sqrt() / eta
+
+    # Each of these holds the estimate from all trials, then those with one trial left out.
+    train = (predictions == labels).double().mean().item()
+    train_eta = _totals(right) / _totals(torch.ones_like(right))
+    ntrain_eta = _totals(right & corrupted) / _totals(corrupted)
+    differences = {
+        "robustness_gap": train - train_eta,
+        "rationality_gap": ntrain_eta - test,
+        "memorization_gap": train_eta - ntrain_eta,
+    }
+    robustness, rationality, memorization = (difference.clamp(min=0) for difference in differences.values())
+    c_dc = n * pooled_information(deviation, noise, num_classes)
+    c_pc = n * mean_sample_information(deviation, noise, num_classes)
+    bound = theorem_2(c_dc).clamp(max=1)
+    estimates = {
+        "train_eta": train_eta,
+        "ntrain_eta": ntrain_eta,
+        "robustness_gap": robustness,
+        "rationality_gap": rationality,
+        "memorization_gap": memorization,
+        "rrm_bound": robustness + rationality + memorization,
+        "c_dc": c_dc,
+        "c_pc": c_pc,
+        "memorization_bound": bound,
+        "memorization_bound_pc": theorem_2(c_pc).clamp(max=1),
+        "memorization_bound_bits": theorem_2(c_dc / math.log(2)).clamp(max=1),
+        "generalization_bound": robustness + rationality + bound,
+    }
+    # The plug-in estimate's bias where there is no dependence: by formula, and against noise from another trial.
+    bias = (num_classes - 1) ** 2 / (2 * trials)
+    unrelated = n * pooled_information(deviation, noise.roll((1, 1), (0, 1)), num_classes)[0]
+    return Gaps(
+        train=train,
+        test=test,
+        generalization_gap=train - test,
+        memorization_bound_mdl=min(theorem_2(classifier_bits * math.log(2)).item(), 1.0),
+        bound_floor=theorem_2(bias).item(),
+        bound_floor_bits=theorem_2(bias / math.log(2)).item(),
+        bound_floor_measured=theorem_2(unrelated).item(),
+        **{name: values[0].item() for name, values in estimates.items()},
+        # A gap's error is that of the difference: clipping at 0 would make it look certain.
+        **{f"{name}_se": _jackknife_error(values[1:]) for name, values in (estimates | differences).items()},
+    )
+
+
+def require_eta(eta: float) -> None:
+    if not 0 < eta < 1:
+        raise InputError(f"eta is the share of labels to corrupt, so it must be in (0, 1), but is {eta}. Try 0.05.")
+
+
+def _totals(marks: Tensor) -> Tensor:
+    each = marks.count_nonzero(1).double()
+    return torch.cat([each.sum()[None], each.sum() - each])
+
+
+def _jackknife_error(left_out: Tensor) -> float:
+    return math.sqrt((len(left_out) - 1) * left_out.var(correction=0).item()) if len(left_out) > 1 else math.nan
+
+
+def _checked(classes: int, **arrays: Any) -> list[Tensor]:
+    if classes < 2:
+        raise InputError(f"There is only {classes} class. At least two are needed.")
+    tensors = {name: torch.as_tensor(array).cpu() for name, array in arrays.items()}
+    a, b, c, d = (tuple(tensor.shape) for tensor in tensors.values())
+    if not (len(a) == 1 and a == b == c[1:] and c == d and 0 not in c):
+        raise InputError(
+            f"labels and predictions must have the shape (n,) and the noisy ones (trials, n), but have {a}, {b}, {c} and {d}."
+        )
+    for name, tensor in tensors.items():
+        whole = tensor.long()
+        if whole.min() < 0 or whole.max() >= classes or (whole != tensor).any():
+            raise InputError(f"{name} must be whole numbers from 0 to {classes - 1}. Renumber them, or mend num_classes.")
+    return [tensor.long() for tensor in tensors.values()]

@@ -1,0 +1,131 @@
+"""An audit in words and table rows, for the screen and the report alike."""
+
+import math
+
+from ssl_framework.evaluation.rrm.audit import Audit
+from ssl_framework.evaluation.rrm.settings import MAX_TRIALS
+
+ROWS = {
+    "train": ("Train", "clean classifier, training set"),
+    "test": ("Test", "clean classifier, test set"),
+    "train_eta": ("Train(η)", "noisy classifiers, true labels"),
+    "ntrain_eta": ("NTrain(η)", "the same, on corrupted samples"),
+    "generalization_gap": ("Generalization gap", "Train - Test"),
+    "robustness_gap": ("Robustness gap", "Train - Train(η)"),
+    "rationality_gap": ("Rationality gap", "NTrain(η) - Test"),
+    "memorization_gap": ("Memorization gap", "Train(η) - NTrain(η)"),
+    "rrm_bound": ("RRM bound", "the sum of those three"),
+    "c_dc": ("C^dc", "deviation complexity"),
+    "c_pc": ("C^pc", "prediction complexity"),
+    "memorization_bound": ("Memorization bound", "Theorem II, from C^dc"),
+    "bound_floor": ("  its floor", "the estimate's bias alone"),
+    "memorization_bound_bits": ("  in bits", "as in the paper's tables"),
+    "memorization_bound_pc": ("  from C^pc", "needs far more trials"),
+    "memorization_bound_mdl": ("  from the size", "32 bits for each parameter"),
+    "generalization_bound": ("Generalization bound", "robustness + rationality + bound"),
+}
+GAPS = ("robustness_gap", "rationality_gap", "memorization_gap")
+
+_ADVICE = {
+    "robustness_gap": "a few wrong labels hurt the classifier even on the correct ones. Check the labels, or regularise it more.",
+    "rationality_gap": (
+        "training images are easier than test images even when their labels are wrong. Look for a shift between the "
+        "splits, or an encoder that treats the images it was pretrained on differently."
+    ),
+    "memorization_gap": (
+        "the classifier fits individual labels. More labelled images, fewer dimensions or more regularisation would "
+        "narrow it."
+    ),
+}
+
+
+def cell(audit: Audit, name: str) -> str:
+    """A field with its standard error across trials."""
+    value, error = getattr(audit.gaps, name), getattr(audit.gaps, f"{name}_se", math.nan)
+    if name.startswith("c_"):
+        return f"{value:,.1f}" + (f" ± {error:,.1f}" if error > 0 else "") + " nats"
+    if name.startswith("memorization_bound") and value >= 1:
+        return "100% (vacuous)"
+    return f"{value:.2%}" + (f" ± {100 * error:.2f}" if error > 0 else "")
+
+
+def setup(audit: Audit) -> str:
+    settings = ", ".join(f"{name} {value}" for name, value in audit.settings.recorded().items() if value is not None)
+    return (
+        f"{audit.train_samples:,} training and {audit.test_samples:,} test samples, {audit.dim:,} dimensions, "
+        f"{len(audit.classes):,} classes; {settings}"
+    )
+
+
+def findings(audit: Audit) -> list[str]:
+    """Which gap dominates and what that suggests, then what the bound is worth."""
+    return [_dominant_gap(audit), f"{_bound(audit)} {_floor(audit)}"]
+
+
+def experiment_findings(audit: Audit) -> dict[str, str]:
+    """A sentence on each experiment that was run."""
+    gaps, sentences = audit.gaps, {}
+    for name, variable, label in (("sweep_eta", "eta", "η"), ("copies", "copies", "copies"), ("convergence", "trials", "trials")):
+        if rows := audit.experiments.get(name):
+            first, last = rows[0], rows[-1]
+            sentences[name] = (
+                f"From {label} = {first[variable]:g} to {last[variable]:g}, the memorization gap goes from "
+                f"{first['memorization_gap']:.1%} to {last['memorization_gap']:.1%}, and its bound from "
+                f"{first['memorization_bound']:.1%} to {last['memorization_bound']:.1%}."
+            )
+    if result := audit.experiments.get("random_labels"):
+        sentences["random_labels"] = (
+            f"The classifier fits {result['train']:.1%} of fully random labels, where chance is {result['chance']:.1%} "
+            "and an interpolating model fits all."
+        )
+    if result := audit.experiments.get("margin"):
+        promise = f"promises Train(η) ≥ {result['train_eta_bound']:.1%}, at the margin {result['gamma']:.2f}"
+        outcome = promise if result["train_eta_bound"] > 0 else "is vacuous: too few margins are wide enough at this η"
+        sentences["margin"] = f"Lemma F.1 {outcome}. Train(η) was measured as {gaps.train_eta:.1%}."
+    if result := audit.experiments.get("refit"):
+        sentences["refit"] = (
+            f"Refitting with each test point under a random label (Theorem 3.2) scores {result['test_refitted']:.1%}, "
+            f"against Test {gaps.test:.1%} and NTrain(η) {gaps.ntrain_eta:.1%}. The encoder stays frozen, so a "
+            "rationality gap that lies in the encoder isn't recovered."
+        )
+    return sentences
+
+
+def _dominant_gap(audit: Audit) -> str:
+    name = max(GAPS, key=lambda gap: getattr(audit.gaps, gap))
+    value, title = getattr(audit.gaps, name), ROWS[name][0].lower()
+    if value < 0.0005:
+        return "No gap is measurable: the classifier does as well on new images as on its training set."
+    error = getattr(audit.gaps, f"{name}_se")
+    error = math.hypot(0 if math.isnan(error) else error, audit.test_se if name == "rationality_gap" else 0)
+    if value < 2 * error:
+        return (
+            f"The {title} is the largest, at {value:.1%}, but that is within its sampling error (±{2 * error:.1%}), "
+            "so no gap clearly dominates."
+        )
+    if audit.gaps.rrm_bound < 0.01:
+        return f"The {title} dominates, but at {value:.1%} it is small. More accuracy must come from a better encoder."
+    return f"The {title} dominates, at {value:.1%}: {_ADVICE[name]}"
+
+
+def _bound(audit: Audit) -> str:
+    if audit.vacuous:
+        return "The Theorem II bound is vacuous here: it promises no more test accuracy than a guess has."
+    return f"Theorem II bounds the generalization gap by {audit.gaps.generalization_bound:.1%}."
+
+
+def _floor(audit: Audit) -> str:
+    gaps, trials = audit.gaps, audit.settings.trials
+    estimate = f"It is an estimate from {trials} trial{'s' * (trials > 1)}, not a guarantee"
+    # Bias adds to the information, so it adds to the bound's square. Where the histogram is sparse the formula errs.
+    squared = gaps.c_dc / (2 * audit.train_samples * audit.settings.change_probability(len(audit.classes)) ** 2)
+    with_more = math.sqrt(max(squared - 0.75 * gaps.bound_floor_measured**2, squared / 4))
+    floor = f"the estimator's floor is {gaps.bound_floor:.1%}"
+    if with_more < 0.85 * gaps.memorization_bound and 4 * trials <= MAX_TRIALS:
+        return (
+            f"{estimate}, and {floor}: more trials would tighten it, and {4 * trials} should take the memorization "
+            f"bound from {gaps.memorization_bound:.1%} to about {with_more:.0%}."
+        )
+    if gaps.bound_floor_measured >= 1:
+        return f"{estimate}, and {floor}, so it says nothing until there are far more samples or trials."
+    return f"{estimate}; {floor}, and more trials would change little."

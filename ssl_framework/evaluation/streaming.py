@@ -1,0 +1,57 @@
+"""Passes over features that may be far larger than any copy we could afford."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from ssl_framework.console import progress
+
+NUMBERS_AT_ONCE = 2**22
+"""The size of a chunk of features or scores."""
+
+WEIGHTS_AT_ONCE = 2**24
+"""Classifiers of several labelings are fitted together, in groups of at most this many weights."""
+
+Scorer = Callable[[Tensor], Tensor]
+"""A group of fitted classifiers: (rows, dim) features to (rows, labelings, classes) scores."""
+
+
+def row_chunks(rows: int, width: int, description: str) -> Iterator[slice]:
+    step = max(1, NUMBERS_AT_ONCE // width)
+    return (slice(start, start + step) for start in progress(range(0, rows, step), description))
+
+
+def score_chunks(scorer: Scorer, features: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    width = max(features.shape[1], scorer(features[:1]).numel() // 4)  # a product needs many rows to run fast
+    return ((rows, scorer(features[rows])) for rows in row_chunks(len(features), width, "Predicting"))
+
+
+def predict(scorer: Scorer, features: Tensor) -> Tensor:
+    """(labelings, N) classes, on the CPU."""
+    # Filled in place: small results between large temporaries would fragment the heap.
+    predictions = torch.empty(scorer(features[:1]).shape[1], len(features), dtype=torch.long)
+    for rows, scores in score_chunks(scorer, features):
+        predictions[:, rows] = scores.argmax(2).T
+    return predictions
+
+
+class Standardizer:
+    """Gives each column of `features` mean 0 and variance 1, or makes it 0 if it is constant."""
+
+    def __init__(self, features: Tensor, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        # Sums about the first row lose nothing to a large mean, and are exactly 0 for a constant column.
+        origin = features[0].to(device, torch.float64)
+        total, squares = torch.zeros_like(origin), torch.zeros_like(origin)
+        for rows in row_chunks(len(features), 8 * features.shape[1], "Standardising"):
+            offsets = features[rows].to(device, torch.float64, copy=True).sub_(origin)
+            total += offsets.sum(0)
+            squares += offsets.square_().sum(0)
+        variance = squares / len(features) - (total / len(features)) ** 2
+        working = torch.promote_types(dtype, torch.float64 if features.dtype == torch.float64 else torch.float32)
+        self.mean = (origin + total / len(features)).to(working)
+        self.scale = variance.rsqrt().where(variance > 0, 0.0).to(working)
+
+    def __call__(self, features: Tensor) -> Tensor:
+        return (features.to(self.device, self.mean.dtype) - self.mean).mul_(self.scale).to(self.dtype)

@@ -1,0 +1,126 @@
+"""Features and labels as users bring them, checked and numbered."""
+
+import os
+import warnings
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ssl_framework.console import announce
+from ssl_framework.errors import InputError, first_line
+from ssl_framework.evaluation.features import Features
+from ssl_framework.evaluation.streaming import row_chunks
+from ssl_framework.types import UNLABELLED
+
+ARRAYS = ("train_features", "train_labels", "test_features", "test_labels")
+
+
+@dataclass(frozen=True)
+class Task:
+    """A classification task. Labels index `classes`; a test label that training lacks is `len(classes)`."""
+
+    train: Features
+    test: Features
+    classes: list[Any]
+
+    @classmethod
+    def of(cls, train_features: Any, train_labels: Any, test_features: Any, test_labels: Any) -> "Task":
+        """From arrays or tensors, whose features aren't copied. Labels are integers or strings; -1 means none."""
+        train_y, test_y = _labels("train_labels", train_labels), _labels("test_labels", test_labels)
+        is_signed = set(np.unique(train_y).tolist()) == {-1, 1}
+        train_x, train_y = _labelled_rows("train", train_features, train_y, is_signed)
+        test_x, test_y = _labelled_rows("test", test_features, test_y, is_signed)
+        if train_x.shape[1] != test_x.shape[1]:
+            raise InputError(
+                f"train_features are {train_x.shape[1]} wide and test_features {test_x.shape[1]}. Use one encoder for both."
+            )
+        names, train_numbers = np.unique(train_y, return_inverse=True)
+        classes = names.tolist()
+        if len(classes) < 2:
+            raise InputError(f"The training labels have only one class, {classes[0]!r}. At least two are needed.")
+        number = {name: index for index, name in enumerate(classes)}
+        test_numbers = torch.tensor([number.get(name, len(classes)) for name in test_y.tolist()])
+        if (unseen := int((test_numbers == len(classes)).sum())) == len(test_y):
+            raise InputError(
+                f"No test label, such as {test_y[0].item()!r}, is among the training labels, such as {classes[0]!r}. "
+                "Label both splits in the same way."
+            )
+        if unseen:
+            announce(f"{unseen:,} test samples are of classes that training lacks. They count as wrong.")
+        return cls(Features(train_x, torch.from_numpy(train_numbers).long()), Features(test_x, test_numbers), classes)
+
+
+def read_features_file(path: str | os.PathLike[str]) -> list[np.ndarray]:
+    """The four `ARRAYS` of an .npz file, in that order."""
+    how = f"Write it with numpy.savez(path, {', '.join(f'{name}=...' for name in ARRAYS)})."
+    if not Path(path).is_file():
+        raise InputError(f"There is no features file {path}. {how}")
+    if not zipfile.is_zipfile(path):
+        raise InputError(f"{path} isn't an .npz file, or is cut short. {how}")
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            if missing := [name for name in ARRAYS if name not in file]:
+                raise InputError(f"{path} lacks {', '.join(missing)}; it has {', '.join(file.files[:6]) or 'nothing'}. {how}")
+            return [file[name] for name in ARRAYS]
+    except InputError:
+        raise
+    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        if "allow_pickle" in str(error):
+            raise InputError(f"{path} holds Python objects, which aren't safe to load. Save labels.astype(str).") from error
+        raise InputError(f"{path} is damaged: {first_line(error)}. {how}") from error
+
+
+def _labels(name: str, values: Any) -> np.ndarray:
+    if values is None:
+        raise InputError(f"There are no {name}. The audit needs labels for both splits.")
+    labels = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    if labels.ndim != 1:
+        raise InputError(f"{name} must have one class for each sample, but has the shape {labels.shape}. Take its argmax.")
+    if labels.dtype == object:
+        if any(label is None or label != label for label in labels):
+            raise InputError(f"{name} has missing values. Leave those samples out.")
+        labels = np.array(labels.tolist())
+    if labels.dtype.kind == "f":
+        if not (np.isfinite(labels).all() and (labels == labels.round()).all()):
+            raise InputError(f"{name} holds fractions or NaN, so it isn't classes. Use whole numbers or strings.")
+        return labels.astype(np.int64)
+    return np.char.decode(labels, "utf-8", "replace") if labels.dtype.kind == "S" else labels
+
+
+def _labelled_rows(split: str, values: Any, labels: np.ndarray, is_signed: bool) -> tuple[Tensor, np.ndarray]:
+    features = _matrix(f"{split}_features", values)
+    if len(features) != len(labels):
+        raise InputError(f"{split}_features has {len(features):,} rows and {split}_labels {len(labels):,}. They must match.")
+    if labels.dtype.kind == "i" and not is_signed and not (known := labels != UNLABELLED).all():
+        if not known.any():
+            raise InputError(f"There are no labels: all {split}_labels are -1. The audit needs labels for both splits.")
+        announce(f"Leaving out {(~known).sum():,} {split} samples whose label is -1.")
+        features, labels = features[torch.from_numpy(known)], labels[known]
+    return features, labels
+
+
+def _matrix(name: str, values: Any) -> Tensor:
+    if not isinstance(values, Tensor):
+        array = np.asarray(values)
+        if array.dtype.kind not in "fiub":
+            raise InputError(f"{name} must be real numbers, but is of type {array.dtype}.")
+        if not array.dtype.isnative or min(array.strides, default=0) < 0:
+            array = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+        with warnings.catch_warnings(action="ignore"):  # of a read-only memory map, which we only read
+            values = torch.from_numpy(array)
+    if values.ndim < 2 or values.shape[2:].numel() != 1 or values.numel() == 0:
+        raise InputError(f"{name} must have the shape (samples, dimensions), with neither 0, but has {tuple(values.shape)}.")
+    features = values.detach().flatten(1)
+    for rows in row_chunks(len(features), features.shape[1], "Checking"):
+        if features.is_floating_point() and not torch.stack(features[rows].aminmax()).isfinite().all():
+            row = rows.start + int((~features[rows].isfinite()).any(1).nonzero()[0])
+            raise InputError(f"{name} holds NaN or infinity, first in row {row}. Encode in float32, or drop such rows.")
+    return features
