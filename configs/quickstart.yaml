@@ -19,4 +19,4 @@ data:
 trainer:
   max_epochs: 8
   accelerator: cpu
-  callbacks: [OnlineProbe, HealthMonitor, BeforeAfter]
+  callbacks: [OnlineProbe, HealthMonitor, BeforeAfter, RRMGaps]

@@ -61,6 +61,16 @@ def data(train=32, val=13, batch_size=8, **options):
     return module
 
 
+def pixel_features(train=600, test=300):
+    """A real task for the audit: 100 pixels of the bundled sample, as train and test features and labels."""
+    splits = ((fashion().train, train), (fashion().val, test))
+    return [
+        a
+        for s, n in splits
+        for a in ((s.images[:n, 0, ::3, ::3].flatten(1) / 255).numpy(), s.labels[:n].numpy().copy())
+    ]
+
+
 def write_folder(root, per_class, classes="abcdef", split="train", enlarge=False):
     images = getattr(fashion(), split)
     for label, name in enumerate(classes):

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ssl_framework import Batch
-from ssl_framework.callbacks import HealthMonitor, KNNMonitor, OnlineProbe
+from ssl_framework.callbacks import HealthMonitor, KNNMonitor, OnlineProbe, RRMGaps
 from ssl_framework.distributed import own_rows, rank, shuffled, world_size
 from tests.helpers import VARIANTS, data, fit, photos, tiny, trainer
 
@@ -33,7 +33,7 @@ def gradients(variant):
 def scores(**options):
     """Of fixed weights on sets of prime size."""
     probe, method = OnlineProbe(), tiny("simclr")
-    validator = trainer(probe, KNNMonitor(k=3), HealthMonitor(), **options)
+    validator = trainer(probe, KNNMonitor(k=3), HealthMonitor(), RRMGaps(), **options)
     probe.setup = lambda *args, setup=probe.setup, **kwargs: (setup(*args, **kwargs), _fix_head(probe.head))
     (metrics,) = validator.validate(method, data(53, 41, batch_size=4), verbose=False)
     return {name: value for name, value in metrics.items() if name != "val/loss"}

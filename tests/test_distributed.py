@@ -44,7 +44,7 @@ def test_weights_targets_queues_and_probes_stay_equal_while_views_differ(both, v
 
 def test_scores_do_not_depend_on_the_number_of_ranks(both):
     expected = ranks.scores()
-    assert len(expected) == 5
+    assert {"val/probe_top1", "val/knn_top1", "val/rank", "rrm/c_dc"} <= expected.keys()
     assert both[0]["scores"] == both[1]["scores"] == pytest.approx(expected, rel=1e-5)
 
 

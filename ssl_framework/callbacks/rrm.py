@@ -3,6 +3,7 @@ from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
+from ssl_framework.callbacks.cadence import is_due
 from ssl_framework.callbacks.labels import encode_split, labelled_data
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule
@@ -43,7 +44,14 @@ class RRMGaps(Callback):
     ) -> None:
         require_positive(every_n_epochs=every_n_epochs, max_samples=max_samples)
         self.every_n_epochs, self.max_samples = every_n_epochs, max_samples
-        given = {"eta": eta, "trials": trials, "noise": noise, "seed": seed, "classifier": classifier, "penalty": penalty}
+        given = {
+            "eta": eta,
+            "trials": trials,
+            "noise": noise,
+            "seed": seed,
+            "classifier": classifier,
+            "penalty": penalty,
+        }
         self.settings = Settings.of(**given | (classifier_args or {}))
         self.audit: Audit | None = None
         self._data: ImageDataModule | None = None
@@ -67,7 +75,8 @@ class RRMGaps(Callback):
             return
         splits = self._data.splits
         train, val = (
-            encode_split(method, self._data, split.sample(self.max_samples, labelled=True)) for split in (splits.train, splits.val)
+            encode_split(method, self._data, split.sample(self.max_samples, labelled=True))
+            for split in (splits.train, splits.val)
         )
         device = method.device if method.device.type == "cuda" else "cpu"  # Apple's GPUs have no float64
         try:

@@ -60,8 +60,12 @@ def _parser() -> _Parser:
         how: dict[str, Any] = {"action": "store_const", "const": True} if kind is bool else {"type": kind}
         group.add_argument(f"--{name}", help=text, **how)
     group = parser.add_argument_group("the paper's experiments")
-    group.add_argument("--sweep_eta", type=float, metavar="ETA", help="repeat at these noise levels (Figure D.1)", **many)
-    group.add_argument("--copies", type=int, metavar="T", help="repeat with T augmented copies of each image (Figure 5)", **many)
+    group.add_argument(
+        "--sweep_eta", type=float, metavar="ETA", help="repeat at these noise levels (Figure D.1)", **many
+    )
+    group.add_argument(
+        "--copies", type=int, metavar="T", help="repeat with T augmented copies of each image (Figure 5)", **many
+    )
     for name, text in _SWITCHES.items():
         group.add_argument(f"--{name}", action="store_true", help=text)
     return parser
@@ -76,7 +80,12 @@ def run(command: str, args: Sequence[str]) -> None:
     from ssl_framework.evaluation.rrm.audit import plan, rrm_audit
     from ssl_framework.evaluation.rrm.report import write_report
 
-    settings = plan(options.sweep_eta, options.copies, options.margin or options.refit, **{n: getattr(options, n) for n in _SETTINGS})
+    settings = plan(
+        options.sweep_eta,
+        options.copies,
+        options.margin or options.refit,
+        **{n: getattr(options, n) for n in _SETTINGS},
+    )
     device, out = choose_device(options.device), _out_folder(options.out)
     experiments = {name: getattr(options, name) for name in (*_SWITCHES, "sweep_eta", "copies")}
     audits = {}

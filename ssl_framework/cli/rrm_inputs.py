@@ -32,7 +32,9 @@ def choose_device(name: str | None) -> torch.device:
     return torch.device(name or ("cuda" if "cuda" in usable else "cpu"))
 
 
-def inputs(options: argparse.Namespace, settings: Settings, device: torch.device) -> dict[str, Callable[[], dict[str, Any]]]:
+def inputs(
+    options: argparse.Namespace, settings: Settings, device: torch.device
+) -> dict[str, Callable[[], dict[str, Any]]]:
     """By name, a function that reads or encodes each input. What is quick to check is checked first, for all."""
     for module in options.modules:
         import_users_module(module)
@@ -44,7 +46,9 @@ def inputs(options: argparse.Namespace, settings: Settings, device: torch.device
         splits = _labelled_splits(options)
         require_size(len(splits.train), len(splits.classes), settings)
         for source, encoder in encoders.items():
-            readers[source] = partial(_encoded, source, encoder, splits, max(options.copies, default=0), settings.seed, device)
+            readers[source] = partial(
+                _encoded, source, encoder, splits, max(options.copies, default=0), settings.seed, device
+            )
     return readers | {path: partial(read_features_file, path) for path in options.features}
 
 
@@ -58,7 +62,9 @@ def _labelled_splits(options: argparse.Namespace) -> "Splits":
     return replace(splits, train=train, val=val)
 
 
-def _encoded(source: str, encoder: Backbone, splits: "Splits", copies: int, seed: int, device: torch.device) -> dict[str, Any]:
+def _encoded(
+    source: str, encoder: Backbone, splits: "Splits", copies: int, seed: int, device: torch.device
+) -> dict[str, Any]:
     from ssl_framework.data.loader import Loader, default_workers
 
     size = encoder.to(device).image_size

@@ -11,8 +11,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ssl_framework.callbacks import BeforeAfter
+from ssl_framework.callbacks import BeforeAfter, RRMGaps
 from ssl_framework.cli.progress import on_screen
+from ssl_framework.cli.rrm_summary import BRIEF, print_audits
 
 _TITLES = {
     "ridge_top1": "Linear classifier (ridge), top-1",
@@ -41,6 +42,12 @@ def print_scores(trainer: Trainer, metrics: Mapping[str, float]) -> None:
         cells = (on_screen(name, column[name]) if name in column else "" for column in columns.values())
         table.add_row(Text(_TITLES.get(name, name)), *cells)
     Console().print(table)
+
+
+def print_audit(trainer: Trainer) -> None:
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, RRMGaps) and callback.audit:
+            print_audits({"Why it generalises (RRM audit; figures are in report.html)": callback.audit}, BRIEF)
 
 
 def print_files(folder: Path, imports: list[str]) -> None:

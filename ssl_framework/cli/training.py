@@ -21,7 +21,7 @@ from ssl_framework.callbacks.cadence import is_due
 from ssl_framework.cli.arguments import Arguments, arrange
 from ssl_framework.cli.parse_errors import explain
 from ssl_framework.cli.progress import ProgressBar
-from ssl_framework.cli.summary import print_files, print_scores
+from ssl_framework.cli.summary import print_audit, print_files, print_scores
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule
 from ssl_framework.data.datasets import DATASETS
@@ -171,6 +171,7 @@ class TrainingCLI(LightningCLI):
     def _report(self) -> None:
         if self.trainer.is_global_zero and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
             print_scores(self.trainer, {name: float(value) for name, value in self.trainer.callback_metrics.items()})
+            print_audit(self.trainer)
             print_files(Path(self.trainer.loggers[0].log_dir or "."), [f"--import={m}" for m in self.arguments.modules])
 
 

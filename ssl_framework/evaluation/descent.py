@@ -48,7 +48,9 @@ class _Copies(nn.Module):
         self.copies = copies
         self.weight = nn.Parameter(first.weight.detach().repeat(copies, 1))
         self.bias = nn.Parameter(first.bias.detach().repeat(copies))
-        self.head = nn.ParameterList(p.detach().repeat(copies, 1, 1) for layer in second for p in (layer.weight, layer.bias))
+        self.head = nn.ParameterList(
+            p.detach().repeat(copies, 1, 1) for layer in second for p in (layer.weight, layer.bias)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         x = F.linear(x, self.weight, self.bias).unflatten(1, (self.copies, -1))  # (B, copies, width)
@@ -62,7 +64,13 @@ class Descent:
     """A linear classifier or, with `hidden_dim`, an MLP. Each labeling's has the same start and the same batches."""
 
     def __init__(
-        self, features: Tensor, classes: int, training: Training, hidden_dim: int | None, seed: int, device: torch.device
+        self,
+        features: Tensor,
+        classes: int,
+        training: Training,
+        hidden_dim: int | None,
+        seed: int,
+        device: torch.device,
     ) -> None:
         self.features, self.training, self.seed, self.device = features, training, seed, device
         self.widths = [features.shape[1], *([hidden_dim] if hidden_dim else []), classes]

@@ -22,13 +22,15 @@ class Ridge:
     Features are standardised, the intercept is free, and the weights' penalty is `penalty` x len(features).
     """
 
-    def __init__(self, features: Tensor, classes: int, penalty: float = 1e-4, device: torch.device | None = None) -> None:
+    def __init__(
+        self, features: Tensor, classes: int, penalty: float = 1e-4, device: torch.device | None = None
+    ) -> None:
         require_positive(penalty=penalty)
         count, dim = features.shape
         if min(count, dim) > MAX_SIDE:
             raise InputError(
-                f"Ridge regression takes at most {MAX_SIDE:,} dimensions or samples, but there are {count:,} samples of "
-                f"{dim:,}. Pool or project the features, or use the linear classifier."
+                f"Ridge regression takes at most {MAX_SIDE:,} dimensions or samples, but there are {count:,} samples "
+                f"of {dim:,}. Pool or project the features, or use the linear classifier."
             )
         self.features, self.classes, self.ridge = features, classes, penalty * count
         self.device = device or features.device
@@ -47,11 +49,13 @@ class Ridge:
         """Classifiers for the rows of (labelings, N), in order, a group at a time."""
         for group in labelings.split(max(1, WEIGHTS_AT_ONCE // self.parameters)):
             weights = self._solve(self._class_sums(group).T).to(self.standardize.dtype)
-            shares = torch.stack([labels.bincount(minlength=self.classes) for labels in group]).double() / group.shape[1]
+            shares = (
+                torch.stack([labels.bincount(minlength=self.classes) for labels in group]).double() / group.shape[1]
+            )
             yield partial(self._scores, weights, shares.to(weights))
 
     def leverage(self, features: Tensor) -> Tensor:
-        """For each new row, h: adding it to the training set with the target t would move its scores f to (f + ht)/(1 + h)."""
+        """Each new row's h: training on it too, with the target t, would move its scores f to (f + ht) / (1 + h)."""
         z = self.standardize(features).double()
         return 1 / len(self.features) + (z * self._solve(z.T).T).sum(1)
 
@@ -65,11 +69,13 @@ class Ridge:
         for rows in row_chunks(count, min(dim, 2048), "Factoring"):
             z = self.standardize(self.features[rows])
             for start in range(0, dim, _BLOCK):
-                gram[start : start + _BLOCK, : start + _BLOCK] += z[:, start : start + _BLOCK].T @ z[:, : start + _BLOCK]
+                gram[start : start + _BLOCK, : start + _BLOCK] += (
+                    z[:, start : start + _BLOCK].T @ z[:, : start + _BLOCK]
+                )
         return gram
 
     def _class_sums(self, labelings: Tensor) -> Tensor:
-        """Y'Z of each labeling, (labelings x classes, dim). All but the first are found from the rows where they differ."""
+        """Y'Z of each labeling, stacked. All but the first are found from the few rows where they differ from it."""
         count, dim = self.features.shape
         sums = torch.zeros(len(labelings), self.classes, dim, dtype=torch.float64, device=self.device)
         for rows in row_chunks(count, 4 * dim, "Solving"):

@@ -19,6 +19,7 @@ from ssl_framework.evaluation.streaming import row_chunks
 from ssl_framework.types import UNLABELLED
 
 ARRAYS = ("train_features", "train_labels", "test_features", "test_labels")
+_HOW_TO_SAVE = f"Write it with numpy.savez(path, {', '.join(f'{name}=...' for name in ARRAYS)})."
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Task:
         test_x, test_y = _labelled_rows("test", test_features, test_y, is_signed)
         if train_x.shape[1] != test_x.shape[1]:
             raise InputError(
-                f"train_features are {train_x.shape[1]} wide and test_features {test_x.shape[1]}. Use one encoder for both."
+                f"train_features are {train_x.shape[1]} wide and test_features {test_x.shape[1]}. Use one encoder."
             )
         names, train_numbers = np.unique(train_y, return_inverse=True)
         classes = names.tolist()
@@ -56,24 +57,33 @@ class Task:
         return cls(Features(train_x, torch.from_numpy(train_numbers).long()), Features(test_x, test_numbers), classes)
 
 
-def read_features_file(path: str | os.PathLike[str]) -> list[np.ndarray]:
-    """The four `ARRAYS` of an .npz file, in that order."""
-    how = f"Write it with numpy.savez(path, {', '.join(f'{name}=...' for name in ARRAYS)})."
+def require_features_file(path: str | os.PathLike[str]) -> None:
+    """Refuse a file without the four `ARRAYS`, having read only its table of contents."""
     if not Path(path).is_file():
-        raise InputError(f"There is no features file {path}. {how}")
-    if not zipfile.is_zipfile(path):
-        raise InputError(f"{path} isn't an .npz file, or is cut short. {how}")
+        raise InputError(f"There is no features file {path}. {_HOW_TO_SAVE}")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+    except (zipfile.BadZipFile, OSError) as error:
+        raise InputError(f"{path} isn't an .npz file, or is cut short. {_HOW_TO_SAVE}") from error
+    if missing := [name for name in ARRAYS if name not in names]:
+        raise InputError(
+            f"{path} lacks {', '.join(missing)}; it has {', '.join(names[:6]) or 'no arrays'}. {_HOW_TO_SAVE}"
+        )
+
+
+def read_features_file(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    """The four `ARRAYS` of an .npz file."""
+    require_features_file(path)
     try:
         with np.load(path, allow_pickle=False) as file:
-            if missing := [name for name in ARRAYS if name not in file]:
-                raise InputError(f"{path} lacks {', '.join(missing)}; it has {', '.join(file.files[:6]) or 'nothing'}. {how}")
-            return [file[name] for name in ARRAYS]
-    except InputError:
-        raise
+            return {name: file[name] for name in ARRAYS}
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         if "allow_pickle" in str(error):
-            raise InputError(f"{path} holds Python objects, which aren't safe to load. Save labels.astype(str).") from error
-        raise InputError(f"{path} is damaged: {first_line(error)}. {how}") from error
+            raise InputError(
+                f"{path} holds Python objects, which aren't safe to load. Save labels.astype(str)."
+            ) from error
+        raise InputError(f"{path} is damaged: {first_line(error)}. {_HOW_TO_SAVE}") from error
 
 
 def _labels(name: str, values: Any) -> np.ndarray:
@@ -83,7 +93,9 @@ def _labels(name: str, values: Any) -> np.ndarray:
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     if labels.ndim != 1:
-        raise InputError(f"{name} must have one class for each sample, but has the shape {labels.shape}. Take its argmax.")
+        raise InputError(
+            f"{name} must have one class for each sample, but has the shape {labels.shape}. Take its argmax."
+        )
     if labels.dtype == object:
         if any(label is None or label != label for label in labels):
             raise InputError(f"{name} has missing values. Leave those samples out.")
@@ -98,7 +110,9 @@ def _labels(name: str, values: Any) -> np.ndarray:
 def _labelled_rows(split: str, values: Any, labels: np.ndarray, is_signed: bool) -> tuple[Tensor, np.ndarray]:
     features = _matrix(f"{split}_features", values)
     if len(features) != len(labels):
-        raise InputError(f"{split}_features has {len(features):,} rows and {split}_labels {len(labels):,}. They must match.")
+        raise InputError(
+            f"{split}_features has {len(features):,} rows and {split}_labels {len(labels):,}. They must match."
+        )
     if labels.dtype.kind == "i" and not is_signed and not (known := labels != UNLABELLED).all():
         if not known.any():
             raise InputError(f"There are no labels: all {split}_labels are -1. The audit needs labels for both splits.")
@@ -117,7 +131,9 @@ def _matrix(name: str, values: Any) -> Tensor:
         with warnings.catch_warnings(action="ignore"):  # of a read-only memory map, which we only read
             values = torch.from_numpy(array)
     if values.ndim < 2 or values.shape[2:].numel() != 1 or values.numel() == 0:
-        raise InputError(f"{name} must have the shape (samples, dimensions), with neither 0, but has {tuple(values.shape)}.")
+        raise InputError(
+            f"{name} must have the shape (samples, dimensions), with neither 0, but has {tuple(values.shape)}."
+        )
     features = values.detach().flatten(1)
     for rows in row_chunks(len(features), features.shape[1], "Checking"):
         if features.is_floating_point() and not torch.stack(features[rows].aminmax()).isfinite().all():

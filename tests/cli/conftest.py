@@ -1,3 +1,4 @@
+import re
 import shlex
 
 import pytest
@@ -15,6 +16,21 @@ def cli(capsys):
         main(shlex.split(command))
         printed = capsys.readouterr()
         return printed.out + printed.err
+
+    return run
+
+
+@pytest.fixture
+def refusal(cli, capsys):
+    """The one line with which a command fails."""
+
+    def run(command):
+        with pytest.raises(SystemExit) as exit_:
+            cli(command)
+        message = capsys.readouterr().err
+        assert exit_.value.code == 2
+        assert re.fullmatch(r"error: .{20,400}\n", message)
+        return message
 
     return run
 

@@ -1,25 +1,9 @@
-import re
 from pathlib import Path
 
 import pytest
 import yaml
 
 CONFIG = "# Caf\N{LATIN SMALL LETTER E WITH ACUTE}\nmodel:\n  lr: 1e-3\ndata:\n  batch_size: 9\n"
-
-
-@pytest.fixture
-def refusal(cli, capsys):
-    """The one line with which a command fails."""
-
-    def run(command):
-        with pytest.raises(SystemExit) as exit_:
-            cli(command)
-        message = capsys.readouterr().err
-        assert exit_.value.code == 2
-        assert re.fullmatch(r"error: .{20,400}\n", message)
-        return message
-
-    return run
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,8 @@ def test_the_quickstart_learns_and_prints_only_what_matters():
     assert metrics["after/ridge_top1"] > metrics["before/ridge_top1"] + 0.01
     assert re.search(r"probe=\d\d\.\d%", result.stdout)
     assert re.search(rf"{metrics['before/ridge_top1']:.1%} +{metrics['after/ridge_top1']:.1%}", result.stdout)
+    assert re.search(rf"Memorization gap .* {metrics['rrm/memorization_gap']:.2%}", result.stdout)
+    assert (RUN / "report.html").is_file()
     assert f"Files are in {RUN}" in result.stdout
     assert not re.search("warning|tip:|litmodels|available", result.stdout + result.stderr, re.IGNORECASE)
 
@@ -209,7 +211,9 @@ def test_every_recipe_runs_and_so_does_its_saved_config(cli, small_folder, name)
 def test_all_presets_stack_on_a_recipe(cli, tiny_fit):
     cli(f"{tiny_fit} --model.target_network true {' '.join(f'-c {name}' for name in presets())}")
     cli(f"fit -c {RUN}/config.yaml")
-    assert {"train/ema_decay", "val/probe_top1", "val/knn_top1", "val/rank", "before/rank"} <= logged(RUN).keys()
+    assert {"train/ema_decay", "val/probe_top1", "val/knn_top1", "val/rank", "before/rank", "rrm/rrm_bound"} <= logged(
+        RUN
+    ).keys()
     assert (RUN.with_name("version_1") / "checkpoints" / "best.ckpt").is_file()
 
 
@@ -226,7 +230,7 @@ def test_recipes_lists_every_methods_four(cli):
     assert cli("recipes quickstart") == (ROOT / "configs/quickstart.yaml").read_text()
 
 
-@pytest.mark.parametrize("line", ["--help", "recipes"])
+@pytest.mark.parametrize("line", ["--help", "recipes", "rrm --help"])
 def test_light_commands_do_not_import_torch(line):
     result = command(line, PYTHONPROFILEIMPORTTIME="1")
     assert result.returncode == 0

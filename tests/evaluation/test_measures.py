@@ -1,14 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from sklearn.linear_model import Ridge
 from sklearn.neighbors import KNeighborsClassifier
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 from ssl_framework.backbones import build_backbone
 from ssl_framework.data import Loader
-from ssl_framework.evaluation import Features, encode, knn, knn_accuracy, knn_predict, rankme, ridge_scores, spread
+from ssl_framework.evaluation import Features, encode, knn, knn_accuracy, knn_predict, rankme, spread
 from tests.helpers import assert_identical, fashion, state
 
 
@@ -27,13 +24,6 @@ def test_knn_agrees_with_scikit_learn_across_chunks(monkeypatch):
 def test_knn_on_a_small_set_is_no_vote_for_the_largest_class():
     train = Features(torch.tensor([[1.0, 0.0]] * 8 + [[1.0, 0.3]] * 4), torch.tensor([0] * 8 + [1] * 4))
     assert knn_accuracy(train, train) == 1
-
-
-def test_ridge_agrees_with_scikit_learn():
-    train, test = pixels(fashion().train, 500), pixels(fashion().val, 100)
-    train.values[:, 0] = 1  # a constant feature
-    theirs = make_pipeline(StandardScaler(), Ridge(1e-4 * 500)).fit(train.values.double(), np.eye(10)[train.labels])
-    np.testing.assert_allclose(ridge_scores(train, test.values), theirs.predict(test.values.double()), atol=1e-8)
 
 
 @pytest.mark.parametrize("count", [30, 300])

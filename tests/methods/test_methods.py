@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from ssl_framework import ImageDataModule, InputError, Method, Output, View, load_encoder, methods
-from ssl_framework.callbacks import BeforeAfter, HealthMonitor, KNNMonitor, LastCheckpoint, OnlineProbe
+from ssl_framework.callbacks import BeforeAfter, HealthMonitor, KNNMonitor, LastCheckpoint, OnlineProbe, RRMGaps
 from ssl_framework.losses import byol_loss
 from ssl_framework.nn import MLP, Target
 from tests.helpers import (
@@ -28,7 +28,7 @@ every_method = pytest.mark.parametrize("variant", VARIANTS)
 
 
 def evaluators():
-    return [OnlineProbe(), KNNMonitor(), HealthMonitor(), BeforeAfter()]
+    return [OnlineProbe(), KNNMonitor(), HealthMonitor(), BeforeAfter(), RRMGaps(every_n_epochs=1, trials=3)]
 
 
 def test_no_method_escapes_these_tests():

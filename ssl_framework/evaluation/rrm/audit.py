@@ -95,7 +95,9 @@ def rrm_audit(
         augmented = torch.as_tensor([] if augmented_features is None else augmented_features)
         copies = copies or range(1, len(augmented) + 1)
         if augmented.shape[1:] != (count, dim) or len(augmented) < max(copies) or not augmented.sum(2).isfinite().all():
-            raise InputError(f"augmented_features must be finite, with the shape ({max(copies, default='t')}, {count}, {dim}).")
+            raise InputError(
+                f"augmented_features must be finite, with the shape ({max(copies, default='t')}, {count}, {dim})."
+            )
         require_size(count * max(copies), len(task.classes), chosen)
 
     classifier = build_classifier(task, chosen, device)

@@ -26,7 +26,9 @@ def sweep_eta(task: Task, classifier: Classifier, settings: Settings, etas: Sequ
     ]
 
 
-def sweep_copies(task: Task, settings: Settings, augmented: Tensor, counts: Sequence[int], device: torch.device) -> Rows:
+def sweep_copies(
+    task: Task, settings: Settings, augmented: Tensor, counts: Sequence[int], device: torch.device
+) -> Rows:
     """Figure 5: the same with the first t of the (copies, n, dim) `augmented` features, each with noise of its own."""
     rows = []
     for count in progress(sorted(set(counts)), "Augmented copies"):
@@ -41,11 +43,13 @@ def sweep_trials(trials: Trials) -> Rows:
     total = len(trials.labelings) - 1
     changed = (trials.labelings[1:] != trials.labelings[0]).any(1)
     counts = sorted({round(total ** (step / 12)) for step in range(3, 13)})
-    return [{"trials": count, **asdict(trials.gaps(count))} for count in progress(counts, "Trials") if changed[:count].any()]
+    return [
+        {"trials": count, **asdict(trials.gaps(count))} for count in progress(counts, "Trials") if changed[:count].any()
+    ]
 
 
 def fit_random_labels(task: Task, classifier: Classifier, seed: int, runs: int = 5) -> dict[str, float]:
-    """Table D.1: how much of a uniformly random labeling the classifier fits, and its accuracy on the real test labels."""
+    """Table D.1: how much of a random labeling the classifier fits, and its accuracy on the real test labels."""
     labelings = corrupt(task.train.labels, len(task.classes), 1.0, "uniform", seed, runs)
     groups = [(predict(s, task.train.values), predict(s, task.test.values)) for s in classifier.fit(labelings)]
     train, test = (torch.cat(predictions) for predictions in zip(*groups, strict=True))

@@ -22,7 +22,9 @@ def overview(audit: Audit) -> Figure:
     figure, (left, right) = _canvas(2)
     gaps, names = asdict(audit.gaps), ["train", "train_eta", "ntrain_eta", "test"]
     errors = [0, gaps["train_eta_se"], gaps["ntrain_eta_se"], audit.test_se]
-    left.errorbar([ROWS[name][0] for name in names], [gaps[name] for name in names], errors, fmt="o", color="black", capsize=3)
+    left.errorbar(
+        [ROWS[name][0] for name in names], [gaps[name] for name in names], errors, fmt="o", color="black", capsize=3
+    )
     for step, name in enumerate(("robustness_gap", "memorization_gap", "rationality_gap")):
         left.plot([step, step + 1], [gaps[end] for end in names[step : step + 2]], color=_COLORS[name], lw=3, zorder=1)
     left.set_title("From Train to Test in three steps")
@@ -62,7 +64,12 @@ def convergence(rows: Rows) -> Figure:
 def random_labels(audit: Audit) -> Figure:
     """Table D.1."""
     result, gaps = audit.experiments["random_labels"], audit.gaps
-    bars = {"Train": gaps.train, "Test": gaps.test, "Train, random labels": result["train"], "Test, random labels": result["test"]}
+    bars = {
+        "Train": gaps.train,
+        "Test": gaps.test,
+        "Train, random labels": result["train"],
+        "Test, random labels": result["test"],
+    }
     figure = _accuracies(bars, [_BLUE, _BLUE, _GREY, _GREY])
     figure.axes[0].axhline(result["chance"], color="black", ls=":", label="Chance")
     return _with_legend(figure)
@@ -109,7 +116,9 @@ def gaps_by_encoder(audits: Sequence[Audit]) -> Figure:
     figure, panels = _canvas(3, sharey=True)
     rows, numbers = [asdict(audit.gaps) for audit in audits], [str(number + 1) for number in range(len(audits))]
     for axes, name in zip(panels, GAPS, strict=True):
-        axes.bar(numbers, _column(rows, name), 0.6, yerr=np.nan_to_num(_column(rows, f"{name}_se")), color=_COLORS[name])
+        axes.bar(
+            numbers, _column(rows, name), 0.6, yerr=np.nan_to_num(_column(rows, f"{name}_se")), color=_COLORS[name]
+        )
         axes.set(xlabel="Encoder", title=ROWS[name][0])
     panels[0].set_ylim(bottom=0)
     return figure

@@ -77,7 +77,11 @@ def rrm_gaps(
     test = float(test_accuracy)
     require_between(0, 1, test_accuracy=test)
     labels, predictions, noisy_labels, noisy_predictions = _checked(
-        int(num_classes), labels=labels, predictions=predictions, noisy_labels=noisy_labels, noisy_predictions=noisy_predictions
+        int(num_classes),
+        labels=labels,
+        predictions=predictions,
+        noisy_labels=noisy_labels,
+        noisy_predictions=noisy_predictions,
     )
     trials, n = noisy_labels.shape
     noise = (noisy_labels - labels).remainder_(num_classes)
@@ -154,10 +158,12 @@ def _checked(classes: int, **arrays: Any) -> list[Tensor]:
     a, b, c, d = (tuple(tensor.shape) for tensor in tensors.values())
     if not (len(a) == 1 and a == b == c[1:] and c == d and 0 not in c):
         raise InputError(
-            f"labels and predictions must have the shape (n,) and the noisy ones (trials, n), but have {a}, {b}, {c} and {d}."
+            f"labels and predictions must have the shape (n,), and the noisy ones (trials, n), not {a, b, c, d}."
         )
     for name, tensor in tensors.items():
         whole = tensor.long()
         if whole.min() < 0 or whole.max() >= classes or (whole != tensor).any():
-            raise InputError(f"{name} must be whole numbers from 0 to {classes - 1}. Renumber them, or mend num_classes.")
+            raise InputError(
+                f"{name} must be whole numbers from 0 to {classes - 1}. Renumber them, or mend num_classes."
+            )
     return [tensor.long() for tensor in tensors.values()]

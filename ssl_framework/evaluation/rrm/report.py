@@ -31,7 +31,10 @@ tr > :first-child { text-align: left; white-space: pre-wrap; min-width: 9rem }
 """
 _EXPERIMENTS = {
     "sweep_eta": ("Noise level (Figure D.1)", lambda a: figures.sweep(a.experiments["sweep_eta"], "eta", "η")),
-    "copies": ("Augmentation (Figure 5)", lambda a: figures.sweep(a.experiments["copies"], "copies", "Augmented copies")),
+    "copies": (
+        "Augmentation (Figure 5)",
+        lambda a: figures.sweep(a.experiments["copies"], "copies", "Augmented copies"),
+    ),
     "convergence": ("Convergence in trials (Figure D.2)", lambda a: figures.convergence(a.experiments["convergence"])),
     "random_labels": ("Random labels (Table D.1)", figures.random_labels),
     "margin": ("The margin bound (Lemma F.1)", figures.margin),
@@ -75,8 +78,8 @@ def _page(audits: Mapping[str, Audit]) -> Iterator[str]:
         yield from _section(name, audit)
     yield _text(
         "p",
-        "± is one standard error across trials. Figure, table and theorem numbers are those of Bansal, Kaplun and Barak, "
-        "“For self-supervised learning, rationality implies generalization, provably” (ICLR 2021).",
+        "± is one standard error across trials. Figures, tables and theorems are numbered as in Bansal, Kaplun and "
+        "Barak, “For self-supervised learning, rationality implies generalization, provably” (2021).",
         "note",
     )
     yield "</body></html>"
@@ -84,10 +87,17 @@ def _page(audits: Mapping[str, Audit]) -> Iterator[str]:
 
 def _comparison(audits: Mapping[str, Audit]) -> Iterator[str]:
     yield _text("h2", "Side by side (Figures 1 and 2)")
-    columns = {"test": "Test", "generalization_gap": "Gap", "rrm_bound": "RRM bound", "memorization_bound": "Theorem II"}
+    columns = {
+        "test": "Test",
+        "generalization_gap": "Gap",
+        "rrm_bound": "RRM bound",
+        "memorization_bound": "Theorem II",
+    }
     rows = ([name, *(wording.cell(audit, field) for field in columns)] for name, audit in audits.items())
     yield _table(["Encoder", *columns.values()], rows)
-    yield _image(figures.bounds_by_encoder(list(audits.values())), "Each encoder's bounds against its generalization gap")
+    yield _image(
+        figures.bounds_by_encoder(list(audits.values())), "Each encoder's bounds against its generalization gap"
+    )
     yield _image(figures.gaps_by_encoder(list(audits.values())), "Each encoder's three gaps")
 
 
@@ -122,4 +132,6 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def _image(figure: Figure, description: str) -> str:
     svg = io.BytesIO()
     figure.savefig(svg, format="svg", metadata={"Date": None})
-    return f'<img alt="{escape(description)}" src="data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}">'
+    return (
+        f'<img alt="{escape(description)}" src="data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}">'
+    )

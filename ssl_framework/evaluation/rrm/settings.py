@@ -43,13 +43,17 @@ class Settings:
         settings = cls(training=training, **{name: value for name, value in given.items() if name not in _TRAINING})
         for name in given.keys() - settings.recorded().keys():
             takers = " or ".join(classifier for classifier, taken in _OPTIONS_OF.items() if name in taken)
-            raise InputError(f"{name} is a setting of the {takers} classifier, not of {settings.classifier}. Change one.")
+            raise InputError(
+                f"{name} is a setting of the {takers} classifier, not of {settings.classifier}. Change one."
+            )
         return settings
 
     def recorded(self) -> dict[str, Any]:
         """The settings that bear on the result, flat."""
         flat = asdict(self) | asdict(self.training)
-        return {name: flat[name] for name in ("eta", "trials", "noise", "seed", "classifier", *_OPTIONS_OF[self.classifier])}
+        return {
+            name: flat[name] for name in ("eta", "trials", "noise", "seed", "classifier", *_OPTIONS_OF[self.classifier])
+        }
 
     def change_probability(self, classes: int) -> float:
         """How likely a label is to change. Uniform noise sometimes draws the label that was there."""

@@ -3,7 +3,6 @@
 import math
 
 from ssl_framework.evaluation.rrm.audit import Audit
-from ssl_framework.evaluation.rrm.settings import MAX_TRIALS
 
 ROWS = {
     "train": ("Train", "clean classifier, training set"),
@@ -27,7 +26,7 @@ ROWS = {
 GAPS = ("robustness_gap", "rationality_gap", "memorization_gap")
 
 _ADVICE = {
-    "robustness_gap": "a few wrong labels hurt the classifier even on the correct ones. Check the labels, or regularise it more.",
+    "robustness_gap": "a few wrong labels hurt the classifier elsewhere too. Check the labels, or regularise it.",
     "rationality_gap": (
         "training images are easier than test images even when their labels are wrong. Look for a shift between the "
         "splits, or an encoder that treats the images it was pretrained on differently."
@@ -65,7 +64,11 @@ def findings(audit: Audit) -> list[str]:
 def experiment_findings(audit: Audit) -> dict[str, str]:
     """A sentence on each experiment that was run."""
     gaps, sentences = audit.gaps, {}
-    for name, variable, label in (("sweep_eta", "eta", "η"), ("copies", "copies", "copies"), ("convergence", "trials", "trials")):
+    for name, variable, label in (
+        ("sweep_eta", "eta", "η"),
+        ("copies", "copies", "copies"),
+        ("convergence", "trials", "trials"),
+    ):
         if rows := audit.experiments.get(name):
             first, last = rows[0], rows[-1]
             sentences[name] = (
@@ -116,16 +119,12 @@ def _bound(audit: Audit) -> str:
 
 def _floor(audit: Audit) -> str:
     gaps, trials = audit.gaps, audit.settings.trials
-    estimate = f"It is an estimate from {trials} trial{'s' * (trials > 1)}, not a guarantee"
-    # Bias adds to the information, so it adds to the bound's square. Where the histogram is sparse the formula errs.
+    text = f"It is an estimate from {trials} trial{'s' * (trials > 1)}, and the estimator's floor is {gaps.bound_floor:.1%}"
+    if min(gaps.bound_floor, gaps.bound_floor_measured) >= 2:
+        return f"{text}, so it needs far more samples or trials."
+    # Bias adds to the bound's square. The measured floor is the better guide, as the formula errs on sparse counts.
     squared = gaps.c_dc / (2 * audit.train_samples * audit.settings.change_probability(len(audit.classes)) ** 2)
-    with_more = math.sqrt(max(squared - 0.75 * gaps.bound_floor_measured**2, squared / 4))
-    floor = f"the estimator's floor is {gaps.bound_floor:.1%}"
-    if with_more < 0.85 * gaps.memorization_bound and 4 * trials <= MAX_TRIALS:
-        return (
-            f"{estimate}, and {floor}: more trials would tighten it, and {4 * trials} should take the memorization "
-            f"bound from {gaps.memorization_bound:.1%} to about {with_more:.0%}."
-        )
-    if gaps.bound_floor_measured >= 1:
-        return f"{estimate}, and {floor}, so it says nothing until there are far more samples or trials."
-    return f"{estimate}; {floor}, and more trials would change little."
+    bias = gaps.bound_floor_measured**2
+    if bias > squared / 3 and squared - bias < 1:
+        return f"{text}. More trials would tighten it: {4 * trials} would halve the floor."
+    return f"{text}; more trials would change little."

@@ -1,0 +1,137 @@
+import json
+import shutil
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ssl_framework.callbacks import LastCheckpoint
+from ssl_framework.evaluation import rrm_audit
+from ssl_framework.evaluation.task import ARRAYS
+from tests.helpers import fit, pixel_features, tiny, write_folder
+
+RUN = Path("runs/relic/version_0")
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.text = [], [], ""
+        self.feed(Path(path).read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def save(path="f.npz", **changes):
+    arrays = dict(zip(ARRAYS, pixel_features(), strict=True)) | changes
+    np.savez(path, **{name: array for name, array in arrays.items() if array is not None})
+
+
+def written(folder):
+    return json.loads(
+        Path(folder, "rrm.json").read_text(), parse_constant=lambda name: pytest.fail(f"{name} isn't JSON")
+    )
+
+
+def test_a_features_file(cli):
+    save()
+    printed, expected = cli("rrm --features f.npz --out out"), vars(rrm_audit(*pixel_features()).gaps)
+    defaults = {"eta": 0.05, "trials": 20, "seed": 0, "noise": "other", "classifier": "ridge", "penalty": 1e-4}
+    assert written("out").items() >= (expected | defaults).items()
+    for text in (printed, Page("out/report.html").text):
+        assert f"{expected['memorization_gap']:.2%}" in text
+        assert "The memorization gap dominates" in text
+
+
+def test_one_trial_has_no_errors_and_each_run_its_own_folder(cli):
+    save()
+    for _ in range(2):
+        assert "nan" not in cli("rrm --features f.npz --trials 1 --convergence")
+    assert written("runs/rrm/version_1")["train_eta_se"] is None
+
+
+def test_the_command_agrees_with_the_callback(cli, tiny_fit, small_folder):
+    assert "Why it generalises" in cli(f"{tiny_fit} -c rrm")
+    cli(f"rrm --encoder {RUN}/last.ckpt --data {small_folder} --out out")
+    assert written("out") | {"encoder": ""} == written(RUN) | {"encoder": ""}
+
+
+@pytest.mark.parametrize("folder", ["small_folder", "photo_folder"])
+def test_every_experiment_on_several_encoders(cli, request, folder):
+    fit(tiny("relic-multi-crop"), LastCheckpoint())
+    shutil.copy("last.ckpt", "same.ckpt")
+    experiments = "--sweep_eta 0.1 0.3 --copies 1 3 --convergence --random_labels --margin --refit"
+    cli(f"rrm --encoder last.ckpt --encoder same.ckpt --data {request.getfixturevalue(folder)} {experiments} --out out")
+    first, second = written("out")["encoders"]
+    assert first["experiments"].keys() == {"sweep_eta", "copies", "convergence", "random_labels", "margin", "refit"}
+    assert first | {"encoder": "same.ckpt"} == second  # so the augmentations are seeded too
+    assert first["experiments"]["copies"][0]["train_eta"] != first["train_eta"]
+    page = Page("out/report.html")
+    assert page.tags.count("img") == len(page.links) == 2 + 2 * 7
+    assert all(link.startswith("data:image/svg+xml") for link in page.links)
+
+
+def test_names_stay_text(cli):
+    names = np.array([f"<script>{label}</script> & [/bold] $x_{{$ 猫" for label in range(10)])
+    _, labels, _, test_labels = pixel_features()
+    path = "<b onload=x>[red]:smile:.npz"
+    save(path, train_labels=names[labels], test_labels=names[test_labels])
+    save()
+    assert path in cli(f"rrm --features '{path}' f.npz --out out")
+    page = Page("out/report.html")
+    assert not {"script", "b"} & set(page.tags)
+    assert names[3] in page.text
+    assert path in page.text
+
+
+def test_a_later_failure_keeps_the_earlier_audit(refusal):
+    save()
+    save("bad.npz", train_labels=np.zeros(600, int))
+    assert "bad.npz: The training labels have only one class" in refusal("rrm --features f.npz bad.npz --out out")
+    assert written("out")["encoder"] == "f.npz"
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", "nothing to audit"),
+        ("--encoder last.ckpt", "Add --data"),
+        ("--encoder nowhere.ckpt --data cifar10", "no checkpoint nowhere.ckpt"),
+        ("--features f.npz --data cifar10", "--data goes with --encoder"),
+        ("--features f.npz --copies 2", "a features file has none"),
+        ("--features f.npz --eta 5", "must be in (0, 1)"),
+        ("--features f.npz --eta much", "invalid float value: 'much'"),
+        ("--features f.npz --trails 3", "Did you mean '--trials'"),
+        ("--features f.npz --classifier rigde", "Did you mean 'ridge'"),
+        ("--features f.npz --epochs 3", "not of ridge"),
+        ("--features f.npz --device tpu", "no device 'tpu'"),
+        ("--features f.npz --out f.npz/out", "Choose another --out"),
+        ("--features f.npz nowhere.npz", "no features file nowhere.npz"),
+        ("--features partial.npz", "lacks test_labels; it has train_features"),
+        ("--features cut.npz", "cut short"),
+        ("--features one.npy", "isn't an .npz file"),
+        ("--features objects.npz", "labels.astype(str)"),
+    ],
+)
+def test_bad_commands(refusal, flags, expected):
+    save()
+    save("partial.npz", test_labels=None)
+    save("objects.npz", test_labels=np.array(["a", "b"], dtype=object))
+    Path("cut.npz").write_bytes(Path("f.npz").read_bytes()[:5000])
+    np.save("one.npy", np.zeros(3))
+    assert expected in refusal(f"rrm {flags}")
+    assert not Path("runs").exists()
+
+
+def test_images_without_labels(cli, capsys, tmp_path):
+    fit(tiny("simclr"), LastCheckpoint())
+    write_folder(tmp_path / "images", 30, classes="a")
+    with pytest.raises(SystemExit):
+        cli("rrm --encoder last.ckpt --data images/a")
+    assert "has no labels, and the audit needs them" in capsys.readouterr().err
