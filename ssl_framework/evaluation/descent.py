@@ -75,9 +75,7 @@ class Descent:
         self.features, self.training, self.seed, self.device = features, training, seed, device
         self.widths = [features.shape[1], *([hidden_dim] if hidden_dim else []), classes]
         self.parameters = sum((inputs + 1) * outputs for inputs, outputs in pairwise(self.widths))
-        self.prepare = partial(Tensor.to, device=device, dtype=torch.float32)
-        if training.standardize:
-            self.prepare = partial(Standardizer(features, device, torch.float32))
+        self.standardize = Standardizer(features, device, torch.float32) if training.standardize else None
 
     def fit(self, labelings: Tensor) -> Iterator[Scorer]:
         """Classifiers for the rows of (labelings, N), in order, a group at a time."""
@@ -87,7 +85,7 @@ class Descent:
             yield partial(self._scores, network)
 
     def _scores(self, network: nn.Module, features: Tensor) -> Tensor:
-        return network(self.prepare(features))
+        return network(self.standardize(features) if self.standardize else features.to(self.device, torch.float32))
 
     def _train(self, labels: Tensor) -> nn.Module:
         settings = self.training

@@ -90,7 +90,9 @@ def refit_with_each_test_point(task: Task, ridge: Ridge, noisy_labelings: Tensor
     all labels is exact. The standardisation and the penalty stay those of the training set.
     """
     features, labels = task.test
-    leverage = torch.cat([ridge.leverage(features[rows]).cpu() for rows in row_chunks(*features.shape, "Leverage")])
+    leverage = torch.cat(
+        [ridge.leverage(features[rows]).cpu() for rows in row_chunks(len(features), features.shape[1], "Leverage")]
+    )
     plain = refitted = 0.0
     for scorer in ridge.fit(noisy_labelings):
         for rows, scores in score_chunks(scorer, features):

@@ -63,7 +63,8 @@ class Trials:
     def run(cls, task: Task, classifier: Classifier, settings: Settings) -> "Trials":
         labels, classes = task.train.labels, len(task.classes)
         noisy = corrupt(labels, classes, settings.eta, settings.noise, settings.seed, settings.trials)
-        labelings, predictions = torch.cat([labels[None], noisy]), []
+        labelings = torch.cat([labels[None], noisy])
+        predictions: list[Tensor] = []
         for scorer in classifier.fit(labelings):
             if not predictions:
                 test_predictions = predict(scorer, task.test.values)[0]

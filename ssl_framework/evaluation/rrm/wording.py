@@ -119,7 +119,7 @@ def _bound(audit: Audit) -> str:
 
 def _floor(audit: Audit) -> str:
     gaps, trials = audit.gaps, audit.settings.trials
-    text = f"It is an estimate from {trials} trial{'s' * (trials > 1)}, and the estimator's floor is {gaps.bound_floor:.1%}"
+    text = f"It is an estimate from {trials} trial{'s' * (trials > 1)}, with a floor of {gaps.bound_floor:.1%}"
     if min(gaps.bound_floor, gaps.bound_floor_measured) >= 2:
         return f"{text}, so it needs far more samples or trials."
     # Bias adds to the bound's square. The measured floor is the better guide, as the formula errs on sparse counts.
