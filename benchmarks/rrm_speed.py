@@ -94,7 +94,7 @@ def main() -> None:
         print("\n| Features | Time | Peak memory beyond them |\n|---|---|---|")
         # Each in a fresh process, whose peak is its own.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-            for size in ((50_000, 10), (500_000, 10), (50_000, 1000)):
+            for size in ((50_000, 10), (500_000, 10), (50_000, 1000), (200_000, 1000)):
                 print(pool.submit(scale, *size).result(), flush=True)
 
 

@@ -56,23 +56,31 @@ class RRMGaps(Callback):
         self.audit: Audit | None = None
         self._data: ImageDataModule | None = None
         self._folder: str | None = None
+        self._step: int | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._data = labelled_data(trainer, "The RRM audit")
         self._folder = trainer.log_dir if trainer.logger and not trainer.fast_dev_run else None  # type: ignore[attr-defined]
-        self.audit = None
+        self.audit, self._step = None, None
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if is_due(trainer, self.every_n_epochs):
-            self._run(pl_module)
+            pl_module.log_dict(self._measure(pl_module), sync_dist=True)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Early stopping decides after the hook above, and `log` isn't allowed in this one.
+        if self._step != trainer.global_step and (metrics := self._measure(pl_module)):
+            for logger in trainer.loggers:
+                logger.log_metrics(metrics, trainer.global_step)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "validate":
-            self._run(pl_module)
+            pl_module.log_dict(self._measure(pl_module), sync_dist=True)
 
-    def _run(self, method: LightningModule) -> None:
+    def _measure(self, method: LightningModule) -> dict[str, float]:
+        self.audit, self._step = None, method.global_step
         if self._data is None:
-            return
+            return {}
         splits = self._data.splits
         train, val = (
             encode_split(method, self._data, split.sample(self.max_samples, labelled=True))
@@ -83,9 +91,10 @@ class RRMGaps(Callback):
             self.audit = rrm_audit(*train, *val, class_names=splits.classes, device=device, **self.settings.recorded())
         except InputError as error:  # a measurement that can't be made is no reason to lose the run
             announce(f"The RRM audit was skipped: {error}")
-            return
-        method.log_dict({f"rrm/{name}": value for name, value in asdict(self.audit.gaps).items()}, sync_dist=True)
+            return {}
         if self._folder and method.trainer.is_global_zero:
             from ssl_framework.evaluation.rrm.report import write_report  # matplotlib is slow to import
 
-            write_report({f"{type(method).__name__} on {self._data.source}": self.audit}, self._folder)
+            when = f", after {self._step:,} steps" if method.trainer.state.fn == "fit" else ""
+            write_report({f"{type(method).__name__} on {self._data.source}{when}": self.audit}, self._folder)
+        return {f"rrm/{name}": value for name, value in asdict(self.audit.gaps).items()}

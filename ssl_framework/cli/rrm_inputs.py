@@ -44,7 +44,7 @@ def inputs(
     readers: dict[str, Callable[[], dict[str, Any]]] = {}
     if encoders:
         splits = _labelled_splits(options)
-        require_size(len(splits.train), len(splits.classes), settings)
+        require_size(len(splits.train), len(splits.classes), settings, options.sweep_eta, options.copies)
         for source, encoder in encoders.items():
             readers[source] = partial(
                 _encoded, source, encoder, splits, max(options.copies, default=0), settings.seed, device

@@ -11,7 +11,7 @@ from ssl_framework.evaluation.features import Features
 from ssl_framework.evaluation.streaming import WEIGHTS_AT_ONCE, Scorer, Standardizer, predict, row_chunks
 
 MAX_SIDE = 16_384
-"""The smaller of the features' width and count. The system to solve is that squared: 2 GiB here."""
+"""The solver holds a float64 matrix of dim x min(dim, samples), and this squared is its largest size: 2 GiB."""
 
 _BLOCK = 256
 
@@ -27,10 +27,10 @@ class Ridge:
     ) -> None:
         require_positive(penalty=penalty)
         count, dim = features.shape
-        if min(count, dim) > MAX_SIDE:
+        if min(count, dim) * dim > MAX_SIDE**2:
             raise InputError(
-                f"Ridge regression takes at most {MAX_SIDE:,} dimensions or samples, but there are {count:,} samples "
-                f"of {dim:,}. Pool or project the features, or use the linear classifier."
+                f"With {count:,} samples, ridge regression takes at most {max(MAX_SIDE, MAX_SIDE**2 // count):,} "
+                f"dimensions, not {dim:,}. Pool or project the features, or use the linear classifier."
             )
         self.features, self.classes, self.ridge = features, classes, penalty * count
         self.device = device or features.device

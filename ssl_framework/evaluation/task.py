@@ -4,6 +4,7 @@ import os
 import warnings
 import zipfile
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ class Task:
 
     @classmethod
     def of(cls, train_features: Any, train_labels: Any, test_features: Any, test_labels: Any) -> "Task":
-        """From arrays or tensors, whose features aren't copied. Labels are integers or strings; -1 means none."""
+        """From arrays or tensors, copied only to leave out rows labelled -1. Labels are integers or strings."""
         train_y, test_y = _labels("train_labels", train_labels), _labels("test_labels", test_labels)
         is_signed = set(np.unique(train_y).tolist()) == {-1, 1}
         train_x, train_y = _labelled_rows("train", train_features, train_y, is_signed)
@@ -55,6 +56,14 @@ class Task:
         if unseen:
             announce(f"{unseen:,} test samples are of classes that training lacks. They count as wrong.")
         return cls(Features(train_x, torch.from_numpy(train_numbers).long()), Features(test_x, test_numbers), classes)
+
+    def named(self, names: Sequence[str] | None) -> list[Any]:
+        """`classes`, or their `names` where the labels count from 0."""
+        if names is None:
+            return self.classes
+        if not all(isinstance(label, int) and 0 <= label < len(names) for label in self.classes):
+            raise InputError(f"class_names needs labels from 0 to {len(names) - 1}. Renumber them, or leave it out.")
+        return [str(names[label]) for label in self.classes]
 
 
 def require_features_file(path: str | os.PathLike[str]) -> None:

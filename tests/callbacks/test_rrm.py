@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+from pytorch_lightning.callbacks import EarlyStopping
 from pytorch_lightning.loggers import CSVLogger
 
 from ssl_framework import ImageDataModule, InputError
@@ -41,6 +42,13 @@ def test_it_runs_every_n_epochs_and_at_any_end(every, options, steps):
 
     fit(tiny("simclr"), callback, Hook(on_train_epoch_end=record), stop_at(22), **options)
     assert seen == steps
+
+
+def test_early_stopping_still_ends_with_an_audit():
+    stopper = EarlyStopping("train/lr", mode="max", min_delta=10, patience=1, check_on_train_epoch_end=True)
+    fit(tiny("simclr"), RRMGaps(eta=0.2), stopper, max_epochs=9, logger=CSVLogger(".", "", "run"))
+    assert json.loads(Path("run/rrm.json").read_text())["encoder"].endswith("after 8 steps")
+    assert "rrm/rrm_bound" in Path("run/metrics.csv").read_text()
 
 
 @pytest.mark.parametrize("settings", [{}, {"classifier": "mlp", "classifier_args": {"epochs": 2}}])

@@ -37,8 +37,8 @@ class Audit:
 
     @property
     def vacuous(self) -> bool:
-        """Whether Theorem II's bound promises no more test accuracy than a guess has."""
-        return self.gaps.train - self.gaps.generalization_bound <= 1 / len(self.classes)
+        """Whether Theorem II's bound promises no more test accuracy than guessing the commonest class has."""
+        return self.gaps.train - self.gaps.generalization_bound <= max(self.by_class["samples"]) / self.train_samples
 
     def as_dict(self) -> dict[str, Any]:
         details = {name: value for name, value in vars(self).items() if name not in ("gaps", "settings")}
@@ -70,7 +70,7 @@ def rrm_audit(
     """Fit a simple classifier to clean and to noisy labels, and split its generalization gap into three.
 
     Args:
-        train_features: (n, dim), as an array, memory map or tensor of any real type. It is streamed, not copied.
+        train_features: (n, dim), as an array, memory map or tensor of any real type. It is streamed.
         train_labels: (n,) integers or strings. -1 means no label, unless the classes are -1 and 1.
         test_features: (m, dim).
         test_labels: (m,).
@@ -86,19 +86,19 @@ def rrm_audit(
         settings: `eta` (0.05); `trials` (20); `noise`, "other" or "uniform"; `seed` (0); and `classifier`: "ridge" with
             its `penalty` (1e-4), or "linear" or "mlp" (with `hidden_dim`, 64), which take the fields of `Training`.
     """
+    sweep_eta, copies = [float(eta) for eta in sweep_eta], [int(count) for count in copies]
     chosen = plan(sweep_eta, copies, margin or refit, **settings)
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     task = Task.of(train_features, train_labels, test_features, test_labels)
     count, dim = task.train.values.shape
-    require_size(count, len(task.classes), replace(chosen, eta=min([chosen.eta, *sweep_eta])))
+    classes = task.named(class_names)
     if augmented_features is not None or copies:
         augmented = torch.as_tensor([] if augmented_features is None else augmented_features)
-        copies = copies or range(1, len(augmented) + 1)
+        copies = copies or list(range(1, len(augmented) + 1))
         if augmented.shape[1:] != (count, dim) or len(augmented) < max(copies) or not augmented.sum(2).isfinite().all():
-            raise InputError(
-                f"augmented_features must be finite, with the shape ({max(copies, default='t')}, {count}, {dim})."
-            )
-        require_size(count * max(copies), len(task.classes), chosen)
+            shape = f"({max(copies, default='t')}, {count}, {dim})"
+            raise InputError(f"augmented_features must be finite, with the shape {shape}.")
+    require_size(count, len(classes), chosen, sweep_eta, copies)
 
     classifier = build_classifier(task, chosen, device)
     trials = Trials.run(task, classifier, chosen)
@@ -116,7 +116,6 @@ def rrm_audit(
     if refit and isinstance(classifier, Ridge):
         results["refit"] = experiments.refit_with_each_test_point(task, classifier, trials.labelings[1:])
 
-    classes = [class_names[label] for label in task.classes] if class_names else task.classes
     test_count = len(task.test.labels)
     return Audit(gaps, chosen, count, test_count, dim, classes, trials.classifier_bits, trials.by_class(), results)
 

@@ -116,13 +116,14 @@ def rrm_gaps(
         "c_dc": c_dc,
         "c_pc": c_pc,
         "memorization_bound": bound,
-        "memorization_bound_pc": theorem_2(c_pc).clamp(max=1),
+        "memorization_bound_pc": theorem_2(c_pc.maximum(c_dc)).clamp(max=1),  # Theorem B.3; one trial gives c_pc = 0
         "memorization_bound_bits": theorem_2(c_dc / math.log(2)).clamp(max=1),
         "generalization_bound": robustness + rationality + bound,
     }
     # The plug-in estimate's bias where there is no dependence: by formula, and against noise from another trial.
     bias = (num_classes - 1) ** 2 / (2 * trials)
-    unrelated = n * pooled_information(deviation, noise.roll((1, 1), (0, 1)), num_classes)[0]
+    shifts = range(1, 2 + min(7, 50 // (num_classes - 1) ** 2))  # with few classes one draw is too noisy
+    unrelated = [pooled_information(deviation, noise.roll((1, shift), (0, 1)), num_classes)[0] for shift in shifts]
     return Gaps(
         train=train,
         test=test,
@@ -130,7 +131,7 @@ def rrm_gaps(
         memorization_bound_mdl=min(theorem_2(classifier_bits * math.log(2)).item(), 1.0),
         bound_floor=theorem_2(bias).item(),
         bound_floor_bits=theorem_2(bias / math.log(2)).item(),
-        bound_floor_measured=theorem_2(unrelated).item(),
+        bound_floor_measured=theorem_2(n * torch.stack(unrelated).mean()).item(),
         **{name: values[0].item() for name, values in estimates.items()},
         # A gap's error is that of the difference: clipping at 0 would make it look certain.
         **{f"{name}_se": _jackknife_error(values[1:]) for name, values in (estimates | differences).items()},

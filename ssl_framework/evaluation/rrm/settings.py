@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+import numpy as np
+
 from ssl_framework.errors import InputError, require_between, require_known, require_positive
 from ssl_framework.evaluation.descent import Training
 from ssl_framework.evaluation.rrm.gaps import require_eta
@@ -36,7 +38,7 @@ class Settings:
     @classmethod
     def of(cls, **options: Any) -> "Settings":
         """From flat options, where None means the default. One that the classifier would ignore is refused."""
-        given = {name: value for name, value in options.items() if value is not None}
+        given = {name: v.item() if isinstance(v, np.generic) else v for name, v in options.items() if v is not None}
         for name in given:
             require_known("audit setting", name, [*(f.name for f in fields(cls) if f.name != "training"), *_TRAINING])
         training = Training(**{name: given[name] for name in _TRAINING if name in given})

@@ -1,6 +1,7 @@
 """The clean experiment and the noisy ones."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -26,15 +27,17 @@ def build_classifier(task: Task, settings: Settings, device: torch.device) -> Cl
     return Descent(task.train.values, len(task.classes), settings.training, hidden_dim, settings.seed, device)
 
 
-def require_size(count: int, classes: int, settings: Settings) -> None:
-    if count * settings.change_probability(classes) < 1:
+def require_size(count: int, classes: int, settings: Settings, etas: Sequence[float], copies: Sequence[int]) -> None:
+    """Refuse too few or too many samples, for the audit and for its sweeps."""
+    gentlest = replace(settings, eta=min([settings.eta, *etas]))
+    if count * gentlest.change_probability(classes) < 1:
         raise InputError(
-            f"{count:,} training samples are too few: at eta = {settings.eta:g} a trial would corrupt less than one. "
+            f"{count:,} training samples are too few: at eta = {gentlest.eta:g} a trial would corrupt less than one. "
             "Use more samples, or raise eta."
         )
-    if count * settings.trials > MAX_LABELS:
+    if (most := count * max(copies, default=1)) * settings.trials > MAX_LABELS:
         raise InputError(
-            f"{count:,} samples x {settings.trials:,} trials is over the limit of {MAX_LABELS:,}. Use fewer of either."
+            f"{most:,} samples x {settings.trials:,} trials is over the limit of {MAX_LABELS:,}. Use fewer of either."
         )
 
 

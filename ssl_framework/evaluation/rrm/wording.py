@@ -70,9 +70,10 @@ def experiment_findings(audit: Audit) -> dict[str, str]:
         ("convergence", "trials", "trials"),
     ):
         if rows := audit.experiments.get(name):
-            first, last = rows[0], rows[-1]
+            first, last = rows[0] if len(rows) > 1 else vars(gaps), rows[-1]
+            start = f"{label} = {first[variable]:g}" if variable in first else "the audit above"
             sentences[name] = (
-                f"From {label} = {first[variable]:g} to {last[variable]:g}, the memorization gap goes from "
+                f"From {start} to {label} = {last[variable]:g}, the memorization gap goes from "
                 f"{first['memorization_gap']:.1%} to {last['memorization_gap']:.1%}, and its bound from "
                 f"{first['memorization_bound']:.1%} to {last['memorization_bound']:.1%}."
             )
@@ -95,34 +96,54 @@ def experiment_findings(audit: Audit) -> dict[str, str]:
 
 
 def _dominant_gap(audit: Audit) -> str:
-    name = max(GAPS, key=lambda gap: getattr(audit.gaps, gap))
-    value, title = getattr(audit.gaps, name), ROWS[name][0].lower()
+    gaps = audit.gaps
+    first, second, _ = sorted(GAPS, key=lambda gap: -getattr(gaps, gap))
+    value, title = getattr(gaps, first), ROWS[first][0].lower()
     if value < 0.0005:
         return "No gap is measurable: the classifier does as well on new images as on its training set."
-    error = getattr(audit.gaps, f"{name}_se")
-    error = math.hypot(0 if math.isnan(error) else error, audit.test_se if name == "rationality_gap" else 0)
-    if value < 2 * error:
+    if value < 2 * (error := _sampling_error(audit, first)):
         return (
             f"The {title} is the largest, at {value:.1%}, but that is within its sampling error (±{2 * error:.1%}), "
             "so no gap clearly dominates."
         )
-    if audit.gaps.rrm_bound < 0.01:
-        return f"The {title} dominates, but at {value:.1%} it is small. More accuracy must come from a better encoder."
-    return f"The {title} dominates, at {value:.1%}: {_ADVICE[name]}"
+    runner_up = getattr(gaps, second)
+    verb = f"dominates, at {value:.1%}"
+    if runner_up > value / 2 and value - runner_up < 2 * math.hypot(error, _sampling_error(audit, second)):
+        verb = f"leads, at {value:.1%}, with the {ROWS[second][0].lower()} ({runner_up:.1%}) within error of it"
+    if gaps.rrm_bound < 0.01:
+        return (
+            f"The {title} {verb}, but all three are small. What limits accuracy is the fit to the training set "
+            f"({gaps.train:.1%}): try a better encoder, less regularisation or a larger classifier."
+        )
+    return f"The {title} {verb}: {_ADVICE[first]}"
+
+
+def _sampling_error(audit: Audit, gap: str) -> float:
+    gaps, samples = audit.gaps, audit.train_samples
+    error = getattr(gaps, f"{gap}_se")
+    if math.isnan(error):  # one trial: the binomial error of its corrupted samples
+        corrupted = samples * audit.settings.change_probability(len(audit.classes))
+        error = 0 if gap == "robustness_gap" else math.sqrt(gaps.ntrain_eta * (1 - gaps.ntrain_eta) / corrupted)
+    if gap == "rationality_gap":  # it compares two different samples of images
+        error = math.hypot(error, audit.test_se, math.sqrt(gaps.ntrain_eta * (1 - gaps.ntrain_eta) / samples))
+    return error
 
 
 def _bound(audit: Audit) -> str:
     if audit.vacuous:
-        return "The Theorem II bound is vacuous here: it promises no more test accuracy than a guess has."
+        return "The Theorem II bound is vacuous here: it promises no more than always guessing the commonest class."
     return f"Theorem II bounds the generalization gap by {audit.gaps.generalization_bound:.1%}."
 
 
 def _floor(audit: Audit) -> str:
     gaps, trials = audit.gaps, audit.settings.trials
-    text = f"It is an estimate from {trials} trial{'s' * (trials > 1)}, with a floor of {gaps.bound_floor:.1%}"
+    floor = f"{gaps.bound_floor:.1%}"
+    if gaps.bound_floor_measured < gaps.bound_floor / 2:  # the formula expects every kind of error to occur
+        floor = f"{gaps.bound_floor_measured:.1%} as measured ({floor} by formula)"
+    text = f"It is an estimate from {trials} trial{'s' * (trials > 1)}, whose memorization term has a floor of {floor}"
     if min(gaps.bound_floor, gaps.bound_floor_measured) >= 2:
         return f"{text}, so it needs far more samples or trials."
-    # Bias adds to the bound's square. The measured floor is the better guide, as the formula errs on sparse counts.
+    # Bias adds to the bound's square.
     squared = gaps.c_dc / (2 * audit.train_samples * audit.settings.change_probability(len(audit.classes)) ** 2)
     bias = gaps.bound_floor_measured**2
     if bias > squared / 3 and squared - bias < 1:

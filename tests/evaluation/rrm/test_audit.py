@@ -1,5 +1,7 @@
+import json
 import math
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,8 +11,9 @@ from sklearn.preprocessing import StandardScaler
 
 from ssl_framework import InputError
 from ssl_framework.evaluation import rrm_audit, rrm_gaps
+from ssl_framework.evaluation.rrm.report import write_report
 from ssl_framework.evaluation.rrm.trials import corrupt
-from ssl_framework.evaluation.rrm.wording import findings
+from ssl_framework.evaluation.rrm.wording import experiment_findings, findings
 from tests.helpers import pixel_features
 
 
@@ -129,6 +132,31 @@ def test_the_rank_one_update_equals_refitting_for_each_test_point_and_label(coun
     assert result["test_refitted"] != result["test_eta"]
 
 
+def test_numpy_arguments_work_and_can_be_written():
+    options = {"trials": np.int64(3), "eta": np.float32(0.25), "sweep_eta": np.linspace(0.1, 0.2, 2)}
+    write_report({"a": rrm_audit(*pixel_features(), class_names=np.array(list("abcdefghij")), **options)}, ".")
+    written = json.loads(Path("rrm.json").read_text())
+    assert (written["trials"], written["eta"], written["classes"][2]) == (3, 0.25, "c")
+
+
+def test_a_bound_is_vacuous_below_the_commonest_classs_share():
+    x, y, test_x, test_y = pixel_features(4000)
+    audit = rrm_audit(x, y == 6, test_x, test_y == 6)
+    assert audit.gaps.train - audit.gaps.generalization_bound > 0.5
+    assert audit.vacuous
+
+
+def test_separable_classes_are_told_their_measured_floor():
+    labels = np.arange(2000) % 10
+    assert "floor of 0.0% as measured" in findings(rrm_audit(np.eye(10)[labels], labels, np.eye(10), np.arange(10)))[1]
+
+
+def test_a_sweep_of_one_value_is_compared_with_the_audit():
+    audit = rrm_audit(*pixel_features(), sweep_eta=[0.3])
+    expected = f"From the audit above to η = 0.3, the memorization gap goes from {audit.gaps.memorization_gap:.1%}"
+    assert experiment_findings(audit)["sweep_eta"].startswith(expected)
+
+
 def read_only(array):
     array = array.copy()
     array.flags.writeable = False
@@ -215,6 +243,7 @@ def with_value(array, value):
         (lambda a: {"penalty": -1}, "penalty must be a positive"),
         (lambda a: {"lr": 0.1}, "lr is a setting of the linear or mlp classifier"),
         (lambda a: {"classifier": "mlp", "margin": True}, "Use the ridge classifier"),
+        (lambda a: {"class_names": ["a", "b"]}, "labels from 0 to 1"),
         (lambda a: {"copies": [2]}, r"shape \(2, 600, 100\)"),
     ],
 )

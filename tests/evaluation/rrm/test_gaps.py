@@ -41,7 +41,7 @@ def reference(labels, predictions, noisy, noisy_predictions, test, classes, eta)
         "c_dc": c_dc,
         "c_pc": c_pc,
         "memorization_bound": bound,
-        "memorization_bound_pc": min(math.sqrt(c_pc / (2 * n)) / eta, 1),
+        "memorization_bound_pc": min(math.sqrt(max(c_pc, c_dc) / (2 * n)) / eta, 1),
         "memorization_bound_bits": min(math.sqrt(c_dc / math.log(2) / (2 * n)) / eta, 1),
         "generalization_bound": gaps[0] + gaps[1] + bound,
     }
@@ -63,6 +63,7 @@ def test_a_case_worked_by_hand():
     assert (gaps.train_eta, gaps.ntrain_eta, gaps.robustness_gap, gaps.rationality_gap) == (0.75, 0, 0.25, 0)
     assert (gaps.memorization_gap, gaps.rrm_bound, gaps.memorization_bound) == (0.75, 1, 1)
     assert gaps.c_dc == pytest.approx(4 * 0.562335)
+    assert (gaps.c_pc, gaps.memorization_bound_pc) == (0, 1)
     assert math.isnan(gaps.train_eta_se)
 
 
