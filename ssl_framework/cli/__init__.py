@@ -1,6 +1,7 @@
 """The `ssl-framework` command. Nothing heavy is imported until a command needs it."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -19,6 +20,8 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> None:
     command, *args = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a console without "η" is no reason to fail
     if command in ("-h", "--help", "--version"):
         _parser().parse_args([command])
     try:

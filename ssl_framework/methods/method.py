@@ -15,6 +15,7 @@ from ssl_framework.callbacks import DivergenceGuard, EMAUpdate, MemoryReuse
 from ssl_framework.checkpoint import FORMAT, HEADER, as_plain, read_header, require_fit
 from ssl_framework.errors import InputError
 from ssl_framework.methods.run_length import learning_rate, require_same_epochs, steps_per_epoch
+from ssl_framework.methods.sync_norm import require_convertible_norms, synchronises_batch_norm
 from ssl_framework.nn import Target
 from ssl_framework.optim import Optimization
 from ssl_framework.seeding import seeded
@@ -147,6 +148,10 @@ class Method(LightningModule):
             needed.append(EMAUpdate)
         present = self.trainer.callbacks if self._trainer else []  # type: ignore[attr-defined]
         return [kind() for kind in needed if not any(isinstance(callback, kind) for callback in present)]
+
+    def setup(self, stage: str) -> None:
+        if synchronises_batch_norm(self.trainer):
+            require_convertible_norms(self)
 
     def on_fit_start(self) -> None:
         if not self.training:  # Lightning would train it like that, with batch norm and queues frozen

@@ -10,6 +10,7 @@ from ssl_framework.distributed import shuffled
 from ssl_framework.errors import InputError, require_positive
 from ssl_framework.losses import moco_loss
 from ssl_framework.methods.method import Method
+from ssl_framework.methods.sync_norm import synchronises_batch_norm
 from ssl_framework.nn import MLP, Queue, Target, split_batch_norms
 from ssl_framework.optim import Optimization
 from ssl_framework.types import Batch, Output
@@ -69,7 +70,7 @@ class MoCo(Method):
         return Output(loss, features[0])
 
     def setup(self, stage: str) -> None:
-        if getattr(self.trainer.strategy, "_layer_sync", None):
+        if synchronises_batch_norm(self.trainer):
             raise InputError("Synchronised batch norm would undo MoCo's shuffling. Set --trainer.sync_batchnorm false.")
         split_batch_norms(self, math.ceil(self.bn_splits / self.trainer.world_size))
 

@@ -86,10 +86,11 @@ def test_bad_config_files(refusal, content, expected):
         CONFIG.encode(),
         CONFIG.encode("utf-8-sig"),
         CONFIG.encode("utf-16"),
+        CONFIG.replace("1e-3", "'0.001'").replace("9", '"9"').encode(),
         CONFIG.replace("\n", "\r\n").encode(),
         CONFIG.replace("  ", "\N{NO-BREAK SPACE}" * 2).encode(),
     ],
-    ids=["plain", "bom", "utf-16", "crlf", "no-break spaces"],
+    ids=["plain", "bom", "utf-16", "quoted numbers", "crlf", "no-break spaces"],
 )
 def test_a_config_reads_the_same_however_it_was_saved(cli, capsys, content):
     Path("mine.yaml").write_bytes(content)

@@ -1,5 +1,8 @@
 import json
+import os
 import shutil
+import subprocess
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -75,6 +78,15 @@ def test_every_experiment_on_several_encoders(cli, request, folder):
     page = Page("out/report.html")
     assert page.tags.count("img") == len(page.links) == 2 + 2 * 7
     assert all(link.startswith("data:image/svg+xml") for link in page.links)
+
+
+@pytest.mark.slow
+def test_a_console_without_unicode():
+    save()
+    command = [sys.executable, "-m", "ssl_framework", "rrm", "--features", "f.npz"]
+    result = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert result.returncode == 0, result.stderr
+    assert b"memorization gap dominates" in result.stdout
 
 
 def test_names_stay_text(cli):

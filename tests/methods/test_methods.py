@@ -238,6 +238,20 @@ def test_a_bare_loss_is_explained():
         fit(Bare(**TINY))
 
 
+@pytest.mark.parametrize(
+    ("variant", "changes", "message"),
+    [
+        ("moco-v2", {}, "undo MoCo's shuffling"),
+        ("byol", {"backbone": "timm/test_efficientnet", "backbone_args": {}}, "remove its activations"),
+    ],
+)
+def test_synchronised_batch_norm_is_refused_where_it_would_do_harm(variant, changes, message):
+    method = tiny(variant, **changes)
+    method.trainer = trainer(devices=2, strategy="ddp", sync_batchnorm=True)
+    with pytest.raises(InputError, match=message):
+        method.setup("fit")
+
+
 def test_an_endless_run_is_refused():
     with pytest.raises(InputError, match="max_epochs or max_steps"):
         fit(tiny("simclr"), max_epochs=-1)

@@ -26,6 +26,7 @@ img { width: 100% }
 table { border-collapse: collapse; width: 100%; margin: 1rem 0; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem .6rem; border-bottom: 1px solid #eee; text-align: right; white-space: pre }
 tr > :first-child { text-align: left; white-space: pre-wrap; min-width: 9rem }
+td:nth-child(2):nth-last-child(2), th:nth-child(2):nth-last-child(2) { text-align: left; color: #555 }
 .note { color: #555; font-size: .9rem }
 .finding { background: #f1f6fa; border-left: 4px solid #0072b2; padding: .6rem 1rem }
 """
@@ -91,7 +92,7 @@ def _comparison(audits: Mapping[str, Audit]) -> Iterator[str]:
         "test": "Test",
         "generalization_gap": "Gap",
         "rrm_bound": "RRM bound",
-        "memorization_bound": "Theorem II",
+        "memorization_bound": "Memorization bound",
     }
     rows = ([name, *(wording.cell(audit, field) for field in columns)] for name, audit in audits.items())
     yield _table(["Encoder", *columns.values()], rows)
