@@ -3,7 +3,7 @@ from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import TQDMProgressBar
-from pytorch_lightning.callbacks.progress.tqdm_progress import Tqdm
+from pytorch_lightning.callbacks.progress.tqdm_progress import Tqdm, convert_inf
 
 _LABELS = {"train/loss": "loss", "train/probe_top1": "probe", "val/probe_top1": "val probe"}
 
@@ -30,10 +30,10 @@ class ProgressBar(TQDMProgressBar):
         # A second line needs cursor movements, which a log file can't follow.
         return Tqdm(position=1, leave=False, file=sys.stdout, dynamic_ncols=True, disable=self.is_disabled or None)
 
-    def on_train_epoch_start(self, trainer: Trainer, *args: Any) -> None:
-        super().on_train_epoch_start(trainer, *args)
+    def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
         of = f"/{trainer.max_epochs}" if (trainer.max_epochs or 0) > 0 else ""
-        self.train_progress_bar.set_description(f"Epoch {trainer.current_epoch + 1}{of}")
+        self.train_progress_bar.set_description(f"Epoch {trainer.current_epoch + 1}{of}", refresh=False)
+        self.train_progress_bar.reset(convert_inf(self.total_train_batches))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self.train_progress_bar.total is None and self.total_train_batches != float("inf"):
