@@ -2,25 +2,23 @@
 
 import argparse
 import json
-import logging
 import traceback
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import ProgressBar as AnyProgressBar
-from pytorch_lightning.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
+from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from ssl_framework.callbacks import LastCheckpoint
-from ssl_framework.callbacks.cadence import is_due
 from ssl_framework.cli.arguments import Arguments, arrange
 from ssl_framework.cli.parse_errors import explain
 from ssl_framework.cli.progress import ProgressBar
+from ssl_framework.cli.quiet import quiet_console
+from ssl_framework.cli.run_folder import RunFolder
 from ssl_framework.cli.summary import print_audit, print_files, print_scores
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule
@@ -36,16 +34,10 @@ _TRAINER_DEFAULTS = {
     "enable_model_summary": False,
 }
 _UNCHECKED_BY_LIGHTNING = ("trainer.accumulate_grad_batches", "trainer.check_val_every_n_epoch")
-_IDLE_WARNINGS = (
-    "The number of training batches",  # `RunFolder` lowers the interval
-    "[GT]PU available but not used",  # the CPU recipes ask for the CPU
-    r".*isinstance\(treespec, LeafSpec\)",  # between Lightning and torch
-    r"(?s).*(``instantiate_classes`` was deprecated|JsonargparseDeprecationWarning)",  # and jsonargparse
-)
 
 
 def run(command: str, args: Sequence[str]) -> None:
-    with _quiet_console():
+    with quiet_console():
         try:
             TrainingCLI(command, arrange(args))
         except (MisconfigurationException, RuntimeError, ValueError) as error:
@@ -63,22 +55,6 @@ def _is_about_the_trainer(error: Exception) -> bool:
     """Lightning's own checks of its settings. An error in someone's code keeps its traceback."""
     raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
     return bool({"pytorch_lightning", "lightning_fabric"} & set(Path(raised_in).parts))
-
-
-class RunFolder(SaveConfigCallback):
-    """Writes config.yaml, and sees that even a very short run has its loss and scores in metrics.csv."""
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        steps = min(
-            -(-trainer.num_training_batches // trainer.accumulate_grad_batches), trainer.estimated_stepping_batches
-        )
-        trainer.log_every_n_steps = int(min(trainer.log_every_n_steps, steps))  # type: ignore[attr-defined]
-
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if trainer.global_step == trainer.max_steps:
-            trainer.should_stop = True  # Lightning validates before this kind of stop, but not before max_steps
-        if trainer.check_val_every_n_epoch and is_due(trainer, every_n_epochs=None):
-            trainer.check_val_every_n_epoch = 1
 
 
 class TrainingCLI(LightningCLI):
@@ -182,21 +158,3 @@ def _as_list(value: Any) -> list[Any]:
 def _last_of_each_kind(callbacks: list[Callback]) -> list[Callback]:
     """A preset replaces a recipe's callback of the same class. Others' callbacks may well come in pairs."""
     return list({type(c) if type(c).__module__.startswith("ssl_framework.") else id(c): c for c in callbacks}.values())
-
-
-@contextmanager
-def _quiet_console() -> Iterator[None]:
-    """No banners or advertisements from Lightning, and each warning on one line."""
-    loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
-    levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
-        for pattern in _IDLE_WARNINGS:
-            warnings.filterwarnings("ignore", pattern)
-        warnings.showwarning = lambda message, *_, **__: announce(f"warning: {message}")
-        for logger in loggers:
-            logger.setLevel(logging.WARNING)
-        try:
-            yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
