@@ -1,6 +1,6 @@
 """Linear classifiers and small MLPs by gradient descent. Many labelings train as one batched model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -14,7 +14,7 @@ from ssl_framework.errors import InputError, require_between, require_known, req
 from ssl_framework.evaluation.streaming import WEIGHTS_AT_ONCE, Scorer, Standardizer
 from ssl_framework.seeding import seeded, seeded_permutation
 
-_OPTIMIZERS = {
+_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adam": partial(torch.optim.Adam, lr=2e-4, betas=(0.8, 0.999)),
     "sgd": partial(torch.optim.SGD, lr=0.1, momentum=0.9),
 }
