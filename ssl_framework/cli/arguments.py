@@ -12,7 +12,7 @@ import yaml
 from ssl_framework.checkpoint import HEADER, checkpoint_file, read_checkpoint
 from ssl_framework.cli.config_files import read_config
 from ssl_framework.cli.imports import import_users_module
-from ssl_framework.cli.recipes import find_config
+from ssl_framework.cli.recipes import find_config, presets
 from ssl_framework.console import announce
 from ssl_framework.errors import InputError
 from ssl_framework.methods import Method
@@ -41,7 +41,9 @@ def arrange(args: Sequence[str]) -> Arguments:
     for module in ours.modules:
         import_users_module(module)
 
-    arranged, configs = Arguments([], ours.modules), [read_config(find_config(name)) for name in ours.config]
+    # Presets go last, or a recipe's own list of callbacks would drop them.
+    files = sorted(map(find_config, ours.config), key=lambda path: path in presets().values())
+    arranged, configs = Arguments([], ours.modules), [read_config(path) for path in files]
     if ours.seed_everything is not None:
         flags.append(f"--seed_everything={ours.seed_everything}")
     if ours.ckpt_path is not None:

@@ -217,6 +217,10 @@ def test_all_presets_stack_on_a_recipe(cli, tiny_fit):
     assert (RUN.with_name("version_1") / "checkpoints" / "best.ckpt").is_file()
 
 
+def test_a_preset_before_the_recipe_is_kept(cli, tiny_fit):
+    assert "Untrained" in cli(tiny_fit.replace("fit ", "fit -c before-after ", 1))
+
+
 def test_a_preset_replaces_the_recipes_callback(cli, tiny_fit):
     cli(f"{tiny_fit} -c probe --trainer.callbacks.weight_decay 0.25")
     assert checkpoint(RUN)["callbacks"]["OnlineProbe"]["optimizer"]["param_groups"][0]["weight_decay"] == 0.25
