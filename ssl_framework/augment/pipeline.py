@@ -107,7 +107,7 @@ def _kornia_operation(description: Mapping[str, Any] | str) -> nn.Module:
     try:
         # YAML has no tuples, and kornia insists on them.
         return known[name](**{key: tuple(value) if isinstance(value, list) else value for key, value in args.items()})
-    except Exception as error:  # kornia's checks raise plain Exceptions
+    except Exception as error:  # kornia refuses arguments with many unrelated exception types
         raise InputError(f"kornia's {name} refused its arguments {args}: {first_line(error)}.") from error
 
 

@@ -2,7 +2,7 @@ from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from ssl_framework.callbacks.labels import encode_split, labelled_data
+from ssl_framework.callbacks.labels import encode_labelled, labelled_data
 from ssl_framework.data import ImageDataModule
 from ssl_framework.errors import require_positive
 from ssl_framework.evaluation import knn_accuracy, rankme, ridge_accuracy, spread
@@ -46,8 +46,8 @@ class BeforeAfter(Callback):
         if self._data is None:
             return {}
         splits = self._data.splits
-        train = encode_split(method, self._data, splits.train.sample(self.max_samples, labelled=True))
-        val = encode_split(method, self._data, splits.val.sample(None, labelled=True))
+        train = encode_labelled(method, self._data, splits.train, self.max_samples)
+        val = encode_labelled(method, self._data, splits.val, None)
         scores = {
             "ridge_top1": ridge_accuracy(train, val),
             "knn_top1": knn_accuracy(train.to(method.device), val.to(method.device)),

@@ -1,7 +1,7 @@
 from pytorch_lightning import LightningModule, Trainer
 
 from ssl_framework.callbacks.cadence import is_due
-from ssl_framework.callbacks.labels import encode_split, labelled_data
+from ssl_framework.callbacks.labels import encode_labelled, labelled_data
 from ssl_framework.callbacks.monitor import FeatureMonitor
 from ssl_framework.data import ImageDataModule
 from ssl_framework.errors import require_positive
@@ -34,6 +34,6 @@ class KNNMonitor(FeatureMonitor):
 
     def measure(self, method: LightningModule, val: Features) -> dict[str, float]:
         assert self._data is not None
-        bank = encode_split(method, self._data, self._data.splits.train.sample(self.max_samples, labelled=True))
+        bank = encode_labelled(method, self._data, self._data.splits.train, self.max_samples)
         bank, val = bank.to(method.device), val.labelled().to(method.device)
         return {"val/knn_top1": knn_accuracy(bank, val, self.k, self.temperature)}

@@ -19,7 +19,8 @@ def labelled_data(trainer: Trainer, needed_by: str) -> ImageDataModule | None:
     return None
 
 
-def encode_split(method: LightningModule, data: ImageDataModule, split: Split) -> Features:
-    """The unaugmented features of `split`, in the trainer's precision."""
+def encode_labelled(method: LightningModule, data: ImageDataModule, split: Split, limit: int | None) -> Features:
+    """The unaugmented features of at most `limit` labelled images of `split`, in the trainer's precision."""
+    loader = data.plain_loader(split.sample(limit, labelled=True))
     with method.trainer.precision_plugin.forward_context():
-        return encode(method.backbone, data.plain_loader(split))  # type: ignore[arg-type]
+        return encode(method.backbone, loader)  # type: ignore[arg-type]

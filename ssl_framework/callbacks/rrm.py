@@ -4,7 +4,7 @@ from typing import Any
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from ssl_framework.callbacks.cadence import is_due
-from ssl_framework.callbacks.labels import encode_split, labelled_data
+from ssl_framework.callbacks.labels import encode_labelled, labelled_data
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule
 from ssl_framework.errors import InputError, require_positive
@@ -83,8 +83,7 @@ class RRMGaps(Callback):
             return {}
         splits = self._data.splits
         train, val = (
-            encode_split(method, self._data, split.sample(self.max_samples, labelled=True))
-            for split in (splits.train, splits.val)
+            encode_labelled(method, self._data, split, self.max_samples) for split in (splits.train, splits.val)
         )
         device = method.device if method.device.type == "cuda" else "cpu"  # Apple's GPUs have no float64
         try:

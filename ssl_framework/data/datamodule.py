@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from pytorch_lightning import LightningDataModule
+from pytorch_lightning import LightningDataModule, Trainer
 
 from ssl_framework.data.loader import Loader, default_workers
 from ssl_framework.data.sources import DEFAULT_ROOT, open_source
@@ -80,28 +80,29 @@ class ImageDataModule(LightningDataModule):
             self.seed = state_dict["seed"]
 
     def _loader(self, split: Split, **options: Any) -> Loader:
-        if self.trainer is None or not self._is_attached():  # no method is there to say what it needs
+        if (trainer := self._running_trainer()) is None:  # no method is there to say what it needs
             return Loader(split, self.batch_size, 224, seed=self.seed, num_workers=self.num_workers or 0, **options)
-        method: Any = self.trainer.lightning_module
+        method: Any = trainer.lightning_module
         options.setdefault("views", list(method.views))
         return Loader(
             split,
             self.batch_size,
             method.image_size,
             seed=self.seed,
-            num_workers=default_workers(self.trainer.num_devices) if self.num_workers is None else self.num_workers,
-            pin_memory=self.trainer.strategy.root_device.type == "cuda",
+            num_workers=default_workers(trainer.num_devices) if self.num_workers is None else self.num_workers,
+            pin_memory=trainer.strategy.root_device.type == "cuda",
             **options,
         )
 
-    def _is_attached(self) -> bool:
-        return self.trainer is not None and self.trainer.state.status == "running"
+    def _running_trainer(self) -> Trainer | None:
+        """Lightning leaves `trainer` set after a run, with that run's position."""
+        return self.trainer if self.trainer is not None and self.trainer.state.status == "running" else None
 
     def _position(self) -> tuple[int, int]:
-        if self.trainer is None or not self._is_attached():  # the loader is being used on its own
+        if (trainer := self._running_trainer()) is None:  # the loader is being used on its own
             self._passes += 1
             return self._passes - 1, 0
-        return self.trainer.current_epoch, self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        return trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.ready
 
     def _check_batch_size(self) -> None:
         images, devices = len(self.splits.train), world_size()
