@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install quickstart test test-quick lint format bench
+.PHONY: install quickstart test test-quick lint format bench bench-gpu
 
 install: $(READY)
 
@@ -34,3 +34,8 @@ format: $(READY)
 DATA ?= cifar10
 bench: $(READY)
 	$(BIN)/python benchmarks/cpu_recipes.py --data "$(DATA)"
+
+bench-gpu: $(READY)
+	@$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'There is no CUDA device here.')"
+	$(BIN)/pytest -m gpu -rs
+	$(BIN)/python benchmarks/devices.py

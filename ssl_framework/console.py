@@ -6,18 +6,18 @@ from typing import TypeVar
 
 from tqdm.auto import tqdm
 
-from ssl_framework.distributed import rank
+from ssl_framework.distributed import is_first_process
 
 T = TypeVar("T")
 
 
 def announce(message: str) -> None:
     """Print a line without tearing a progress bar."""
-    if rank() == 0:
+    if is_first_process():
         tqdm.write(message, file=sys.stderr)
 
 
 def progress(items: Iterable[T], description: str) -> Iterable[T]:
     """Iterate under a progress bar that appears only if the work takes a while."""
     interval = 0.2 if sys.stderr.isatty() else 10.0  # a log file keeps every redraw
-    return tqdm(items, desc=description, delay=2, mininterval=interval, leave=False, disable=rank() > 0)
+    return tqdm(items, desc=description, delay=2, mininterval=interval, leave=False, disable=not is_first_process())

@@ -1,6 +1,7 @@
 """Collectives that do the obvious thing in a single process."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,6 +15,13 @@ def world_size() -> int:
 
 def rank() -> int:
     return dist.get_rank() if world_size() > 1 else 0
+
+
+def is_first_process() -> bool:
+    """Whether this is rank 0, also before the ranks have met, when only their launcher's variables say so."""
+    if world_size() > 1:
+        return rank() == 0
+    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
 
 
 def own_rows(x: Tensor) -> Tensor:
@@ -47,11 +55,21 @@ def gather(x: Tensor) -> Tensor:
     return _Gather.apply(x) if world_size() > 1 else x
 
 
+def largest(value: int, device: torch.device) -> int:
+    """The largest `value` among the ranks. All must call it."""
+    return int(gather(torch.tensor([value], device=device)).max()) if world_size() > 1 else value
+
+
+def copy_from_first_rank(tensors: Iterable[Tensor]) -> None:
+    if world_size() > 1:
+        for tensor in tensors:
+            dist.broadcast(tensor, src=0)
+
+
 def shuffled(encode: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """`encode(x)`, but computed with the global batch dealt out to the ranks in a random order."""
     everything = gather(x)
     order = torch.randperm(len(everything), device=x.device)
-    if world_size() > 1:
-        dist.broadcast(order, src=0)
+    copy_from_first_rank([order])
     encoded = gather(encode(everything[own_rows(order)]))
     return encoded[own_rows(order.argsort())]

@@ -1,10 +1,13 @@
 import os
+import re
+import shlex
 
 import pytest
 import torch
 from hypothesis import settings
 
-from tests.helpers import write_folder
+from ssl_framework.cli import main
+from tests.helpers import TINY, write_folder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -12,6 +15,14 @@ settings.load_profile("seeded")
 # The tests run side by side, so each of them, and each process that they start, keeps to one thread.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+
+
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("gpu"):
+        needed, present = marker.kwargs.get("count", 1), torch.cuda.device_count()
+        if present < needed:
+            pytest.skip(f"needs {needed} CUDA device(s), and this machine has {present}")
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +34,55 @@ def isolated(tmp_path, monkeypatch):
     yield
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command line in this process, and returns what it printed."""
+
+    def run(command):
+        capsys.readouterr()
+        main(shlex.split(command))
+        printed = capsys.readouterr()
+        return printed.out + printed.err
+
+    return run
+
+
+@pytest.fixture
+def refusal(cli, capsys):
+    """The one line with which a command fails, after at most `notes` others."""
+
+    def run(command, notes=0):
+        with pytest.raises(SystemExit) as exit_:
+            cli(command)
+        *earlier, message = capsys.readouterr().err.splitlines(keepends=True)
+        assert (exit_.value.code, earlier[notes:]) == (2, [])
+        assert re.fullmatch(r"error: .{20,400}\n", message)
+        return message
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def tiny_fit(small_folder):
+    """A `fit` that takes a moment: three steps an epoch."""
+    sizes = f"--model.backbone_args '{TINY['backbone_args']}' --model.image_size 16 --data.batch_size 16"
+    return f"fit -c relic/cifar10-cpu --data.source {small_folder} {sizes} --trainer.max_epochs 2"
+
+
+@pytest.fixture(autouse=True)
+def few_plots(request, monkeypatch):
+    """Plotting takes longer than a tiny run, so only the tests that ask for `plots` pay for it."""
+    if "plots" not in request.fixturenames:
+        monkeypatch.setattr("ssl_framework.loggers.folder.curves", lambda rows: None)
+        for caller in ("pictures", "rrm"):
+            monkeypatch.setattr(f"ssl_framework.callbacks.{caller}.publish", lambda *_: None)
+
+
+@pytest.fixture
+def plots():
+    pass
 
 
 @pytest.fixture(scope="session")

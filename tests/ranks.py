@@ -1,15 +1,20 @@
 """What test_distributed.py compares between one process and two. torchrun starts this file for the two."""
 
 import sys
+import time
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from ssl_framework import Batch
+from ssl_framework import Batch, ImageDataModule
 from ssl_framework.callbacks import HealthMonitor, KNNMonitor, OnlineProbe, RRMGaps
+from ssl_framework.data.datasets import DATASETS
 from ssl_framework.distributed import own_rows, rank, shuffled, world_size
+from ssl_framework.nn import MemoryBank
 from tests.helpers import VARIANTS, data, fit, photos, tiny, trainer
+
+SYNCHRONISED = ("relic", "relic-one-network", "simclr", "byol")
 
 
 def gradients(variant):
@@ -30,13 +35,54 @@ def gradients(variant):
     return flat / world_size()
 
 
-def scores(**options):
+def whole_run(variant, devices=1, **options):
+    """The state after four real steps with batch statistics, on views that chance has no part in."""
+    fixed = {"crop_scale": None, "flip": 0, "jitter": 0, "grayscale": 0, "blur": 0}
+    changes = {"backbone": "timm/test_efficientnet", "backbone_args": {}, "image_size": 64} if variant == "byol" else {}
+    views = [fixed | {"solarize": 0}, fixed | {"solarize": 1}]
+    method, probe = tiny(variant, views=views, optimizer="lars", lr=5.0, **changes), OnlineProbe()
+    fit(method, probe, datamodule=data(32, 5, 8 // devices), precision="64-true", devices=devices, **options)
+    return method.state_dict() | probe.head.state_dict()
+
+
+def without_labels(**options):
+    """Only one image of each split has a label, and the last validation batch is one image."""
+    datamodule = data(16, 9, batch_size=4)
+    datamodule.splits.train.labels[1:], datamodule.splits.val.labels[1:] = -1, -1
+    callbacks = OnlineProbe(), KNNMonitor(), HealthMonitor(), RRMGaps(trials=2)
+    return sorted(fit(tiny("moco-v1"), *callbacks, datamodule=datamodule, **options).callback_metrics)
+
+
+def bank():
+    torch.manual_seed(0)
+    memory = MemoryBank(10, 4)
+    memory.update(own_rows(torch.tensor([7, 1, 4, 2])), own_rows(torch.randn(4, 4)))
+    return memory.vectors
+
+
+def downloads(out, **options):
+    """Each rank notes whether the dataset was there when it looked, and takes its time to fetch it if not."""
+
+    def fetch(root):
+        found.append((root / "dataset").exists())
+        time.sleep(0 if found[0] else 0.5)
+        (root / "dataset").touch()
+        return data().splits
+
+    found, DATASETS["slow"] = [], fetch
+    trainer(limit_val_batches=1, **options).validate(tiny("byol"), ImageDataModule("slow", root=out), verbose=False)
+    return found
+
+
+def scores(variant, **options):
     """Of fixed weights on sets of prime size."""
-    probe, method = OnlineProbe(), tiny("simclr")
-    validator = trainer(probe, KNNMonitor(k=3), HealthMonitor(), RRMGaps(), **options)
+    probe, method = OnlineProbe(), tiny(variant)
+    validator = trainer(probe, KNNMonitor(k=3), HealthMonitor(), RRMGaps(trials=3), **options)
     probe.setup = lambda *args, setup=probe.setup, **kwargs: (setup(*args, **kwargs), _fix_head(probe.head))
     (metrics,) = validator.validate(method, data(53, 41, batch_size=4), verbose=False)
-    return {name: value for name, value in metrics.items() if name != "val/loss"}
+    return {
+        name: value for name, value in metrics.items() if name.startswith(("val/probe", "val/knn", "val/rank", "rrm/"))
+    }
 
 
 def _fix_head(head):
@@ -63,7 +109,12 @@ if __name__ == "__main__":
         "unshuffled": shuffled(lambda x: dealt.append(x) or x, own_rows(torch.arange(32))),
         "dealt": dealt[0],
         "gradients": {variant: gradients(variant) for variant in VARIANTS},
-        "scores": scores(**ddp),
+        "scores": {variant: scores(variant, **ddp) for variant in VARIANTS},
+        "whole runs": {v: whole_run(v, sync_batchnorm=v == "byol", **ddp) for v in SYNCHRONISED},
+        "without labels": without_labels(**ddp),
+        "bank": bank(),
+        "downloads": downloads(sys.argv[1], **ddp),
+        "views again": training("byol", **ddp)["views"],
         "training": {variant: training(variant, **ddp) for variant in VARIANTS},
     }
     torch.save(results, f"{sys.argv[1]}/{rank()}.pt")

@@ -1,7 +1,6 @@
 """Two real processes over gloo against one."""
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +9,8 @@ import pytest
 import torch
 
 from tests import ranks
-from tests.helpers import VARIANTS, assert_identical
+from tests.commands import free_port
+from tests.helpers import VARIANTS, assert_identical, tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("two_ranks")]
 
@@ -18,8 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("two_ranks")]
 @pytest.fixture(scope="module")
 def both(tmp_path_factory):
     out = tmp_path_factory.mktemp("ranks")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     launch = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     subprocess.run(
@@ -42,10 +41,37 @@ def test_weights_targets_queues_and_probes_stay_equal_while_views_differ(both, v
     assert not torch.equal(first["views"][0], second["views"][0])
 
 
-def test_scores_do_not_depend_on_the_number_of_ranks(both):
-    expected = ranks.scores()
+@pytest.mark.parametrize("variant", ranks.SYNCHRONISED)
+def test_a_run_on_two_ranks_is_the_run_on_one_with_batch_norm_and_all(both, variant):
+    torch.testing.assert_close(both[0]["whole runs"][variant], ranks.whole_run(variant), atol=1e-5, rtol=1e-5)
+
+
+def test_batch_norm_is_synchronised_where_the_papers_do_so():
+    assert {type(m).__name__ for m in map(tiny, VARIANTS) if m.sync_batchnorm} == {"ReLIC", "SimCLR", "BYOL"}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_scores_do_not_depend_on_the_number_of_ranks(both, variant):
+    expected = ranks.scores(variant)
     assert {"val/probe_top1", "val/knn_top1", "val/rank", "rrm/c_dc"} <= expected.keys()
-    assert both[0]["scores"] == both[1]["scores"] == pytest.approx(expected, rel=1e-5)
+    assert both[0]["scores"][variant] == both[1]["scores"][variant] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_seed_repeats_each_ranks_views(both):
+    for results in both:
+        assert_identical(results["views again"], results["training"]["byol"]["views"])
+
+
+def test_batches_without_labels_hang_nothing(both):
+    assert {"val/probe_top1", "val/knn_top1", "val/rank"} <= {*both[0]["without labels"]} & {*both[1]["without labels"]}
+
+
+def test_a_memory_bank_takes_every_ranks_embeddings(both):
+    assert_identical([results["bank"] for results in both], [ranks.bank()] * 2)
+
+
+def test_one_rank_downloads_while_the_other_waits(both):
+    assert [results["downloads"] for results in both] == [[False], [True]]
 
 
 def test_shuffling_crosses_ranks_and_is_undone(both):

@@ -1,5 +1,5 @@
 # AMDIM on your own photos: ResNet-18 at 160 px, 100 epochs. Add --data.source FOLDER.
-# On a recent GPU, add --trainer.precision bf16-mixed and raise --data.batch_size.
+# On a GPU it runs in mixed precision; raise --data.batch_size there.
 model:
   class_path: ssl_framework.AMDIM
   init_args:

@@ -16,7 +16,6 @@ trainer:
   max_epochs: 1000
   devices: auto
   precision: bf16-mixed
-  sync_batchnorm: true
   callbacks:
     - OnlineProbe
     - class_path: KNNMonitor

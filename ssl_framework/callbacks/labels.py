@@ -4,6 +4,7 @@ from pytorch_lightning import LightningModule, Trainer
 
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule, Split
+from ssl_framework.distributed import copy_from_first_rank
 from ssl_framework.evaluation import Features, encode
 
 
@@ -22,5 +23,6 @@ def labelled_data(trainer: Trainer, needed_by: str) -> ImageDataModule | None:
 def encode_labelled(method: LightningModule, data: ImageDataModule, split: Split, limit: int | None) -> Features:
     """The unaugmented features of at most `limit` labelled images of `split`, in the trainer's precision."""
     loader = data.plain_loader(split.sample(limit, labelled=True))
+    copy_from_first_rank(method.backbone.buffers())  # type: ignore[union-attr]  # unsynchronised norms drift apart
     with method.trainer.precision_plugin.forward_context():
         return encode(method.backbone, loader)  # type: ignore[arg-type]

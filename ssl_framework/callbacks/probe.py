@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torchmetrics import MetricCollection
 from torchmetrics.classification import MulticlassAccuracy
 
+from ssl_framework.callbacks.bar import show_in_bar
 from ssl_framework.callbacks.labels import labelled_data
 from ssl_framework.console import announce
 from ssl_framework.distributed import gather
@@ -90,7 +91,9 @@ class OnlineProbe(Callback):
         loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
-        pl_module.log("train/probe_top1", (logits.argmax(1) == labels).sum() / count, prog_bar=True)
+        accuracy = (logits.argmax(1) == labels).sum() / count
+        pl_module.log("train/probe_top1", accuracy)
+        show_in_bar(pl_module, "probe_top1", accuracy)
 
     def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         if self.head is not None and self._is_trained():

@@ -9,14 +9,17 @@ from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule
 from ssl_framework.errors import InputError, require_positive
 from ssl_framework.evaluation import Audit, rrm_audit
+from ssl_framework.evaluation.rrm.figures import overview
+from ssl_framework.evaluation.rrm.report import write_report
 from ssl_framework.evaluation.rrm.settings import Settings
+from ssl_framework.loggers import publish
 
 
 class RRMGaps(Callback):
     """Audits the frozen encoder with noisy labels, and logs the gaps and bounds as `rrm/FIELD`.
 
     It runs every few epochs, at the end of `fit`, and under `validate`. The newest result is kept in `audit`, and
-    written to rrm.json and report.html in the logger's folder.
+    written to rrm.json, report.html and rrm.png in the logger's folder. The picture also goes to W&B.
 
     Args:
         every_n_epochs: How often to audit while fitting. None audits at the end only.
@@ -92,8 +95,7 @@ class RRMGaps(Callback):
             announce(f"The RRM audit was skipped: {error}")
             return {}
         if self._folder and method.trainer.is_global_zero:
-            from ssl_framework.evaluation.rrm.report import write_report  # matplotlib is slow to import
-
             when = f", after {self._step:,} steps" if method.trainer.state.fn == "fit" else ""
             write_report({f"{type(method).__name__} on {self._data.source}{when}": self.audit}, self._folder)
+            publish(method.trainer, "rrm", overview(self.audit))
         return {f"rrm/{name}": value for name, value in asdict(self.audit.gaps).items()}

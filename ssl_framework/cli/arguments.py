@@ -12,54 +12,113 @@ import yaml
 from ssl_framework.checkpoint import HEADER, checkpoint_file, read_checkpoint
 from ssl_framework.cli.config_files import read_config
 from ssl_framework.cli.imports import import_users_module
-from ssl_framework.cli.recipes import find_config, presets
+from ssl_framework.cli.recipes import find_config, overlays, presets
+from ssl_framework.cli.run_record import RUN
+from ssl_framework.cli.runs import DEFAULT_ROOT_DIR, folder_of, newest_checkpoint, require_name
 from ssl_framework.console import announce
 from ssl_framework.errors import InputError
 from ssl_framework.methods import Method
 
 
 @dataclass
-class Arguments:
-    """A command line, ready for Lightning's parser, and the method that its checkpoint was trained with."""
+class Saved:
+    """What the command line needs to know of a checkpoint. One from Python has no `settings`."""
 
+    file: Path
+    step: int
+    method: str
+    arguments: dict[str, Any]
+    global_seed: str | None
+    settings: dict[str, Any] = field(default_factory=dict)
+    wandb_id: str | None = None
+
+    @classmethod
+    def read(cls, file: Path) -> "Saved":
+        checkpoint = read_checkpoint(file)
+        header, run = checkpoint[HEADER], checkpoint.get(RUN, {})
+        arguments = checkpoint["hyper_parameters"]
+        known = {name: run[name] for name in ("settings", "wandb_id") if name in run}
+        return cls(file, checkpoint["global_step"], header["method"], arguments, header["global_seed"], **known)
+
+
+@dataclass
+class Arguments:
+    """A command line as `given` and as ready for Lightning's parser, and its checkpoint."""
+
+    given: Sequence[str]
     for_lightning: list[str]
     modules: list[str]
-    saved_class: str | None = None
-    saved_arguments: dict[str, Any] = field(default_factory=dict)
+    saved: Saved | None
+    wants_last: bool
 
 
-def arrange(args: Sequence[str]) -> Arguments:
+def arrange(args: Sequence[str], may_start_afresh: bool = True) -> Arguments:
+    ours, flags = _take(args, "--ckpt_path", "--seed_everything", "--name", "--trainer.default_root_dir")
+    for module in ours["modules"]:
+        import_users_module(module)
+    # Overlays and presets go last, or a recipe's own devices and callbacks would undo them.
+    files = sorted(map(find_config, ours["config"]), key=lambda path: path in (overlays() | presets()).values())
+    configs = [read_config(path) for path in files]
+    # As JSON, or a name such as 2024 or 1e-3 would be read as a number.
+    texts = {key: ours[key] for key in ("name", "trainer.default_root_dir") if ours[key] is not None}
+    flags = [f"--config={json.dumps(texts)}", *flags] if texts else flags
+    if ours["seed_everything"] is not None:
+        flags.append(f"--seed_everything={ours['seed_everything']}")
+
+    wants_last, saved = ours["ckpt_path"] == "last", None
+    if wants_last:
+        file = _last_checkpoint(ours, configs, may_start_afresh)
+    else:
+        file = None if ours["ckpt_path"] is None else checkpoint_file(ours["ckpt_path"])
+    if file is not None:
+        saved = Saved.read(file)
+        is_complete = any(map(_names_a_method, configs)) or "--model" in {flag.partition("=")[0] for flag in flags}
+        # A job that finds a checkpoint must mean what it would have meant without one.
+        if not (wants_last and is_complete and may_start_afresh):
+            if ours["seed_everything"] not in (None, saved.global_seed):
+                raise InputError("A checkpoint brings its own random streams, so leave out --seed_everything.")
+            configs = [*_own_configs(saved, with_folders=not any(map(_names_a_method, configs))), *configs]
+    return Arguments(args, [f"--config={text}" for text in configs] + flags, ours["modules"], saved, wants_last)
+
+
+def _take(args: Sequence[str], *options: str) -> tuple[dict[str, Any], list[str]]:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("-c", "--config", action="append", default=[])
     parser.add_argument("--import", dest="modules", action="append", default=[])
-    parser.add_argument("--ckpt_path")
-    parser.add_argument("--seed_everything")
+    for option in options:
+        parser.add_argument(option)
     try:
-        ours, flags = parser.parse_known_args(args)
+        taken, rest = parser.parse_known_args(args)
     except argparse.ArgumentError as error:
         raise InputError(f"{error.argument_name} needs a value after it.") from error
-    for module in ours.modules:
-        import_users_module(module)
+    return vars(taken), rest
 
-    # Presets go last, or a recipe's own list of callbacks would drop them.
-    files = sorted(map(find_config, ours.config), key=lambda path: path in presets().values())
-    arranged, configs = Arguments([], ours.modules), [read_config(path) for path in files]
-    if ours.seed_everything is not None:
-        flags.append(f"--seed_everything={ours.seed_everything}")
-    if ours.ckpt_path is not None:
-        file = checkpoint_file(ours.ckpt_path)
-        checkpoint = read_checkpoint(file)
-        header = checkpoint[HEADER]
-        if ours.seed_everything not in (None, header["global_seed"]):
-            raise InputError("A checkpoint brings its own random streams, so leave out --seed_everything.")
-        arranged = Arguments([], ours.modules, header["method"], checkpoint["hyper_parameters"])
-        if not any(map(_names_a_method, configs)):
-            configs = [*map(read_config, _run_config(file)), *configs]
-        if class_path := _find_method(header["method"]):
-            configs.insert(0, json.dumps({"model": {"class_path": class_path, "init_args": arranged.saved_arguments}}))
-        flags.append(f"--ckpt_path={file}")
-    arranged.for_lightning = [f"--config={text}" for text in configs] + flags
-    return arranged
+
+def _last_checkpoint(flags: dict[str, Any], configs: list[str], may_start_afresh: bool) -> Path | None:
+    name, root = (flags[key] or _setting(configs, key) for key in ("name", "trainer.default_root_dir"))
+    if not name:
+        raise InputError("--ckpt_path last needs --name NAME, to know which run is meant.")
+    require_name(name)
+    root = root or DEFAULT_ROOT_DIR
+    file = newest_checkpoint(root, name)
+    if file is None and not may_start_afresh:
+        raise InputError(f"There is no checkpoint in {Path(root, name)}. Check --name and --trainer.default_root_dir.")
+    announce(
+        f"Using {file}." if file else f"There is no checkpoint in {Path(root, name)} yet, so the run starts afresh."
+    )
+    return file
+
+
+def _setting(configs: list[str], key: str) -> str | None:
+    """A setting as the last config that has it spells it."""
+    section, _, name = key.rpartition(".")
+    for config in reversed(configs):
+        top = yaml.load(config, yaml.BaseLoader)
+        inner = top.get(section)
+        value = inner.get(name) if isinstance(inner, dict) else top.get(key)
+        if isinstance(value, str):
+            return None if value in ("null", "~", "") else value
+    return None
 
 
 def _names_a_method(config: str) -> bool:
@@ -68,13 +127,16 @@ def _names_a_method(config: str) -> bool:
     return isinstance(model, str) or "class_path" in model
 
 
-def _run_config(checkpoint: Path) -> list[Path]:
-    folder = checkpoint.absolute().parent
-    config = (folder.parent if folder.name == "checkpoints" else folder) / "config.yaml"
-    if not config.is_file():
-        return []
-    announce(f"Using {config}.")
-    return [config]
+def _own_configs(saved: Saved, with_folders: bool) -> Iterator[str]:
+    """The checkpoint's method and seed, then the config.yaml of its folder."""
+    if class_path := _find_method(saved.method):
+        yield json.dumps({"model": {"class_path": class_path, "init_args": saved.arguments}})
+    if saved.global_seed is not None:
+        yield json.dumps({"seed_everything": int(saved.global_seed)})
+    config = folder_of(saved.file) / "config.yaml"
+    if with_folders and config.is_file():
+        announce(f"Using {config}.")
+        yield read_config(config)
 
 
 def subclasses(parent: type[Any]) -> Iterator[type[Any]]:

@@ -49,8 +49,8 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _missing(names: str, arguments: Arguments) -> str:
-    if "model" in names.split(", ") and arguments.saved_class:
-        return f"The checkpoint's method, {arguments.saved_class}, isn't imported. Add --import MODULE."
+    if "model" in names.split(", ") and arguments.saved:
+        return f"The checkpoint's method, {arguments.saved.method}, isn't imported. Add --import MODULE."
     if "model" in names.split(", "):
         return "No method was chosen. Give a recipe, as in -c quickstart; `ssl-framework recipes` lists them."
     if names == "data.source":
@@ -59,7 +59,7 @@ def _missing(names: str, arguments: Arguments) -> str:
 
 
 def _unknown_option(flag: str) -> str:
-    known = ["config", "import", "ckpt_path", "seed_everything", "print_config", "model", "data", "trainer"]
+    known = ["config", "import", "name", "ckpt_path", "seed_everything", "print_config", "model", "data", "trainer"]
     known += [f"trainer.{name}" for name in _arguments(Trainer)] + [
         f"data.{name}" for name in _arguments(ImageDataModule)
     ]

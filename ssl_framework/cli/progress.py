@@ -5,7 +5,7 @@ from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import TQDMProgressBar
 from pytorch_lightning.callbacks.progress.tqdm_progress import Tqdm, convert_inf
 
-_LABELS = {"train/loss": "loss", "train/probe_top1": "probe", "val/probe_top1": "val probe"}
+_LABELS = {"probe_top1": "probe", "val/probe_top1": "val probe"}
 
 
 def on_screen(name: str, value: float) -> str:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from ssl_framework.console import announce
 
 _IDLE_WARNINGS = (
-    "The number of training batches",  # `RunFolder` lowers the interval
+    "The number of training batches",  # `RunRecord` lowers the interval
     "[GT]PU available but not used",  # the CPU recipes ask for the CPU
     r".*isinstance\(treespec, LeafSpec\)",  # between Lightning and torch
     r"(?s).*(``instantiate_classes`` was deprecated|JsonargparseDeprecationWarning)",  # and jsonargparse

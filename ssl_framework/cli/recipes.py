@@ -7,6 +7,7 @@ from pathlib import Path
 from ssl_framework.errors import require_known
 
 _PACKAGE = Path(__file__).parents[1]
+_OVERLAYS = ("ddp", "wandb")
 
 
 def _bundled(in_wheel: str, in_checkout: str) -> dict[str, Path]:
@@ -16,7 +17,11 @@ def _bundled(in_wheel: str, in_checkout: str) -> dict[str, Path]:
 
 
 def recipes() -> dict[str, Path]:
-    return _bundled("_configs", "configs")
+    return {name: path for name, path in _bundled("_configs", "configs").items() if name not in _OVERLAYS}
+
+
+def overlays() -> dict[str, Path]:
+    return {name: path for name, path in _bundled("_configs", "configs").items() if name in _OVERLAYS}
 
 
 def presets() -> dict[str, Path]:
@@ -28,7 +33,7 @@ def find_config(name: str) -> Path:
     path = Path(name).expanduser()
     if path.exists() and not path.is_dir():
         return path
-    bundled = recipes() | presets()
+    bundled = recipes() | overlays() | presets()
     if name not in bundled and (path / "config.yaml").is_file():
         return path / "config.yaml"
     known = name.removesuffix(".yaml") if name.removesuffix(".yaml") in bundled else name
@@ -45,7 +50,11 @@ def run(command: str, args: Sequence[str]) -> None:
     if name:
         print(find_config(name).read_text(encoding="utf-8"), end="")
         return
-    sections = {"Recipes (ssl-framework fit -c NAME)": recipes(), "Callback presets (add with another -c)": presets()}
+    sections = {
+        "Recipes (ssl-framework fit -c NAME)": recipes(),
+        "Overlays (add with another -c)": overlays(),
+        "Callback presets (the same)": presets(),
+    }
     width = max(len(name) for files in sections.values() for name in files)
     for title, files in sections.items():
         print(f"{title}:")

@@ -52,7 +52,7 @@ def print_audit(trainer: Trainer) -> None:
 
 def print_files(folder: Path, imports: list[str]) -> None:
     shown = Path(os.path.relpath(folder)) if folder.absolute().is_relative_to(Path.cwd()) else folder
-    print(f"Files are in {shown}: {', '.join(sorted(path.name for path in folder.iterdir()))}")
+    print(f"Files are in {shown}: {', '.join(sorted(path.name for path in folder.glob('[!.]*')))}")
     if (folder / "last.ckpt").is_file():
         checkpoint = str(shown / "last.ckpt")
         validate = shlex.join(["ssl-framework", "validate", "--ckpt_path", checkpoint, *imports])

@@ -7,31 +7,38 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import ProgressBar as AnyProgressBar
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
-from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from ssl_framework.callbacks import LastCheckpoint
+from ssl_framework.callbacks import LastCheckpoint, Pictures, Throughput
 from ssl_framework.cli.arguments import Arguments, arrange
+from ssl_framework.cli.hardware import settings_for_here
+from ssl_framework.cli.job import running
 from ssl_framework.cli.parse_errors import explain
 from ssl_framework.cli.progress import ProgressBar
 from ssl_framework.cli.quiet import quiet_console
-from ssl_framework.cli.run_folder import RunFolder
+from ssl_framework.cli.resuming import Start, plan_start, resume_command
+from ssl_framework.cli.run_record import RunRecord
+from ssl_framework.cli.runs import DEFAULT_ROOT_DIR, require_name
+from ssl_framework.cli.substance import substance
 from ssl_framework.cli.summary import print_audit, print_files, print_scores
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule
 from ssl_framework.data.datasets import DATASETS
 from ssl_framework.errors import InputError, first_line, require_between, require_positive
+from ssl_framework.loggers import FolderLogger
 from ssl_framework.methods import Method
 
 _TRAINER_DEFAULTS = {
-    "default_root_dir": "runs",
+    "default_root_dir": DEFAULT_ROOT_DIR,
     "devices": 1,
     "log_every_n_steps": 10,
     "num_sanity_val_steps": 0,
     "enable_model_summary": False,
+    "enable_autolog_hparams": False,  # loggers get the whole config
 }
 _UNCHECKED_BY_LIGHTNING = ("trainer.accumulate_grad_batches", "trainer.check_val_every_n_epoch")
 
@@ -39,7 +46,7 @@ _UNCHECKED_BY_LIGHTNING = ("trainer.accumulate_grad_batches", "trainer.check_val
 def run(command: str, args: Sequence[str]) -> None:
     with quiet_console():
         try:
-            TrainingCLI(command, arrange(args))
+            TrainingCLI(command, arrange(args, may_start_afresh=command == "fit"))
         except (MisconfigurationException, RuntimeError, ValueError) as error:
             if not _is_about_the_trainer(error):
                 raise
@@ -59,12 +66,13 @@ def _is_about_the_trainer(error: Exception) -> bool:
 
 class TrainingCLI(LightningCLI):
     def __init__(self, command: str, arguments: Arguments) -> None:
-        self.command, self.arguments = command, arguments
+        self.command, self.arguments, self.record = command, arguments, RunRecord()
+        self.ckpt_path = str(arguments.saved.file) if arguments.saved else None
         super().__init__(
             Method,
             ImageDataModule,
             subclass_mode_model=True,
-            save_config_callback=RunFolder,
+            save_config_callback=None,
             trainer_defaults=_TRAINER_DEFAULTS,
             seed_everything_default=0,
             parser_kwargs={"prog": f"ssl-framework {command}", "exit_on_error": False, "allow_abbrev": False},
@@ -72,15 +80,21 @@ class TrainingCLI(LightningCLI):
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,  # a method records its own arguments, as it does in a notebook
         )
+        self.config_text = self.parser.dump(self.config, skip_none=False)
         getattr(self, command)()
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        # `arrange` acts on these; they are here for --help.
+        parser.add_argument(
+            "--name", type=str | None, help="The run's folder is ROOT/NAME/version_N. By default the method's."
+        )
+        # `arrange` acts on these two; they are here for --help.
         parser.add_argument(
             "--import", metavar="MODULE", help="A module or .py file with your own methods or backbones."
         )
         parser.add_argument(
-            "--ckpt_path", type=str | None, help="A checkpoint, or a run's folder, to resume or measure."
+            "--ckpt_path",
+            type=str | None,
+            help="A checkpoint or a run's folder, to resume or measure. 'last' is the newest of --name, if any.",
         )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
@@ -90,10 +104,13 @@ class TrainingCLI(LightningCLI):
             raise InputError(explain(error, self.arguments)) from error
         require_between(0, 2**32 - 1, seed_everything=self.config.seed_everything)
         require_positive(**{key: self.config[key] for key in _UNCHECKED_BY_LIGHTNING})
+        if self.config.name is not None:
+            require_name(self.config.name)
+        if self.config.pop("ckpt_path") is not None:  # config.yaml describes a run from its start
+            raise InputError("ckpt_path can't be set in a config file. Give it as --ckpt_path on the command line.")
         self.config.pop("import")
         if (source := str(self.config.data.source)) not in DATASETS and source and Path(source).is_dir():
             self.config.data.source = str(Path(source).absolute())  # so that config.yaml works from anywhere
-        self.ckpt_path = self.config.pop("ckpt_path")  # so that config.yaml describes the run from its start
 
     def instantiate_classes(self) -> None:
         try:
@@ -103,52 +120,71 @@ class TrainingCLI(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         given = self.config_init.trainer
-        name = type(self.model).__name__.lower() + ("" if self.command == "fit" else f"-{self.command}")
-        # The CSV logger comes first, because the first logger names the run's folder.
-        loggers = _as_list(given.logger)
-        if not (loggers and isinstance(loggers[0], CSVLogger)):
-            loggers.insert(
-                0, CSVLogger(Path(given.default_root_dir or ".").expanduser(), name, flush_logs_every_n_steps=50)
-            )
+        root = Path(given.default_root_dir or ".").expanduser()
+        name = self.config.name or type(self.model).__name__.lower()
+        self.folder = FolderLogger(root, name if self.command == "fit" else f"{name}-{self.command}")
         callbacks = _last_of_each_kind(_as_list(given.callbacks))
-        if given.enable_checkpointing is not False and not any(isinstance(c, LastCheckpoint) for c in callbacks):
-            callbacks.append(LastCheckpoint())
-        if given.enable_progress_bar is not False and not any(isinstance(c, AnyProgressBar) for c in callbacks):
-            callbacks.append(ProgressBar())
-        return super().instantiate_trainer(logger=loggers, callbacks=callbacks)
+        for kind, default, wanted in (
+            (Pictures, Pictures, True),
+            (Throughput, Throughput, True),
+            (LastCheckpoint, LastCheckpoint, given.enable_checkpointing),
+            (AnyProgressBar, ProgressBar, given.enable_progress_bar),
+        ):
+            if wanted is not False and not any(isinstance(callback, kind) for callback in callbacks):
+                callbacks.append(default())
+        loggers = [self.folder, *_as_list(given.logger)]  # the first logger names the run's folder
+        return super().instantiate_trainer(
+            logger=loggers, callbacks=[self.record, *callbacks], **settings_for_here(given)
+        )
 
     def fit(self) -> None:
-        self._announce_changes()
-        self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=self.ckpt_path)
-        if self.ckpt_path and not self.trainer.callback_metrics:
+        self._warn_of_idle_flags()
+        config = json.loads(json.dumps(yaml.safe_load(self.config_text), default=str))
+        self.record.settings = substance(config, type(self.model), self.trainer.world_size)
+        start = plan_start(self.arguments, self.record.settings, Path(self.folder.root_dir))
+        self.record.wandb_id = start.wandb_id
+        if self.trainer.is_global_zero:  # before a folder is made or another process started
+            self.datamodule.require_batch_size(self.trainer.world_size)
+        with running(self.trainer, start, self.config_text) as folder:
+            for saver in self.trainer.checkpoint_callbacks:
+                if isinstance(saver, LastCheckpoint) and folder:
+                    saver.resume_command = resume_command(self.arguments.given, folder / "last.ckpt")
+            self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=self.ckpt_path)
+        if self.ckpt_path and not self.record.has_trained:
             limit = "max_steps" if 0 <= self.trainer.max_steps <= self.trainer.global_step else "max_epochs"
-            announce(f"That run had already reached its end. Raise --trainer.{limit} to go on.")
-        else:
-            self._report()
+            announce(f"That run had already reached its end. To go on, give its path and raise --trainer.{limit}.")
+        elif folder:
+            self._report(folder)
 
     def validate(self) -> None:
-        self._announce_changes()
-        if self.ckpt_path is None:
+        saved = self.arguments.saved
+        if saved is None:
             announce("There is no --ckpt_path, so these are the scores of an untrained encoder.")
-        self.trainer.validate(self.model, datamodule=self.datamodule, ckpt_path=self.ckpt_path, verbose=False)
-        self._report()
+        for name, before in saved.arguments.items() if saved else ():
+            if (now := json.dumps(self.model.hparams.get(name, before))) != json.dumps(before):
+                announce(f"model.{name} is {now}, where the checkpoint had {json.dumps(before)}.")
+        if self.trainer.is_global_zero:
+            _ = self.datamodule.splits
+        with running(self.trainer, Start(), self.config_text) as folder:
+            self.trainer.validate(self.model, datamodule=self.datamodule, ckpt_path=self.ckpt_path, verbose=False)
+        if folder:
+            self._report(folder)
 
-    def _announce_changes(self) -> None:
+    def _warn_of_idle_flags(self) -> None:
         flags = {flag.partition("=")[0].replace(".init_args", "") for flag in self.arguments.for_lightning}
         if "--model.optimizer" in flags and "--model.lr" not in flags and (lr := self.model.hparams.get("lr")):
             announce(
                 f"The recipe's lr ({lr}) was chosen for its own optimizer. Set --model.lr, or null for the default."
             )
-        for name, saved in self.arguments.saved_arguments.items():
-            before, now = json.dumps(saved), json.dumps(self.model.hparams.get(name, saved))
-            if before != now:
-                announce(f"model.{name} is {now}, where the checkpoint had {before}.")
+        if "--trainer.sync_batchnorm" in flags and self.model.sync_batchnorm > self.config.trainer.sync_batchnorm:
+            raise InputError(
+                "This method synchronises batch norm itself. To stop it, set --model.sync_batchnorm false."
+            )
 
-    def _report(self) -> None:
-        if self.trainer.is_global_zero and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
-            print_scores(self.trainer, {name: float(value) for name, value in self.trainer.callback_metrics.items()})
-            print_audit(self.trainer)
-            print_files(Path(self.trainer.loggers[0].log_dir or "."), [f"--import={m}" for m in self.arguments.modules])
+    def _report(self, folder: Path) -> None:
+        print_scores(self.trainer, {name: float(value) for name, value in self.trainer.callback_metrics.items()})
+        print_audit(self.trainer)
+        print_files(folder, [f"--import={module}" for module in self.arguments.modules])
 
 
 def _as_list(value: Any) -> list[Any]:

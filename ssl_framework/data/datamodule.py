@@ -55,13 +55,17 @@ class ImageDataModule(LightningDataModule):
     def classes(self) -> Sequence[str]:
         return self.splits.classes
 
-    def prepare_data(self) -> None:
-        _ = self.splits  # one process on each node downloads, while the others wait
-        if self.trainer is not None and self.trainer.state.fn == "fit":  # before a run's folder is made
-            self._check_batch_size()
+    def setup(self, stage: str) -> None:
+        if self.trainer is None:
+            return
+        # One process downloads. Then one on each node, which finds the files there if the disk is shared.
+        for its_turn in (self.trainer.is_global_zero, self.trainer.local_rank == 0):
+            if its_turn:
+                _ = self.splits
+            self.trainer.strategy.barrier("download")
 
     def train_dataloader(self) -> Loader:
-        self._check_batch_size()
+        self.require_batch_size(world_size())
         return self._loader(self.splits.train, training=True, shuffle=True, position=self._position)
 
     def val_dataloader(self) -> Loader:
@@ -104,8 +108,9 @@ class ImageDataModule(LightningDataModule):
             return self._passes - 1, 0
         return trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.ready
 
-    def _check_batch_size(self) -> None:
-        images, devices = len(self.splits.train), world_size()
+    def require_batch_size(self, devices: int) -> None:
+        """Refuse a batch size with which that many devices can't train."""
+        images = len(self.splits.train)
         if self.batch_size < 2 or images < 2 * devices:
             raise InputError(
                 f"Training compares the images of a batch, so it needs at least 2 on each device, but batch_size is "

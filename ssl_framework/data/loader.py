@@ -16,6 +16,7 @@ from ssl_framework.data.splits import Split
 from ssl_framework.distributed import own_rows, world_size
 from ssl_framework.errors import InputError
 from ssl_framework.seeding import seeded_permutation
+from ssl_framework.signals import leave_signals_to_the_parent
 from ssl_framework.types import PADDING, UNLABELLED, Batch
 
 
@@ -85,6 +86,7 @@ class Loader:
             sampler=[((indices % len(images)).tolist(), epoch) for indices in plan],
             num_workers=min(self.num_workers, len(plan)),
             pin_memory=self.pin_memory,
+            worker_init_fn=leave_signals_to_the_parent,
             generator=torch.Generator(),  # or starting the workers would draw from the global one
         )
         for crops in workers:

@@ -28,6 +28,7 @@ class AMDIM(Method):
     """
 
     view_count = 2
+    sync_batchnorm = False
 
     def __init__(
         self, backbone: str = "amdim", dim: int | None = None, clip: float = 20.0, penalty: float = 0.05, **kwargs: Any

@@ -2,7 +2,7 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any
+from typing import Any, Self
 
 import torch
 from pytorch_lightning import Callback, LightningModule
@@ -11,12 +11,14 @@ from torch import Tensor
 
 from ssl_framework.augment import SIMCLR_VIEWS, Pipeline, View, center_view, edit_views
 from ssl_framework.backbones import build_backbone
-from ssl_framework.callbacks import DivergenceGuard, EMAUpdate, MemoryReuse
+from ssl_framework.callbacks import DivergenceGuard, EMAUpdate, MemoryReuse, OverflowRepair, SafeCheckpoints
+from ssl_framework.callbacks.bar import show_in_bar
 from ssl_framework.checkpoint import FORMAT, HEADER, as_plain, read_header, require_fit
+from ssl_framework.distributed import world_size
 from ssl_framework.errors import InputError
 from ssl_framework.methods.run_length import learning_rate, require_same_epochs, steps_per_epoch
-from ssl_framework.methods.sync_norm import require_convertible_norms, synchronises_batch_norm
-from ssl_framework.nn import Target
+from ssl_framework.methods.sync_norm import take_over_request
+from ssl_framework.nn import Target, synchronise_batch_norms
 from ssl_framework.optim import Optimization
 from ssl_framework.seeding import seeded
 from ssl_framework.types import Batch, Output, as_batch
@@ -41,10 +43,13 @@ class Method(LightningModule):
         warmup_steps: The same in optimiser steps, in place of `warmup_epochs`.
         milestones: Fractions of the run at which the rate drops. With an empty list it follows a cosine to 0.
         milestone_decay: The factor of each drop.
+        sync_batchnorm: Whether batch norm spans the batches of all devices.
     """
 
     view_count: int | None = None
     """How many views the objective takes, if it insists on a number."""
+    sync_batchnorm = True
+    """The default for the argument of that name."""
 
     def __init__(
         self,
@@ -61,6 +66,7 @@ class Method(LightningModule):
         warmup_steps: int | None = None,
         milestones: list[float] | None = None,
         milestone_decay: float | None = None,
+        sync_batchnorm: bool | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters()  # a subclass's arguments too
@@ -77,6 +83,8 @@ class Method(LightningModule):
         given = locals()
         settings = as_plain({field.name: given[field.name] for field in fields(Optimization)})
         self.optimization = self.default_optimization().edit(**settings)
+        if sync_batchnorm is not None:
+            self.sync_batchnorm = sync_batchnorm
         self._seed = int(torch.randint(2**31, (), device="cpu"))
         self._resumed_steps_per_epoch: float | None = None
 
@@ -110,7 +118,8 @@ class Method(LightningModule):
                 "Training compares the images of a batch, and this one has 1. Give the loader drop_last=True."
             )
         output = self._run_objective(batch, self.current_epoch, batch_idx)
-        self.log("train/loss", output.loss, prog_bar=True)
+        self.log("train/loss", output.loss)
+        show_in_bar(self, "loss", output.loss)
         self.log_dict({f"train/{name}": term for name, term in output.terms.items()})
         return {"loss": output.loss, **_for_callbacks(batch, output.features)}
 
@@ -143,15 +152,16 @@ class Method(LightningModule):
         return self.optimization.build(self)
 
     def configure_callbacks(self) -> list[Callback]:
-        needed: list[type[Callback]] = [DivergenceGuard, MemoryReuse]
+        needed: list[type[Callback]] = [DivergenceGuard, MemoryReuse, OverflowRepair, SafeCheckpoints]
         if any(isinstance(module, Target) for module in self.modules()):
             needed.append(EMAUpdate)
         present = self.trainer.callbacks if self._trainer else []  # type: ignore[attr-defined]
         return [kind() for kind in needed if not any(isinstance(callback, kind) for callback in present)]
 
-    def setup(self, stage: str) -> None:
-        if synchronises_batch_norm(self.trainer):
-            require_convertible_norms(self)
+    def configure_model(self) -> None:
+        self.sync_batchnorm |= take_over_request(self.trainer) if self._trainer else False
+        if self.sync_batchnorm and world_size() > 1:
+            synchronise_batch_norms(self)
 
     def on_fit_start(self) -> None:
         if not self.training:  # Lightning would train it like that, with batch norm and queues frozen
@@ -168,9 +178,15 @@ class Method(LightningModule):
             rate = learning_rate(self.optimization, self.trainer)
             for group in groups:
                 group["lr"] = rate
-            self.log("train/lr", rate)
+            self.log("train/lr", torch.tensor(rate))  # a float would be copied to the device
 
     # Checkpoints
+
+    @classmethod
+    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
+        """Lightning's, which would unpickle anything that comes from a URL."""
+        kwargs.setdefault("weights_only", True)
+        return super().load_from_checkpoint(*args, **kwargs)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = self._arguments

@@ -10,7 +10,7 @@ from ssl_framework.distributed import shuffled
 from ssl_framework.errors import InputError, require_positive
 from ssl_framework.losses import moco_loss
 from ssl_framework.methods.method import Method
-from ssl_framework.methods.sync_norm import synchronises_batch_norm
+from ssl_framework.methods.sync_norm import take_over_request
 from ssl_framework.nn import MLP, Queue, Target, split_batch_norms
 from ssl_framework.optim import Optimization
 from ssl_framework.types import Batch, Output
@@ -32,6 +32,7 @@ class MoCo(Method):
     """
 
     view_count = 2
+    sync_batchnorm = False
 
     def __init__(
         self,
@@ -70,8 +71,8 @@ class MoCo(Method):
         return Output(loss, features[0])
 
     def setup(self, stage: str) -> None:
-        if synchronises_batch_norm(self.trainer):
-            raise InputError("Synchronised batch norm would undo MoCo's shuffling. Set --trainer.sync_batchnorm false.")
+        if self.sync_batchnorm or take_over_request(self.trainer):
+            raise InputError("Synchronised batch norm would undo MoCo's shuffling. Set sync_batchnorm to false.")
         split_batch_norms(self, math.ceil(self.bn_splits / self.trainer.world_size))
 
     def on_train_start(self) -> None:

@@ -1,18 +1,13 @@
-"""Where Lightning's `sync_batchnorm` would silently change a method."""
+"""Whether a method's batch norm spans the ranks."""
 
 from pytorch_lightning import Trainer
-from torch import nn
-
-from ssl_framework.errors import InputError
+from pytorch_lightning.plugins import TorchSyncBatchNorm
 
 
-def synchronises_batch_norm(trainer: Trainer) -> bool:
-    return getattr(trainer.strategy, "_layer_sync", None) is not None
-
-
-def require_convertible_norms(module: nn.Module) -> None:
-    """torch's conversion would drop the activation that timm keeps inside its norm layers."""
-    if any(isinstance(layer, nn.BatchNorm2d) and hasattr(layer, "act") for layer in module.modules()):
-        raise InputError(
-            "Synchronising this backbone's batch norm would remove its activations. Set --trainer.sync_batchnorm false."
-        )
+def take_over_request(trainer: Trainer) -> bool:
+    """Whether the trainer has `sync_batchnorm`. Its own conversion is called off: that one fails on CPUs, and drops
+    the activation that timm keeps inside its norm layers."""
+    requested = type(getattr(trainer.strategy, "_layer_sync", None)) is TorchSyncBatchNorm
+    if requested:
+        trainer.strategy._layer_sync = None  # type: ignore[attr-defined]
+    return requested

@@ -1,6 +1,7 @@
 """Embeddings remembered from earlier batches. Both kinds are equal on all ranks and change only in training.
 
-A change makes a new tensor, since the step's backward pass may still need the old one.
+A change makes a new tensor, since the step's backward pass may still need the old one. An embedding
+that has overflowed is left out.
 """
 
 import torch
@@ -31,7 +32,8 @@ class Queue(_Memory):
         """Add any number of (B, dim) keys."""
         if self.training:
             keys = self._from_all_ranks(keys)[-len(self.vectors) :]
-            self.vectors = torch.cat([self.vectors[len(keys) :], keys])
+            oldest, rest = self.vectors[: len(keys)], self.vectors[len(keys) :]
+            self.vectors = torch.cat([rest, _finite_or(keys, oldest)])
 
 
 class MemoryBank(_Memory):
@@ -47,5 +49,10 @@ class MemoryBank(_Memory):
         """Move the slots of the images `indices` towards their (B, dim) embeddings."""
         if self.training:
             indices = gather(indices)
-            mixed = self._from_all_ranks(embeddings).lerp(self.vectors[indices], self.momentum)
+            old = self.vectors[indices]
+            mixed = _finite_or(self._from_all_ranks(embeddings), old).lerp(old, self.momentum)
             self.vectors = self.vectors.index_copy(0, indices, F.normalize(mixed).to(self.vectors.dtype))
+
+
+def _finite_or(new: Tensor, old: Tensor) -> Tensor:
+    return new.where(new.isfinite().all(1, keepdim=True), old)

@@ -16,6 +16,7 @@ CONFIG = "# Caf\N{LATIN SMALL LETTER E WITH ACUTE}\nmodel:\n  lr: 1e-3\ndata:\n 
         ("fit -c relic/cifar10-cp", "Did you mean 'relic/cifar10-cpu'"),
         ("fit -c relic/folder", "Add --data.source FOLDER"),
         ("recipes quikstart", "Did you mean 'quickstart'"),
+        ("validate --name new --ckpt_path last", "no checkpoint in runs/new"),
         ("validate --ckpt_path nowhere.ckpt", "no checkpoint nowhere.ckpt"),
     ],
 )
@@ -52,6 +53,9 @@ def test_bad_commands(refusal, command, expected):
         ("--trainer.callbacks+ OnlineProb", "Did you mean 'OnlineProbe'"),
         ("-c knn --trainer.callbacks.k 0", "k must be a positive number"),
         ("-c knn --trainer.callbacks.max_sample 5", "Did you mean 'max_samples'"),
+        ("--ckpt_path last", "needs --name"),
+        ("--name ../up", "a folder inside --trainer.default_root_dir"),
+        ("--trainer.sync_batchnorm false", "--model.sync_batchnorm false"),
         ("--seed_everything -1", "seed_everything must be a number from 0"),
     ],
 )
@@ -71,6 +75,7 @@ def test_bad_flags_leave_nothing_behind(refusal, flags, expected):
         (b"trainer: {max_epoch: 3}", "Did you mean 'trainer.max_epochs'"),
         (b"trainr: {max_epochs: 3}", "Did you mean 'trainer.max_epochs'"),
         (b"data:\n  source: caf\xe9", "line 2 isn't UTF-8"),
+        (b"ckpt_path: last", "on the command line"),
         (b"#" * 2**21, "over 1 MiB"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

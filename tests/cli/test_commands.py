@@ -1,9 +1,5 @@
-import csv
 import os
 import re
-import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,9 +7,9 @@ import torch
 import yaml
 
 from ssl_framework.cli.recipes import presets, recipes
+from tests.commands import RUN, checkpoint, command, logged
 from tests.helpers import assert_identical
 
-RUN = Path("runs/relic/version_0")
 ROOT = Path(__file__).parents[2]
 
 MY_MODULE = """
@@ -33,21 +29,6 @@ class Mine(Method):
         a, b = map(self.backbone, batch.views)
         return Output(losses.nt_xent_loss(a, b, self.temperature), a)
 """
-
-
-def logged(run):
-    """The last value of each metric."""
-    with (run / "metrics.csv").open() as file:
-        return {name: float(value) for row in csv.DictReader(file) for name, value in row.items() if value}
-
-
-def checkpoint(run):
-    return torch.load(run / "last.ckpt", weights_only=True)
-
-
-def command(line, **environment):
-    arguments = [sys.executable, "-m", "ssl_framework", *shlex.split(line)]
-    return subprocess.run(arguments, capture_output=True, text=True, timeout=900, env=os.environ | environment)
 
 
 @pytest.mark.slow
@@ -98,7 +79,7 @@ def test_resuming_after_a_time_limit_gives_the_unbroken_run(cli, tiny_fit):
     cli(f"{tiny_fit} --import stop.py --trainer.callbacks+ Stop")
     assert checkpoint(RUN.with_name("version_1"))["global_step"] == 4
     assert "Epoch 2/2" in cli(f"{tiny_fit} --ckpt_path {RUN.with_name('version_1')}")
-    assert_identical(checkpoint(RUN.with_name("version_2"))["state_dict"], checkpoint(RUN)["state_dict"])
+    assert_identical(checkpoint(RUN.with_name("version_1"))["state_dict"], checkpoint(RUN)["state_dict"])
 
 
 def test_flags_win_over_the_checkpoint(cli, tiny_fit):
@@ -125,6 +106,7 @@ def test_flags_that_the_checkpoint_cannot_honour_are_refused(cli, tiny_fit, caps
     with pytest.raises(SystemExit):
         cli(f"fit --ckpt_path {RUN} {flags}")
     assert message in capsys.readouterr().err
+    assert list(RUN.parent.iterdir()) == [RUN]
 
 
 def test_an_overlay_adds_to_the_checkpoints_own_config_from_anywhere(cli, tiny_fit, small_folder, monkeypatch):
@@ -152,7 +134,9 @@ def test_changing_the_optimizer_alone_points_out_the_recipes_rate(cli, tiny_fit)
 
 def test_resuming_a_finished_run_says_so(cli, tiny_fit):
     cli(tiny_fit)
+    before = (RUN / "metrics.csv").read_bytes()
     assert "already reached its end" in cli(f"fit --ckpt_path {RUN}")
+    assert (list(RUN.parent.iterdir()), (RUN / "metrics.csv").read_bytes()) == ([RUN], before)
 
 
 def test_flags_win_over_recipes_in_any_order(cli, capsys):
@@ -230,7 +214,7 @@ def test_recipes_lists_every_methods_four(cli):
     listed = {line.split()[0] for line in cli("recipes").splitlines() if line.startswith("  ")}
     kinds = ("imagenet", "cifar10", "cifar10-cpu", "folder")
     assert listed >= {f"{method}/{kind}" for method in ("relic", "simclr", "byol", "moco", "amdim") for kind in kinds}
-    assert listed >= {"quickstart", "ema", "probe", "knn", "health"}
+    assert listed >= {"quickstart", "ddp", "wandb", "ema", "probe", "knn", "health"}
     assert cli("recipes quickstart") == (ROOT / "configs/quickstart.yaml").read_text()
 
 
@@ -255,11 +239,3 @@ def test_a_users_method_and_backbone_come_through_import(small_folder):
     refused = command("validate --ckpt_path runs/mine/version_0")
     assert refused.returncode == 2
     assert re.fullmatch(r"Using \S+config.yaml\.\nerror: .*--import MODULE.*\n", refused.stderr)
-
-
-@pytest.mark.slow
-def test_two_processes_from_the_command_line(tiny_fit):
-    result = command(f"{tiny_fit} --trainer.devices 2")
-    assert result.returncode == 0, result.stderr
-    assert list(RUN.parent.iterdir()) == [RUN]
-    assert (checkpoint(RUN)["global_step"], result.stdout.count("Files are in")) == (2, 1)

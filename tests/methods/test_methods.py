@@ -238,17 +238,11 @@ def test_a_bare_loss_is_explained():
         fit(Bare(**TINY))
 
 
-@pytest.mark.parametrize(
-    ("variant", "changes", "message"),
-    [
-        ("moco-v2", {}, "undo MoCo's shuffling"),
-        ("byol", {"backbone": "timm/test_efficientnet", "backbone_args": {}}, "remove its activations"),
-    ],
-)
-def test_synchronised_batch_norm_is_refused_where_it_would_do_harm(variant, changes, message):
-    method = tiny(variant, **changes)
-    method.trainer = trainer(devices=2, strategy="ddp", sync_batchnorm=True)
-    with pytest.raises(InputError, match=message):
+@pytest.mark.parametrize(("changes", "options"), [({"sync_batchnorm": True}, {}), ({}, {"sync_batchnorm": True})])
+def test_moco_refuses_synchronised_batch_norm(changes, options):
+    method = tiny("moco-v2", **changes)
+    method.trainer = trainer(devices=2, strategy="ddp", **options)
+    with pytest.raises(InputError, match="undo MoCo's shuffling"):
         method.setup("fit")
 
 

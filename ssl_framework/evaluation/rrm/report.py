@@ -12,6 +12,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from ssl_framework.atomic import write_atomically
 from ssl_framework.evaluation.rrm import figures, wording
 from ssl_framework.evaluation.rrm.audit import Audit
 
@@ -45,12 +46,10 @@ _EXPERIMENTS = {
 
 def write_report(audits: Mapping[str, Audit], folder: str | os.PathLike[str]) -> None:
     """Write rrm.json and report.html for audits by name. The first one's fields are the JSON's top level."""
-    folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
     results = [{"encoder": name, **audit.as_dict()} for name, audit in audits.items()]
     content = {"format": FORMAT, **results[0], **({"encoders": results} if len(results) > 1 else {})}
-    (folder / "rrm.json").write_text(json.dumps(_without_nan(content), indent=2) + "\n", encoding="utf-8")
-    (folder / "report.html").write_text("\n".join(_page(audits)), encoding="utf-8", errors="replace")
+    write_atomically(Path(folder, "rrm.json"), json.dumps(_without_nan(content), indent=2) + "\n")
+    write_atomically(Path(folder, "report.html"), "\n".join(_page(audits)))
 
 
 def _without_nan(value: Any) -> Any:

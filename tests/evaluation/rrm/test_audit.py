@@ -254,7 +254,7 @@ def test_bad_input(change, message):
         rrm_audit(**named | change(arrays))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_a_gpu_gives_the_cpus_result():
     cpu, gpu = (rrm_audit(*pixel_features(), device=device, margin=True, refit=True) for device in ("cpu", "cuda"))
     assert vars(gpu.gaps) == pytest.approx(vars(cpu.gaps))

@@ -1,0 +1,72 @@
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from ssl_framework.callbacks.cadence import is_due
+from ssl_framework.errors import require_positive
+from ssl_framework.evaluation import Features, pictures
+from ssl_framework.loggers import publish
+from ssl_framework.seeding import seeded
+from ssl_framework.types import PADDING, as_batch
+
+_IMAGES, _DRAWS = 8, 4
+
+
+class Pictures(Callback):
+    """Draws views.png at the start, and neighbours.png and embedding.png from the first rank's validation images.
+
+    They go to the run's folder and to W&B.
+
+    Args:
+        every_n_epochs: How often to draw the last two while fitting, besides at the end. None draws at the end only.
+        max_samples: The most validation images that they draw on.
+        enabled: False draws nothing.
+    """
+
+    def __init__(self, every_n_epochs: int | None = 10, max_samples: int = 2000, enabled: bool = True) -> None:
+        require_positive(every_n_epochs=every_n_epochs, max_samples=max_samples)
+        self.every_n_epochs, self.max_samples, self.enabled = every_n_epochs, max_samples, enabled
+        self._has_drawn_views = False
+        self._parts: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._has_drawn_views = False
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._has_drawn_views or not self._draws(trainer):
+            return
+        self._has_drawn_views, batch = True, as_batch(batch)
+        whole = None if batch.images is None else batch.images[:_IMAGES]
+        crops = [crop[:_IMAGES] for crop in batch.crops]
+        with seeded(0, device=pl_module.device):
+            views = [
+                view
+                for _ in range(max(1, 2 * _DRAWS // len(pl_module.views)))
+                for view in pl_module.views(whole, crops)
+            ]
+        originals = [] if whole is None else [whole]
+        publish(trainer, "views", pictures.grid([pictures.thumbnails(x) for x in (*originals, *views)], len(originals)))
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any
+    ) -> None:
+        room = self.max_samples - sum(len(labels) for _, labels, _ in self._parts)
+        if room > 0 and self._draws(trainer) and not trainer.sanity_checking and is_due(trainer, self.every_n_epochs):
+            images = as_batch(batch).images
+            assert images is not None
+            kept = ((outputs["indices"] != PADDING) & outputs["features"].isfinite().all(1)).nonzero()[:room, 0]
+            features, labels = outputs["features"][kept].float().cpu(), outputs["labels"][kept].cpu()
+            self._parts.append((features, labels, pictures.thumbnails(images)[kept.cpu()]))
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        parts, self._parts = self._parts, []
+        if sum(len(labels) for _, labels, _ in parts) > 1:
+            features, labels, images = map(torch.cat, zip(*parts, strict=True))
+            classes = getattr(trainer.datamodule, "classes", ())  # type: ignore[attr-defined]
+            publish(trainer, "neighbours", pictures.neighbours(features, images))
+            publish(trainer, "embedding", pictures.embedding(Features(features, labels), classes))
+
+    def _draws(self, trainer: Trainer) -> bool:
+        return self.enabled and trainer.is_global_zero and not trainer.fast_dev_run  # type: ignore[attr-defined]

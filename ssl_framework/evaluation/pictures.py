@@ -1,0 +1,66 @@
+"""What an encoder sees and how it sorts it, as pictures."""
+
+from collections.abc import Sequence
+
+import torch
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional as F
+
+from ssl_framework.augment import center_view
+from ssl_framework.evaluation.features import Features
+
+TILE = 96
+_GAP = 3
+_MAX_LEGEND = 20
+
+
+def thumbnails(images: Tensor) -> Tensor:
+    """Any (B, C, H, W) images as uint8 RGB squares of at most `TILE` px. Of other channels, the first ones show."""
+    small = center_view(images[:, :3] if images.shape[1] >= 3 else images[:, :1], min(TILE, *images.shape[2:]))
+    return (small.nan_to_num().clamp(0, 1) * 255).round().byte().expand(-1, 3, -1, -1).cpu()
+
+
+def grid(columns: Sequence[Tensor], set_apart: int = 0) -> Image.Image:
+    """Batches of `thumbnails` side by side, with a wider gap after the first `set_apart` of them."""
+    pitch, apart = TILE + _GAP, 4 * _GAP * (set_apart > 0)
+    sheet = Image.new("RGB", (len(columns) * pitch + apart + _GAP, len(columns[0]) * pitch + _GAP), "white")
+    for x, column in enumerate(columns):
+        for y, pixels in enumerate(column):
+            tile = Image.fromarray(pixels.permute(1, 2, 0).numpy()).resize((TILE, TILE), Image.Resampling.NEAREST)
+            sheet.paste(tile, (_GAP + x * pitch + apart * (x >= set_apart), _GAP + y * pitch))
+    return sheet
+
+
+def neighbours(features: Tensor, images: Tensor, queries: int = 8, count: int = 8) -> Image.Image:
+    """A row for each of the first images: itself, then the others that are nearest by cosine."""
+    unit = F.normalize(features)
+    cosines = (unit[:queries] @ unit.T).fill_diagonal_(-torch.inf)
+    nearest = cosines.topk(min(count, len(unit) - 1)).indices
+    return grid([images[:queries], *images[nearest.T]], set_apart=1)
+
+
+def embedding(features: Features, classes: Sequence[str] = ()) -> Figure:
+    """The first two principal components of the unit-length features, coloured by class."""
+    unit = F.normalize(features.values.double())
+    left, lengths, _ = torch.linalg.svd(unit - unit.mean(0), full_matrices=False)
+    points, lengths = F.pad(left * lengths, (0, 1))[:, :2], F.pad(lengths, (0, 1))
+    points *= (points**3).sum(0).sign()  # an axis's direction is arbitrary, and shouldn't flip between epochs
+    shares = lengths**2 / (lengths**2).sum().clamp(min=1e-30)
+
+    figure = Figure(figsize=(7.5, 5.5), layout="constrained")
+    axes = figure.add_subplot(xticks=[], yticks=[], title=f"Features of {len(unit):,} validation images")
+    axes.set(xlabel=f"First component ({shares[0]:.0%} of the variance)", ylabel=f"Second ({shares[1]:.0%})")
+    labels = features.labels.unique().tolist()
+    palette = colormaps["tab10" if len(labels) <= 10 else "tab20"]
+    dots = [
+        axes.plot(*points[features.labels == label].T, "o", ms=3, mew=0, color=palette(place % palette.N))[0]
+        for place, label in enumerate(labels)
+    ]
+    if 1 < len(labels) <= _MAX_LEGEND:
+        names = ["no label" if label < 0 else classes[label][:30] if classes else str(label) for label in labels]
+        for text in figure.legend(dots, names, loc="outside right center", frameon=False, markerscale=2).texts:
+            text.set_parse_math(False)
+    return figure

@@ -1,0 +1,7 @@
+"""Where a run's numbers and pictures go: its folder, and W&B."""
+
+from ssl_framework.loggers.dashboard import DashboardLogger
+from ssl_framework.loggers.folder import FolderLogger
+from ssl_framework.loggers.publish import publish
+
+__all__ = ["DashboardLogger", "FolderLogger", "publish"]

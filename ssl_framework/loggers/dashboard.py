@@ -1,0 +1,138 @@
+"""W&B, for jobs that nobody watches: it never asks for a login, and never takes the run down."""
+
+import os
+import shlex
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+from pytorch_lightning.loggers import WandbLogger
+from pytorch_lightning.loggers.logger import rank_zero_experiment
+from pytorch_lightning.utilities import rank_zero_only
+
+from ssl_framework.console import announce
+from ssl_framework.errors import first_line
+
+_CONNECT_SECONDS = 10
+_START_SECONDS = 30
+
+
+class DashboardLogger(WandbLogger):
+    """Logs to W&B. Without a login or a connection it logs offline, and says how to sync.
+
+    Args:
+        project: By default $WANDB_PROJECT, or else ssl-framework.
+        entity: The user or team that owns the project.
+        name: The run's name. The command line's default is that of its folder.
+        id: A run to continue. The command line takes it from the checkpoint.
+        group: For runs that belong together.
+        tags: The run's tags.
+        notes: Its description.
+        offline: Don't try to connect.
+        log_model: Log last.ckpt as an artifact when the run has finished.
+        save_dir: Where the wandb folder goes. The command line's default is the run's folder.
+    """
+
+    def __init__(
+        self,
+        project: str | None = None,
+        entity: str | None = None,
+        name: str | None = None,
+        id: str | None = None,
+        group: str | None = None,
+        tags: list[str] | None = None,
+        notes: str | None = None,
+        offline: bool = False,
+        log_model: bool = False,
+        save_dir: str | None = None,
+    ) -> None:
+        project = project or os.environ.get("WANDB_PROJECT", "ssl-framework")
+        super().__init__(name, save_dir, project=project, id=id, entity=entity, group=group, tags=tags, notes=notes)  # type: ignore[arg-type]
+        del self._wandb_init["anonymous"]  # which W&B warns of
+        self.offline, self.log_model = offline, log_model
+        self._has_failed = False
+
+    def suggest(self, **settings: str | None) -> None:
+        """Set those arguments of `wandb.init` that neither the user nor a WANDB_ variable has."""
+        for key, value in settings.items():
+            if self._wandb_init.get(key) is None and f"WANDB_{key.replace('id', 'run_id').upper()}" not in os.environ:
+                self._wandb_init[key] = value
+
+    @property
+    @rank_zero_experiment
+    def experiment(self) -> Any:
+        if self._experiment is None:
+            self._experiment = self._start()
+            self._experiment.define_metric("*", step_metric="trainer/global_step", step_sync=True)
+        return self._experiment
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        if not self._has_failed:
+            with self._surviving():
+                super().log_metrics(metrics, step)
+
+    @rank_zero_only
+    def log_checkpoint(self, path: Path) -> None:
+        if self.log_model and path.is_file():
+            with self._surviving():
+                self.experiment.log_artifact(path, name=f"model-{self.experiment.id}", type="model")
+
+    @rank_zero_only
+    def finish(self, exit_code: int = 0, hint: bool = True) -> None:
+        """End the W&B run. Lightning leaves it open, for a `validate` that follows a `fit`."""
+        run, self._experiment = self._experiment, None
+        if run is not None:
+            folder, offline = Path(run.dir).parent, run.settings.mode in ("offline", "dryrun")
+            with self._surviving():
+                run.finish(exit_code)
+            if offline and hint:
+                announce(f"To upload it to W&B: wandb sync {_all_parts(folder)}")
+
+    def _start(self) -> Any:
+        import wandb
+
+        if wandb.run is not None:  # as under a sweep's agent in a notebook
+            return wandb.run
+        if not self.offline and wandb.setup().settings.mode not in ("offline", "dryrun", "disabled"):
+            try:
+                if (obstacle := _obstacle()) is None:
+                    return wandb.init(**self._wandb_init, settings={"init_timeout": _START_SECONDS})
+            except (wandb.Error, TimeoutError) as error:
+                obstacle = f"it answered: {first_line(error)}"
+            announce(f"W&B is logging offline, as {obstacle}. `wandb login` and `wandb sync` upload the run later.")
+        mode = "disabled" if wandb.setup().settings.mode == "disabled" else "offline"
+        # Syncing joins the parts that share an id, so there is nothing to resume.
+        self._wandb_init.update(mode=mode, resume=None)
+        return wandb.init(**self._wandb_init, settings={"silent": True})
+
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the client raises many unrelated types once its helper process has died
+            if not self._has_failed:
+                announce(f"W&B has stopped logging: {first_line(error)}. The run's folder still gets everything.")
+            self._has_failed = True
+
+
+def _obstacle() -> str | None:
+    """Why W&B can't be used online. The client would prompt, or retry for minutes."""
+    import wandb
+
+    url = urlsplit(wandb.setup().settings.base_url)
+    if url.scheme not in getproxies() or proxy_bypass(url.netloc):
+        try:
+            socket.create_connection((url.hostname, url.port or url.scheme), _CONNECT_SECONDS).close()
+        except OSError:
+            return f"{url.netloc} can't be reached"
+    return None if wandb.login(prompt=False, verify=False) else "there is no login"
+
+
+def _all_parts(folder: Path) -> str:
+    """A pattern for the shell that matches this part of a run, and those from before it was resumed."""
+    return f"{shlex.quote(str(folder.parent))}/offline-run-*-{shlex.quote(folder.name.split('-', 3)[3])}"

@@ -1,0 +1,56 @@
+"""The command under each way of starting several processes."""
+
+import signal
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.commands import (
+    RUN,
+    checkpoint,
+    command,
+    finished,
+    free_port,
+    history,
+    signalled,
+    started,
+    trained_state,
+)
+from tests.helpers import assert_identical
+
+pytestmark = pytest.mark.slow
+
+
+def two_nodes(line, **environment):
+    """The results of two torchrun launchers on loopback."""
+    launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    with ExitStack() as stack:
+        nodes = [stack.enter_context(started(line, [*launcher, f"--node-rank={n}"], **environment)) for n in (0, 1)]
+        return [finished(node) for node in nodes]
+
+
+def two_slurm_tasks(line, **environment):
+    job = {"NTASKS": "2", "NTASKS_PER_NODE": "1", "NNODES": "2", "JOB_ID": "7", "LOCALID": "0", "NODELIST": "127.0.0.1"}
+    environment |= {f"SLURM_{name}": value for name, value in job.items()} | {"MASTER_PORT": str(free_port())}
+    with ExitStack() as stack:
+        tasks = [stack.enter_context(started(line, SLURM_PROCID=n, SLURM_NODEID=n, **environment)) for n in "01"]
+        return [finished(task) for task in tasks]
+
+
+def test_a_run_moves_between_launchers_and_equals_the_unbroken_one(tiny_fit):
+    line = signalled(f"{tiny_fit} -c ddp --model.target_network true --data.batch_size 8 --trainer.log_every_n_steps 1")
+    first, second = two_nodes(line)
+    assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
+    assert "2 processes make a global batch of 16. Batch norm spans them all." in first.stderr
+    assert ("Files are in" in first.stdout, second.stdout) == (True, "")
+    assert (list(RUN.parent.iterdir()), checkpoint(RUN)["global_step"]) == ([RUN], 6)
+
+    job, line = Path("runs/job/version_0"), f"{line} --name job --ckpt_path last"
+    stopped = command(f"{line} --trainer.devices 2", SIGNAL_AT="SIGTERM 2 1 self")  # to the second rank alone
+    assert (stopped.returncode, stopped.stderr.count("To resume")) == (128 + signal.SIGTERM, 1), stopped.stderr
+    assert checkpoint(job)["global_step"] == 2
+    results = two_slurm_tasks(line)
+    assert [result.returncode for result in results] == [0, 0], results
+    assert_identical(trained_state(job), trained_state(RUN))
+    assert history(job) == history(RUN)

@@ -1,0 +1,101 @@
+"""GPU code without a GPU. Fake CUDA tensors have shapes and devices and no values, so mixing devices raises."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ssl_framework import Batch
+from ssl_framework.nn import Target
+from tests.helpers import VARIANTS, tiny
+
+pytestmark = pytest.mark.skipif(
+    not torch.backends.cuda.is_built(), reason="fake CUDA tensors need a CUDA build of torch"
+)
+
+
+class Synchronises(AssertionError):
+    pass
+
+
+def tensors(*values):
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+class NoTransfers(TorchDispatchMode):
+    """Fake tensors refuse to be read. This also refuses copies and indices that cross to or from the host."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        is_copy = function in (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default)
+        devices = {t.device.type for t in tensors(args, kwargs, result) if t.numel() and (t.ndim or is_copy)}
+        if len(devices) > 1:
+            raise Synchronises(function)
+        return result
+
+
+class NoUploads(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        is_upload = function in (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor) and result.is_cuda
+        if is_upload and not isinstance(args[-1], torch.Tensor):
+            raise Synchronises(function)
+        return result
+
+
+@contextmanager
+def on_fake_cuda(method):
+    with FakeTensorMode():
+        for module in method.modules():
+            for name, value in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+                fake = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="cuda")
+                is_parameter = isinstance(value, torch.nn.Parameter)
+                setattr(module, name, torch.nn.Parameter(fake, value.requires_grad) if is_parameter else fake)
+        yield
+
+
+def step(method, photos):
+    def pixels(side):
+        return torch.empty(8, 3, side, side, dtype=torch.uint8, device="cuda")
+
+    images, crops = (None, [pixels(view.size) for view in method.views]) if photos else (pixels(40), ())
+    method.views(images, crops)  # the first call moves the operations to the device
+    with NoUploads(), NoTransfers():
+        views, numbers = method.views(images, crops), torch.arange(8, device="cuda")
+        output = method.objective(Batch(images, numbers, numbers, crops, views))
+        for target in method.modules():
+            if isinstance(target, Target):
+                target.update(0.99)
+    return [*views, output.loss, output.features, *output.terms.values(), *method.buffers()]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("photos", [False, True], ids=["small images", "photos"])
+def test_views_objective_and_ema_stay_on_the_device_and_never_wait_for_it(variant, photos):
+    method = tiny(variant, views={"blur": 0.5, "solarize": 0.2, "shift": 0.5})
+    with on_fake_cuda(method):
+        assert {result.device.type for result in step(method, photos)} == {"cuda"}
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda z: z * z.sum().item(),
+        lambda z: z[z.sum(1) > 0],
+        lambda z: z + torch.ones(z.shape[1]),
+        lambda z: z + torch.ones(z.shape[1]).to(z.device),
+        lambda z: z + torch.tensor([1.0], device=z.device),
+        lambda z: z[torch.randperm(len(z))],
+        lambda z: z.cpu().to(z.device),
+    ],
+    ids=["item", "mask", "left on the CPU", "copied", "uploaded", "indexed from the CPU", "round trip"],
+)
+def test_the_check_catches(fault):
+    method = tiny("simclr")
+    method.projector.register_forward_hook(lambda _, __, z: fault(z))
+    with on_fake_cuda(method), pytest.raises((Synchronises, RuntimeError), match=r"aten\.|method tensor|[dD]evice"):
+        step(method, photos=False)

@@ -1,0 +1,85 @@
+# pytorch_lightning==2.6.6
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks:
+  - class_path: ssl_framework.callbacks.OnlineProbe
+    init_args:
+      lr: 0.02
+      weight_decay: 0.0
+      num_classes: null
+  fast_dev_run: false
+  max_epochs: 3
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: 4
+  limit_val_batches: 2
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: 10
+  enable_checkpointing: null
+  enable_progress_bar: false
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: runs
+  enable_autolog_hparams: false
+  model_registry: null
+model:
+  class_path: ssl_framework.MoCo
+  init_args:
+    version: 2
+    temperature: null
+    hidden_dim: null
+    dim: 4
+    queue_size: 32
+    ema_decay: 0.9
+    bn_splits: 2
+    symmetric: false
+    backbone: small_cnn
+    image_size: 28
+    backbone_args:
+      widths:
+      - 2
+      - 4
+    views: null
+    optimizer: null
+    lr: 0.5
+    weight_decay: null
+    optimizer_args: null
+    lr_scaling: null
+    warmup_epochs: null
+    warmup_steps: null
+    milestones: null
+    milestone_decay: null
+    sync_batchnorm: null
+data:
+  source: fashion-mnist-sample
+  batch_size: 8
+  labels: null
+  num_workers: null
+  root: ~/.cache/ssl-framework
+  seed: null
+name: null

@@ -1,0 +1,36 @@
+"""Files that a release wrote must open in every later one. Never write them again.
+
+format-1.ckpt is the run of format-1.yaml, stopped by SIGTERM after step 6 of 12.
+"""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from ssl_framework import MoCo, load_encoder
+from tests.commands import checkpoint, logged
+from tests.helpers import assert_identical, fashion
+
+HERE = Path(__file__).parent
+FEATURES = [0.27692, 0.18694, 0.06889, 0.08429]
+FINAL_LOSS = 3.41535
+
+
+def test_it_gives_the_features_that_it_gave():
+    images, saved = fashion().val.images[:1] / 255, torch.load(HERE / "format-1.ckpt", weights_only=True)
+    assert saved["ssl_framework"]["format"] == 1
+    assert load_encoder(HERE / "format-1.ckpt")(images)[0].tolist() == pytest.approx(FEATURES, abs=1e-4)
+    assert_identical(MoCo.load_from_checkpoint(HERE / "format-1.ckpt").state_dict(), saved["state_dict"])
+
+
+def test_it_resumes_with_its_config_to_where_the_unbroken_run_ended(cli):
+    run = Path("runs/old/version_0")
+    run.mkdir(parents=True)
+    shutil.copy(HERE / "format-1.ckpt", run / "last.ckpt")
+    shutil.copy(HERE / "format-1.yaml", run / "config.yaml")
+    cli("fit --name old --ckpt_path last")
+    resumed = checkpoint(run)
+    assert resumed["global_step"] == resumed["callbacks"]["OnlineProbe"]["head"]["norm.num_batches_tracked"] == 12
+    assert logged(run)["train/loss"] == pytest.approx(FINAL_LOSS, rel=1e-3)
