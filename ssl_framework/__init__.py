@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ssl_framework.augment import View
     from ssl_framework.backbones import register_backbone
-    from ssl_framework.checkpoint import load_encoder
     from ssl_framework.data import ImageDataModule
+    from ssl_framework.encoders import export_encoder, load_encoder
     from ssl_framework.errors import InputError
     from ssl_framework.methods import AMDIM, BYOL, Method, MoCo, ReLIC, SimCLR
     from ssl_framework.types import Batch, Output
@@ -26,6 +26,7 @@ __all__ = [
     "ReLIC",
     "SimCLR",
     "View",
+    "export_encoder",
     "load_encoder",
     "register_backbone",
 ]
@@ -36,7 +37,8 @@ _HOMES = {
     "InputError": "errors",
     "Output": "types",
     "View": "augment",
-    "load_encoder": "checkpoint",
+    "export_encoder": "encoders",
+    "load_encoder": "encoders",
     "register_backbone": "backbones",
 }
 

@@ -1,4 +1,4 @@
-"""Our checkpoints, and encoders from them. docs/architecture.md describes the format."""
+"""Our checkpoints. docs/architecture.md describes the format."""
 
 import os
 import pickle
@@ -12,41 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from ssl_framework.augment import View
-from ssl_framework.backbones import Backbone, build_backbone
 from ssl_framework.errors import InputError
 
 FORMAT = 1
 HEADER = "ssl_framework"
-
-
-def load_encoder(source: str | os.PathLike[str], image_size: int | None = None) -> Backbone:
-    """The backbone of one of our checkpoints (or a run's folder), or a pretrained `timm/NAME`, in evaluation mode.
-
-    It maps float images in [0, 1] to (B, dim) features. The method's class needn't exist any more. Its `image_size`
-    is the one that it was trained at, unless another is given.
-    """
-    if _is_timm_name(source):
-        return build_backbone(str(source), image_size, pretrained=True).eval()
-    checkpoint = read_checkpoint(source)
-    spec = checkpoint[HEADER]["encoder"]
-    args = {name: value for name, value in spec["args"].items() if name not in ("pretrained", "weights")}  # no download
-    encoder = build_backbone(spec["name"], image_size or spec["image_size"], **args)
-    prefix = "backbone."
-    weights = {
-        key.removeprefix(prefix): value for key, value in checkpoint["state_dict"].items() if key.startswith(prefix)
-    }
-    require_fit(encoder, weights, f"Register the {spec['name']!r} that it was trained with.")
-    encoder.load_state_dict(weights)
-    return encoder.eval()
-
-
-def training_views(source: str | os.PathLike[str]) -> list[dict[str, Any]] | None:
-    """The settings of the views that an encoder was pretrained with, if it is one of ours."""
-    return None if _is_timm_name(source) else read_checkpoint(source)[HEADER]["views"]
-
-
-def _is_timm_name(source: str | os.PathLike[str]) -> bool:
-    return isinstance(source, str) and source.startswith("timm/") and not Path(source).exists()
 
 
 def checkpoint_file(path: str | os.PathLike[str]) -> Path:

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+T = TypeVar("T")
 
 
 def world_size() -> int:
@@ -58,6 +60,14 @@ def gather(x: Tensor) -> Tensor:
 def largest(value: int, device: torch.device) -> int:
     """The largest `value` among the ranks. All must call it."""
     return int(gather(torch.tensor([value], device=device)).max()) if world_size() > 1 else value
+
+
+def from_all_ranks(value: T) -> list[T]:
+    """Each rank's small Python `value`. All must call it."""
+    values = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value)
+    return values
 
 
 def copy_from_first_rank(tensors: Iterable[Tensor]) -> None:

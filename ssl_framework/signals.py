@@ -1,13 +1,16 @@
 """Signals that ask a run to stop. They are only noted, so that it can stop where its state is whole."""
 
 import os
+import select
 import signal
+import stat
 import threading
 import time
 from collections.abc import Iterable
 from typing import Any
 
 _ECHO_SECONDS = 1.0  # a launcher may pass on a Ctrl-C that the terminal has sent already
+_DYING_MILLISECONDS = 500
 
 
 class StopRequest:
@@ -31,10 +34,25 @@ class StopRequest:
     def _note(self, number: int, _: Any) -> None:
         if not self.received:
             self.received, self._when = number, time.monotonic()
+            _outlive_readers()
             if number == signal.SIGINT:  # not `print`, which this handler may have interrupted
                 os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop without saving.\n")
         elif number == signal.SIGINT and time.monotonic() - self._when > _ECHO_SECONDS:
             raise KeyboardInterrupt
+
+
+def _outlive_readers() -> None:
+    """The same signal may have killed a `tee`, and then the next line of output would end the run unsaved."""
+    pipes = [fd for fd in (1, 2) if stat.S_ISFIFO(os.fstat(fd).st_mode)]
+    if pipes and hasattr(select, "poll"):
+        poll = select.poll()
+        for fd in pipes:
+            poll.register(fd, select.POLLERR)
+        for fd, _ in poll.poll(_DYING_MILLISECONDS):
+            try:
+                os.dup2(os.open("/dev/tty", os.O_WRONLY), fd)
+            except OSError:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
 
 
 def leave_signals_to_the_parent(_: int = 0) -> None:

@@ -17,11 +17,11 @@ class Batch(NamedTuple):
     """A batch on its way from a loader to `Method.objective`.
 
     Attributes:
-        images: Whole images, uint8 (B, 3, H, W). None while training on photos, of which only `crops` travel.
+        images: Whole images, uint8 (B, C, H, W). None while training on photos, of which only `crops` travel.
         labels: (B,), with `UNLABELLED` where there is no label.
         indices: (B,) positions in the split. `PADDING` marks a repeat that evens out the ranks' last batches.
-        crops: For photos, one uint8 (B, 3, S, S) tensor per view, cut by the workers.
-        views: One float (B, 3, S, S) tensor in [0, 1] per view. The method fills these in.
+        crops: For photos, one uint8 (B, C, S, S) tensor per view, cut by the workers.
+        views: One float (B, C, S, S) tensor in [0, 1] per view. The method fills these in.
     """
 
     images: Tensor | None
@@ -31,7 +31,7 @@ class Batch(NamedTuple):
     views: Sequence[Tensor] = ()
 
 
-def as_batch(batch: Any, check_range: bool = False) -> Batch:
+def as_batch(batch: Any, channels: int = 3, check_range: bool = False) -> Batch:
     """Also accept what a plain `DataLoader` gives: images, (images, labels) or (images, labels, indices).
 
     `check_range` waits for the device, so it is meant for the first batch.
@@ -39,9 +39,11 @@ def as_batch(batch: Any, check_range: bool = False) -> Batch:
     if isinstance(batch, Batch):
         return batch
     images, *rest = batch if isinstance(batch, list | tuple) else [batch]
-    if not isinstance(images, Tensor) or images.ndim != 4 or images.shape[1] not in (1, 3):
+    if not isinstance(images, Tensor) or images.ndim != 4 or images.shape[1] not in (1, channels):
         found = tuple(images.shape) if isinstance(images, Tensor) else type(images).__name__
-        raise InputError(f"A loader must give a (B, 3, H, W) tensor of images, and optionally labels, not {found}.")
+        raise InputError(
+            f"A loader must give a (B, {channels}, H, W) tensor of images, and optionally labels, not {found}."
+        )
     if check_range and images.is_floating_point() and (images.min() < -0.01 or images.max() > 1.01):
         raise InputError(
             f"Images must be uint8, or floats in [0, 1], but these run from {images.min():.3g} to {images.max():.3g}. "
@@ -49,7 +51,7 @@ def as_batch(batch: Any, check_range: bool = False) -> Batch:
         )
     positions = torch.arange(len(images), device=images.device)
     labels = rest[0].long() if rest else torch.full_like(positions, UNLABELLED)
-    return Batch(images.expand(-1, 3, -1, -1), labels, rest[1] if len(rest) > 1 else positions)
+    return Batch(images.expand(-1, channels, -1, -1), labels, rest[1] if len(rest) > 1 else positions)
 
 
 @dataclass

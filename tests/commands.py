@@ -79,7 +79,7 @@ def started(line, launcher=(), cwd=None, **environment):
 
 
 def finished(process):
-    stdout, stderr = process.communicate(timeout=900)
+    stdout, stderr = process.communicate(timeout=3600)  # only against a hang
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 

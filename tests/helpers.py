@@ -1,5 +1,7 @@
 """Tiny methods, real images and a quiet trainer."""
 
+import io
+import tarfile
 from functools import cache
 
 import pytorch_lightning as pl
@@ -79,6 +81,22 @@ def write_folder(root, per_class, classes="abcdef", split="train", enlarge=False
             image = Image.fromarray(pixels[0].numpy())
             (image.resize((130 + 7 * i, 150 - 5 * label)) if enlarge else image).save(root / name / f"{i}.png")
     return root
+
+
+def write_shards(root, counts, prefix="train"):
+    """Tar shards of the bundled images in order, each with its label. Returns their paths."""
+    root.mkdir(parents=True, exist_ok=True)
+    paths, images = [root / f"{prefix}-{n:02}.tar" for n in range(len(counts))], fashion().train
+    for path, numbers in zip(paths, torch.arange(sum(counts)).split(counts), strict=True):
+        with tarfile.open(path, "w") as shard:
+            for number in numbers.tolist():
+                png = io.BytesIO()
+                Image.fromarray(images.images[number, 0].numpy()).save(png, "PNG")
+                for suffix, content in (("cls", b"%d" % images.labels[number].item()), ("png", png.getvalue())):
+                    member = tarfile.TarInfo(f"{number:04}.{suffix}")
+                    member.size = len(content)
+                    shard.addfile(member, io.BytesIO(content))
+    return paths
 
 
 def trainer(*callbacks, **options):

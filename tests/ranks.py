@@ -9,7 +9,9 @@ from torch import nn
 
 from ssl_framework import Batch, ImageDataModule
 from ssl_framework.callbacks import HealthMonitor, KNNMonitor, OnlineProbe, RRMGaps
-from ssl_framework.data.datasets import DATASETS
+from ssl_framework.data import Loader, catalog_of
+from ssl_framework.data.catalog import Catalog
+from ssl_framework.data.sources.datasets import DATASETS
 from ssl_framework.distributed import own_rows, rank, shuffled, world_size
 from ssl_framework.nn import MemoryBank
 from tests.helpers import VARIANTS, data, fit, photos, tiny, trainer
@@ -53,6 +55,19 @@ def without_labels(**options):
     return sorted(fit(tiny("moco-v1"), *callbacks, datamodule=datamodule, **options).callback_metrics)
 
 
+def streamed(out):
+    """What this rank gets of the shards in an epoch, with two workers."""
+    (split,) = catalog_of(f"{out}/shards", root=out).parts.values()
+    loaders = (Loader(split, 4, 28, training=training, shuffle=True, num_workers=2) for training in (True, False))
+    return [[(batch.indices, batch.images) for batch in loader] for loader in loaders]
+
+
+def with_bad_files(out, **options):
+    datamodule = ImageDataModule(f"{out}/photos", 4, num_workers=0)
+    fitted = fit(tiny("simclr"), OnlineProbe(), KNNMonitor(), HealthMonitor(), datamodule=datamodule, **options)
+    return fitted.global_step, sorted(datamodule.splits.train.skipped.reasons)
+
+
 def bank():
     torch.manual_seed(0)
     memory = MemoryBank(10, 4)
@@ -67,7 +82,7 @@ def downloads(out, **options):
         found.append((root / "dataset").exists())
         time.sleep(0 if found[0] else 0.5)
         (root / "dataset").touch()
-        return data().splits
+        return Catalog({"train": data().splits.train, "val": data().splits.val}, data().classes)
 
     found, DATASETS["slow"] = [], fetch
     trainer(limit_val_batches=1, **options).validate(tiny("byol"), ImageDataModule("slow", root=out), verbose=False)
@@ -112,6 +127,8 @@ if __name__ == "__main__":
         "scores": {variant: scores(variant, **ddp) for variant in VARIANTS},
         "whole runs": {v: whole_run(v, sync_batchnorm=v == "byol", **ddp) for v in SYNCHRONISED},
         "without labels": without_labels(**ddp),
+        "streamed": streamed(sys.argv[1]),
+        "bad files": with_bad_files(sys.argv[1], **ddp),
         "bank": bank(),
         "downloads": downloads(sys.argv[1], **ddp),
         "views again": training("byol", **ddp)["views"],

@@ -1,10 +1,11 @@
+import pickle
 from pathlib import Path
 
 import pytest
 import timm
 import torch
 
-from ssl_framework import InputError, load_encoder
+from ssl_framework import BYOL, InputError, load_encoder
 from ssl_framework.callbacks import LastCheckpoint
 from tests.helpers import assert_identical, fit, photos, tiny
 
@@ -26,13 +27,13 @@ def test_a_runs_folder_stands_for_its_last_checkpoint(checkpoint):
     [
         (
             lambda c: c["state_dict"].pop("backbone.net.1.0.weight"),
-            r"net\.1\.0\.weight, which is absent in the checkpoint",
+            r"1\.0\.weight, which is absent in the checkpoint",
         ),
-        (lambda c: c["state_dict"].update({"backbone.more": torch.ones(1)}), "absent in the model"),
+        (lambda c: c["state_dict"].update({"backbone.net.more": torch.ones(1)}), "absent in the model"),
         (lambda c: c["ssl_framework"].update(format=2), "format 2.*Upgrade"),
         (lambda c: c["ssl_framework"]["encoder"].update(name="my_net"), "Unknown backbone 'my_net'.*--import"),
-        (lambda c: c.pop("ssl_framework"), "wasn't written by ssl-framework"),
-        (lambda c: c.update(code=Path()), "isn't a checkpoint of plain data"),
+        (lambda c: c.pop("ssl_framework"), "aren't those of a whole ResNet or ViT"),
+        (lambda c: c.clear(), "wasn't written by ssl-framework"),
     ],
 )
 def test_loading_is_strict_and_safe(checkpoint, damage, message):
@@ -40,6 +41,22 @@ def test_loading_is_strict_and_safe(checkpoint, damage, message):
     torch.save(checkpoint, "other.ckpt")
     with pytest.raises(InputError, match=message):
         load_encoder("other.ckpt")
+
+
+class MakesAFile:
+    def __reduce__(self):
+        return open, ("made", "w")
+
+
+def test_no_way_of_loading_runs_a_checkpoints_code(checkpoint, monkeypatch):
+    torch.save(checkpoint | {"code": MakesAFile()}, "other.ckpt")
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # as some clusters set it
+    assert load_encoder("other.ckpt").dim == 16
+    with pytest.raises(InputError, match="isn't a checkpoint of plain data"):
+        fit(tiny("byol"), ckpt_path="other.ckpt")
+    with pytest.raises(pickle.UnpicklingError):
+        BYOL.load_from_checkpoint("other.ckpt")
+    assert not Path("made").exists()
 
 
 @pytest.mark.parametrize("length", [0, 1, 100, 20_000])

@@ -10,7 +10,7 @@ import torch
 
 from tests import ranks
 from tests.commands import free_port
-from tests.helpers import VARIANTS, assert_identical, tiny
+from tests.helpers import VARIANTS, assert_identical, fashion, tiny, write_folder, write_shards
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("two_ranks")]
 
@@ -18,11 +18,15 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("two_ranks")]
 @pytest.fixture(scope="module")
 def both(tmp_path_factory):
     out = tmp_path_factory.mktemp("ranks")
+    write_shards(out / "shards", [30, 1, 17, 25])
+    write_folder(out / "photos", 10, classes="ab", enlarge=True)
+    for bad in ("a/3.png", "b/7.png"):
+        (out / "photos" / bad).write_bytes(b"")
     port = free_port()
     launch = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     subprocess.run(
-        [sys.executable, "-m", *launch, ranks.__file__, out], cwd=out, env=environment, check=True, timeout=600
+        [sys.executable, "-m", *launch, ranks.__file__, out], cwd=out, env=environment, check=True, timeout=3600
     )
     return [torch.load(out / f"{rank}.pt", weights_only=True) for rank in (0, 1)]
 
@@ -64,6 +68,22 @@ def test_a_seed_repeats_each_ranks_views(both):
 
 def test_batches_without_labels_hang_nothing(both):
     assert {"val/probe_top1", "val/knn_top1", "val/rank"} <= {*both[0]["without labels"]} & {*both[1]["without labels"]}
+
+
+def test_ranks_and_workers_share_out_uneven_shards(both):
+    for loader, expected in enumerate((72, 73)):  # training drops the short batch
+        first, second = (results["streamed"][loader] for results in both)
+        assert [len(indices) for indices, _ in first] == [len(indices) for indices, _ in second]
+        indices, images = map(torch.cat, zip(*first, *second, strict=True))
+        indices, images = indices[indices >= 0], images[indices >= 0]
+        assert len(indices) == len(indices.unique()) == expected
+        assert_identical(images, fashion().train.images[indices])
+
+
+def test_a_bad_file_on_one_rank_hangs_nothing_and_is_known_to_both(both):
+    steps, skipped = both[0]["bad files"]
+    assert (steps, [name[-7:] for name in skipped]) == (2, ["a/3.png", "b/7.png"])
+    assert both[1]["bad files"] == (steps, skipped)
 
 
 def test_a_memory_bank_takes_every_ranks_embeddings(both):

@@ -32,6 +32,11 @@ def random_boxes(
 
 
 def center_box(height: int, width: int, size: int) -> tuple[int, int, int, int]:
-    """The square that evaluation sees. Above 96 px it drops a margin, as in "resize to 256, crop 224"."""
-    side = max(1, round(min(height, width) * (0.875 if size > 96 else 1.0)))
+    """The square that evaluation sees."""
+    side = max(1, round(min(height, width) * center_share(size)))
     return (height - side) // 2, (width - side) // 2, side, side
+
+
+def center_share(size: int) -> float:
+    """Of the shorter side. Above 96 px a margin is dropped, as in "resize to 256, crop 224"."""
+    return 0.875 if size > 96 else 1.0

@@ -16,23 +16,29 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
 class Backbone(nn.Module):
-    """Maps float images in [0, 1], (B, 3, H, W), to (B, dim) features. It normalises them itself.
+    """Maps float images in [0, 1], (B, channels, H, W), to (B, dim) features. It normalises them itself.
 
     Attributes:
         net: The bare network, with the keys that its own library gives it.
         dim: The width of the features, measured on a real forward pass.
         image_size: The side of the images that it was built for.
+        spec: The `name`, `image_size` and `args` that `build_backbone` was given.
+        value_range: What became black and white in the deep images that it was trained on, if that was set.
     """
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, net: nn.Module, image_size: int, mean: Sequence[float], std: Sequence[float]) -> None:
+    def __init__(
+        self, net: nn.Module, image_size: int, mean: Sequence[float], std: Sequence[float], channels: int = 3
+    ) -> None:
         super().__init__()
         self.net = net
-        self.image_size = image_size
-        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
-        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
+        self.image_size, self.channels = image_size, channels
+        self.spec: dict[str, Any] = {}
+        self.value_range: list[float] | None = None
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).expand(channels).reshape(-1, 1, 1).clone())
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).expand(channels).reshape(-1, 1, 1).clone())
         self.dim: int = self._dry_run(self.forward).shape[1]
 
     def forward(self, images: Tensor) -> Tensor:
@@ -85,7 +91,7 @@ class Backbone(nn.Module):
     def _dry_run(self, forward: Callable[[Tensor], T], size: int | None = None) -> T:
         side = size or self.image_size
         with torch.no_grad(), self.evaluating():
-            return forward(self.mean.new_zeros(2, 3, side, side))
+            return forward(self.mean.new_zeros(2, self.channels, side, side))
 
 
 def _pool(output: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ def timm_network(name: str) -> tuple[Callable[..., nn.Module], int, Sequence[flo
     require_known("timm model", name, timm.list_pretrained() if tagged else timm.list_models(), hint)
     config = timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
 
-    def build(image_size: int, pretrained: bool = False, **args: Any) -> nn.Module:
+    def build(image_size: int, channels: int = 3, pretrained: bool = False, **args: Any) -> nn.Module:
         if pretrained and not config.has_weights:
             raise InputError(f"timm has no pretrained weights for {name!r}. timm.list_pretrained() names those it has.")
         # Transformers must be told the size, and some can then take others too, which small crops need.
@@ -34,8 +34,9 @@ def timm_network(name: str) -> tuple[Callable[..., nn.Module], int, Sequence[flo
             sizings = [{"img_size": image_size, "dynamic_img_size": True}, {"img_size": image_size}, {}]
         while True:
             options: dict[str, Any] = {"num_classes": 0, **sizings.pop(0), **args}
+            options |= {} if channels == 3 else {"in_chans": channels}
             try:
-                return timm.create_model(name, pretrained=pretrained, **options)
+                return _noting(timm.create_model(name, pretrained=pretrained, **options), "timm", name, options)
             except TypeError as error:
                 if not sizings or "img_size" not in str(error):
                     raise
@@ -57,8 +58,18 @@ def torchvision_network(name: str, /, image_size: int, **args: Any) -> nn.Module
         args = {"input_size": (image_size, image_size)} | args
     elif name in ("googlenet", "inception_v3") and not args.get("weights"):
         args = {"aux_logits": False, "init_weights": True} | args
-    net = models.get_model(name, **args)
+    net = torchvision_model(name, args)
     _remove_classifier(net)
+    return net
+
+
+def torchvision_model(name: str, args: dict[str, Any]) -> nn.Module:
+    without_download = {key: value for key, value in args.items() if key != "weights"}
+    return _noting(models.get_model(name, **args), "torchvision", name, without_download)
+
+
+def _noting(net: Any, library: str, name: str, args: dict[str, Any]) -> nn.Module:
+    net.built_by = (library, name, args)  # for an export's instructions
     return net
 
 

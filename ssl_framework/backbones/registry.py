@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, overload
 
+import torch
 from torch import nn
 
 from ssl_framework.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD, Backbone
@@ -37,7 +38,8 @@ def register_backbone(
     """Register a function or class that makes a network: `@register_backbone` or `@register_backbone("name")`.
 
     The network maps (B, 3, H, W) images to (B, dim) features, or to a (B, C, H, W) map, which is then averaged.
-    The builder receives the method's `backbone_args`, and `image_size` if it has an argument of that name.
+    The builder receives the method's `backbone_args`, and `image_size` and `channels` if it has such arguments.
+    Without the latter, its first convolution is widened or narrowed as needed.
     Registering a name again replaces it, so a notebook cell can be run twice.
 
     Args:
@@ -70,27 +72,43 @@ def build_backbone(
     name: str,
     image_size: int | None = None,
     *,
+    channels: int = 3,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     **args: Any,
 ) -> Backbone:
-    """Make the backbone `name`. What is left as None is the backbone's own, and `args` go to its builder."""
-    require_positive(image_size=image_size)
+    """Make the backbone `name`. What is left as None is the backbone's own, and `args` go to its builder.
+
+    With other `channels` than 3 it has no normalisation of its own.
+    """
+    require_positive(image_size=image_size, channels=channels)
+    given = {key: list(values) for key, values in (("mean", mean), ("std", std)) if isinstance(values, list | tuple)}
     for key, values in (("mean", mean), ("std", std)):
-        if values is not None and not (isinstance(values, list | tuple) and len(values) in (1, 3)):
-            raise InputError(f"A backbone's {key} is a list with a number for each of 3 channels, but is {values!r}.")
+        if values is not None and len(given.get(key, ())) not in (1, channels):
+            raise InputError(
+                f"A backbone's {key} is a list with a number for each of {channels} channels, but is {values!r}."
+            )
     for value in std or ():
         require_positive(std=value)
     entry = _find(name)
     image_size = image_size or entry.image_size
+    spec = {
+        "name": name,
+        "image_size": image_size,
+        "args": args | given | ({} if channels == 3 else {"channels": channels}),
+    }
+    if channels != 3:
+        entry = entry._replace(mean=[0.0], std=[1.0])
     parameters = inspect.signature(entry.build).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for key in args:
             require_known(f"argument of {name}", key, [*parameters, "mean", "std"])
-    if "image_size" in parameters:
-        args["image_size"] = image_size
+    args |= {key: value for key, value in (("image_size", image_size), ("channels", channels)) if key in parameters}
     try:
-        return Backbone(entry.build(**args), image_size, mean or entry.mean, std or entry.std)
+        net = entry.build(**args)
+        if channels != 3 and "channels" not in parameters:
+            _refit_first_convolution(net, channels)
+        backbone = Backbone(net, image_size, mean or entry.mean, std or entry.std, channels)
     except InputError:
         raise
     except TypeError as error:
@@ -100,6 +118,20 @@ def build_backbone(
             f"The backbone {name!r} doesn't work on {image_size} px images: {first_line(error)}. "
             "Check image_size and backbone_args."
         ) from error
+    backbone.spec = spec
+    return backbone
+
+
+def _refit_first_convolution(net: nn.Module, channels: int) -> None:
+    first = next((layer for layer in net.modules() if isinstance(layer, nn.Conv2d) and layer.in_channels == 3), None)
+    if first is None:
+        raise InputError(
+            f"This backbone has no convolution to give {channels} channels. Let its builder take `channels`."
+        )
+    filters = first.weight.detach()[:, torch.arange(channels) % 3]  # with pretrained weights, too, a sensible start
+    if channels > 3:
+        filters = filters + 0.1 * filters.std() * torch.randn_like(filters)
+    first.in_channels, first.weight = channels, nn.Parameter(filters * (3 / channels) ** 0.5)
 
 
 def _find(name: str) -> _Entry:

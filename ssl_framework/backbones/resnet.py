@@ -4,16 +4,16 @@ from functools import partial
 from typing import Any
 
 from torch import nn
-from torchvision import models
 
+from ssl_framework.backbones.libraries import torchvision_model
 from ssl_framework.backbones.registry import register_built_in
 
 
-def resnet(name: str, small_stem: bool, /, **args: Any) -> nn.Module:
-    net = models.get_model(name, **args)
+def resnet(name: str, small_stem: bool, /, stem_padding: int = 1, **args: Any) -> nn.Module:
+    net = torchvision_model(name, args)
     net.fc = nn.Identity()
     if small_stem:
-        net.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+        net.conv1 = nn.Conv2d(3, 64, 3, padding=stem_padding, bias=False)
         nn.init.kaiming_normal_(net.conv1.weight, mode="fan_out", nonlinearity="relu")
         net.maxpool = nn.Identity()
     return net

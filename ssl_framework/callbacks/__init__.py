@@ -13,11 +13,13 @@ from ssl_framework.callbacks.pictures import Pictures
 from ssl_framework.callbacks.probe import OnlineProbe
 from ssl_framework.callbacks.rrm import RRMGaps
 from ssl_framework.callbacks.safe_checkpoints import SafeCheckpoints
+from ssl_framework.callbacks.statistics import DataStatistics
 from ssl_framework.callbacks.throughput import Throughput
 
 __all__ = [
     "BeforeAfter",
     "CollapseWarning",
+    "DataStatistics",
     "DivergenceGuard",
     "EMAUpdate",
     "FeatureMonitor",

@@ -46,7 +46,7 @@ class BeforeAfter(Callback):
         if self._data is None:
             return {}
         splits = self._data.splits
-        train = encode_labelled(method, self._data, splits.train, self.max_samples)
+        train = encode_labelled(method, self._data, splits.for_classifiers, self.max_samples)
         val = encode_labelled(method, self._data, splits.val, None)
         scores = {
             "ridge_top1": ridge_accuracy(train, val),

@@ -34,6 +34,6 @@ class KNNMonitor(FeatureMonitor):
 
     def measure(self, method: LightningModule, val: Features) -> dict[str, float]:
         assert self._data is not None
-        bank = encode_labelled(method, self._data, self._data.splits.train, self.max_samples)
+        bank = encode_labelled(method, self._data, self._data.splits.for_classifiers, self.max_samples)
         bank, val = bank.to(method.device), val.labelled().to(method.device)
         return {"val/knn_top1": knn_accuracy(bank, val, self.k, self.temperature)}

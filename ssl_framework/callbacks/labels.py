@@ -1,11 +1,15 @@
 """How callbacks that need labels find them."""
 
+from weakref import WeakSet
+
 from pytorch_lightning import LightningModule, Trainer
 
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule, Split
 from ssl_framework.distributed import copy_from_first_rank
 from ssl_framework.evaluation import Features, encode
+
+_TOLD: WeakSet[Trainer] = WeakSet()
 
 
 def labelled_data(trainer: Trainer, needed_by: str) -> ImageDataModule | None:
@@ -14,7 +18,9 @@ def labelled_data(trainer: Trainer, needed_by: str) -> ImageDataModule | None:
     if not isinstance(data, ImageDataModule):
         announce(f"{needed_by} is off: it needs an ImageDataModule.")
     elif not data.classes:
-        announce(f"{needed_by} is off: the data has no labels.")
+        if trainer not in _TOLD:
+            announce("The probe, kNN and RRM are off, as the data has no labels. --data.labelled FOLDER adds some.")
+        _TOLD.add(trainer)
     else:
         return data
     return None

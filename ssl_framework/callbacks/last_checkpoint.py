@@ -5,7 +5,7 @@ from typing import Any
 from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint
 
-from ssl_framework.callbacks.cadence import is_due
+from ssl_framework.callbacks.cadence import is_due, is_stopping
 from ssl_framework.callbacks.slurm import requeue, requeue_signal
 from ssl_framework.console import announce
 from ssl_framework.distributed import largest
@@ -26,39 +26,46 @@ class LastCheckpoint(Checkpoint):
 
     Args:
         every_n_steps: Also save after every so many optimiser steps.
+        requeue: Under SLURM, requeue the job after its warning signal. Set it only if starting again would resume.
 
     Attributes:
         resume_command: What to tell the user after a signal. The command line sets it.
     """
 
-    def __init__(self, every_n_steps: int | None = None) -> None:
+    def __init__(self, every_n_steps: int | None = None, requeue: bool = False) -> None:
         require_positive(every_n_steps=every_n_steps)
-        self.every_n_steps = every_n_steps
+        self.every_n_steps, self.requeue = every_n_steps, requeue
         self.path: Path | None = None
         self.resume_command: str | None = None
         self._request = StopRequest()
         self._seen_step = self._stopped_by = 0
+        self._holds_a_stop = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.path = Path(trainer.log_dir or trainer.default_root_dir) / "last.ckpt"
+        # Lightning's handlers save nothing, or save in the middle of a step to a file that other jobs then load.
+        trainer._signal_connector.register_signal_handlers = _do_nothing  # type: ignore[method-assign]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._seen_step, self._stopped_by = trainer.global_step, 0
-        # In place of Lightning's handlers, which save nothing or save in the middle of a step.
         self._request.listen(filter(None, [signal.SIGINT, signal.SIGTERM, requeue_signal(trainer)]))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         step = trainer.global_step
         stepped, self._seen_step = step != self._seen_step, step
-        if trainer.is_last_batch:
+        # A checkpoint has no place for accumulated gradients, so a stop waits for the optimiser step.
+        wants_stop = trainer.should_stop or self._holds_a_stop
+        self._holds_a_stop = wants_stop and not stepped and not trainer.is_last_batch
+        trainer.should_stop = wants_stop and not self._holds_a_stop
+        if trainer.is_last_batch or not stepped:
             return
-        if trainer.should_stop or step == trainer.max_steps:
+        if is_stopping(trainer):
             self._save(trainer)
-        elif stepped:  # a checkpoint has no place for accumulated gradients
+        else:
             self._save_or_stop(trainer, self.every_n_steps is not None and step % self.every_n_steps == 0)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn == "fit" and trainer.should_stop and not trainer.is_last_batch:  # early stopping
+        if trainer.state.fn == "fit" and is_stopping(trainer) and not trainer.is_last_batch:  # early stopping
             self._save(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -75,6 +82,11 @@ class LastCheckpoint(Checkpoint):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._stop_if_asked(trainer)
+        if pl_module.automatic_optimization:  # after some stops Lightning would log each later step one too low
+            trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._request.close()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._request.close()
@@ -95,7 +107,10 @@ class LastCheckpoint(Checkpoint):
         if not self._stopped_by:
             return
         if trainer.is_global_zero and self._stopped_by == requeue_signal(trainer):
-            requeue()
+            if self.requeue:
+                requeue()
+            else:
+                announce("The job isn't requeued, as it would start afresh. Add --name NAME --ckpt_path last.")
         # Launchers kill all ranks when one fails, so only the first, which has the logs to close, reports it.
         raise Stopped(128 + self._stopped_by if trainer.is_global_zero else 0)
 
@@ -103,3 +118,7 @@ class LastCheckpoint(Checkpoint):
         assert self.path is not None
         if not trainer.fast_dev_run:  # type: ignore[attr-defined]
             trainer.save_checkpoint(self.path)
+
+
+def _do_nothing() -> None:
+    pass

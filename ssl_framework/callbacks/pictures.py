@@ -37,7 +37,7 @@ class Pictures(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._has_drawn_views or not self._draws(trainer):
             return
-        self._has_drawn_views, batch = True, as_batch(batch)
+        self._has_drawn_views, batch = True, as_batch(batch, pl_module.backbone.channels)
         whole = None if batch.images is None else batch.images[:_IMAGES]
         crops = [crop[:_IMAGES] for crop in batch.crops]
         with seeded(0, device=pl_module.device):
@@ -49,12 +49,10 @@ class Pictures(Callback):
         originals = [] if whole is None else [whole]
         publish(trainer, "views", pictures.grid([pictures.thumbnails(x) for x in (*originals, *views)], len(originals)))
 
-    def on_validation_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any
-    ) -> None:
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, *_: Any) -> None:
         room = self.max_samples - sum(len(labels) for _, labels, _ in self._parts)
         if room > 0 and self._draws(trainer) and not trainer.sanity_checking and is_due(trainer, self.every_n_epochs):
-            images = as_batch(batch).images
+            images = as_batch(batch, pl_module.backbone.channels).images
             assert images is not None
             kept = ((outputs["indices"] != PADDING) & outputs["features"].isfinite().all(1)).nonzero()[:room, 0]
             features, labels = outputs["features"][kept].float().cpu(), outputs["labels"][kept].cpu()

@@ -9,12 +9,16 @@ from torchmetrics import MetricCollection
 from torchmetrics.classification import MulticlassAccuracy
 
 from ssl_framework.callbacks.bar import show_in_bar
-from ssl_framework.callbacks.labels import labelled_data
+from ssl_framework.callbacks.labels import encode_labelled, labelled_data
 from ssl_framework.console import announce
+from ssl_framework.data import ImageDataModule
 from ssl_framework.distributed import gather
 from ssl_framework.errors import require_between, require_positive
 from ssl_framework.schedules import cosine
 from ssl_framework.types import UNLABELLED
+
+_SCARCE = 0.1  # of the training images; with fewer labels than this, a batch has too few to learn from
+_REFIT_IMAGES, _REFIT_STEPS = 10_000, 200
 
 
 class _Head(nn.Module):
@@ -34,7 +38,8 @@ class _Head(nn.Module):
 class OnlineProbe(Callback):
     """Trains a linear classifier on the detached features of each training step, and logs its accuracy.
 
-    It logs `train/probe_top1`, `val/probe_top1` and, with more than five classes, `val/probe_top5`.
+    It logs `train/probe_top1`, `val/probe_top1` and, with more than five classes, `val/probe_top5`. With a separate
+    labelled set, or labels for under a tenth of the images, it is instead fitted to those before each validation.
 
     Args:
         lr: The first rate of its own AdamW, which falls along a cosine to a tenth.
@@ -50,13 +55,17 @@ class OnlineProbe(Callback):
         self.head: _Head | None = None
         self.classes: Sequence[str] = ()
         self._method: LightningModule | None = None
+        self._refit_on: ImageDataModule | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._refit_on = None
         if self.num_classes:
             classes = [str(label) for label in range(self.num_classes)]
         else:
             data = labelled_data(trainer, "The online probe")
             classes = list(data.classes) if data else []
+            if data and (data.splits.train.labels != UNLABELLED).float().mean() < _SCARCE:
+                self._refit_on = data
         device = trainer.strategy.root_device
         if classes != self.classes or self._method is not pl_module:  # else it goes on from an earlier fit
             self.classes, self._method, self.head = classes, pl_module, None
@@ -76,7 +85,7 @@ class OnlineProbe(Callback):
         ).to(device)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
-        if self.head is None:
+        if self.head is None or self._refit_on:
             return
         # Every rank takes the same step on the global batch. A step that overflowed teaches nothing.
         features, labels = gather(outputs["features"]), gather(outputs["labels"])
@@ -94,6 +103,21 @@ class OnlineProbe(Callback):
         accuracy = (logits.argmax(1) == labels).sum() / count
         pl_module.log("train/probe_top1", accuracy)
         show_in_bar(pl_module, "probe_top1", accuracy)
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.head is None or not self._refit_on or trainer.sanity_checking:
+            return
+        known = encode_labelled(pl_module, self._refit_on, self._refit_on.splits.for_classifiers, _REFIT_IMAGES)
+        with torch.inference_mode(False), torch.enable_grad():
+            features, labels = (tensor.to(pl_module.device).clone() for tensor in known)
+            head = _Head(features.shape[1], len(self.classes)).to(pl_module.device)
+            optimizer = torch.optim.AdamW(head.parameters(), self.lr, weight_decay=self.weight_decay)
+            for step in range(_REFIT_STEPS):
+                optimizer.param_groups[0]["lr"] = cosine(step / _REFIT_STEPS, self.lr, self.lr / 10)
+                optimizer.zero_grad()
+                F.cross_entropy(head(features), labels).backward()
+                optimizer.step()
+            self.head.load_state_dict(head.state_dict())
 
     def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         if self.head is not None and self._is_trained():

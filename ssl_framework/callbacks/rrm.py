@@ -86,7 +86,8 @@ class RRMGaps(Callback):
             return {}
         splits = self._data.splits
         train, val = (
-            encode_labelled(method, self._data, split, self.max_samples) for split in (splits.train, splits.val)
+            encode_labelled(method, self._data, split, self.max_samples)
+            for split in (splits.for_classifiers, splits.val)
         )
         device = method.device if method.device.type == "cuda" else "cpu"  # Apple's GPUs have no float64
         try:
@@ -96,6 +97,6 @@ class RRMGaps(Callback):
             return {}
         if self._folder and method.trainer.is_global_zero:
             when = f", after {self._step:,} steps" if method.trainer.state.fn == "fit" else ""
-            write_report({f"{type(method).__name__} on {self._data.source}{when}": self.audit}, self._folder)
+            write_report({f"{type(method).__name__} on {self._data.title}{when}": self.audit}, self._folder)
             publish(method.trainer, "rrm", overview(self.audit))
         return {f"rrm/{name}": value for name, value in asdict(self.audit.gaps).items()}

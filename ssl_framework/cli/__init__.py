@@ -14,6 +14,8 @@ COMMANDS = {
     "fit": ("training", "Pretrain an encoder from a recipe."),
     "validate": ("training", "Measure a checkpoint on the validation split."),
     "rrm": ("rrm", "Audit why an encoder's classifier generalises."),
+    "embed": ("embed", "Write the features of images to a .npz or .csv file."),
+    "export": ("export", "Write an encoder for plain timm, torchvision, torch or ONNX."),
     "recipes": ("recipes", "List the bundled recipes and callback presets."),
 }
 

@@ -14,10 +14,12 @@ from ssl_framework.cli.config_files import read_config
 from ssl_framework.cli.imports import import_users_module
 from ssl_framework.cli.recipes import find_config, overlays, presets
 from ssl_framework.cli.run_record import RUN
-from ssl_framework.cli.runs import DEFAULT_ROOT_DIR, folder_of, newest_checkpoint, require_name
+from ssl_framework.cli.runs import DEFAULT_ROOT_DIR, folder_of, last_checkpoints, require_name
 from ssl_framework.console import announce
+from ssl_framework.encoders.load import is_timm_name
 from ssl_framework.errors import InputError
 from ssl_framework.methods import Method
+from ssl_framework.methods.start import REBUILDING
 
 
 @dataclass
@@ -78,6 +80,11 @@ def arrange(args: Sequence[str], may_start_afresh: bool = True) -> Arguments:
             if ours["seed_everything"] not in (None, saved.global_seed):
                 raise InputError("A checkpoint brings its own random streams, so leave out --seed_everything.")
             configs = [*_own_configs(saved, with_folders=not any(map(_names_a_method, configs))), *configs]
+        if _has_lost_its_start(saved):
+            flags.append(
+                f"--config={json.dumps({'model': {'init_args': {k: saved.arguments[k] for k in REBUILDING}}})}"
+            )
+            saved.settings = {k: v for k, v in saved.settings.items() if k.removeprefix("model.") not in REBUILDING}
     return Arguments(args, [f"--config={text}" for text in configs] + flags, ours["modules"], saved, wants_last)
 
 
@@ -100,7 +107,7 @@ def _last_checkpoint(flags: dict[str, Any], configs: list[str], may_start_afresh
         raise InputError("--ckpt_path last needs --name NAME, to know which run is meant.")
     require_name(name)
     root = root or DEFAULT_ROOT_DIR
-    file = newest_checkpoint(root, name)
+    file = next(iter(last_checkpoints(Path(root, name))), None)
     if file is None and not may_start_afresh:
         raise InputError(f"There is no checkpoint in {Path(root, name)}. Check --name and --trainer.default_root_dir.")
     announce(
@@ -119,6 +126,12 @@ def _setting(configs: list[str], key: str) -> str | None:
         if isinstance(value, str):
             return None if value in ("null", "~", "") else value
     return None
+
+
+def _has_lost_its_start(saved: Saved) -> bool:
+    """Whether the encoder that a run started from is gone. Its own checkpoint says enough without it."""
+    start = saved.settings.get("model.init_from") or ""
+    return bool(start) and not is_timm_name(start) and not Path(start).expanduser().exists()
 
 
 def _names_a_method(config: str) -> bool:

@@ -18,7 +18,7 @@ def _layout(trainer: Any) -> dict[str, Any]:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         per_node = int(os.environ["LOCAL_WORLD_SIZE"])
         nodes = int(os.environ["WORLD_SIZE"]) // per_node
-    elif os.environ.get("SLURM_NTASKS_PER_NODE", "").isdecimal() and trainer.devices == "auto":
+    elif os.environ.get("SLURM_NTASKS_PER_NODE", "").isdecimal() and trainer.devices not in (1, "1"):
         per_node, nodes = int(os.environ["SLURM_NTASKS_PER_NODE"]), int(os.environ["SLURM_NNODES"])
         if per_node == 1 and torch.cuda.device_count() > 1:  # a mistake, which Lightning explains
             return {}

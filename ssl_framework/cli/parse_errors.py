@@ -54,7 +54,7 @@ def _missing(names: str, arguments: Arguments) -> str:
     if "model" in names.split(", "):
         return "No method was chosen. Give a recipe, as in -c quickstart; `ssl-framework recipes` lists them."
     if names == "data.source":
-        return "No images were named. Add --data.source FOLDER, or a dataset's name."
+        return "No images were named. Add --data.source FOLDER, or a file or a dataset's name."
     return f"These have no default, so set them: {names}."
 
 

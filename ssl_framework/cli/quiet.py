@@ -10,6 +10,7 @@ _IDLE_WARNINGS = (
     "[GT]PU available but not used",  # the CPU recipes ask for the CPU
     r".*isinstance\(treespec, LeafSpec\)",  # between Lightning and torch
     r"(?s).*(``instantiate_classes`` was deprecated|JsonargparseDeprecationWarning)",  # and jsonargparse
+    "(?s).*skip_none parameter",  # whose successor its older releases lack
 )
 
 

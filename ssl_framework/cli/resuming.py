@@ -1,13 +1,14 @@
 """Whether a `fit` from a checkpoint is the same run going on, or a new one that branches off."""
 
+import os
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ssl_framework.cli.arguments import Arguments
-from ssl_framework.cli.runs import folder_of
+from ssl_framework.cli.arguments import Arguments, Saved
+from ssl_framework.cli.runs import folder_of, last_checkpoints
 from ssl_framework.cli.substance import LENGTH, differences
 from ssl_framework.console import announce
 from ssl_framework.errors import InputError
@@ -36,6 +37,12 @@ def plan_start(arguments: Arguments, settings: Mapping[str, Any], runs: Path) ->
         return Start()
     changes = differences(saved.settings, settings)
     if changes and arguments.wants_last:
+        # Jobs of one name that started together each have a version.
+        for other in map(Saved.read, last_checkpoints(runs)[1:]):
+            if other.settings and not differences(other.settings, settings):
+                announce(f"That is another run's. Using {other.file}, which has these settings.")
+                arguments.saved = other
+                return plan_start(arguments, settings, runs)
         more = f" (and {len(changes) - 1} more differences)" if len(changes) > 1 else ""
         raise InputError(
             f"{saved.file.parent} is another run: {next(iter(changes.values()))}{more}. Choose another --name, or "
@@ -59,4 +66,7 @@ def resume_command(args: Sequence[str], checkpoint: Path) -> str:
         for before, arg in zip(["", *args], args, strict=False)
         if "--ckpt_path" not in (before, arg.partition("=")[0])
     ]
-    return shlex.join(["ssl-framework", "fit", *kept, "--ckpt_path", str(checkpoint)])
+    command = shlex.join(["ssl-framework", "fit", *kept, "--ckpt_path", str(checkpoint)])
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        return f"{command}  # after the same torchrun options, and --no-python"
+    return f"srun {command}" if int(os.environ.get("SLURM_NTASKS", 1)) > 1 else command

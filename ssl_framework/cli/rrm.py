@@ -1,13 +1,21 @@
 """The `rrm` command."""
 
 import argparse
-import os
 from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from ssl_framework.errors import InputError, did_you_mean, require_positive
+from ssl_framework.cli.options import (
+    ENCODERS,
+    MANY,
+    SOURCES,
+    Parser,
+    add_data_options,
+    add_encoder_options,
+    writable_folder,
+)
+from ssl_framework.errors import InputError, require_positive
 
 _SETTINGS: dict[str, tuple[type, str]] = {
     "eta": (float, "the share of labels to corrupt (0.05)"),
@@ -33,38 +41,27 @@ _SWITCHES = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        near = ""
-        if message.startswith("unrecognized arguments: "):
-            near = did_you_mean(message.split()[2].partition("=")[0], self._option_string_actions)
-        raise InputError(f"{message[0].upper()}{message[1:]}.{near} `{self.prog} --help` lists the options.")
-
-
-def _parser() -> _Parser:
-    description = "Split a classifier's generalization gap into robustness, rationality and memorization."
-    parser = _Parser("ssl-framework rrm", description=description, allow_abbrev=False)
-    many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+def _parser() -> Parser:
+    parser = Parser("rrm", "Split a classifier's generalization gap into robustness, rationality and memorization.")
     group = parser.add_argument_group("what to audit (several are shown side by side)")
-    group.add_argument("--encoder", metavar="E", help="checkpoints, run folders or pretrained timm/NAME", **many)
-    group.add_argument("--data", metavar="D", help="for --encoder: a dataset's name, or a folder of class folders")
-    group.add_argument("--features", metavar="F.npz", help="files of {train,test}_{features,labels}", **many)
+    group.add_argument("--encoder", metavar="E", help=ENCODERS, **MANY)
+    group.add_argument("--features", metavar="F.npz", help="files of {train,test}_{features,labels}", **MANY)
     group.add_argument("--out", metavar="DIR", help="for rrm.json and report.html (a new folder in runs/rrm)")
-    group.add_argument("--image_size", type=int, help="for --encoder: the side of the images (the encoder's own)")
-    group.add_argument("--max_samples", type=int, help="for --encoder: the most images from each split (all)")
-    group.add_argument("--data_root", metavar="DIR", help="where named datasets are kept (~/.cache/ssl-framework)")
-    group.add_argument("--import", dest="modules", metavar="MODULE", help="modules with your own backbones", **many)
-    group.add_argument("--device", help="cpu, cuda or cuda:N (a GPU if there is one)")
+    group = parser.add_argument_group("for --encoder")
+    group.add_argument("--data", metavar="D", help=f"labelled images: {SOURCES}")
+    group.add_argument("--max_samples", type=int, help="the most images from each split (all)")
+    add_encoder_options(group)
+    add_data_options(group)
     group = parser.add_argument_group("the audit")
     for name, (kind, text) in _SETTINGS.items():
         how: dict[str, Any] = {"action": "store_const", "const": True} if kind is bool else {"type": kind}
         group.add_argument(f"--{name}", help=text, **how)
     group = parser.add_argument_group("the paper's experiments")
     group.add_argument(
-        "--sweep_eta", type=float, metavar="ETA", help="repeat at these noise levels (Figure D.1)", **many
+        "--sweep_eta", type=float, metavar="ETA", help="repeat at these noise levels (Figure D.1)", **MANY
     )
     group.add_argument(
-        "--copies", type=int, metavar="T", help="repeat with T augmented copies of each image (Figure 5)", **many
+        "--copies", type=int, metavar="T", help="repeat with T augmented copies of each image (Figure 5)", **MANY
     )
     for name, text in _SWITCHES.items():
         group.add_argument(f"--{name}", action="store_true", help=text)
@@ -75,7 +72,8 @@ def run(command: str, args: Sequence[str]) -> None:
     options = _parser().parse_args(args)
     _check_sources(options)
     # Imported only now, so that --help and a mistyped flag answer at once.
-    from ssl_framework.cli.rrm_inputs import choose_device, inputs
+    from ssl_framework.cli.encoding import choose_device
+    from ssl_framework.cli.rrm_inputs import inputs
     from ssl_framework.cli.rrm_summary import print_audits
     from ssl_framework.evaluation.rrm.audit import plan, rrm_audit
     from ssl_framework.evaluation.rrm.report import write_report
@@ -109,17 +107,12 @@ def _check_sources(options: argparse.Namespace) -> None:
         raise InputError("--encoder needs labelled images. Add --data with a dataset's name or a folder.")
     if options.copies and options.features:
         raise InputError("--copies augments images, and a features file has none. Use --encoder and --data.")
-    for name in ("data", "image_size", "max_samples"):
+    for name in ("data", "image_size", "max_samples", "backbone", "value_range"):
         if getattr(options, name) and not options.encoder:
             raise InputError(f"--{name} goes with --encoder, and does nothing for a features file. Leave it out.")
 
 
 def _out_folder(given: str | None) -> Path:
-    """Checked before the work, and made only when there is something to put in it."""
     if given is None:
         return next(path for number in count() if not (path := Path(f"runs/rrm/version_{number}")).exists())
-    out = Path(given).expanduser()
-    nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise InputError(f"Can't write to {out}: {nearest} isn't a folder that you may write in. Choose another --out.")
-    return out
+    return writable_folder(given)

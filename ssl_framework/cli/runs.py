@@ -19,11 +19,11 @@ def require_name(name: str) -> None:
         )
 
 
-def newest_checkpoint(root: str, name: str) -> Path | None:
-    """The last.ckpt of the highest version that has one."""
-    files = Path(root, name).expanduser().glob("version_*/last.ckpt")
+def last_checkpoints(runs: Path) -> list[Path]:
+    """The last.ckpt of each version in `runs` that has one, from the highest down."""
+    files = runs.expanduser().glob("version_*/last.ckpt")
     numbered = {int(found[1]): file for file in files if (found := re.fullmatch(r"version_(\d+)", file.parent.name))}
-    return numbered[max(numbered)] if numbered else None
+    return [numbered[number] for number in sorted(numbered, reverse=True)]
 
 
 def folder_of(checkpoint: Path) -> Path:

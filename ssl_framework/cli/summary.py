@@ -56,9 +56,11 @@ def print_files(folder: Path, imports: list[str]) -> None:
     if (folder / "last.ckpt").is_file():
         checkpoint = str(shown / "last.ckpt")
         validate = shlex.join(["ssl-framework", "validate", "--ckpt_path", checkpoint, *imports])
+        export = shlex.join(["ssl-framework", "export", "--encoder", checkpoint, "--out", "encoder", *imports])
         print(
             f"\nNext:\n  Measure it again    {validate}\n"
             f"  Use it in Python    encoder = ssl_framework.load_encoder({checkpoint!r})\n"
+            f"  Export it           {export}\n"
             "  Train on your own   ssl-framework fit -c relic/folder --data.source FOLDER\n"
             "  See what else       ssl-framework recipes"
         )

@@ -2,13 +2,15 @@
 
 import argparse
 import json
+import os
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
-from pytorch_lightning import Callback, Trainer
+from jsonargparse import Namespace
+from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ProgressBar as AnyProgressBar
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
@@ -27,7 +29,7 @@ from ssl_framework.cli.substance import substance
 from ssl_framework.cli.summary import print_audit, print_files, print_scores
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule
-from ssl_framework.data.datasets import DATASETS
+from ssl_framework.data.sources import anchored
 from ssl_framework.errors import InputError, first_line, require_between, require_positive
 from ssl_framework.loggers import FolderLogger
 from ssl_framework.methods import Method
@@ -67,7 +69,6 @@ def _is_about_the_trainer(error: Exception) -> bool:
 class TrainingCLI(LightningCLI):
     def __init__(self, command: str, arguments: Arguments) -> None:
         self.command, self.arguments, self.record = command, arguments, RunRecord()
-        self.ckpt_path = str(arguments.saved.file) if arguments.saved else None
         super().__init__(
             Method,
             ImageDataModule,
@@ -81,7 +82,12 @@ class TrainingCLI(LightningCLI):
             load_from_checkpoint_support=False,  # a method records its own arguments, as it does in a notebook
         )
         self.config_text = self.parser.dump(self.config, skip_none=False)
+        self.datamodule.read_for(self.model.backbone)
         getattr(self, command)()
+
+    @property
+    def ckpt_path(self) -> str | None:
+        return str(self.arguments.saved.file) if self.arguments.saved else None
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument(
@@ -109,8 +115,12 @@ class TrainingCLI(LightningCLI):
         if self.config.pop("ckpt_path") is not None:  # config.yaml describes a run from its start
             raise InputError("ckpt_path can't be set in a config file. Give it as --ckpt_path on the command line.")
         self.config.pop("import")
-        if (source := str(self.config.data.source)) not in DATASETS and source and Path(source).is_dir():
-            self.config.data.source = str(Path(source).absolute())  # so that config.yaml works from anywhere
+        for key in ("trainer.callbacks", "trainer.logger"):
+            if isinstance(self.config[key], list):
+                self.config[key] = _one_of_each_kind(self.config[key])
+        for key in ("data.source", "data.labelled", "data.validation", "model.init_args.init_from"):
+            if isinstance(source := self.config.get(key), str | os.PathLike):
+                self.config[key] = anchored(os.fspath(source))  # so that config.yaml works from anywhere
 
     def instantiate_classes(self) -> None:
         try:
@@ -123,7 +133,7 @@ class TrainingCLI(LightningCLI):
         root = Path(given.default_root_dir or ".").expanduser()
         name = self.config.name or type(self.model).__name__.lower()
         self.folder = FolderLogger(root, name if self.command == "fit" else f"{name}-{self.command}")
-        callbacks = _last_of_each_kind(_as_list(given.callbacks))
+        callbacks = _as_list(given.callbacks)
         for kind, default, wanted in (
             (Pictures, Pictures, True),
             (Throughput, Throughput, True),
@@ -146,9 +156,12 @@ class TrainingCLI(LightningCLI):
         if self.trainer.is_global_zero:  # before a folder is made or another process started
             self.datamodule.require_batch_size(self.trainer.world_size)
         with running(self.trainer, start, self.config_text) as folder:
+            if folder:
+                self.datamodule.splits.train.skipped.list_in(folder / "skipped.txt")
             for saver in self.trainer.checkpoint_callbacks:
                 if isinstance(saver, LastCheckpoint) and folder:
                     saver.resume_command = resume_command(self.arguments.given, folder / "last.ckpt")
+                    saver.requeue |= self.arguments.wants_last or start.version is not None
             self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=self.ckpt_path)
         if self.ckpt_path and not self.record.has_trained:
             limit = "max_steps" if 0 <= self.trainer.max_steps <= self.trainer.global_step else "max_epochs"
@@ -191,6 +204,16 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None or isinstance(value, bool) else list(value) if isinstance(value, list) else [value]
 
 
-def _last_of_each_kind(callbacks: list[Callback]) -> list[Callback]:
-    """A preset replaces a recipe's callback of the same class. Others' callbacks may well come in pairs."""
-    return list({type(c) if type(c).__module__.startswith("ssl_framework.") else id(c): c for c in callbacks}.values())
+def _one_of_each_kind(entries: list[Any]) -> list[Any]:
+    """A preset replaces a recipe's callback of the same class. Other packages' classes may well come in pairs."""
+    kept: dict[Any, Any] = {}
+    for entry in entries:
+        kind = entry.class_path if entry.class_path.startswith("ssl_framework.") else id(entry)
+        if kind in kept and entry.class_path.startswith(
+            "ssl_framework.loggers."
+        ):  # a second -c wandb keeps the project
+            entry.init_args.update(
+                Namespace(**{k: v for k, v in kept[kind].init_args.items() if not entry.init_args[k]})
+            )
+        kept[kind] = entry
+    return list(kept.values())

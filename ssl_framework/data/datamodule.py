@@ -5,64 +5,93 @@ from typing import Any
 
 from pytorch_lightning import LightningDataModule, Trainer
 
+from ssl_framework.backbones import Backbone
 from ssl_framework.data.loader import Loader, default_workers
-from ssl_framework.data.sources import DEFAULT_ROOT, open_source
+from ssl_framework.data.pixels import Decoding
+from ssl_framework.data.sources import DEFAULT_ROOT, Source, title_of
 from ssl_framework.data.splits import Split, Splits
+from ssl_framework.data.splitting import open_source
 from ssl_framework.distributed import world_size
 from ssl_framework.errors import InputError, require_between, require_positive
 
 
 class ImageDataModule(LightningDataModule):
-    """Images from a named dataset or a folder.
+    """Images from a named dataset, a folder, a manifest, arrays, tar shards or a torch `Dataset`.
 
     Args:
-        source: A folder, or one of cifar10, cifar100, stl10, fashion-mnist, fashion-mnist-sample, imagenette and
-            imagenet.
+        source: A folder; a .csv, .tsv, .npy or .npz file; tar shards; or one of cifar10, cifar100, stl10,
+            fashion-mnist, fashion-mnist-sample, imagenette and imagenet. In Python, also a `Dataset`.
         batch_size: Images on each device.
         labels: Whether a folder's subfolders are classes. By default its layout decides. False ignores all labels.
         num_workers: Processes that decode photos, for each device. By default the CPUs are shared out.
-        root: Where named datasets are kept.
+        root: Where named datasets and the indices of shards are kept.
         seed: Decides the order of the images. By default it is that of `seed_everything`, or else 0.
+        labelled: A small labelled source beside an unlabelled one. The probe, kNN and RRM learn from it alone.
+        validation: A source to validate on, in place of the first one's own split.
+        value_range: The values that become black and white in images of more than 8 bits, such as [0, 4095].
+        channels: How many the images are read with. By default the method's.
     """
 
     def __init__(
         self,
-        source: str | os.PathLike,
+        source: Source,
         batch_size: int = 256,
         labels: bool | None = None,
         num_workers: int | None = None,
         root: str = DEFAULT_ROOT,
         seed: int | None = None,
+        labelled: Source | None = None,
+        validation: Source | None = None,
+        value_range: Sequence[float] | None = None,
+        channels: int | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(source, str | os.PathLike):
-            raise InputError(
-                f"The source is a dataset's name or a folder, not a {type(source).__name__}. "
-                "Pass a DataLoader of your own straight to trainer.fit."
-            )
-        require_positive(batch_size=batch_size)
+        require_positive(batch_size=batch_size, channels=channels)
         require_between(0, num_workers=num_workers, seed=seed)
-        self.source, self.batch_size, self.labels = source, batch_size, labels
+        self.source, self.labelled, self.validation = source, labelled, validation
+        self.batch_size, self.labels, self.channels = batch_size, labels, channels
+        self.decoding = Decoding(channels or 3, value_range)
         self.num_workers, self.root = num_workers, os.fspath(root)
         self._seed_is_explicit, self._passes = seed is not None, 0
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
 
     @cached_property
     def splits(self) -> Splits:
-        return open_source(self.source, self.root, self.labels)
+        others = {"labelled": self.labelled, "validation": self.validation}
+        return open_source(self.source, self.root, self.labels, **others, decoding=self.decoding)
 
     @property
     def classes(self) -> Sequence[str]:
         return self.splits.classes
 
+    @property
+    def title(self) -> str:
+        return title_of(self.source)
+
+    def read_for(self, backbone: Backbone) -> None:
+        """Read images with the channels that `backbone` takes, and in its range of values unless we have one."""
+        if self.channels not in (None, backbone.channels):
+            raise InputError(
+                f"The data has {self.channels} channels and the method {backbone.channels}. Set --model.channels too."
+            )
+        decoding = Decoding(backbone.channels, self.decoding.value_range or backbone.value_range)
+        backbone.value_range = list(decoding.value_range or ()) or None  # for its checkpoints
+        if decoding != self.decoding:
+            self.decoding = decoding
+            vars(self).pop("splits", None)
+
     def setup(self, stage: str) -> None:
         if self.trainer is None:
             return
+        self.read_for(self.trainer.lightning_module.backbone)  # type: ignore[arg-type]
         # One process downloads. Then one on each node, which finds the files there if the disk is shared.
         for its_turn in (self.trainer.is_global_zero, self.trainer.local_rank == 0):
             if its_turn:
                 _ = self.splits
             self.trainer.strategy.barrier("download")
+
+    def teardown(self, stage: str) -> None:
+        self.splits.train.skipped.share()
 
     def train_dataloader(self) -> Loader:
         self.require_batch_size(world_size())
@@ -114,11 +143,11 @@ class ImageDataModule(LightningDataModule):
         if self.batch_size < 2 or images < 2 * devices:
             raise InputError(
                 f"Training compares the images of a batch, so it needs at least 2 on each device, but batch_size is "
-                f"{self.batch_size} and {self.source} has {images:,} training images. Raise the one that is too low."
+                f"{self.batch_size} and {self.title} has {images:,} training images. Raise the one that is too low."
             )
         if self.batch_size * devices > images:
             batch = f"{self.batch_size:,}" + (f" on each of {devices} devices" if devices > 1 else "")
             raise InputError(
-                f"The batch size ({batch}) is larger than the {images:,} training images of {self.source}. "
+                f"The batch size ({batch}) is larger than the {images:,} training images of {self.title}. "
                 f"Set --data.batch_size to {images // devices} or less."
             )

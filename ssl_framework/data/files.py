@@ -1,44 +1,163 @@
 """Reading one image file as the picture that a person sees."""
 
+import io
 import os
+import struct
+import warnings
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
 
 import numpy as np
-import torch
-from PIL import Image, ImageOps
+import tifffile
+from PIL import Image, ImageFile, ImageOps
 from torch import Tensor
 
+from ssl_framework.data.pixels import Decoding, Picture, to_tensor
 from ssl_framework.errors import InputError, first_line
 
+MAX_PIXELS = 2**27
+EXTENSIONS = frozenset(
+    [
+        ".avif",
+        ".bmp",
+        ".dib",
+        ".gif",
+        ".j2k",
+        ".jfif",
+        ".jp2",
+        ".jpe",
+        ".jpeg",
+        ".jpg",
+        ".mpo",
+        ".pbm",
+        ".pcx",
+        ".pgm",
+        ".png",
+        ".pnm",
+        ".ppm",
+        ".psd",
+        ".qoi",
+        ".tga",
+        ".tif",
+        ".tiff",
+        ".webp",
+    ]
+)
+# Not all that Pillow knows: some of its formats are stubs, and one starts Ghostscript.
+_FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "PPM", "AVIF", "JPEG2000", "PSD", "QOI", "DIB", "PCX", "TGA")
+_TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels. Cut it into tiles, or shrink it"
 
-def read_image(path: str | os.PathLike[str]) -> Tensor:
-    """The upright picture in a file, as uint8 (3, H, W)."""
-    return to_tensor([open_image(path)])[0]
+Decoded = Image.Image | np.ndarray
 
 
-def open_image(path: str | os.PathLike[str]) -> Image.Image:
+class UnreadableImage(InputError):
+    """One image that can't be used."""
+
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(name, reason)
+        self.name, self.reason = name, reason
+
+    def __str__(self) -> str:
+        return f"Can't read the image {self.name}: {self.reason}."
+
+
+def read_image(path: str | os.PathLike[str], channels: int = 3, value_range: Sequence[float] | None = None) -> Tensor:
+    """The upright picture in a file, as uint8 (channels, H, W). `Decoding` describes the options."""
+    decoding = Decoding(channels, value_range)
     try:
-        with Image.open(path) as image:
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return _to_rgb(image)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"Can't read the image {path}: {first_line(error)}. Replace or remove it.") from error
+        return to_tensor([as_picture(decode(Path(path), decoding), decoding)])[0]
+    except InputError as error:
+        raise UnreadableImage(os.fspath(path), str(error)) from error
 
 
-def to_tensor(images: Sequence[Image.Image]) -> Tensor:
-    """RGB images of one size as uint8 (B, 3, H, W)."""
-    return torch.from_numpy(np.stack([np.asarray(image) for image in images])).permute(0, 3, 1, 2).contiguous()
+def decode(content: Path | bytes, decoding: Decoding) -> Decoded:
+    """An upright image of 8 bits, or else its (H, W, bands) values. An `InputError` holds the bare reason."""
+    try:
+        with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file:
+            return _decode(file, decoding)
+    except InputError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise InputError(_TOO_LARGE) from error
+    except Exception as error:  # decoders meet damaged files with many unrelated exception types
+        is_unknown = isinstance(error, Image.UnidentifiedImageError)
+        cause = "it isn't an image" if is_unknown else getattr(error, "strerror", None) or first_line(error)
+        raise InputError(f"{cause}. Replace or remove it") from error
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these at 255
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-        if image.mode == "F":  # floats carry no scale, so take the usual one that holds them
-            white = next((scale for scale in (1, 255) if values.max() <= 1.5 * scale), 65535)
-        else:
-            white = 65535
-        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
-    elif image.has_transparency_data:
+def as_picture(image: Decoded, decoding: Decoding) -> Picture:
+    if isinstance(image, np.ndarray):
+        return decoding.picture(image)
+    if decoding.channels not in (1, 3) or _is_deep(image):
+        return decoding.picture(np.asarray(image))
+    if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    image = image.convert("RGB") if image.mode not in ("RGB", "L") else image
+    mode = "RGB" if decoding.channels == 3 else "L"
+    return [image if image.mode == mode else image.convert(mode)]
+
+
+def is_image(path: str) -> bool:
+    """By its content, for a file whose extension doesn't say."""
+    try:
+        with Path(path).open("rb") as file:
+            return _open(file).format not in ("DIB", "PCX", "TGA")  # whose headers anything may resemble
+    except Exception:
+        return False
+
+
+def _decode(file: IO[bytes], decoding: Decoding) -> Decoded:
+    is_tiff = file.read(4) in _TIFF_MARKS
+    file.seek(0)
+    if is_tiff and (bands := _tiff_bands(file, decoding)) is not None:
+        return bands
+    image = _open(file)
+    if image.width * image.height > MAX_PIXELS:
+        raise InputError(_TOO_LARGE)
+    if image.format == "PNG" and image.tile[0][3] == "RGB;16B":  # of which Pillow keeps the high bytes
+        high = np.asarray(_upright(image), np.uint16)
+        image = _open(file)
+        image.tile = [image.tile[0]._replace(args="RGB;16L")]
+        return high << 8 | np.asarray(_upright(image))
+    upright = _upright(image)
+    return np.asarray(upright) if _is_deep(upright) else upright
+
+
+def _open(file: IO[bytes]) -> ImageFile.ImageFile:
+    Image.init()
+    with warnings.catch_warnings(action="ignore"):  # of size, for which we have a limit, and of odd metadata
+        return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()
+    with warnings.catch_warnings(action="ignore"), suppress(SyntaxError, TypeError, ValueError, struct.error):
+        ImageOps.exif_transpose(image, in_place=True)  # damaged metadata is no reason to lose the picture
+    return image
+
+
+def _is_deep(image: Image.Image) -> bool:
+    """Pillow's own conversion would clip these at 255."""
+    return image.mode.startswith("I") or image.mode == "F"
+
+
+def _tiff_bands(file: IO[bytes], decoding: Decoding) -> np.ndarray | None:
+    """The values of a TIFF that Pillow can't read or would reduce: one of many bands, or of deep colour."""
+    with tifffile.TiffFile(file) as tiff:
+        page = tiff.pages.first
+        has_alpha = any(sample in (1, 2) for sample in page.extrasamples) and decoding.channels in (1, 3)
+        is_colour = page.photometric not in (0, 1) and page.bitspersample in (1, 2, 4, 8, (5, 6, 5))
+        is_one_band = page.samplesperpixel == 1 and page.bitspersample != 64
+        is_stack = decoding.channels not in (1, 3) and page.samplesperpixel == 1
+        if not is_stack and (has_alpha or is_one_band or (is_colour and decoding.channels in (1, 3))):
+            return None
+        stored = tiff.series[0] if is_stack else page
+        if page.imagewidth * page.imagelength > MAX_PIXELS or stored.size > 4 * MAX_PIXELS:
+            raise InputError(_TOO_LARGE)
+        if page.compression not in tifffile.TIFF.DECOMPRESSORS:
+            raise InputError("its compression needs another package. Run: pip install imagecodecs")
+        values = np.moveaxis(stored.asarray(), [stored.axes.index("Y"), stored.axes.index("X")], [0, 1])
+        return values.reshape(*values.shape[:2], -1)

@@ -1,6 +1,7 @@
 """Batches whose order is a function of the seed and the epoch."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +12,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ssl_framework.augment import View
-from ssl_framework.data.photos import PhotoCrops
+from ssl_framework.data.photos import Crops, PhotoCrops
 from ssl_framework.data.splits import Split
+from ssl_framework.data.stores import Array, Store, Stream
+from ssl_framework.data.streaming import interleaved, shuffled_shards, workers_for_lanes
 from ssl_framework.distributed import own_rows, world_size
 from ssl_framework.errors import InputError
 from ssl_framework.seeding import seeded_permutation
@@ -22,6 +25,8 @@ from ssl_framework.types import PADDING, UNLABELLED, Batch
 
 def default_workers(devices: int) -> int:
     """Each device's share of the CPUs, up to 16."""
+    if int(os.environ.get("SLURM_NTASKS", 1)) > 1 and "SLURM_CPUS_PER_TASK" in os.environ:
+        return min(max(1, int(os.environ["SLURM_CPUS_PER_TASK"]) - 1), 16)  # srun has shared them out already
     return min(suggested_max_num_workers(devices), 16)
 
 
@@ -56,10 +61,13 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         epoch, done = self.position()
-        plan = self._plan(epoch)[done:]
-        for indices, (images, crops) in zip(plan, self._pixels(plan, epoch), strict=True):
-            labels = self.split.labels[indices].masked_fill(indices == PADDING, UNLABELLED)
-            yield Batch(images, labels, indices, crops)
+        order, images = self._order(epoch)[done * self.batch_size :], self.split.images
+        if not len(order):
+            return
+        if isinstance(images, Tensor) or (isinstance(images, Array) and images.is_small):
+            yield from (self._batch(indices, images[indices], ()) for indices in order.split(self.batch_size))
+        else:
+            yield from self._photo_batches(images, order, epoch)
 
     # Lightning takes a loader with these two to be resumable. `position` does the work.
     def state_dict(self) -> dict[str, Any]:
@@ -68,28 +76,53 @@ class Loader:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
 
-    def _plan(self, epoch: int) -> list[Tensor]:
-        count = len(self.split)
-        order = seeded_permutation(count, self.seed, epoch) if self.shuffle else torch.arange(count)
-        order = torch.cat([order, torch.full((-count % world_size(),), PADDING)])  # as an index, the last image
-        return [own_rows(batch) for batch in order.split(self.batch_size * world_size())[: len(self)]]
+    def _order(self, epoch: int) -> Tensor:
+        """This rank's indices for the whole epoch."""
+        count, ranks, images = len(self.split), world_size(), self.split.images
+        if not self.shuffle:
+            order = torch.arange(count)
+        elif isinstance(images, Stream):
+            order = shuffled_shards(images.shard_of(images.rows), self.seed, epoch)
+        else:
+            order = seeded_permutation(count, self.seed, epoch)
+        order = torch.cat([order, torch.full((-count % ranks,), PADDING)])  # as an index, the last image
+        order = order[: len(self) * self.batch_size * ranks]
+        if isinstance(images, Stream):
+            return interleaved(own_rows(order), self.batch_size, (self.seed, epoch) if self.shuffle else None)
+        return torch.cat([own_rows(batch) for batch in order.split(self.batch_size * ranks)])
 
-    def _pixels(self, plan: list[Tensor], epoch: int) -> Iterator[tuple[Tensor | None, Sequence[Tensor]]]:
-        images = self.split.images
-        if isinstance(images, Tensor):
-            yield from ((images[indices], ()) for indices in plan)
-            return
+    def _batch(self, indices: Tensor, images: Tensor | None, crops: Sequence[Tensor]) -> Batch:
+        return Batch(images, self.split.labels[indices].masked_fill(indices == PADDING, UNLABELLED), indices, crops)
+
+    def _photo_batches(self, store: Store, order: Tensor, epoch: int) -> Iterator[Batch]:
+        self.split.skipped.share()
+        plan = order.split(self.batch_size)
         whole = [] if self.training and self.views else [View(size=self.image_size, crop_scale=None)]
+        count = min(self.num_workers, len(plan))
         workers: DataLoader[Any] = DataLoader(
-            PhotoCrops(images, [*whole, *self.views], self.seed),
+            PhotoCrops(store, order, self.batch_size, [*whole, *self.views], self.seed, epoch),
             batch_size=None,
-            sampler=[((indices % len(images)).tolist(), epoch) for indices in plan],
-            num_workers=min(self.num_workers, len(plan)),
+            num_workers=workers_for_lanes(count) if isinstance(store, Stream) else count,
             pin_memory=self.pin_memory,
             worker_init_fn=leave_signals_to_the_parent,
             generator=torch.Generator(),  # or starting the workers would draw from the global one
         )
-        for crops in workers:
+        for planned, crops in zip(plan, workers, strict=True):
             if isinstance(crops, InputError):
                 raise crops
-            yield (crops[0], crops[1:]) if whole else (None, crops)
+            self.split.skipped.add(crops.unreadable)
+            indices, views = self._filled(crops, len(planned))
+            yield self._batch(indices, views[0], views[1:]) if whole else self._batch(indices, None, views)
+
+    def _filled(self, crops: Crops, planned: int) -> tuple[Tensor, Sequence[Tensor]]:
+        """A batch goes without its unreadable images. Where it must keep its size, repeats of the others fill it."""
+        good = len(crops.indices)
+        size = planned if world_size() > 1 else min(planned, max(good, 2 if self.training else 1))
+        if good == size:
+            return crops.indices, crops.views
+        repeats = torch.arange(size) % max(good, 1)
+        if self.training:
+            indices = crops.indices[repeats] if crops.stand_in is None else torch.full((size,), crops.stand_in)
+        else:
+            indices = torch.cat([crops.indices, torch.full((size - good,), PADDING)])
+        return indices, [view[repeats] for view in crops.views]

@@ -1,33 +1,51 @@
-"""Images with their labels, and how a validation split is made where there is none."""
+"""Images with their labels."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from ssl_framework.data.skipped import Skipped
+from ssl_framework.data.stores import Array, Joined, Store, Stream
 from ssl_framework.seeding import seeded_permutation
 from ssl_framework.types import UNLABELLED
 
 
 @dataclass(frozen=True)
 class Split:
-    """Images, as one uint8 (N, 3, H, W) tensor or as paths of photos, and their (N,) labels."""
+    """Images, as one uint8 (N, C, H, W) tensor or as a `Store` that reads them, and their (N,) labels."""
 
-    images: Tensor | Sequence[str]
+    images: Tensor | Store
     labels: Tensor
+    skipped: Skipped = field(default_factory=Skipped)
 
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def is_streamed(self) -> bool:
+        return isinstance(self.images, Stream)
+
+    @property
+    def store(self) -> Store:
+        return Array.of(self.images) if isinstance(self.images, Tensor) else self.images
+
+    def namer(self, title: str) -> Callable[[int], str]:
+        """Gives an image's path, or for one held in memory `title` and its position."""
+        return (Array.of(self.images, title) if isinstance(self.images, Tensor) else self.images).name
+
     def subset(self, indices: Tensor) -> "Split":
-        if isinstance(self.images, Tensor):
-            return Split(self.images[indices], self.labels[indices])
-        return Split([self.images[index] for index in indices.tolist()], self.labels[indices])
+        images = self.images[indices] if isinstance(self.images, Tensor) else self.images.subset(indices)
+        return replace(self, images=images, labels=self.labels[indices])
+
+    def without_labels(self) -> "Split":
+        return replace(self, labels=torch.full_like(self.labels, UNLABELLED))
 
     def sample(self, limit: int | None, labelled: bool = False) -> "Split":
         """At most `limit` images, always the same ones, in their present order."""
-        order = seeded_permutation(len(self), 0)
+        # From a stream, the first ones will do where classes don't matter, and spare reading all of it.
+        order = torch.arange(len(self)) if self.is_streamed and not labelled else seeded_permutation(len(self), 0)
         if labelled:
             order = order[self.labels[order] != UNLABELLED]
         order = order[:limit]
@@ -36,20 +54,40 @@ class Split:
     def hold_out(self, one_in: int) -> tuple["Split", "Split"]:
         """(the rest, a fixed share of each class). A class of two or more images appears in both."""
         order = seeded_permutation(len(self), 0)
-        by_class = order[self.labels[order].argsort(stable=True)].split(
-            self.labels.unique(return_counts=True)[1].tolist()
-        )
+        labels, counts = self.labels.unique(return_counts=True)
+        by_class = order[self.labels[order].argsort(stable=True)].split(counts.tolist())
         held = torch.zeros(len(self), dtype=torch.bool)
-        for members in by_class:
-            if len(members) > 1:
+        for label, members in zip(labels.tolist(), by_class, strict=True):
+            if len(members) > 1 and label != UNLABELLED:
                 held[members[: max(1, len(members) // one_in)]] = True
         return self.subset((~held).nonzero()[:, 0]), self.subset(held.nonzero()[:, 0])
+
+    def followed_by(self, other: "Split") -> "Split":
+        a, b, labels = self.images, other.images, torch.cat([self.labels, other.labels])
+        if isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape[1:] == b.shape[1:]:
+            return replace(self, images=torch.cat([a, b]), labels=labels)
+        if isinstance(a, Stream) and isinstance(b, Stream) and a.starts is b.starts:
+            return replace(self, images=replace(a, rows=torch.cat([a.rows, b.rows])), labels=labels)
+        return replace(
+            self, images=Joined(first=self.store, second=other.store, rows=torch.arange(len(labels))), labels=labels
+        )
 
 
 @dataclass(frozen=True)
 class Splits:
-    """A whole dataset. `classes` names the labels, and is empty if there are none."""
+    """A whole dataset.
+
+    Attributes:
+        classes: The names of the labels. It is empty if there are none.
+        labelled: A labelled set beside `train`, if there is one.
+    """
 
     train: Split
     val: Split
     classes: Sequence[str]
+    labelled: Split | None = None
+
+    @property
+    def for_classifiers(self) -> Split:
+        """What the probe, kNN and the audit learn from."""
+        return self.train if self.labelled is None else self.labelled

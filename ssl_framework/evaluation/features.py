@@ -1,6 +1,6 @@
 """Encoding a split, on any number of ranks."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -37,10 +37,20 @@ class Features(NamedTuple):
         return Features(self.values.to(device), self.labels.to(device))
 
 
-@torch.no_grad()
 def encode(backbone: Backbone, batches: Iterable[Batch], view: View | None = None) -> Features:
-    """The features of unaugmented images, or of a random `view` of each. The backbone is left as it was found."""
-    parts, device = [], backbone.mean.device
+    """The features of unaugmented images, or of a random `view` of each, in the order of their indices."""
+    parts, indices = zip(*encoded_batches(backbone, batches, view), strict=True)
+    features, order = Features.join(parts), torch.cat(indices).argsort(stable=True)
+    is_sorted = bool((order.diff() == 1).all())
+    return features if is_sorted else Features(features.values[order], features.labels[order])
+
+
+@torch.no_grad()
+def encoded_batches(
+    backbone: Backbone, batches: Iterable[Batch], view: View | None = None
+) -> Iterator[tuple[Features, Tensor]]:
+    """The features and indices of each batch of all ranks. The backbone is left as it was found."""
+    device = backbone.mean.device
     augment = Pipeline([view], backbone.image_size) if view else None
     with backbone.evaluating():
         for batch in progress(batches, "Encoding"):
@@ -50,5 +60,6 @@ def encode(backbone: Backbone, batches: Iterable[Batch], view: View | None = Non
                 (images,) = augment(images, [crop.to(device) for crop in batch.crops])
             else:
                 images = center_view(images, backbone.image_size)
-            parts.append(Features.from_all_ranks(backbone(images.to(backbone.mean.dtype)), batch.labels, batch.indices))
-    return Features.join(parts)
+            features = Features.from_all_ranks(backbone(images.to(backbone.mean.dtype)), batch.labels, batch.indices)
+            indices = gather(batch.indices.to(device)).cpu()
+            yield features, indices[indices != PADDING]

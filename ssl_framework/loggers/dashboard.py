@@ -17,6 +17,7 @@ from pytorch_lightning.utilities import rank_zero_only
 from ssl_framework.console import announce
 from ssl_framework.errors import first_line
 
+_PORTS = {"http": 80, "https": 443}
 _CONNECT_SECONDS = 10
 _START_SECONDS = 30
 
@@ -87,11 +88,11 @@ class DashboardLogger(WandbLogger):
         """End the W&B run. Lightning leaves it open, for a `validate` that follows a `fit`."""
         run, self._experiment = self._experiment, None
         if run is not None:
-            folder, offline = Path(run.dir).parent, run.settings.mode in ("offline", "dryrun")
+            parts = _unsynced_parts(Path(run.dir).parents[1], run.id)
             with self._surviving():
                 run.finish(exit_code)
-            if offline and hint:
-                announce(f"To upload it to W&B: wandb sync {_all_parts(folder)}")
+            if parts and hint:
+                announce(f"To upload it to W&B: {shlex.join(['wandb', 'sync', *parts])}")
 
     def _start(self) -> Any:
         import wandb
@@ -127,12 +128,16 @@ def _obstacle() -> str | None:
     url = urlsplit(wandb.setup().settings.base_url)
     if url.scheme not in getproxies() or proxy_bypass(url.netloc):
         try:
-            socket.create_connection((url.hostname, url.port or url.scheme), _CONNECT_SECONDS).close()
+            socket.create_connection((url.hostname, url.port or _PORTS[url.scheme]), _CONNECT_SECONDS).close()
         except OSError:
             return f"{url.netloc} can't be reached"
     return None if wandb.login(prompt=False, verify=False) else "there is no login"
 
 
-def _all_parts(folder: Path) -> str:
-    """A pattern for the shell that matches this part of a run, and those from before it was resumed."""
-    return f"{shlex.quote(str(folder.parent))}/offline-run-*-{shlex.quote(folder.name.split('-', 3)[3])}"
+def _unsynced_parts(wandb_folder: Path, run_id: str) -> list[str]:
+    """The offline parts of a run. Those from before it was extended are in the versions beside this one."""
+    versions = [wandb_folder.parent]
+    if wandb_folder.parent.name.startswith("version_"):
+        versions = sorted(wandb_folder.parents[1].glob("version_*"))
+    parts = (part for folder in versions for part in sorted(folder.glob(f"{wandb_folder.name}/offline-run-*-{run_id}")))
+    return [str(part) for part in parts if not any(part.glob("*.synced"))]

@@ -10,13 +10,20 @@ from pytorch_lightning.utilities.parsing import collect_init_args
 from torch import Tensor
 
 from ssl_framework.augment import SIMCLR_VIEWS, Pipeline, View, center_view, edit_views
-from ssl_framework.backbones import build_backbone
-from ssl_framework.callbacks import DivergenceGuard, EMAUpdate, MemoryReuse, OverflowRepair, SafeCheckpoints
+from ssl_framework.callbacks import (
+    DataStatistics,
+    DivergenceGuard,
+    EMAUpdate,
+    MemoryReuse,
+    OverflowRepair,
+    SafeCheckpoints,
+)
 from ssl_framework.callbacks.bar import show_in_bar
 from ssl_framework.checkpoint import FORMAT, HEADER, as_plain, read_header, require_fit
 from ssl_framework.distributed import world_size
 from ssl_framework.errors import InputError
 from ssl_framework.methods.run_length import learning_rate, require_same_epochs, steps_per_epoch
+from ssl_framework.methods.start import new_backbone, rebuilding_arguments, trained_backbone
 from ssl_framework.methods.sync_norm import take_over_request
 from ssl_framework.nn import Target, synchronise_batch_norms
 from ssl_framework.optim import Optimization
@@ -44,6 +51,10 @@ class Method(LightningModule):
         milestones: Fractions of the run at which the rate drops. With an empty list it follows a cosine to 0.
         milestone_decay: The factor of each drop.
         sync_batchnorm: Whether batch norm spans the batches of all devices.
+        channels: Of the images, if not 3.
+        own_statistics: Normalise by the training images' mean and deviation. By default only if `channels` isn't 3
+            and `backbone_args` has no `mean`.
+        init_from: A trained encoder to go on from, as `load_encoder` takes it. It decides the backbone.
     """
 
     view_count: int | None = None
@@ -67,15 +78,23 @@ class Method(LightningModule):
         milestones: list[float] | None = None,
         milestone_decay: float | None = None,
         sync_batchnorm: bool | None = None,
+        channels: int | None = None,
+        own_statistics: bool | None = None,
+        init_from: str | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters()  # a subclass's arguments too
         self.hparams.update(as_plain(dict(self.hparams)))
         # What rebuilds this object. `hparams` wouldn't: it also has what a subclass passes up to its parent.
         self._arguments = as_plain(collect_init_args(sys._getframe(), [], classes=(Method,))[-1])
-        self._encoder_spec = as_plain({"name": backbone, "image_size": image_size, "args": backbone_args or {}})
-        self.backbone = build_backbone(backbone, self._encoder_spec["image_size"], **self._encoder_spec["args"])
-        self.image_size = self._encoder_spec["image_size"] = self.backbone.image_size
+        name, size, args, source = as_plain([backbone, image_size, backbone_args or {}, init_from], "backbone")
+        if source is None:
+            self.backbone = new_backbone(name, size, args, as_plain(channels), bool(own_statistics))
+        else:
+            self.backbone = trained_backbone(source, name, size, channels)
+            self._arguments |= rebuilding_arguments(self.backbone) if "init_from" in self._arguments else {}
+        self._measures_data = self.backbone.channels != 3 if own_statistics is None else own_statistics
+        self.image_size = self.backbone.image_size
         self.set_views(edit_views(self.default_views(), as_plain(views)))
         if not self.views or self.view_count not in (None, len(self.views)):
             wanted = self.view_count or "some"
@@ -108,11 +127,11 @@ class Method(LightningModule):
     # Steps
 
     def forward(self, images: Tensor) -> Tensor:
-        """(B, 3, H, W) floats in [0, 1] to (B, dim) features."""
+        """(B, C, H, W) floats in [0, 1] to (B, dim) features."""
         return self.backbone(images)
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
-        batch = as_batch(batch, check_range=self.global_step == 0)
+        batch = as_batch(batch, self.backbone.channels, check_range=self.global_step == 0)
         if len(batch.labels) < 2:
             raise InputError(
                 "Training compares the images of a batch, and this one has 1. Give the loader drop_last=True."
@@ -124,7 +143,7 @@ class Method(LightningModule):
         return {"loss": output.loss, **_for_callbacks(batch, output.features)}
 
     def validation_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
-        batch = as_batch(batch, check_range=batch_idx == 0)
+        batch = as_batch(batch, self.backbone.channels, check_range=batch_idx == 0)
         output = self._run_objective(batch, batch_idx)  # the same views each epoch, so that losses compare
         scalars = {f"val/{name}": value for name, value in {"loss": output.loss, **output.terms}.items()}
         self.log_dict(scalars, batch_size=len(batch.labels), sync_dist=True)
@@ -132,7 +151,7 @@ class Method(LightningModule):
 
     def predict_step(self, batch: Any) -> Tensor:
         """The features of the unaugmented images."""
-        images = as_batch(batch).images
+        images = as_batch(batch, self.backbone.channels).images
         assert images is not None
         return self(center_view(images, self.image_size).to(self.dtype))
 
@@ -155,6 +174,8 @@ class Method(LightningModule):
         needed: list[type[Callback]] = [DivergenceGuard, MemoryReuse, OverflowRepair, SafeCheckpoints]
         if any(isinstance(module, Target) for module in self.modules()):
             needed.append(EMAUpdate)
+        if self._measures_data:
+            needed.append(DataStatistics)
         present = self.trainer.callbacks if self._trainer else []  # type: ignore[attr-defined]
         return [kind() for kind in needed if not any(isinstance(callback, kind) for callback in present)]
 
@@ -197,7 +218,8 @@ class Method(LightningModule):
             "global_seed": os.environ.get("PL_GLOBAL_SEED"),
             "steps_per_epoch": steps_per_epoch(self.trainer),
             "optimizer": self.optimization.optimizer,
-            "encoder": self._encoder_spec,
+            "encoder": self.backbone.spec,
+            "value_range": self.backbone.value_range,
             "views": as_plain(list(self.views)),
         }
 
@@ -213,6 +235,7 @@ class Method(LightningModule):
                 )
             self._resumed_steps_per_epoch = header["steps_per_epoch"]
         self._seed = header["seed"]
+        self.backbone.value_range = self.backbone.value_range or header.get("value_range")
 
 
 def _for_callbacks(batch: Batch, features: Tensor) -> dict[str, Tensor]:

@@ -63,7 +63,7 @@ def test_without_labels_the_classifiers_step_aside(small_folder, capsys):
     datamodule = ImageDataModule(small_folder, 16, labels=False)
     metrics = fit(tiny("simclr"), OnlineProbe(), KNNMonitor(), HealthMonitor(), datamodule=datamodule).callback_metrics
     assert {name for name in metrics if name.startswith("val/")} == {"val/loss", "val/rank", "val/spread"}
-    assert capsys.readouterr().err.count("the data has no labels") == 2
+    assert capsys.readouterr().err.count("the data has no labels") == 1
 
 
 def test_two_classes_have_no_top5(tmp_path):

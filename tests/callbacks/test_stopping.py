@@ -76,6 +76,30 @@ def test_a_signal_in_the_last_step_lets_the_run_finish():
     assert_identical(train("simclr", [], signal_in_batch=11), train("simclr", []))
 
 
+def test_a_signal_counts_while_min_epochs_holds_off_another_stop():
+    impatient = Hook(
+        on_train_batch_end=lambda t, _: (setattr(t, "should_stop", True), signal.raise_signal(signal.SIGTERM))
+    )
+    with pytest.raises(Stopped):
+        fit(tiny("simclr"), impatient, LastCheckpoint(), min_epochs=2, max_epochs=3)
+    assert torch.load("last.ckpt", weights_only=True)["global_step"] == 1
+
+
+def test_ctrl_c_that_also_kills_the_reader_of_the_output():
+    program = """
+import signal, sys
+from ssl_framework.signals import StopRequest
+StopRequest().listen([signal.SIGINT])
+sys.stdin.read()
+signal.raise_signal(signal.SIGINT)
+print("the progress bar", flush=True)
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen([sys.executable, "-c", program], start_new_session=True, **pipes) as process:
+        process.stdout.close()
+    assert process.returncode == 0
+
+
 def test_only_a_deliberate_second_ctrl_c_stops_at_once(monkeypatch):
     request = StopRequest()
     request.listen([signal.SIGINT])

@@ -42,7 +42,7 @@ def test_bad_commands(refusal, command, expected):
         ("--data.batch_size 9000", "larger than the 8,000 training images"),
         ("--data.batch_size 0", "batch_size must be a positive number"),
         ("--data.batch_size", "expected one argument"),
-        ("--data.source nowhere", "no folder 'nowhere'"),
+        ("--data.source nowhere", "no folder or file 'nowhere'"),
         ("--data.source empty", "no images in"),
         ("--lr 0.1", "Did you mean '--model.lr'"),
         ("--trainer.max_epoch 1", "Did you mean '--trainer.max_epochs'"),

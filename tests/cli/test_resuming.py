@@ -9,12 +9,21 @@ from pathlib import Path
 
 import pytest
 import torch
+from pytorch_lightning import Callback
 
 from tests.commands import RUN, checkpoint, command, history, signalled, trained_state
 from tests.helpers import TINY, assert_identical
 
 JOB = Path("runs/job/version_0")
 LAST = "--name job --ckpt_path last"
+
+
+class Impatient(Callback):
+    """Stops a run as `max_time` does, in its first batch."""
+
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop |= not vars(self).get("has_asked")
+        self.has_asked = True
 
 
 @pytest.fixture
@@ -41,6 +50,26 @@ def test_one_command_line_serves_a_job_that_is_stopped_again_and_again(cli, tiny
     assert list(JOB.parent.iterdir()) == [JOB]
     assert_identical(trained_state(JOB), trained_state(RUN))
     assert history(JOB) == history(RUN)
+
+
+def test_max_time_is_for_each_job_and_waits_for_the_optimiser_step(cli, tiny_fit):
+    line = f"{tiny_fit} --data.batch_size 12 --trainer.accumulate_grad_batches 2 --trainer.log_every_n_steps 1"
+    cli(line)
+    for step in (1, 2, 3):
+        cli(f"{line} {LAST} --trainer.callbacks+ Impatient")
+        assert checkpoint(JOB)["global_step"] == step
+    cli(f"{line} {LAST} --trainer.max_time 00:01:00:00")
+    assert "Timer" not in checkpoint(JOB)["callbacks"]
+    assert_identical(trained_state(JOB), trained_state(RUN))
+    losses = ([(row["step"], row["train/loss"]) for row in history(run) if "train/loss" in row] for run in (JOB, RUN))
+    assert next(losses) == next(losses)
+
+
+def test_jobs_that_started_together_each_find_their_own_version(cli, tiny_fit, stopped):
+    for alpha in (1, 2):
+        stopped(f"{tiny_fit} --name job --model.alpha {alpha}", 1)
+    cli(f"{tiny_fit} {LAST} --model.alpha 1")
+    assert [checkpoint(JOB.with_name(f"version_{n}"))["global_step"] for n in (0, 1)] == [6, 1]
 
 
 def test_the_printed_command_resumes(cli, tiny_fit, stopped):
@@ -147,7 +176,9 @@ def test_real_kills_of_a_job_with_workers(cli, photo_folder):
     assert history(JOB) == history(whole)
 
 
-def test_slurms_warning_saves_and_requeues(cli, tiny_fit, monkeypatch):
+@pytest.mark.parametrize(("flags", "call"), [(LAST, "requeue 70_3\n"), ("--name job", "")])
+def test_slurms_warning_saves_and_requeues_a_job_that_would_resume(cli, tiny_fit, monkeypatch, flags, call):
+    Path("called").touch()
     Path("scontrol").write_text(f'#!/bin/sh\ntest -f {JOB}/last.ckpt && echo "$@" > called\n')
     Path("scontrol").chmod(0o755)
     slurm = {"NTASKS": 1, "JOB_ID": 77, "ARRAY_JOB_ID": 70, "ARRAY_TASK_ID": 3, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
@@ -156,6 +187,6 @@ def test_slurms_warning_saves_and_requeues(cli, tiny_fit, monkeypatch):
     monkeypatch.setenv("PATH", str(Path.cwd()), prepend=os.pathsep)
     monkeypatch.setenv("SIGNAL_AT", "SIGUSR1 2 0 self")
     with pytest.raises(SystemExit):
-        cli(signalled(f"{tiny_fit} {LAST}"))
-    assert (Path("called").read_text(), checkpoint(JOB)["global_step"]) == ("requeue 70_3\n", 2)
+        cli(signalled(f"{tiny_fit} {flags}"))
+    assert (Path("called").read_text(), checkpoint(JOB)["global_step"]) == (call, 2)
     assert not list(Path().rglob("hpc_ckpt*"))  # which Lightning would load into every other job

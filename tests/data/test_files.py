@@ -1,10 +1,18 @@
+import struct
+import zlib
+from pathlib import Path
+
 import numpy as np
 import pytest
+import tifffile
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from PIL import Image
 
 from ssl_framework import InputError
 from ssl_framework.data import read_image
+from ssl_framework.data.files import UnreadableImage
 from tests.helpers import assert_identical, photos
 
 RAMP = np.tile(np.arange(256), (2, 1))
@@ -44,3 +52,99 @@ def test_a_corrupt_file_is_named(tmp_path):
     (tmp_path / "broken.jpg").write_text("not a picture")
     with pytest.raises(InputError, match=r"broken\.jpg.*Replace or remove"):
         read_image("broken.jpg")
+
+
+@pytest.mark.parametrize(
+    ("format_", "mode"),
+    [
+        *[
+            (name, "RGB")
+            for name in ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "JPEG2000", "TGA", "PCX", "QOI", "AVIF")
+        ],
+        *[("PNG", mode) for mode in ("L", "LA", "P", "RGBA")],
+        *[("TIFF", mode) for mode in ("L", "LA", "P", "RGBA", "CMYK", "YCbCr", "I", "F")],
+        ("JPEG", "CMYK"),
+        ("JPEG", "L"),
+        ("GIF", "P"),
+    ],
+)
+def test_every_format_and_mode_under_a_wrong_extension(format_, mode):
+    photo = Image.fromarray(photos(1, 24, 40)[0].permute(1, 2, 0).numpy())
+    options = {"quality": 95} if format_ in ("JPEG", "WEBP", "AVIF") else {}
+    (photo.quantize() if mode == "P" else photo.convert(mode)).save("image.GIF", format_, **options)
+    seen = photo.convert("L").convert("RGB") if mode in ("L", "LA", "I", "F") else photo
+    assert np.abs(read_image("image.GIF").permute(1, 2, 0).numpy() - np.asarray(seen, int)).mean() < 4
+
+
+def write_deep_png(name, values):
+    """Pillow can't write 16-bit colour."""
+
+    def chunk(kind, body):
+        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+    header = struct.pack(">IIBBBBB", values.shape[1], len(values), 16, 2, 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    Path(name).write_bytes(b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b""))
+
+
+@pytest.mark.parametrize(
+    ("bands", "write"),
+    [
+        (1, lambda name, values: Image.fromarray(values[..., 0]).save(name, "PNG")),
+        (1, lambda name, values: tifffile.imwrite(name, values[..., 0].astype(">u2"))),
+        (1, lambda name, values: tifffile.imwrite(name, values[..., 0].astype(np.int16))),
+        (1, lambda name, values: tifffile.imwrite(name, values[..., 0].astype(np.float64))),
+        (3, write_deep_png),
+        (3, lambda name, values: tifffile.imwrite(name, values, photometric="rgb")),
+        (5, lambda name, values: tifffile.imwrite(name, values, photometric="minisblack", planarconfig="contig")),
+        (
+            5,
+            lambda name, v: tifffile.imwrite(
+                name, v.transpose(2, 0, 1), photometric="minisblack", planarconfig="separate"
+            ),
+        ),
+        (5, lambda name, values: tifffile.imwrite(name, values.transpose(2, 0, 1), compression="zlib")),
+    ],
+)
+def test_a_value_range_keeps_the_contrast_of_twelve_bits_in_any_number_of_bands(bands, write):
+    expected = np.dstack([np.roll(RAMP, 9 * band, axis=1) for band in range(bands)])
+    write("deep", (expected * 4095 / 255).round().astype(np.uint16))
+    assert read_image("deep", bands, [0, 4095]).permute(1, 2, 0).tolist() == expected.tolist()
+
+
+def test_bands_are_never_dropped_silently():
+    tifffile.imwrite("bands.tif", np.zeros((8, 8, 5), np.uint8), photometric="minisblack", planarconfig="contig")
+    with pytest.raises(InputError, match=r"bands\.tif: it has 5 channels.*--model\.channels 5"):
+        read_image("bands.tif")
+
+
+def test_a_value_range_leaves_eight_bits_alone():
+    Image.fromarray(RAMP.astype(np.uint8)).save("8.png")
+    assert read_image("8.png", 1, [0, 4095])[0].tolist() == RAMP.tolist()
+
+
+def test_four_channels_are_bands_and_not_transparency():
+    Image.new("RGBA", (2, 2), (1, 2, 3, 4)).save("rgb-nir.png")
+    assert read_image("rgb-nir.png", channels=4)[:, 0, 0].tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("side", [12_000, 60_000])
+def test_a_huge_image_is_refused_from_its_header(side):
+    Path("huge.pgm").write_bytes(f"P5 {side} {side} 255 ".encode())
+    with pytest.raises(InputError, match=r"huge\.pgm: it has more than 134,217,728 pixels"):
+        read_image("huge.pgm")
+
+
+@settings(suppress_health_check=list(HealthCheck))
+@given(
+    st.sampled_from(["JPEG", "PNG", "TIFF", "GIF", "WEBP"]), st.integers(0, 400), st.binary(max_size=8), st.booleans()
+)
+def test_a_damaged_file_is_read_or_named_and_never_a_crash(format_, place, noise, cut):
+    Image.fromarray(photos(1)[0].permute(1, 2, 0).numpy()).save("image", format_)
+    whole = Path("image").read_bytes()
+    Path("image").write_bytes(whole[:place] + noise + (b"" if cut else whole[place + len(noise) :]))
+    try:
+        outcome = read_image("image").dtype
+    except UnreadableImage as error:
+        outcome = error.name
+    assert outcome in (torch.uint8, "image")

@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from ssl_framework import InputError
-from ssl_framework.data import Split, open_source, read_image
+from ssl_framework.data import Split, catalog_of, open_source, read_image
+from ssl_framework.data.stores import Files
+from ssl_framework.data.strings import Strings
 from tests.helpers import assert_identical, write_folder
 
 
@@ -22,14 +24,14 @@ def test_small_images_are_cached_and_photos_are_not(small_folder, photo_folder):
     small, large = open_source(small_folder), open_source(photo_folder)
     assert (small.train.images.shape, len(small.val), small.classes) == ((48, 3, 28, 28), 18, list("abcdef"))
     assert_identical(small.train.images[10], read_image(small_folder / "train/b/2.png"))
-    assert large.train.images[10] == str(photo_folder / "train/b/2.png")
+    assert large.train.images.name(10) == str(photo_folder / "train/b/2.png")
     assert small.train.labels[10] == large.train.labels[10] == 1
 
 
 def test_one_image_of_another_size_makes_them_all_photos(tmp_path):
     write(tmp_path, "a.png", "b.png")
     Image.new("RGB", (9, 8)).save("c.png")
-    assert isinstance(open_source(tmp_path).train.images, list)
+    assert isinstance(open_source(tmp_path).train.images, Files)
 
 
 def test_classes_are_matched_by_name(tmp_path):
@@ -45,15 +47,15 @@ def test_without_a_labelled_validation_folder_a_tenth_is_held_out(tmp_path, caps
     write_folder(write(tmp_path, *test_files) / "train", 20, classes="ab")
     splits = open_source(tmp_path)
     assert (len(splits.train), splits.val.labels.tolist()) == (36, [0, 0, 1, 1])
-    assert "holding out 4 images" in capsys.readouterr().err
+    assert "4 of its images are held out" in capsys.readouterr().err
 
 
-@given(st.lists(st.integers(0, 4), min_size=1, max_size=80))
+@given(st.lists(st.integers(-1, 4), min_size=1, max_size=80))
 def test_holding_out_is_a_stratified_partition(labels):
-    rest, held = Split([str(i) for i in range(len(labels))], torch.tensor(labels)).hold_out(one_in=10)
+    rest, held = Split(torch.arange(len(labels)), torch.tensor(labels)).hold_out(one_in=10)
     assert sorted(map(int, [*rest.images, *held.images])) == list(range(len(labels)))
     assert set(rest.labels.tolist()) == set(labels)
-    assert set(held.labels.tolist()) == {label for label in labels if labels.count(label) > 1}
+    assert set(held.labels.tolist()) == {label for label in labels if labels.count(label) > 1} - {-1}
 
 
 @pytest.mark.parametrize(
@@ -92,7 +94,8 @@ def test_labels_can_be_ignored_or_insisted_on(tmp_path, small_folder):
         ("val/stray.png", "stray.png is in no subfolder"),
         ("val/A/1.png", "such as 'A', have no training images"),
         ("train/a/phone.HEIC", "Leaving out 1 images"),
-        ("unlabeled/1.png", "Leaving out unlabeled"),
+        ("extra/1.png", "Leaving out extra"),
+        ("loose.png", "Leaving out loose files"),
     ],
 )
 def test_what_is_left_out_is_announced(tmp_path, capsys, name, note):
@@ -106,7 +109,38 @@ def test_litter_and_link_loops_are_ignored(tmp_path):
     write(tmp_path, "1.png", "2.png", "._1.png", ".thumbnails/1.png", "__MACOSX/1.png")
     (tmp_path / "notes.txt").touch()
     (tmp_path / "loop").symlink_to(tmp_path)
+    (tmp_path / "itself").symlink_to("itself")
     assert len(open_source(tmp_path).train) == 2
+
+
+def test_images_are_found_by_their_content_whatever_they_are_called(tmp_path):
+    names = [
+        "IMG_0001",
+        "a.JPG",
+        "b.jpg_large",
+        "line\nbreak.png",
+        "\N{CJK UNIFIED IDEOGRAPH-732B} $(x).png",
+        "\udce9.png",
+    ]
+    write(tmp_path, *names)
+    for name in ("README", "a.json", "Thumbs.db", "desktop.ini"):
+        (tmp_path / name).write_text("{}")
+    (split,) = catalog_of(tmp_path).parts.values()
+    assert [split.images.name(n) for n in range(len(split))] == [str(tmp_path / name) for name in names]
+    assert len(open_source(tmp_path).train) == 6
+
+
+def test_an_unlabelled_folder_beside_train_trains_too(tmp_path):
+    write_folder(write(tmp_path, "unlabeled/x/1.png", "unlabeled/2.png") / "train", 2, classes="ab")
+    write_folder(tmp_path / "test", 1, classes="ab")
+    assert open_source(tmp_path).train.labels.tolist() == [0, 0, 1, 1, -1, -1]
+
+
+@given(st.lists(st.text(st.characters(min_codepoint=1, exclude_categories=()))))
+def test_packed_paths_are_the_paths_and_travel_to_workers_in_shared_memory(names):
+    packed = Strings(names)
+    assert [packed[n] for n in range(len(packed))] == names
+    assert all(isinstance(value, torch.Tensor) for value in vars(packed).values())
 
 
 def test_bad_folders(tmp_path, small_folder):
@@ -114,7 +148,7 @@ def test_bad_folders(tmp_path, small_folder):
     shutil.make_archive("images", "zip", small_folder)
     for source, message in {
         "empty": "no images in .*empty",
-        f"{tmp_path}/emty": "no folder .*emty'. Did you mean .*empty",
+        f"{tmp_path}/emty": "no folder or file .*emty'. Did you mean .*empty",
         "cifar-10": "Did you mean 'cifar10'",
         "images.zip": "is a file",
         "": "no folder",

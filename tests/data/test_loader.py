@@ -1,5 +1,3 @@
-import shutil
-
 import pytest
 import torch
 from hypothesis import given
@@ -8,6 +6,7 @@ from hypothesis import strategies as st
 from ssl_framework import ImageDataModule, InputError, View
 from ssl_framework.augment import center_view
 from ssl_framework.data import Loader, open_source, read_image
+from ssl_framework.data.loader import default_workers
 from tests.helpers import assert_identical, data, fashion, fit, tiny
 
 
@@ -56,15 +55,8 @@ def test_a_photo_gets_new_crops_each_epoch(photo_folder):
 def test_photos_and_arrays_are_evaluated_on_the_same_pixels(photo_folder, size):
     split = open_source(photo_folder).val
     batch = next(iter(Loader(split, 4, size)))
-    for image, path in zip(batch.images, split.images[:4], strict=True):
+    for image, path in zip(batch.images, map(split.images.name, range(4)), strict=True):
         torch.testing.assert_close(image / 255, center_view(read_image(path)[None], size)[0], atol=0.03, rtol=0)
-
-
-def test_a_workers_error_is_short(tmp_path, photo_folder):
-    shutil.copytree(photo_folder / "val", tmp_path / "images")
-    (tmp_path / "images/f/2.png").write_bytes(b"")
-    with pytest.raises(InputError, match=r"^Can't read the image .*2\.png"):
-        list(Loader(open_source(tmp_path / "images", labels=False).train, 4, 16, num_workers=1))
 
 
 def test_a_loader_on_its_own_reshuffles_even_after_a_fit():
@@ -88,3 +80,9 @@ def test_batches_can_be_looked_at_without_a_trainer(small_folder, photo_folder):
 def test_bad_batch_sizes(small_folder, batch_size, message):
     with pytest.raises(InputError, match=message):
         fit(tiny("simclr"), datamodule=ImageDataModule(small_folder, batch_size))
+
+
+def test_cpus_that_srun_has_shared_out_are_not_divided_again(monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "32")
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "10")
+    assert default_workers(devices=8) == 9

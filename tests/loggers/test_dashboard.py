@@ -32,11 +32,16 @@ def no_account(monkeypatch, tmp_path):
         wandb.teardown()
 
 
+def synced_by(printed):
+    (paths,) = re.findall(r"To upload it to W&B: wandb sync (.*)", printed)
+    return [Path(path).absolute() for path in shlex.split(paths)]
+
+
 def test_everything_is_logged_offline_without_a_login(cli, tiny_fit, plots):
     printed = cli(f"{tiny_fit} -c wandb -c rrm --model.target_network true --trainer.logger.log_model true")
     assert "logging offline, as there is no login" in printed
     (part,) = offline_runs(RUN)
-    assert list(Path().glob(re.search(r"wandb sync (\S+offline\S+)", printed)[1])) == [part.files.parent]
+    assert synced_by(printed) == [part.files.parent.absolute()]
     assert (part.name, part.project, part.exit_code) == ("relic/version_0", "ssl-framework", 0)
 
     config = yaml.safe_load((RUN / "config.yaml").read_text())
@@ -57,16 +62,19 @@ def test_everything_is_logged_offline_without_a_login(cli, tiny_fit, plots):
 
 
 def test_a_resumed_job_continues_its_run_and_a_changed_one_does_not(cli, tiny_fit, monkeypatch):
-    line = signalled(f"{tiny_fit} -c wandb --trainer.log_every_n_steps 1 --name relic --ckpt_path last")
+    line = signalled(
+        f"{tiny_fit} -c wandb --trainer.logger.project mine --trainer.log_every_n_steps 1 --name relic --ckpt_path last"
+    )
     monkeypatch.setenv("SIGNAL_AT", "SIGTERM 2 0 self")
     with pytest.raises(SystemExit):
         cli(line)
     cli(line)
-    cli(f"fit --ckpt_path {RUN} --trainer.max_epochs 3")
+    printed = cli(f"fit --ckpt_path {RUN} --trainer.max_epochs 3 -c wandb")
     cli(f"fit --ckpt_path {RUN} --trainer.max_epochs 3 --model.lr 0.1")
     stopped, resumed, extended, changed = parts = offline_runs(Path())
     assert stopped.id == resumed.id == extended.id != changed.id
     assert [list(part.curves["train/loss"]) for part in parts] == [[0, 1], [2, 3, 4, 5], [6, 7, 8], [6, 7, 8]]
+    assert (synced_by(printed), extended.project) == ([part.files.parent.absolute() for part in parts[:3]], "mine")
     assert not any(part.artifacts for part in parts)
 
 

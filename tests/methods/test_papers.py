@@ -82,7 +82,7 @@ def test_moco_normalises_keys_in_other_groups_than_their_queries():
     assert sorted(order) == list(range(6)) != order
     unshuffled = nn.functional.normalize(deepcopy(method.target)(views[1]))
     assert not torch.allclose(method.queue.vectors[-6:], unshuffled, atol=1e-3)
-    norms = [module for module in method.modules() if isinstance(module, nn.BatchNorm2d)]
+    norms = [module for module in method.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
     assert {(type(norm), norm.splits) for norm in norms} == {(SplitBatchNorm, 2)}
 
 

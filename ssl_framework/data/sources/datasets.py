@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from http.client import HTTPException
 from pathlib import Path
@@ -12,8 +13,11 @@ import numpy as np
 import torch
 from torchvision import datasets
 
-from ssl_framework.data.folders import open_folder
-from ssl_framework.data.splits import Split, Splits
+from ssl_framework.data.catalog import Catalog
+from ssl_framework.data.pixels import Decoding
+from ssl_framework.data.sources.folders import open_folder
+from ssl_framework.data.splits import Split
+from ssl_framework.data.stores import Files
 from ssl_framework.errors import InputError, first_line
 
 _DOWNLOAD_TIMEOUT_SECONDS = 30
@@ -28,24 +32,28 @@ def _split(images: Any, labels: Any, channels_last: bool = False) -> Split:
     return Split(images, torch.as_tensor(labels).long())
 
 
-def _arrays(dataset: Any, root: Path) -> Splits:
+def _arrays(dataset: Any, root: Path) -> Catalog:
     train, test = (dataset(root, train=train, download=True) for train in (True, False))
-    return Splits(_split(train.data, train.targets, True), _split(test.data, test.targets, True), train.classes)
+    return Catalog(
+        {"train": _split(train.data, train.targets, True), "test": _split(test.data, test.targets, True)}, train.classes
+    )
 
 
-def _stl10(root: Path) -> Splits:
+def _stl10(root: Path) -> Catalog:
     train, test = (datasets.STL10(root, split, download=True) for split in ("train+unlabeled", "test"))
-    return Splits(_split(train.data, train.labels), _split(test.data, test.labels), train.classes)
+    return Catalog({"train": _split(train.data, train.labels), "test": _split(test.data, test.labels)}, train.classes)
 
 
-def _imagenette(root: Path) -> Splits:
+def _imagenette(root: Path) -> Catalog:
     folder = root / "imagenette2-320"
     if not folder.exists():
         datasets.Imagenette(root, size="320px", download=True)
-    return open_folder(folder, labels=True)
+    if (catalog := open_folder(folder, True, Decoding())) is None:
+        raise InputError(f"There are no images in {folder}. Delete it, to download it again.")
+    return catalog
 
 
-def _imagenet(root: Path) -> Splits:
+def _imagenet(root: Path) -> Catalog:
     try:
         train, val = (datasets.ImageNet(root / "imagenet", split) for split in ("train", "val"))
     except RuntimeError as error:
@@ -53,17 +61,25 @@ def _imagenet(root: Path) -> Splits:
             "ImageNet can't be downloaded without an account. Get the ILSVRC2012 devkit, train and val archives from "
             f"image-net.org and put them in {root / 'imagenet'}, or give --data.source a folder with train/ and val/."
         ) from error
-    train_split, val_split = (Split([path for path, _ in d.samples], torch.tensor(d.targets)) for d in (train, val))
-    return Splits(train_split, val_split, train.wnids)
+    files = {
+        name: Files.of([path for path, _ in d.samples], Decoding()) for name, d in (("train", train), ("val", val))
+    }
+    return Catalog(
+        {
+            "train": Split(files["train"], torch.tensor(train.targets)),
+            "val": Split(files["val"], torch.tensor(val.targets)),
+        },
+        train.wnids,
+    )
 
 
-def _fashion_mnist_sample(root: Path) -> Splits:
-    with np.load(Path(__file__).parent / "fashion_mnist" / "sample.npz") as arrays:
+def _fashion_mnist_sample(root: Path) -> Catalog:
+    with np.load(Path(__file__).parents[1] / "fashion_mnist" / "sample.npz") as arrays:
         train, test = (_split(arrays[f"{split}_images"], arrays[f"{split}_labels"]) for split in ("train", "test"))
-    return Splits(train, test, datasets.FashionMNIST.classes)
+    return Catalog({"train": train, "test": test}, datasets.FashionMNIST.classes)
 
 
-DATASETS: dict[str, Callable[[Path], Splits]] = {
+DATASETS: dict[str, Callable[[Path], Catalog]] = {
     "cifar10": partial(_arrays, datasets.CIFAR10),
     "cifar100": partial(_arrays, datasets.CIFAR100),
     "stl10": _stl10,
@@ -74,16 +90,22 @@ DATASETS: dict[str, Callable[[Path], Splits]] = {
 }
 
 
-def open_dataset(name: str, root: Path) -> Splits:
+def open_dataset(name: str, root: Path, decoding: Decoding) -> Catalog:
     """The dataset `name`, downloaded into `root` if it isn't there."""
     try:
         with _socket_timeout(_DOWNLOAD_TIMEOUT_SECONDS):
-            return DATASETS[name](root)
+            catalog = DATASETS[name](root)
     except (OSError, RuntimeError, HTTPException) as error:
         raise InputError(
             f"Couldn't download {name} into {root}: {first_line(error)}. Check the connection, or point "
             "--data.root at a copy that torchvision downloaded, or --data.source at a folder of images."
         ) from error
+    if decoding.channels == 3:
+        return catalog
+    parts = {
+        name: replace(split, images=replace(split.store, decoding=decoding)) for name, split in catalog.parts.items()
+    }
+    return Catalog(parts, catalog.classes)
 
 
 @contextmanager

@@ -1,0 +1,68 @@
+"""A first look at a split's images, before any work is spent on them."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ssl_framework.console import announce, progress
+from ssl_framework.data.files import UnreadableImage
+from ssl_framework.data.pixels import range_advice, to_tensor
+from ssl_framework.data.skipped import MIN_COUNT, Skipped
+from ssl_framework.data.splits import Split
+from ssl_framework.data.stores import MAX_SMALL_SIDE, Array, Joined, Store
+from ssl_framework.errors import InputError
+
+MAX_CACHED_BYTES = 2 * 1024**3
+
+
+def looked_over(splits: dict[str, Split]) -> dict[str, Split]:
+    """The same splits, with one list of skipped images."""
+    skipped = Skipped(total=sum(map(len, splits.values())))
+    return {name: _checked(replace(split, skipped=skipped)) for name, split in splits.items()}
+
+
+def _checked(split: Split) -> Split:
+    """Refuse a split in whose sample nothing can be read, and point out deep images that would lose their contrast."""
+    if isinstance(split.images, Tensor):
+        return split
+    sample = split.sample(MIN_COUNT).store
+    read, errors = sample.reader(torch.arange(len(sample))), []
+    for position in range(len(sample)):
+        if not isinstance(picture := read(position), UnreadableImage):
+            _advise(sample, position)
+            return split
+        errors.append(picture)
+    raise InputError(f"None of {len(errors)} images tried can be read. One is {errors[0].name}: {errors[0].reason}.")
+
+
+def _advise(store: Store, position: int) -> None:
+    if store.decoding.value_range is None and not isinstance(store, Joined):
+        values = store.decoder(store.rows[:0])(int(store.rows[position]))
+        if isinstance(values, np.ndarray) and (advice := range_advice(values)):
+            announce(f"{store.name(position)} has {advice}")
+
+
+def in_memory(split: Split) -> Split:
+    """The readable images as one tensor, if they are small and of one size. Otherwise the split as it is."""
+    store = split.images
+    if isinstance(store, Tensor | Array) or split.is_streamed:
+        return split
+    read, images = store.reader(torch.arange(len(store))), None
+    kept: list[int] = []
+    for position in progress(range(len(store)), "Reading"):
+        if isinstance(picture := read(position), UnreadableImage):
+            split.skipped.add([picture])
+            continue
+        image = to_tensor([picture])[0]
+        if images is None:
+            if max(image.shape[1:]) > MAX_SMALL_SIDE or image.numel() * len(store) > MAX_CACHED_BYTES:
+                return split
+            images = image.new_empty(len(store), *image.shape)
+        if image.shape != images.shape[1:]:
+            return split
+        images[len(kept)] = image
+        kept.append(position)
+    assert images is not None  # `looked_over` has found one
+    return replace(split, images=images[: len(kept)], labels=split.labels[kept])

@@ -1,0 +1,146 @@
+"""Images in a .npy or .npz file, memory-mapped unless they are compressed."""
+
+import re
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from ssl_framework.console import announce
+from ssl_framework.data.catalog import PARTS, WHOLE, Catalog, class_names, number_labels, sort_classes
+from ssl_framework.data.pixels import Decoding, range_advice, usual_range
+from ssl_framework.data.splits import Split
+from ssl_framework.data.stores import Array
+from ssl_framework.errors import InputError, first_line
+
+MAX_UNPACKED_BYTES = 8 * 1024**3
+_LABEL_WORDS = {"label", "labels", "y", "target", "targets", "arr_1"}
+_SAMPLED_VALUES = 2**24
+
+Load = Callable[[], np.ndarray]
+
+
+def open_arrays(path: Path, decoding: Decoding) -> Catalog:
+    try:
+        arrays = _members(path) if zipfile.is_zipfile(path) else {"": _mapped(path, 0)}
+    except InputError:
+        raise
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} is damaged, or no NumPy file: {first_line(error)}. Save it again.") from error
+    images: dict[str, str] = {}
+    labels: dict[str, list[str]] = {}
+    for key, load in arrays.items():
+        words = {key.lower(), *re.split(r"[\W_]+", key.lower())}
+        part = next((PARTS[word] for word in sorted(words) if word in PARTS), WHOLE)
+        if words & _LABEL_WORDS:
+            labels[part] = _labels(load(), f"{path}: {key}")
+        elif load().ndim >= 3 and images.setdefault(part, key) != key:
+            raise InputError(
+                f"{path} has both {images[part]} and {key}. Keep one, or call them train_images and val_images."
+            )
+    if not images:
+        shapes = ", ".join(f"{key} {load().shape}".strip() for key, load in arrays.items())
+        raise InputError(f"{path} has no images, only {shapes or 'nothing'}. Save an (N, H, W) or (N, H, W, C) array.")
+    if not labels and (unused := arrays.keys() - images.values()):
+        announce(f"{path} has no array called labels, so it is unlabelled. If {min(unused)!r} is one, rename it.")
+
+    classes, parts = sort_classes(name for names in labels.values() for name in names), {}
+    for part in sorted(images, key=lambda part: part not in (WHOLE, "train")):  # the first sets the scale for all
+        title = f"{path}:{images[part]}".removesuffix(":")
+        load = _channels_last(arrays[images[part]], title, decoding.channels)
+        decoding = _with_range(decoding, load(), title)
+        names = labels.get(part, [""] * len(load()))
+        if len(names) != len(load()):
+            raise InputError(f"{title} has {len(load()):,} images and {len(names):,} labels. They must match.")
+        store = Array(load=load, title=title, rows=torch.arange(len(names)), decoding=decoding)
+        parts["train" if part == WHOLE and len(images) > 1 else part] = Split(store, number_labels(names, classes))
+    return Catalog(parts, classes)
+
+
+def _members(path: Path) -> dict[str, Load]:
+    arrays: dict[str, Load] = {}
+    with zipfile.ZipFile(path) as archive, path.open("rb") as file:
+        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+        if sum(member.file_size for member in members if member.compress_type) > MAX_UNPACKED_BYTES:
+            raise InputError(f"{path} unpacks to over 8 GiB. Save it with np.savez, which can be memory-mapped.")
+        for member in members:
+            if member.compress_type:
+                with archive.open(member) as content:
+                    _header(content, path)
+                    content.seek(0)
+                    load = partial(np.asarray, np.lib.format.read_array(content))
+            else:
+                file.seek(member.header_offset + 26)  # the lengths of the two fields that end a member's header
+                load = _mapped(path, member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4))))
+            arrays[member.filename.removesuffix(".npy")] = load
+    return arrays
+
+
+def _mapped(path: Path, start: int) -> Any:
+    with path.open("rb") as file:
+        file.seek(start)
+        shape, is_fortran, dtype = _header(file, path)
+        if 0 in shape or not shape:
+            return partial(np.zeros, shape, dtype)
+        load = partial(np.memmap, path, dtype, "r", file.tell(), shape, "F" if is_fortran else "C")
+    load()  # fails if the file is cut short
+    return load
+
+
+def _header(file: IO[bytes], path: Path) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    major, _ = np.lib.format.read_magic(file)
+    header = (np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0)(file)
+    if header[2].hasobject:
+        raise InputError(
+            f"{path} holds Python objects, which aren't safe to load. Save numbers, and labels.astype(str)."
+        )
+    return header
+
+
+def _labels(values: np.ndarray, title: str) -> list[str]:
+    if values.ndim == 0 or values.size != len(values):
+        raise InputError(
+            f"{title} must have one class for each image, but has the shape {values.shape}. Take its argmax."
+        )
+    return class_names(
+        (np.char.decode(values, "utf-8", "replace") if values.dtype.kind == "S" else values).ravel().tolist()
+    )
+
+
+def _channels_last(load: Load, title: str, channels: int) -> Load:
+    shape = load().shape
+    if len(shape) > 4 or 0 in shape or load().dtype.kind not in "uifb" or sorted(shape[1:])[-2] < 4:
+        raise InputError(
+            f"{title} is {shape} of {load().dtype}, so it isn't images. Save (N, H, W) or (N, H, W, C) numbers."
+        )
+    axis = (
+        None
+        if len(shape) == 3
+        else 3
+        if shape[3] == channels
+        else 1
+        if shape[1] == channels or shape[1] < shape[3]
+        else 3
+    )
+    return partial(_moved, load, axis)
+
+
+def _moved(load: Load, channel_axis: int | None) -> np.ndarray:
+    return load()[..., None] if channel_axis is None else np.moveaxis(load(), channel_axis, 3)
+
+
+def _with_range(decoding: Decoding, images: np.ndarray, title: str) -> Decoding:
+    """One scale for all images, or a dark one might be taken for another type."""
+    if decoding.value_range or images.dtype == np.uint8:
+        return decoding
+    sample = np.array(images[:: max(1, images.size // _SAMPLED_VALUES)])
+    if advice := range_advice(sample):
+        announce(f"{title} has {advice}")
+    return replace(decoding, value_range=usual_range(sample))

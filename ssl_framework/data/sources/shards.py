@@ -1,0 +1,140 @@
+"""Tar shards in WebDataset's layout, streamed from a disk, a URL or a command."""
+
+import glob
+import os
+import re
+import time
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ssl_framework.console import progress
+from ssl_framework.data.catalog import PARTS, Catalog, by_part, class_names, number_labels, sort_classes
+from ssl_framework.data.files import Decoded, decode
+from ssl_framework.data.pixels import Decoding
+from ssl_framework.data.sources.shard_index import (
+    STREAM_ERRORS,
+    Member,
+    index_of,
+    is_label,
+    members,
+    require_webdataset,
+)
+from ssl_framework.data.sources.walk import walk
+from ssl_framework.data.splits import Split
+from ssl_framework.data.stores import SourceError, Stream
+from ssl_framework.data.streaming import LANES, WINDOW
+from ssl_framework.data.strings import Strings
+from ssl_framework.errors import InputError, first_line
+
+SUFFIXES = (".tar", ".tar.gz", ".tgz")
+_PAUSES = (0, 1, 10)  # seconds before each new attempt at a stream that broke
+_REACH = 4 * WINDOW  # rows; wider than a window, which a held-out share thins
+
+
+def shards_in(folder: Path) -> list[str]:
+    return [path for files in walk(str(folder), set()) for path in files if path.lower().endswith(SUFFIXES)]
+
+
+def open_shards(given: str | Sequence[str], root: Path, decoding: Decoding) -> Catalog:
+    """From a list of files, or a pattern with {000..123} or *."""
+    urls = _expand(given) if isinstance(given, str) else given
+    with ThreadPoolExecutor(LANES) as pool:
+        indices = list(progress(pool.map(partial(index_of, root=root), urls), f"Indexing {len(urls):,} shards"))
+    counts = torch.tensor([len(names) for names, _ in indices])
+    if not counts.any():
+        raise InputError(
+            f"There are no images in {urls[0]} and its like. A shard holds files such as 001.jpg and 001.cls."
+        )
+    names, labels = (
+        Strings(n for names, _ in indices for n in names),
+        class_names(x for _, labels in indices for x in labels),
+    )
+    store = Shards(
+        urls=urls, names=names, starts=counts.cumsum(0) - counts, rows=torch.arange(len(names)), decoding=decoding
+    )
+    parts = [part for part, count in zip(_parts(urls), counts.tolist(), strict=True) for _ in range(count)]
+    classes = sort_classes(labels)
+    return by_part(Split(store, number_labels(labels, classes)), parts, classes)
+
+
+def _expand(pattern: str) -> list[str]:
+    urls = []
+    for url in require_webdataset().shardlists.expand_urls(pattern):
+        found = sorted(glob.glob(url)) if Path(url).is_absolute() else [url]  # noqa: PTH207
+        if not found:
+            raise InputError(f"There is no shard {url}. Check the pattern.")
+        urls += found
+    return urls
+
+
+def _parts(urls: Sequence[str]) -> list[str]:
+    """By a word such as train or val in that part of their addresses in which the shards differ."""
+    common = re.sub(r"[A-Za-z]+$", "", os.path.commonprefix(list(urls)))  # noqa: RUF071
+    words = [re.findall("[a-z]+", url.removeprefix(common).lower()) for url in urls]
+    parts = [next((PARTS[word] for word in found if word in PARTS), "") for found in words]
+    return parts if len(set(parts)) > 1 else [""] * len(urls)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Shards(Stream):
+    urls: Sequence[str]
+    names: Strings
+
+    def name_of(self, row: int) -> str:
+        return f"{self.urls[self.shard_of(row)]}/{self.names[row]}"
+
+    def decoder(self, rows: Tensor) -> Callable[[int], Decoded]:
+        reader = _Reader(self, rows)
+        return lambda row: decode(reader.content(row), self.decoding)
+
+
+class _Reader:
+    """Gives any row, and is quick for those that lie a little ahead of or behind the ones it has just given."""
+
+    def __init__(self, shards: Shards, wanted: Tensor) -> None:
+        self.shards = shards
+        self.wanted = torch.zeros(len(shards.names), dtype=torch.bool).index_fill_(0, wanted, True).numpy()
+        self.passed: dict[int, bytes] = {}
+        self.streams: list[tuple[int, int, Generator[Member, None, None]]] = []  # (shard, next row, its members)
+
+    def content(self, row: int) -> bytes:
+        for pause in (*_PAUSES, None):
+            try:
+                if row not in self.passed:
+                    self._advance_to(row)
+                break
+            except STREAM_ERRORS as error:
+                if pause is None:
+                    cause = first_line(error).partition(" @ ")[0]
+                    raise SourceError(
+                        f"Can't read {self.shards.name_of(row)}: {cause}. Mend the connection, and resume."
+                    ) from error
+                time.sleep(pause)
+        self.wanted[row] = False
+        return self.passed.pop(row)
+
+    def _advance_to(self, row: int) -> None:
+        shard = self.shards.shard_of(row)
+        behind = [stream for stream in self.streams if stream[0] == shard and stream[1] <= row]
+        if nearest := max(behind, key=lambda stream: stream[1], default=None):
+            self.streams.remove(nearest)
+        url = self.shards.urls[shard]
+        _, start, stream = nearest or (shard, int(self.shards.starts[shard]), members(url))
+        end = int(self.shards.starts[shard + 1]) if shard + 1 < len(self.shards.starts) else len(self.shards.names)
+        stop = end if end - row <= WINDOW else row + 1  # finishing a shard early frees its connection
+        for current in range(start, stop):
+            member = next((member for member in stream if not is_label(member.name)), None)
+            if member is None:
+                raise EOFError("the shard ends early")
+            if member.name != self.shards.names[current]:
+                raise SourceError(f"{url} has changed since it was indexed. Delete the folder shards in --data.root.")
+            if current == row or (self.wanted[current] and row - current < _REACH):
+                self.passed[current] = member.content
+        if stop < end:
+            self.streams = [*self.streams[1 - 2 * LANES :], (shard, stop, stream)]

@@ -1,0 +1,135 @@
+"""Images that are read when they are needed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ssl_framework.data.files import Decoded, UnreadableImage, as_picture, decode
+from ssl_framework.data.pixels import Decoding, Picture
+from ssl_framework.data.strings import Strings
+from ssl_framework.errors import InputError
+
+MAX_SMALL_SIDE = 128
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Store:
+    """Some `rows` of a source. A subclass defines `name_of` and `decode` for a row; the rest goes by position."""
+
+    rows: Tensor
+    decoding: Decoding = field(default_factory=Decoding)
+
+    def name_of(self, row: int) -> str:
+        raise NotImplementedError
+
+    def decode(self, row: int) -> Decoded:
+        """Raises an `InputError` with the bare reason if this one image is unusable."""
+        raise NotImplementedError
+
+    def decoder(self, rows: Tensor) -> Callable[[int], Decoded]:
+        """`decode`, for one process that will ask for these rows."""
+        return self.decode
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def subset(self, positions: Tensor) -> Self:
+        return replace(self, rows=self.rows[positions])
+
+    def name(self, position: int) -> str:
+        return self.name_of(int(self.rows[position]))
+
+    def reader(self, positions: Tensor) -> Callable[[int], Picture | UnreadableImage]:
+        """Gives the picture at a position, or why there is none. `positions` are those that will be asked for."""
+        decode = self.decoder(self.rows[positions])
+
+        def read(position: int) -> Picture | UnreadableImage:
+            try:
+                return as_picture(decode(int(self.rows[position])), self.decoding)
+            except SourceError:
+                raise
+            except InputError as error:
+                return UnreadableImage(self.name(position), str(error))
+
+        return read
+
+
+class SourceError(InputError):
+    """A failure of the whole source, such as a lost connection, which skipping an image wouldn't mend."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Files(Store):
+    paths: Strings
+
+    @classmethod
+    def of(cls, paths: Sequence[str], decoding: Decoding) -> "Files":
+        return cls(paths=Strings(paths), rows=torch.arange(len(paths)), decoding=decoding)
+
+    def name_of(self, row: int) -> str:
+        return self.paths[row]
+
+    def decode(self, row: int) -> Decoded:
+        return decode(Path(self.paths[row]), self.decoding)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Array(Store):
+    """Rows of an (N, H, W, C) array. `load` gives it, so that workers map a file themselves and get no copy."""
+
+    load: Callable[[], np.ndarray]
+    title: str
+
+    @classmethod
+    def of(cls, images: Tensor, title: str = "") -> "Array":
+        load = partial(np.asarray, images.permute(0, 2, 3, 1))
+        return cls(load=load, title=title, rows=torch.arange(len(images)), decoding=Decoding(images.shape[1]))
+
+    @property
+    def is_small(self) -> bool:
+        return max(self.load().shape[1:3]) <= MAX_SMALL_SIDE
+
+    def name_of(self, row: int) -> str:
+        return f"{self.title}[{row}]"
+
+    def decode(self, row: int) -> Decoded:
+        return np.array(self.load()[row])
+
+    def __getitem__(self, positions: Tensor) -> Tensor:
+        """A whole uint8 (B, C, H, W) batch at once."""
+        pixels = self.decoding.to_bytes(self.load()[self.rows[positions].numpy()])
+        return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Joined(Store):
+    """The images of `first`, then those of `second`."""
+
+    first: Store
+    second: Store
+
+    def name_of(self, row: int) -> str:
+        return self.first.name(row) if row < len(self.first) else self.second.name(row - len(self.first))
+
+    def reader(self, positions: Tensor) -> Callable[[int], Picture | UnreadableImage]:
+        rows, cut = self.rows[positions], len(self.first)
+        first, second = self.first.reader(rows[rows < cut]), self.second.reader(rows[rows >= cut] - cut)
+        return lambda position: first(row) if (row := int(self.rows[position])) < cut else second(row - cut)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Stream(Store):
+    """Rows in shards that are only quick to read in order. `starts` has the first row of each shard."""
+
+    starts: Tensor
+
+    def shard_of(self, row: Any) -> Any:
+        """For one row, or a tensor of them."""
+        shards = torch.bucketize(row, self.starts, right=True) - 1
+        return shards if isinstance(row, Tensor) else int(shards)

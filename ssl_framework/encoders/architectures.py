@@ -1,0 +1,81 @@
+"""Telling a network from its weights."""
+
+import math
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ssl_framework.backbones import build_backbone
+from ssl_framework.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD
+from ssl_framework.encoders.plain_data import FEATURES_FILE
+from ssl_framework.encoders.trained import Trained
+from ssl_framework.errors import InputError
+
+# By the blocks in the third stage, and the shape of the first block's second convolution.
+_RESNETS = {
+    (2, False, 64, 64): "resnet18",
+    (6, False, 64, 64): "resnet34",
+    (6, True, 64, 64): "resnet50",
+    (23, True, 64, 64): "resnet101",
+    (36, True, 64, 64): "resnet152",
+    (6, True, 128, 128): "wide_resnet50_2",
+    (23, True, 128, 128): "wide_resnet101_2",
+    (6, True, 128, 4): "torchvision/resnext50_32x4d",
+    (23, True, 256, 8): "torchvision/resnext101_32x8d",
+}
+_VIT_WIDTHS = {192: "tiny", 384: "small", 768: "base", 1024: "large"}
+
+
+class UnknownNetwork(InputError):
+    """The weights don't tell which network they are of."""
+
+
+def recognise(weights: dict[str, Tensor], title: str, backbone: str | None) -> Trained:
+    if backbone:
+        with torch.device("meta"):
+            own = build_backbone(backbone).net.state_dict()
+        modules = {key.rpartition(".")[0] for key in own}
+        is_head = re.compile(r"(fc|heads?|classifier)\.").match
+        kept = {key: value for key, value in weights.items() if key.rpartition(".")[0] in modules or not is_head(key)}
+        return Trained(backbone, None, {}, kept)
+    if trained := _resnet(weights) or _vit(weights):
+        return trained
+    found = f"such as {next(iter(weights))}" if weights else "of which there are none"
+    raise UnknownNetwork(
+        f"The backbone weights of {title}, {found}, aren't those of a whole ResNet or ViT. If they are of another "
+        f"network, name it, as in --backbone timm/NAME. {FEATURES_FILE}"
+    )
+
+
+def _resnet(weights: dict[str, Tensor]) -> Trained | None:
+    stem, inner = weights.get("conv1.weight"), weights.get("layer1.0.conv2.weight")
+    if stem is None or inner is None:
+        return None
+    blocks = len({key.split(".")[1] for key in weights if key.startswith("layer3.")})
+    is_bottleneck = any(key.startswith("layer") and ".conv3." in key for key in weights)
+    if (name := _RESNETS.get((blocks, is_bottleneck, inner.shape[0], inner.shape[1]))) is None:
+        return None
+    args = {} if stem.shape[1] == 3 else {"channels": stem.shape[1]}
+    return Trained(f"{name}_cifar" if stem.shape[-1] == 3 and "/" not in name else name, None, args, weights)
+
+
+def _vit(weights: dict[str, Tensor]) -> Trained | None:
+    patches, positions = weights.get("patch_embed.proj.weight"), weights.get("pos_embed")
+    if patches is None or positions is None or len(patches) not in _VIT_WIDTHS:
+        return None
+    patch, depth = (
+        patches.shape[-1],
+        1 + max(int(key.split(".")[1]) for key in [*weights, "blocks.0"] if key.startswith("blocks.")),
+    )
+    size = _VIT_WIDTHS[len(patches)]
+    if depth != (24 if size == "large" else 12):
+        return None
+    args: dict[str, Any] = {"mean": list(IMAGENET_MEAN), "std": list(IMAGENET_STD)}  # not those of timm's own weights
+    return Trained(
+        f"timm/vit_{size}_patch16_224",
+        patch * math.isqrt(positions.shape[1]),
+        args | ({} if patch == 16 else {"patch_size": patch}),
+        weights,
+    )

@@ -1,0 +1,133 @@
+"""An encoder as files that need nothing of ours. docs/encoders.md describes the format."""
+
+import json
+import logging
+import os
+import tempfile
+import warnings
+from copy import deepcopy
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save
+
+from ssl_framework.augment.boxes import center_share
+from ssl_framework.backbones import Backbone
+from ssl_framework.encoders.instructions import instructions, plain_constructor
+from ssl_framework.encoders.plain_data import read_plain_data
+from ssl_framework.encoders.trained import Trained
+from ssl_framework.errors import InputError, first_line
+
+FORMAT = 1
+CONFIG, WEIGHTS, PROGRAM, ONNX, README = FILES = (
+    "config.json",
+    "model.safetensors",
+    "model.pt2",
+    "model.onnx",
+    "README.md",
+)
+_MARK = "ssl_framework_export"
+
+
+def export_encoder(
+    encoder: Backbone, folder: str | os.PathLike[str], onnx: bool = False, program: bool = False
+) -> list[Path]:
+    """Write `encoder` to `folder`, in place of any earlier export there, and return the files.
+
+    Args:
+        onnx: Also write it as ONNX.
+        program: Write a `torch.export` file even if timm or torchvision can build the network.
+    """
+    folder = Path(folder).expanduser()
+    if onnx and not (find_spec("onnx") and find_spec("onnxscript")):
+        raise InputError("ONNX needs two more packages. Run: pip install onnx onnxscript")
+    if (taken := [name for name in FILES if (folder / name).exists()]) and not export_folder(folder):
+        raise InputError(f"{folder} has a {taken[0]} that isn't from an export. Choose another folder.")
+    encoder = deepcopy(encoder).to("cpu", torch.float32).eval()
+    constructor, config = plain_constructor(encoder), _config(encoder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial") as staging:
+            new = Path(staging)
+            weights = {
+                key: value.clone(memory_format=torch.contiguous_format)
+                for key, value in encoder.net.state_dict().items()
+            }
+            (new / WEIGHTS).write_bytes(save(weights, metadata={"format": "pt"}))
+            if onnx or program or constructor is None:
+                _write_graphs(encoder, new, onnx, program or constructor is None)
+            (new / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+            (new / README).write_text(
+                instructions(config, constructor, (new / PROGRAM).exists(), onnx), encoding="utf-8"
+            )
+            for name in FILES:
+                (new / name).replace(folder / name) if (new / name).exists() else (folder / name).unlink(
+                    missing_ok=True
+                )
+    except OSError as error:
+        raise InputError(
+            f"Can't write to {folder}: {error.strerror}. Check the free space and the permissions."
+        ) from error
+    return [folder / name for name in FILES if (folder / name).exists()]
+
+
+def export_folder(source: str | os.PathLike[str]) -> Path | None:
+    """The export that `source` is, or is a file of."""
+    path = Path(source).expanduser()
+    folder = path.parent if path.name in FILES and path.is_file() else path
+    try:
+        return folder if _MARK in json.loads((folder / CONFIG).read_bytes()) else None
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def read_export(folder: Path) -> Trained:
+    config = json.loads((folder / CONFIG).read_bytes())
+    if config[_MARK] > FORMAT:
+        raise InputError(f"{folder} has format {config[_MARK]}, and this version reads up to {FORMAT}. Upgrade it.")
+    args = config["backbone_args"] | {name: config[name] for name in ("mean", "std")}
+    return Trained(
+        config["backbone"], config["image_size"], args, read_plain_data(folder / WEIGHTS), config["value_range"]
+    )
+
+
+def _config(encoder: Backbone) -> dict[str, Any]:
+    ignored = ("mean", "std", "pretrained", "weights")
+    return {
+        _MARK: FORMAT,
+        "backbone": encoder.spec["name"],
+        "backbone_args": {name: value for name, value in encoder.spec["args"].items() if name not in ignored},
+        "dim": encoder.dim,
+        "channels": encoder.channels,
+        "value_range": encoder.value_range,
+        "crop_share": center_share(encoder.image_size),
+        "image_size": encoder.image_size,
+        "interpolation": "bicubic",
+        **{name: [float(str(value)) for value in getattr(encoder, name).flatten().numpy()] for name in ("mean", "std")},
+    }
+
+
+def _write_graphs(encoder: Backbone, folder: Path, onnx: bool, program: bool) -> None:
+    images = torch.rand(2, encoder.channels, encoder.image_size, encoder.image_size, generator=torch.Generator())
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            graph = torch.export.export(encoder, (images,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+            if program:
+                torch.export.save(graph, folder / PROGRAM)
+            if onnx:
+                names: dict[str, Any] = {"input_names": ["images"], "output_names": ["features"]}
+                torch.onnx.export(
+                    graph, (), folder / ONNX, dynamic_shapes=[{0: "batch"}], external_data=False, verbose=False, **names
+                )
+    except OSError:
+        raise
+    except Exception as error:  # tracing fails with many unrelated exception types
+        raise InputError(
+            f"torch can't export {encoder.spec['name']!r} as a graph: {first_line(error)}. Use it through load_encoder."
+        ) from error
+    finally:
+        logging.disable(level)

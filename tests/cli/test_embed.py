@@ -1,0 +1,91 @@
+import csv
+import shutil
+import tracemalloc
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from ssl_framework import Batch, load_encoder
+from ssl_framework.callbacks import LastCheckpoint
+from ssl_framework.data import read_image
+from ssl_framework.evaluation.embeddings import write_embeddings
+from tests.helpers import fashion, fit, tiny, write_folder, write_shards
+
+EMBED = "embed --encoder last.ckpt"
+
+
+@pytest.fixture(autouse=True)
+def encoder(isolated):
+    fit(tiny("simclr", image_size=28), LastCheckpoint(), limit_val_batches=0, max_steps=1)
+    return load_encoder("last.ckpt")
+
+
+def test_every_image_but_the_unreadable_in_sorted_order(cli, small_folder, encoder):
+    root = Path(shutil.copytree(small_folder, "set")).absolute()
+    write_folder(root / "extra", 1, classes="z")
+    (root / "train/b/1.png").write_bytes(b"")
+    assert "of 66 images to out.npz, and skipped 1" in cli(f"{EMBED} --data set --out out.npz")
+    saved = np.load("out.npz")
+    paths = [path for path in sorted(root.rglob("*.png")) if path.stat().st_size]
+    assert (saved["paths"].tolist(), saved["classes"].tolist()) == (list(map(str, paths)), list("abcdef"))
+    assert saved["labels"].tolist() == ["abcdef".find(path.parent.name) for path in paths]
+    torch.testing.assert_close(
+        torch.tensor(saved["features"]), encoder(torch.stack(list(map(read_image, paths))) / 255)
+    )
+
+    cli(f"{EMBED} --data set --split test --out new/test.npz")
+    assert np.load("new/test.npz")["paths"].tolist() == [
+        str(path) for path in paths if path.parent.parent.name == "test"
+    ]
+
+
+def test_shards_come_out_in_their_own_order(cli, encoder):
+    write_shards(Path("set"), [700, 700])
+    cli(f"{EMBED} --data set --data_root cache --out out.npz")
+    saved = np.load("out.npz")
+    assert saved["paths"][701].endswith("train-01.tar/0701.png")
+    torch.testing.assert_close(torch.tensor(saved["features"]), encoder(fashion().train.images[:1400] / 255))
+
+
+def test_a_csv_holds_the_same_numbers_and_its_names_stay_text(cli):
+    write_folder(Path("set"), 2, classes=["=1+1", '@é, "b"'])
+    for name in ("out.csv", "out.npz"):
+        cli(f"{EMBED} --data set --out {name}")
+    with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
+        header, *rows = csv.reader(file)
+    saved = np.load("out.npz")
+    assert header[:4] == ["path", "label", "class", "f0"]
+    assert [row[:3] for row in rows[1:3]] == [[saved["paths"][1], "0", "'=1+1"], [saved["paths"][2], "1", '\'@é, "b"']]
+    assert (np.array([row[3:] for row in rows], np.float32) == saved["features"]).all()
+
+
+def test_features_are_not_held_in_memory():
+    wide = tiny("simclr", backbone_args={"widths": [2048]}, image_size=1).backbone
+    batches = (Batch(torch.zeros(50, 3, 1, 1), indices * 0, indices) for indices in torch.arange(5000).split(50))
+    alive = []
+    wide.register_forward_hook(lambda _, __, output: alive.append(weakref.ref(output.untyped_storage())))
+    tracemalloc.start()
+    write_embeddings(
+        Path("out.npz"), wide, [((b for b in batches if sum(r() is not None for r in alive) < 3), str)], ["a"]
+    )
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert np.load("out.npz")["features"].nbytes == 5000 * 2048 * 4 > 10 * peak
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--data fashion-mnist-sample --out out.json", "ends in .npz or .csv"),
+        ("--data list.csv --out ./list.csv", "would overwrite"),
+        ("--data fashion-mnist-sample --split val --out out.npz", "This source has: train, test"),
+        ("--data fashion-mnist-sample --out last.ckpt/out.npz", "isn't a folder"),
+        ("--data fashion-mnist-sample --value_range 9 1 --out out.npz", "value_range is [black, white]"),
+        ("--out out.npz", "required: --data"),
+    ],
+)
+def test_bad_flags(refusal, flags, message):
+    assert message in refusal(f"{EMBED} {flags}")

@@ -1,0 +1,122 @@
+import sys
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ssl_framework import ImageDataModule, InputError
+from ssl_framework.data import Loader, catalog_of, open_source
+from ssl_framework.data.sources import shards
+from ssl_framework.data.streaming import LANES, interleaved
+from ssl_framework.evaluation import encode
+from tests.helpers import assert_identical, fashion, tiny, write_shards
+from tests.methods.test_methods import assert_resumes_exactly
+
+
+def whole(source):
+    return catalog_of(source, root="cache").parts["all"]
+
+
+def epoch(split, number=0, done=0, workers=0):
+    batches = list(
+        Loader(split, 4, 28, training=True, shuffle=True, num_workers=workers, position=lambda: (number, done))
+    )
+    for batch in batches:
+        assert_identical(
+            (batch.images, batch.labels), (fashion().train.images[batch.indices], fashion().train.labels[batch.indices])
+        )
+    return torch.cat([batch.indices for batch in batches]).tolist()
+
+
+def test_each_sample_comes_once_in_an_order_that_ignores_the_workers():
+    write_shards(Path("set"), [40, 3, 0, 29, 28])
+    split = whole("set")
+    first = epoch(split)
+    assert sorted(first) == list(range(100))
+    assert epoch(split, workers=2) == first != epoch(split, number=1)
+    assert epoch(whole("set/train-{00..04}.tar"), done=7) == epoch(whole("set/*.tar"))[28:] == first[28:]
+
+
+@given(count=st.integers(1, 200), batch_size=st.integers(1, 9), shuffle=st.booleans())
+def test_lanes_reorder_a_stretch_into_runs(count, batch_size, shuffle):
+    order = interleaved(torch.arange(count), batch_size, (0,) if shuffle else None)
+    assert sorted(order.tolist()) == list(range(count))
+    full = order[: count // batch_size * batch_size].view(-1, batch_size)
+    assert all((full[lane::LANES].flatten().sort().values.diff() == 1).all() for lane in range(LANES))
+
+
+def test_an_epoch_streams_little_more_than_the_data_and_the_index_is_kept(monkeypatch):
+    write_shards(Path("set"), [10] * 40)
+    whole("set")
+    read = []
+    for module in ("shards", "shard_index"):
+        counting = lambda url, members=shards.members: (read.append(m) or m for m in members(url))  # noqa: E731
+        monkeypatch.setattr(f"ssl_framework.data.sources.{module}.members", counting)
+    epoch(whole("set"))
+    assert 800 <= len(read) <= 1000
+
+
+def test_features_come_in_the_shards_order():
+    write_shards(Path("set"), [30, 31])
+    backbone, in_memory = tiny("simclr", image_size=28).backbone, fashion().train.subset(torch.arange(61))
+    torch.testing.assert_close(*(encode(backbone, Loader(split, 3, 28)) for split in (whole("set"), in_memory)))
+
+
+def test_splits_by_name_and_resuming():
+    write_shards(Path("my-test-set"), [20, 13])
+    write_shards(Path("my-test-set"), [9], "val")
+    splits = open_source("my-test-set", root="cache")
+    assert (len(splits.train), len(splits.val)) == (33, 9)
+    assert_resumes_exactly(
+        "moco-v1", 6, lambda: ImageDataModule("my-test-set", 8, num_workers=0, root="cache"), max_epochs=2
+    )
+
+
+def test_from_a_server_that_drops_a_connection(monkeypatch):
+    write_shards(Path("set"), [12, 12])
+    drops = []
+
+    class Flaky(SimpleHTTPRequestHandler):
+        def copyfile(self, source, output):
+            output.write(source.read(drops.pop() if drops else -1))
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(shards, "_PAUSES", (0, 0))
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Flaky, directory="set")) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        try:
+            split = whole(f"{address}/train-{{00..01}}.tar")
+            drops += [5000]
+            assert (sorted(epoch(split)), drops) == (list(range(24)), [])
+            drops += [1024] * 9
+            with pytest.raises(InputError, match="Mend the connection, and resume"):
+                epoch(split)
+            with pytest.raises(InputError, match=r"Can't read the shard \S+train-07\.tar"):
+                whole(f"{address}/train-07.tar")
+        finally:
+            server.shutdown()
+
+
+def test_a_cut_shard_gives_what_it_has_and_a_changed_one_is_noticed(capsys):
+    first, second = write_shards(Path("set"), [8, 8])
+    second.write_bytes(second.read_bytes()[:9000])
+    split = whole("set")
+    assert f"{second} is damaged after {len(split) - 8} images" in capsys.readouterr().err
+    first.write_bytes(second.read_bytes())
+    with pytest.raises(InputError, match="has changed since it was indexed"):
+        epoch(split)
+
+
+def test_a_missing_shard_or_extra(monkeypatch):
+    write_shards(Path("set"), [2])
+    with pytest.raises(InputError, match=r"no shard \S+train-01\.tar"):
+        whole("set/train-{00..01}.tar")
+    monkeypatch.setitem(sys.modules, "webdataset", None)
+    with pytest.raises(InputError, match="pip install webdataset"):
+        whole("set")

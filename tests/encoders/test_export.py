@@ -1,0 +1,108 @@
+"""Exports are loaded by the very lines in their README, in a process that can't import our package."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from ssl_framework import InputError, export_encoder, load_encoder
+from ssl_framework.backbones import build_backbone
+from ssl_framework.data import Decoding, Loader, open_source
+from ssl_framework.evaluation import encode
+from ssl_framework.nn import split_batch_norms
+from tests.helpers import assert_identical, photos
+
+STRANGER = """
+import json, os, sys, torch
+sys.modules["ssl_framework"] = None
+for folder, (preprocessing, ways) in json.loads(sys.argv[1]).items():
+    os.chdir(folder)
+    results = []
+    for way in ways:
+        names = {}
+        exec(preprocessing + way, names)
+        image = names["preprocess"]("../photos/photo.png")
+        results += [torch.as_tensor(names["encode"](image.repeat(count, 1, 1, 1))).detach()[-1] for count in (1, 3)]
+    torch.save(results, "features.pt")
+    os.chdir("..")
+"""
+
+
+def trained(name, size, **args):
+    """With statistics and weights that no fresh network has."""
+    backbone = build_backbone(name, size, **args)
+    with torch.no_grad():
+        for parameter in backbone.parameters():
+            parameter.add_(0.01 * torch.randn_like(parameter))
+        backbone(torch.rand(4, backbone.channels, size, size))
+    return backbone.eval()
+
+
+@pytest.mark.slow
+def test_each_kind_loads_without_our_package_and_gives_our_features():
+    Path("photos").mkdir()
+    Image.fromarray(photos(1, 171, 240)[0].permute(1, 2, 0).numpy()).save("photos/photo.png")
+    encoders = {
+        "resnet": (trained("resnet18", 112), {}, 1),
+        "grey-cifar": (trained("resnet18_cifar", 16, channels=1, mean=[0.3], std=[0.2], stem_padding=2), {}, 1),
+        "torchvision": (trained("torchvision/mobilenet_v3_small", 32), {}, 1),
+        "timm": (trained("timm/test_vit", 32), {"onnx": True}, 2),
+        "ours": (trained("small_cnn", 32, widths=[4, 8]), {"onnx": True}, 2),
+    }
+    split_batch_norms(encoders["resnet"][0], 2)  # as MoCo leaves it
+    code = {}
+    for name, (encoder, options, ways) in encoders.items():
+        export_encoder(encoder, name, **options)
+        preprocessing, *blocks = re.findall(r"```python\n(.*?)```", Path(name, "README.md").read_text(), re.DOTALL)
+        code[name] = preprocessing, blocks
+        assert len(blocks) == ways
+    subprocess.run([sys.executable, "-c", STRANGER, json.dumps(code)], check=True)
+    for name, (encoder, _, ways) in encoders.items():
+        split = open_source("photos", decoding=Decoding(encoder.channels)).train
+        expected = encode(encoder, Loader(split, 1, encoder.image_size)).values[0]
+        torch.testing.assert_close(torch.load(f"{name}/features.pt"), [expected] * 2 * ways, atol=1e-4, rtol=1e-4)
+
+
+def test_a_resnet_also_loads_in_timm_and_back_in_ours():
+    encoder, images = trained("resnet18", 32), photos(2) / 255
+    export_encoder(encoder, "out")
+    theirs = timm.create_model("resnet18", num_classes=0).eval()
+    theirs.load_state_dict(load_file("out/model.safetensors"))
+    torch.testing.assert_close(theirs((images - encoder.mean) / encoder.std), encoder(images))
+    for source in ("out", "out/model.safetensors"):
+        assert_identical((load_encoder(source)(images), load_encoder(source).image_size), (encoder(images), 32))
+
+
+def test_a_transformer_loads_at_another_size():
+    export_encoder(trained("timm/test_vit", 32), "out")
+    assert load_encoder("out", image_size=64).net.pos_embed.shape[1] == 17
+
+
+def test_it_replaces_an_earlier_export_and_nothing_else():
+    encoder = trained("timm/test_resnet", 32)
+    export_encoder(encoder, "out")
+    Path("out/model.onnx").write_text("of an earlier encoder")
+    assert sorted(export_encoder(encoder, "out")) == sorted(Path("out").iterdir())
+    assert not Path("out/model.onnx").exists()
+    Path("README.md").write_text("mine")
+    with pytest.raises(InputError, match="isn't from an export"):
+        export_encoder(encoder, ".")
+    assert Path("README.md").read_text() == "mine"
+
+
+def test_a_newer_format_and_a_missing_extra(monkeypatch):
+    encoder = trained("timm/test_resnet", 32)
+    config, *_ = export_encoder(encoder, "out")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"ssl_framework_export": 2}))
+    with pytest.raises(InputError, match=r"format 2.*Upgrade"):
+        load_encoder("out")
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    with pytest.raises(InputError, match="pip install onnx onnxscript"):
+        export_encoder(encoder, "out", onnx=True)

@@ -1,0 +1,216 @@
+"""Checkpoints laid out as other projects save them, around networks from plain torchvision and timm."""
+
+from argparse import Namespace
+from collections import defaultdict
+from functools import cache, reduce
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+from torch import nn
+from torch.nn import functional as F
+from torchvision import models
+
+from ssl_framework import InputError, SimCLR, load_encoder
+from tests.helpers import assert_identical, photos
+
+IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+HEAD = {"weight": torch.ones(10, 4)}
+
+
+class AttrDict(dict):
+    pass
+
+
+@cache
+def resnet(stem_padding=None):
+    net = models.resnet18()
+    net.fc = nn.Identity()
+    if stem_padding:
+        net.conv1, net.maxpool = nn.Conv2d(3, 64, 3, padding=stem_padding, bias=False), nn.Identity()
+    net(torch.rand(2, 3, 32, 32))
+    return net.eval()
+
+
+def under(prefix, state):
+    return {prefix + key: value for key, value in (state if isinstance(state, dict) else state.state_dict()).items()}
+
+
+def decoy(prefix):
+    return under(prefix, {"conv1.weight": torch.zeros(64, 3, 7, 7)})
+
+
+def assert_gives(net, source="theirs.pth", statistics=IMAGENET, size=32, **options):
+    images, (mean, std) = photos(2, size, size) / 255, torch.tensor(statistics)[..., None, None]
+    with torch.no_grad():
+        torch.testing.assert_close(load_encoder(source, **options)(images), net((images - mean) / std))
+
+
+LAYOUTS = {
+    "moco": lambda n: {
+        "arch": "resnet18",
+        "state_dict": decoy("module.encoder_k.")
+        | under("module.encoder_q.", n)
+        | under("module.encoder_q.fc.0.", HEAD),
+    },
+    "moco v3": lambda n: {
+        "state_dict": decoy("module.momentum_encoder.")
+        | under("module.base_encoder.", n)
+        | under("module.base_encoder.fc.0.", HEAD)
+    },
+    "pycontrast": lambda n: {
+        "model_ema": decoy("module.encoder."),
+        "model": under("module.encoder.", n) | under("module.head.0.", HEAD),
+    },
+    "vissl": lambda n: {
+        "classy_state_dict": {"base_model": {"model": {"trunk": under("_feature_blocks.", n), "heads": HEAD}}},
+        "config": AttrDict(a=1),
+    },
+    "vissl converted": lambda n: {"model_state_dict": under("_feature_blocks.", n)},
+    "vissl bare": lambda n: under("_feature_blocks.", n),
+    "solo-learn": lambda n: {
+        "state_dict": decoy("momentum_backbone.") | under("backbone.", n) | under("classifier.", HEAD)
+    },
+    "old solo-learn": lambda n: {
+        "state_dict": decoy("momentum_encoder.") | under("encoder.", n),
+        "loops": defaultdict(dict, a={}),
+    },
+    "lightly benchmark": lambda n: {
+        "state_dict": decoy("student_backbone.") | under("backbone.", n) | under("projection_head.", HEAD)
+    },
+    "lightly example": lambda n: {
+        "state_dict": decoy("backbone_momentum.") | under("backbone.", nn.Sequential(*list(n.children())[:-1]))
+    },
+    "dino": lambda n: {
+        "student": decoy("module.backbone."),
+        "teacher": under("backbone.", n) | under("head.", HEAD),
+        "args": Namespace(out=Path("x"), lr=np.float64(1)),
+    },
+    "dino student": lambda n: {"student": under("module.backbone.", n)},
+    "bare, without counters": lambda n: (
+        {k: v for k, v in n.state_dict().items() if "num_batches" not in k} | under("fc.", HEAD)
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout(layout):
+    torch.save(LAYOUTS[layout](resnet()), "theirs.pth", _use_new_zipfile_serialization=layout not in ("moco", "dino"))
+    assert_gives(resnet())
+
+
+def test_solo_learns_cifar_stem_and_statistics_are_not_lightlys():
+    torch.save(LAYOUTS["solo-learn"](resnet(2)), "theirs.pth")
+    assert_gives(resnet(2), statistics=([0.4914, 0.4822, 0.4465], [0.2470, 0.2435, 0.2616]))
+    for layout in ("lightly benchmark", "lightly example"):
+        torch.save(LAYOUTS[layout](resnet(1)), "theirs.pth")
+        assert_gives(resnet(1))
+
+
+@pytest.mark.parametrize(("layout", "patch", "heads"), [("dino", 8, 6), ("moco v3", 16, 12)])
+def test_small_transformers_have_their_projects_heads(layout, patch, heads):
+    net = timm.models.VisionTransformer(32, patch, num_classes=0, embed_dim=384, num_heads=heads).eval()
+    torch.save(LAYOUTS[layout](net), "theirs.pth")
+    assert_gives(net)
+
+
+def test_a_bottleneck_resnet_from_safetensors():
+    net = models.resnet50().eval()
+    save_file(net.state_dict(), "model.safetensors")
+    net.fc = nn.Identity()
+    assert_gives(net, "model.safetensors")
+
+
+def test_any_other_network_by_name():
+    net = timm.create_model("test_efficientnet").eval()
+    torch.save(LAYOUTS["solo-learn"](net), "theirs.pth")
+    net.reset_classifier(0)
+    with pytest.raises(InputError, match="--backbone timm/NAME"):
+        load_encoder("theirs.pth")
+    assert_gives(net, backbone="timm/test_efficientnet")
+    assert_identical(
+        SimCLR(init_from="theirs.pth", backbone="timm/test_efficientnet").backbone.net.state_dict(), net.state_dict()
+    )
+
+
+def amdim(side, batch_norm):
+    """The authors' keys, with a forward pass written from the paper's table: width 2, dim 20, depth 2."""
+    state, steps, top = {}, [], 8 if side == 32 else 16
+
+    def new(key, *shape):
+        return state.setdefault(f"encoder.module.layer_list.{key}", 0.2 * torch.randn(shape))
+
+    def norm(key, width, used):
+        mean, variance, *affine = (
+            new(f"{key}.bn.{name}", width).abs_() for name in ("running_mean", "running_var", "weight", "bias")
+        )
+        return lambda x: F.batch_norm(x, mean, variance, *affine) if used else x
+
+    def stem(key, inputs, kernel, stride, pad):
+        weight, bias = new(f"{key}.conv.weight", 2, inputs, kernel, kernel), new(f"{key}.conv.bias", 2)
+        norm(f"{key}.bn", 2, used=False)
+        return lambda x: F.conv2d(F.pad(x, [pad] * 4, "reflect"), weight, bias, stride).relu()
+
+    def unit(key, inputs, outputs, kernel, stride):
+        first, last = (
+            new(f"{key}.conv1.weight", outputs, inputs, kernel, kernel),
+            new(f"{key}.conv2.weight", outputs, outputs, 1, 1),
+        )
+        middle, growth = norm(f"{key}.bn1", outputs, batch_norm), (0, 0, 0, 0, 0, outputs - inputs)
+        return lambda x: (
+            F.conv2d(middle(F.conv2d(x, first, stride=stride)).relu(), last)
+            + F.pad(F.avg_pool2d(x, kernel, stride), growth)
+        )
+
+    def block(key, inputs, outputs, kernel, stride):
+        a, b = (
+            unit(f"{key}.layer_list.0", inputs, outputs, kernel, stride),
+            unit(f"{key}.layer_list.1", outputs, outputs, 1, 1),
+        )
+        return lambda x: b(a(x))
+
+    start = (
+        [(stem, 3, 3, 1, 0), (unit, 2, 2, 1, 1)]
+        if side == 32
+        else [(stem, 3, 5, 2, 2), (stem, 2, 3, 1, 0), (block, 2, 4, 4, 2)]
+    )
+    middle = [(block, top // 4, top // 2, 4, 2), (block, top // 2, top, 2, 2), (norm, top, batch_norm)]
+    for key, (make, *sizes) in enumerate(
+        [*start, *middle, *[(block, top, top, 3, 1)] * 2, (unit, top, 20, 3, 1), (norm, 20, True)]
+    ):
+        steps.append(make(key, *sizes))
+    return state, lambda x: reduce(lambda x, step: step(x), steps, x).flatten(1)
+
+
+@pytest.mark.parametrize(
+    ("side", "batch_norm", "statistics"),
+    [(32, 1, (np.array([[125.3, 123.0, 113.9], [63.0, 62.1, 66.7]]) / 255).tolist()), (128, 0, IMAGENET)],
+)
+def test_amdim(side, batch_norm, statistics):
+    state, forward = amdim(side, batch_norm)
+    sizes = {"ndf": 2, "n_rkhs": 20, "n_depth": 2, "encoder_size": side, "use_bn": batch_norm, "tclip": 20.0}
+    torch.save({"model": state | under("encoder.module.rkhs_block_5.conv1.", HEAD), "hyperparams": sizes}, "theirs.pth")
+    assert_gives(forward, statistics=statistics, size=side)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            lambda n: {k: v for k, v in n.state_dict().items() if k != "layer2.1.bn1.running_var"},
+            r"layer2\.1\.bn1\.running_var, which is absent",
+        ),
+        (lambda n: {k: v for k, v in n.state_dict().items() if not k.startswith("layer4")}, "absent in the checkpoint"),
+        (lambda n: n.state_dict() | {"layer1.0.se.weight": torch.ones(1)}, "absent in the model"),
+        (lambda n: {"model": decoy("module.encoder1.")}, "CMC"),
+        (lambda n: {"epoch": 3}, "rrm --features"),
+        (lambda n: nn.ReLU(), r"Save its state_dict\(\)"),
+    ],
+)
+def test_what_does_not_fit_is_an_error(content, message):
+    torch.save(content(resnet()), "theirs.pth")
+    with pytest.raises(InputError, match=message):
+        load_encoder("theirs.pth")
