@@ -53,7 +53,7 @@ def open_source(
         announce(
             f"{title} has {len(with_labels.classes):,} classes and no validation split, so {len(val):,} of its images "
             "are held out."
-            + (" If they aren't classes, pass --data.labels false." if labels is None and not pool else "")
+            + (" If they aren't classes, fit takes --data.labels false." if labels is None and not pool else "")
         )
     if pool is None:
         return Splits(train, val, with_labels.classes)

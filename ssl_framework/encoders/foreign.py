@@ -57,8 +57,8 @@ def read_foreign(content: dict[str, Any], title: str, backbone: str | None) -> T
         weights = {key: value for key, value in weights.items() if backbone or not key.startswith(_HEADS)}
         trained = recognise(weights if backbone else _with_resnet_names(weights), title, backbone)
         _apply_habits(trained, layout, state)
-    mean = [round(value, 3) for value in trained.args.get("mean", ())] or "its usual one"
-    announce(f"Reading {title} ({layout} layout) as {trained.name}. The mean that it subtracts is {mean}.")
+    mean = [round(value, 3) for value in trained.args.get("mean", ())]
+    announce(f"Reading {title} ({layout} layout) as {trained.name}{f', with the mean {mean}' if mean else ''}.")
     return trained
 
 

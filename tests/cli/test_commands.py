@@ -174,7 +174,8 @@ def test_any_folder_replaces_a_recipes_data(cli, photo_folder, folder):
 
 def shrunk(name):
     """Flags that make a recipe small enough to run here, and leave the rest of it as it is."""
-    images = "--model.image_size 64 --data.batch_size 4 --data.num_workers 0 --trainer.precision 32-true"
+    size = 64 if name == "amdim/imagenet" else 32
+    images = f"--model.image_size {size} --data.batch_size 4 --data.num_workers 0 --trainer.precision 32-true"
     network = """--model.backbone_args '{"width": 4, "dim": 32, "depth": 1}'""" if name == "amdim/imagenet" else ""
     return f"{images} {network} --trainer.max_epochs 1 --trainer.limit_train_batches 1 --trainer.limit_val_batches 1"
 

@@ -1,6 +1,7 @@
 """Files that a release wrote must open in every later one. Never write them again.
 
-format-1.ckpt is the run of format-1.yaml, stopped by SIGTERM after step 6 of 12.
+format-1.ckpt is the run of format-1.yaml, stopped by SIGTERM after step 6 of 12. export-1/ is its export, less the
+files that we never read.
 """
 
 import shutil
@@ -23,6 +24,12 @@ def test_it_gives_the_features_that_it_gave():
     assert saved["ssl_framework"]["format"] == 1
     assert load_encoder(HERE / "format-1.ckpt")(images)[0].tolist() == pytest.approx(FEATURES, abs=1e-4)
     assert_identical(MoCo.load_from_checkpoint(HERE / "format-1.ckpt").state_dict(), saved["state_dict"])
+
+
+def test_its_export_gives_them_too():
+    assert load_encoder(HERE / "export-1")(fashion().val.images[:1] / 255)[0].tolist() == pytest.approx(
+        FEATURES, abs=1e-4
+    )
 
 
 def test_it_resumes_with_its_config_to_where_the_unbroken_run_ended(cli):
