@@ -1,6 +1,8 @@
 """From the shared flags to an encoder, and to batches that suit it."""
 
 import argparse
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +13,7 @@ from ssl_framework.encoders import load_encoder
 from ssl_framework.errors import InputError
 
 if TYPE_CHECKING:  # the data brings in Lightning, which a features file and an export don't need
-    from ssl_framework.data import Decoding, Loader, Split
+    from ssl_framework.data import Decoding, Loader, Split, Splits
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -31,6 +33,28 @@ def decoding_for(encoder: Backbone, options: argparse.Namespace) -> "Decoding":
     from ssl_framework.data import Decoding
 
     return Decoding(encoder.channels, options.value_range or encoder.value_range)
+
+
+def labelled_splits(options: argparse.Namespace, decoding: "Decoding") -> "Splits":
+    from ssl_framework.data.splitting import DEFAULT_ROOT, open_source
+
+    splits = open_source(options.data, options.data_root or DEFAULT_ROOT, options.labels, decoding=decoding)
+    if not splits.classes:
+        raise InputError(
+            f"{options.data} has no labels, and this command needs them. Sort the images into class folders."
+        )
+    train, val = (split.sample(options.max_samples, labelled=True) for split in (splits.train, splits.val))
+    return replace(splits, train=train, val=val)
+
+
+def every_image(encoder: Backbone, options: argparse.Namespace) -> tuple[dict[str, "Split"], Sequence[str]]:
+    """The parts of the data that --split selects, and its classes."""
+    from ssl_framework.data.reading import looked_over
+    from ssl_framework.data.sources import DEFAULT_ROOT, catalog_of
+
+    labels = getattr(options, "labels", False)
+    catalog = catalog_of(options.data, options.data_root or DEFAULT_ROOT, labels, decoding_for(encoder, options))
+    return looked_over(catalog.select(options.split)), catalog.classes
 
 
 def loader_for(encoder: Backbone, split: "Split", **options: Any) -> "Loader":

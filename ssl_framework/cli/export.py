@@ -18,5 +18,5 @@ def run(command: str, args: Sequence[str]) -> None:
     from ssl_framework.cli.encoding import open_encoder
     from ssl_framework.encoders import export_encoder
 
-    files = export_encoder(open_encoder(options.encoder, options), out, options.onnx, options.program)
+    files = export_encoder(open_encoder(options.encoder, options), out, options.onnx, options.program or None)
     print(f"Wrote {', '.join(file.name for file in files)} to {out}. README.md has the lines that load it.")

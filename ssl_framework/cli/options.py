@@ -2,6 +2,8 @@
 
 import argparse
 import os
+from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -26,11 +28,18 @@ class Parser(argparse.ArgumentParser):
 def add_encoder_options(group: Any) -> None:
     group.add_argument("--image_size", type=int, help="the side of the images (the encoder's own)")
     group.add_argument("--backbone", metavar="NAME", help="the network of another project's checkpoint (recognised)")
+    add_import_option(group)
+
+
+def add_import_option(group: Any) -> None:
     group.add_argument("--import", dest="modules", metavar="MODULE", help="modules with your own backbones", **MANY)
 
 
-def add_data_options(group: Any) -> None:
-    group.add_argument("--labels", type=_truth, help="whether a folder's subfolders are classes (its layout decides)")
+def add_data_options(group: Any, labels: bool = True) -> None:
+    if labels:
+        group.add_argument(
+            "--labels", type=_truth, help="whether a folder's subfolders are classes (its layout decides)"
+        )
     group.add_argument(
         "--value_range", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="for deep images (the encoder's own)"
     )
@@ -44,6 +53,22 @@ def writable_folder(given: str | Path) -> Path:
     nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"Can't write to {out}: {nearest} isn't a folder that you may write in. Choose another --out.")
+    return out
+
+
+def out_folder(given: str | None, command: str) -> Path:
+    if given is None:
+        return next(path for number in count() if not (path := Path(f"runs/{command}/version_{number}")).exists())
+    return writable_folder(given)
+
+
+def out_file(given: str, data: str, suffixes: Sequence[str]) -> Path:
+    out = Path(given).expanduser()
+    if out.suffix.lower() not in suffixes or out.is_dir():
+        raise InputError(f"--out is a file that ends in {' or '.join(suffixes)}, not {given}.")
+    if out.resolve() == Path(data).expanduser().resolve():
+        raise InputError(f"--out would overwrite {data}, which is the data. Choose another file.")
+    writable_folder(out.parent)
     return out
 
 

@@ -2,8 +2,6 @@
 
 import argparse
 from collections.abc import Sequence
-from itertools import count
-from pathlib import Path
 from typing import Any
 
 from ssl_framework.cli.options import (
@@ -13,7 +11,7 @@ from ssl_framework.cli.options import (
     Parser,
     add_data_options,
     add_encoder_options,
-    writable_folder,
+    out_folder,
 )
 from ssl_framework.errors import InputError, require_positive
 
@@ -84,7 +82,7 @@ def run(command: str, args: Sequence[str]) -> None:
         options.margin or options.refit,
         **{n: getattr(options, n) for n in _SETTINGS},
     )
-    device, out = choose_device(options.device), _out_folder(options.out)
+    device, out = choose_device(options.device), out_folder(options.out, command)
     experiments = {name: getattr(options, name) for name in (*_SWITCHES, "sweep_eta", "copies")}
     audits = {}
     for name, read in inputs(options, settings, device).items():
@@ -110,9 +108,3 @@ def _check_sources(options: argparse.Namespace) -> None:
     for name in ("data", "image_size", "max_samples", "backbone", "value_range"):
         if getattr(options, name) and not options.encoder:
             raise InputError(f"--{name} goes with --encoder, and does nothing for a features file. Leave it out.")
-
-
-def _out_folder(given: str | None) -> Path:
-    if given is None:
-        return next(path for number in count() if not (path := Path(f"runs/rrm/version_{number}")).exists())
-    return writable_folder(given)

@@ -11,10 +11,9 @@ import torch
 
 from ssl_framework.augment import SIMCLR_VIEWS, View
 from ssl_framework.backbones import Backbone
-from ssl_framework.cli.encoding import decoding_for, loader_for, open_encoder
+from ssl_framework.cli.encoding import decoding_for, labelled_splits, loader_for, open_encoder
 from ssl_framework.console import announce
 from ssl_framework.encoders import training_views
-from ssl_framework.errors import InputError
 from ssl_framework.evaluation import encode
 from ssl_framework.evaluation.rrm.settings import Settings
 from ssl_framework.evaluation.rrm.trials import require_size
@@ -22,7 +21,7 @@ from ssl_framework.evaluation.task import ARRAYS, read_features_file, require_fe
 from ssl_framework.seeding import derive_seed, seeded
 
 if TYPE_CHECKING:
-    from ssl_framework.data import Decoding, Splits
+    from ssl_framework.data import Splits
 
 
 def inputs(
@@ -33,7 +32,7 @@ def inputs(
         require_features_file(path)
     encoders = {source: open_encoder(source, options) for source in options.encoder}
     readers: dict[str, Callable[[], dict[str, Any]]] = {}
-    splits_by = cache(partial(_labelled_splits, options))
+    splits_by = cache(partial(labelled_splits, options))
     for source, encoder in encoders.items():
         splits = splits_by(decoding_for(encoder, options))
         require_size(len(splits.train), len(splits.classes), settings, options.sweep_eta, options.copies)
@@ -41,16 +40,6 @@ def inputs(
             _encoded, source, encoder, splits, max(options.copies, default=0), settings.seed, device
         )
     return readers | {path: partial(read_features_file, path) for path in options.features}
-
-
-def _labelled_splits(options: argparse.Namespace, decoding: "Decoding") -> "Splits":
-    from ssl_framework.data.splitting import DEFAULT_ROOT, open_source  # brings in Lightning, which a file doesn't need
-
-    splits = open_source(options.data, options.data_root or DEFAULT_ROOT, options.labels, decoding=decoding)
-    if not splits.classes:
-        raise InputError(f"{options.data} has no labels, and the audit needs them. Sort the images into class folders.")
-    train, val = (split.sample(options.max_samples, labelled=True) for split in (splits.train, splits.val))
-    return replace(splits, train=train, val=val)
 
 
 def _encoded(

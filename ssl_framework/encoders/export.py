@@ -32,13 +32,13 @@ _MARK = "ssl_framework_export"
 
 
 def export_encoder(
-    encoder: Backbone, folder: str | os.PathLike[str], onnx: bool = False, program: bool = False
+    encoder: Backbone, folder: str | os.PathLike[str], onnx: bool = False, program: bool | None = None
 ) -> list[Path]:
     """Write `encoder` to `folder`, in place of any earlier export there, and return the files.
 
     Args:
         onnx: Also write it as ONNX.
-        program: Write a `torch.export` file even if timm or torchvision can build the network.
+        program: Also write a `torch.export` file. By default only if neither timm nor torchvision has the network.
     """
     folder = Path(folder).expanduser()
     if onnx and not (find_spec("onnx") and find_spec("onnxscript")):
@@ -47,6 +47,7 @@ def export_encoder(
         raise InputError(f"{folder} has a {taken[0]} that isn't from an export. Choose another folder.")
     encoder = deepcopy(encoder).to("cpu", torch.float32).eval()
     constructor, config = plain_constructor(encoder), _config(encoder)
+    program = constructor is None if program is None else program
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".partial") as staging:
@@ -56,12 +57,10 @@ def export_encoder(
                 for key, value in encoder.net.state_dict().items()
             }
             (new / WEIGHTS).write_bytes(save(weights, metadata={"format": "pt"}))
-            if onnx or program or constructor is None:
-                _write_graphs(encoder, new, onnx, program or constructor is None)
+            if onnx or program:
+                _write_graphs(encoder, new, onnx, program)
             (new / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-            (new / README).write_text(
-                instructions(config, constructor, (new / PROGRAM).exists(), onnx), encoding="utf-8"
-            )
+            (new / README).write_text(instructions(config, constructor, program, onnx), encoding="utf-8")
             for name in FILES:
                 (new / name).replace(folder / name) if (new / name).exists() else (folder / name).unlink(
                     missing_ok=True

@@ -2,16 +2,22 @@
 
 from ssl_framework.evaluation.features import Features, encode
 from ssl_framework.evaluation.knn import knn_accuracy, knn_predict
+from ssl_framework.evaluation.logistic import Logistic, fit_logistic
 from ssl_framework.evaluation.ridge import Ridge, ridge_accuracy
 from ssl_framework.evaluation.rrm import Audit, Gaps, rrm_audit, rrm_gaps
+from ssl_framework.evaluation.scores import Evaluation, evaluate_features
 from ssl_framework.evaluation.spectrum import rankme, spread
 
 __all__ = [
     "Audit",
+    "Evaluation",
     "Features",
     "Gaps",
+    "Logistic",
     "Ridge",
     "encode",
+    "evaluate_features",
+    "fit_logistic",
     "knn_accuracy",
     "knn_predict",
     "rankme",

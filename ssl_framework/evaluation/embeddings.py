@@ -1,6 +1,5 @@
 """Writing the features of any number of images, with few of them in memory at a time."""
 
-import csv
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,7 +14,8 @@ from ssl_framework.atomic import replacing
 from ssl_framework.backbones import Backbone
 from ssl_framework.console import progress
 from ssl_framework.evaluation.features import encoded_batches
-from ssl_framework.types import UNLABELLED, Batch
+from ssl_framework.evaluation.tables import as_text, write_csv
+from ssl_framework.types import Batch
 
 Part = tuple[Iterable[Batch], Callable[[int], str]]
 """Some batches, and the name of the image at each of their indices."""
@@ -85,17 +85,10 @@ def _write_npz(path: Path, rows: _Rows, classes: Sequence[str]) -> None:
 
 
 def _write_csv(path: Path, rows: _Rows, classes: Sequence[str]) -> None:
-    # A spreadsheet needs the byte-order mark to read anything but ASCII, and other programs trip over it.
-    is_ascii = all(map(str.isascii, chain(rows.names(), classes)))
-    with path.open("w", encoding="utf-8" if is_ascii else "utf-8-sig", errors="backslashreplace", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["path", "label", "class", *(f"f{number}" for number in range(rows.dim))])
-        lines = zip(rows.names(), rows.labels.tolist(), rows.features(), strict=True)
-        for name, label, features in progress(lines, "Writing"):
-            known = "" if label == UNLABELLED else classes[label]
-            writer.writerow([as_text(name), label, as_text(known), *np.frombuffer(features, "<f4").astype(str)])
-
-
-def as_text(name: str) -> str:
-    """A name that a spreadsheet won't take for a formula."""
-    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) or name.startswith(("\t", "\r")) else name
+    names = [*map(as_text, classes), ""]  # the last is that of the label -1
+    lines = (
+        [as_text(name), label, names[label], *np.frombuffer(features, "<f4").astype(str)]
+        for name, label, features in zip(rows.names(), rows.labels.tolist(), rows.features(), strict=True)
+    )
+    header = ["path", "label", "class", *(f"f{number}" for number in range(rows.dim))]
+    write_csv(path, header, progress(lines, "Writing"), chain(rows.names(), classes))

@@ -30,8 +30,10 @@ class Features(NamedTuple):
         return cls(torch.cat([part.values for part in parts]), torch.cat([part.labels for part in parts]))
 
     def labelled(self) -> "Features":
-        known = self.labels != UNLABELLED
-        return Features(self.values[known], self.labels[known])
+        return self.rows(self.labels != UNLABELLED)
+
+    def rows(self, which: Tensor) -> "Features":
+        return Features(self.values[which], self.labels[which])
 
     def to(self, device: torch.device) -> "Features":
         return Features(self.values.to(device), self.labels.to(device))
@@ -42,7 +44,7 @@ def encode(backbone: Backbone, batches: Iterable[Batch], view: View | None = Non
     parts, indices = zip(*encoded_batches(backbone, batches, view), strict=True)
     features, order = Features.join(parts), torch.cat(indices).argsort(stable=True)
     is_sorted = bool((order.diff() == 1).all())
-    return features if is_sorted else Features(features.values[order], features.labels[order])
+    return features if is_sorted else features.rows(order)
 
 
 @torch.no_grad()

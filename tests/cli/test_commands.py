@@ -219,7 +219,9 @@ def test_recipes_lists_every_methods_four(cli):
     assert cli("recipes quickstart") == (ROOT / "configs/quickstart.yaml").read_text()
 
 
-@pytest.mark.parametrize("line", ["--help", "recipes", "rrm --help", "embed --help", "export --help"])
+@pytest.mark.parametrize(
+    "line", ["--help", "recipes", "rrm --help", "embed --help", "export --help", "evaluate -h", "predict -h"]
+)
 def test_light_commands_do_not_import_torch(line):
     result = command(line, PYTHONPROFILEIMPORTTIME="1")
     assert result.returncode == 0

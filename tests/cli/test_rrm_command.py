@@ -146,4 +146,4 @@ def test_images_without_labels(cli, capsys, tmp_path):
     write_folder(tmp_path / "images", 30, classes="a")
     with pytest.raises(SystemExit):
         cli("rrm --encoder last.ckpt --data images/a")
-    assert "has no labels, and the audit needs them" in capsys.readouterr().err
+    assert "has no labels, and this command needs them" in capsys.readouterr().err

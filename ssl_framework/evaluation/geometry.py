@@ -1,0 +1,47 @@
+"""How classes lie in feature space, as ReLIC measures it. On unit-length features, so that encoders compare."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ssl_framework.evaluation.features import Features
+from ssl_framework.evaluation.streaming import row_chunks
+
+
+class Classes(NamedTuple):
+    """Each class's size, mean, and unbiased variance summed over the dimensions. Too small a class has NaN."""
+
+    counts: Tensor
+    means: Tensor
+    variances: Tensor
+
+    @classmethod
+    def of(cls, features: Features, classes: int) -> "Classes":
+        values, labels = features
+        sums, squares = (
+            values.new_zeros(classes, values.shape[1], dtype=torch.float64),
+            values.new_zeros(classes, dtype=torch.float64),
+        )
+        for rows in row_chunks(len(values), values.shape[1], "Averaging"):
+            unit = F.normalize(values[rows].double())
+            sums.index_add_(0, labels[rows], unit)
+            squares.index_add_(0, labels[rows], unit.square().sum(1))
+        counts = labels.bincount(minlength=classes)
+        means = sums / counts[:, None]
+        variances = (squares - counts * means.square().sum(1)).clamp(min=0) / (counts - 1)
+        return cls(counts, means, variances.where(counts > 1, torch.nan))
+
+    def predict(self, values: Tensor) -> Tensor:
+        """The mean classifier of the appendix's Theorem 2: the class whose mean has the largest inner product."""
+        return (values @ self.means.T.to(values)).nan_to_num(-torch.inf).argmax(1)
+
+    def within_class_variance(self) -> float:
+        """The σ² of the appendix's Lemma 1, half the mean squared distance of two images, averaged over the classes."""
+        return self.variances.nanmean().item()
+
+    def fisher_ratios(self) -> Tensor:
+        """For each ordered pair of classes: their means' squared distance, over that of two images of the first."""
+        ratios = torch.cdist(self.means, self.means).square() / (2 * self.variances[:, None])
+        return ratios[ratios.fill_diagonal_(torch.nan).isfinite()]

@@ -1,0 +1,108 @@
+"""Multinomial logistic regression on standardised features, solved to convergence."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ssl_framework.evaluation.features import Features
+from ssl_framework.evaluation.streaming import NUMBERS_AT_ONCE, Standardizer
+from ssl_framework.seeding import seeded_permutation
+
+PENALTIES = tuple(10 ** (-exponent / 2) for exponent in range(-2, 13))
+_MAX_ITERATIONS = 500
+_CURVATURE = 0.05  # a typical p(1 - p). It only affects the speed
+
+
+class Logistic(NamedTuple):
+    """A classifier of raw features: (classes, dim) weights, and a bias that is -inf for a class it never saw."""
+
+    weight: Tensor
+    bias: Tensor
+    penalty: float
+
+    def __call__(self, features: Tensor) -> Tensor:
+        return F.linear(features.to(self.weight), self.weight, self.bias)
+
+
+def fit_logistic(train: Features, classes: int, penalty: float | None = None) -> Logistic:
+    """Minimises the mean cross-entropy plus penalty / 2 |W|², on the features' device.
+
+    Without a `penalty`, it takes the one with the least cross-entropy on a held-out fifth of each class.
+    """
+    if penalty is None:
+        held = turns_in_class(train.labels) % 5 == 1  # so that a class of one image stays in
+        penalty = _best_penalty(train.rows(~held), train.rows(held), classes) if held.any() else 1 / len(held)
+    return _Problem(train, classes).solve(penalty)
+
+
+def turns_in_class(labels: Tensor, seed: int = 0) -> Tensor:
+    """Each sample's place in a seeded shuffle of its class."""
+    order = seeded_permutation(len(labels), seed).to(labels.device)
+    order = order[labels[order].argsort(stable=True)]
+    counts = labels.bincount()
+    places = torch.arange(len(labels), device=labels.device) - (counts.cumsum(0) - counts)[labels[order]]
+    return torch.empty_like(places).index_copy_(0, order, places)
+
+
+def _best_penalty(train: Features, held: Features, classes: int) -> float:
+    problem, losses = _Problem(train, classes), {}
+    for penalty in PENALTIES:
+        losses[penalty] = F.cross_entropy(problem.solve(penalty)(held.values), held.labels).item()
+        if min(list(losses.values())[-2:]) > min(losses.values()):  # worse twice running
+            break
+    return min(losses, key=losses.__getitem__)
+
+
+class _Problem:
+    """The features along their principal axes, where scaling each axis makes L-BFGS converge in tens of steps."""
+
+    def __init__(self, train: Features, classes: int) -> None:
+        self.standardize = Standardizer(train.values, train.values.device, torch.float32)
+        self.seen, self.labels = train.labels.unique(return_inverse=True)
+        self.classes, self.rows = classes, max(1, NUMBERS_AT_ONCE // max(train.values.shape[1], classes))
+        self.x = self.standardize(train.values)
+        covariance = sum((chunk.T @ chunk).double() for chunk in self.x.split(self.rows)) / len(self.x)
+        variances, axes = torch.linalg.eigh(covariance)
+        self.variances, self.axes = variances.clamp(min=0).float(), axes.float()
+        for chunk in self.x.split(self.rows):
+            chunk.copy_(chunk @ self.axes)
+        self.weight = self.x.new_zeros(len(self.seen), self.x.shape[1])  # each solution starts the next
+        self.bias = self.x.new_zeros(len(self.seen))
+
+    def solve(self, penalty: float) -> Logistic:
+        scale, bias_scale = (_CURVATURE * self.variances + penalty).rsqrt(), _CURVATURE**-0.5
+        v, c = (self.weight / scale).requires_grad_(), (self.bias / bias_scale).requires_grad_()
+        solver = torch.optim.LBFGS(
+            [v, c],
+            max_iter=_MAX_ITERATIONS,
+            tolerance_grad=1e-5,
+            tolerance_change=1e-7,
+            history_size=10,
+            line_search_fn="strong_wolfe",
+        )
+
+        def objective() -> float:
+            solver.zero_grad()
+            total = 0.0
+            for x, labels in zip(self.x.split(self.rows), self.labels.split(self.rows), strict=True):
+                weight = v * scale
+                loss = (
+                    F.cross_entropy(F.linear(x, weight, c * bias_scale), labels) + penalty / 2 * weight.square().sum()
+                )
+                (loss * len(x) / len(self.x)).backward()
+                total += loss.item() * len(x) / len(self.x)
+            return total
+
+        solver.step(objective)
+        self.weight, self.bias = v.detach() * scale, c.detach() * bias_scale
+        # In float64, or the large mean of a nearly constant feature would cancel badly.
+        weight = (self.weight @ self.axes.T).double() * self.standardize.scale.double()
+        bias = self.bias - weight @ self.standardize.mean.double()
+        return Logistic(
+            weight.new_zeros(self.classes, weight.shape[1]).index_copy(0, self.seen, weight),
+            bias.new_full((self.classes,), -math.inf).index_copy(0, self.seen, bias),
+            penalty,
+        )
