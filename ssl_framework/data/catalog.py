@@ -13,7 +13,7 @@ from ssl_framework.types import UNLABELLED
 WHOLE = "all"
 _SPELLINGS = {
     "train": ("train", "training"),
-    "val": ("val", "valid", "validation", "dev"),
+    "val": ("val", "valid", "validation", "dev", "eval"),
     "test": ("test", "testing"),
     "unlabelled": ("unlabelled", "unlabeled"),
 }

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-import tifffile
 from PIL import Image, ImageFile, ImageOps
 from torch import Tensor
 
-from ssl_framework.data.pixels import Decoding, Picture, to_tensor
+from ssl_framework.data.deep import TIFF_MARKS, on_white, tiff_bands
+from ssl_framework.data.pixels import MAX_PIXELS, TOO_LARGE, Decoding, Picture, to_tensor
 from ssl_framework.errors import InputError, first_line
 
-MAX_PIXELS = 2**27
 EXTENSIONS = frozenset(
     [
         ".avif",
@@ -47,8 +46,6 @@ EXTENSIONS = frozenset(
 )
 # Not all that Pillow knows: some of its formats are stubs, and one starts Ghostscript.
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "PPM", "AVIF", "JPEG2000", "PSD", "QOI", "DIB", "PCX", "TGA")
-_TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels. Cut it into tiles, or shrink it"
 
 Decoded = Image.Image | np.ndarray
 
@@ -81,7 +78,7 @@ def decode(content: Path | bytes, decoding: Decoding) -> Decoded:
     except InputError:
         raise
     except Image.DecompressionBombError as error:
-        raise InputError(_TOO_LARGE) from error
+        raise InputError(TOO_LARGE) from error
     except Exception as error:  # decoders meet damaged files with many unrelated exception types
         is_unknown = isinstance(error, Image.UnidentifiedImageError)
         cause = "it isn't an image" if is_unknown else getattr(error, "strerror", None) or first_line(error)
@@ -110,20 +107,23 @@ def is_image(path: str) -> bool:
 
 
 def _decode(file: IO[bytes], decoding: Decoding) -> Decoded:
-    is_tiff = file.read(4) in _TIFF_MARKS
+    is_tiff = file.read(4) in TIFF_MARKS
     file.seek(0)
-    if is_tiff and (bands := _tiff_bands(file, decoding)) is not None:
+    if is_tiff and (bands := tiff_bands(file, decoding)) is not None:
         return bands
     image = _open(file)
     if image.width * image.height > MAX_PIXELS:
-        raise InputError(_TOO_LARGE)
-    if image.format == "PNG" and image.tile[0][3] == "RGB;16B":  # of which Pillow keeps the high bytes
+        raise InputError(TOO_LARGE)
+    if image.format == "PNG" and image.tile[0].args in ("RGB;16B", "RGBA;16B"):  # of which Pillow keeps the high bytes
         high = np.asarray(_upright(image), np.uint16)
         image = _open(file)
-        image.tile = [image.tile[0]._replace(args="RGB;16L")]
-        return high << 8 | np.asarray(_upright(image))
+        image.tile = [image.tile[0]._replace(args=f"{image.mode};16L")]
+        values = high << 8 | np.asarray(_upright(image))
+        return on_white(values, decoding) if image.mode == "RGBA" and decoding.channels in (1, 3) else values
     upright = _upright(image)
-    return np.asarray(upright) if _is_deep(upright) else upright
+    if not _is_deep(upright):
+        return upright
+    return np.asarray(upright, np.uint16 if (image.format, image.mode) == ("PPM", "I") else None)
 
 
 def _open(file: IO[bytes]) -> ImageFile.ImageFile:
@@ -142,22 +142,3 @@ def _upright(image: Image.Image) -> Image.Image:
 def _is_deep(image: Image.Image) -> bool:
     """Pillow's own conversion would clip these at 255."""
     return image.mode.startswith("I") or image.mode == "F"
-
-
-def _tiff_bands(file: IO[bytes], decoding: Decoding) -> np.ndarray | None:
-    """The values of a TIFF that Pillow can't read or would reduce: one of many bands, or of deep colour."""
-    with tifffile.TiffFile(file) as tiff:
-        page = tiff.pages.first
-        has_alpha = any(sample in (1, 2) for sample in page.extrasamples) and decoding.channels in (1, 3)
-        is_colour = page.photometric not in (0, 1) and page.bitspersample in (1, 2, 4, 8, (5, 6, 5))
-        is_one_band = page.samplesperpixel == 1 and page.bitspersample != 64
-        is_stack = decoding.channels not in (1, 3) and page.samplesperpixel == 1
-        if not is_stack and (has_alpha or is_one_band or (is_colour and decoding.channels in (1, 3))):
-            return None
-        stored = tiff.series[0] if is_stack else page
-        if page.imagewidth * page.imagelength > MAX_PIXELS or stored.size > 4 * MAX_PIXELS:
-            raise InputError(_TOO_LARGE)
-        if page.compression not in tifffile.TIFF.DECOMPRESSORS:
-            raise InputError("its compression needs another package. Run: pip install imagecodecs")
-        values = np.moveaxis(stored.asarray(), [stored.axes.index("Y"), stored.axes.index("X")], [0, 1])
-        return values.reshape(*values.shape[:2], -1)

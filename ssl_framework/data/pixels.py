@@ -10,6 +10,9 @@ from torch import Tensor
 
 from ssl_framework.errors import InputError, require_positive
 
+MAX_PIXELS = 2**27
+TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels. Cut it into tiles, or shrink it"
+
 Picture = list[Image.Image]
 """One RGB image, or a grey one for each channel."""
 
@@ -22,10 +25,12 @@ class Decoding:
         channels: 3 is the picture that a person sees, and 1 the same in grey. Any other number takes that many bands
             as they are.
         value_range: The values that become black and white, in images of more than 8 bits.
+        white: Without that, the white of a source's floats and wide integers. By default each image's own.
     """
 
     channels: int = 3
     value_range: Sequence[float] | None = None
+    white: float | None = None
 
     def __post_init__(self) -> None:
         require_positive(channels=self.channels)
@@ -39,10 +44,33 @@ class Decoding:
     def to_bytes(self, values: np.ndarray) -> np.ndarray:
         """(..., bands) numbers as uint8 (..., channels)."""
         if values.dtype != np.uint8:
-            black, white = self.value_range if self.value_range and values.dtype != bool else usual_range(values)
+            black, white = self.range_of(values)
             scaled = (values.astype(np.float32) - black) * np.float32(255 / (white - black))
             values = np.nan_to_num(scaled).round().clip(0, 255).astype(np.uint8)
         return self._with_channels(values)
+
+    def range_of(self, values: np.ndarray) -> Sequence[float]:
+        """(black, white)."""
+        if values.dtype in (bool, np.uint8):
+            return 0, 1 if values.dtype == bool else 255
+        if self.value_range:
+            return self.value_range
+        if values.dtype.kind in "ui" and values.dtype.itemsize <= 2:
+            return 0, np.iinfo(values.dtype).max
+        return 0, self.white or usual_white(values)
+
+    def advice(self, values: np.ndarray) -> str | None:
+        """What to tell someone whose pixels would lose their contrast."""
+        if values.dtype in (np.uint8, bool) or not (finite := values[np.isfinite(values)]).size:
+            return None
+        (low, high), (black, white) = np.quantile(finite.astype(float), [0.001, 0.999]), self.range_of(values)
+        start, end = (low - black) / (white - black), (high - black) / (white - black)
+        if end > 1 / 50 if self.value_range else start > -0.05 and 1 / 4 < end <= 1.5:  # a chosen range may clip
+            return None
+        return (
+            f"values from {low:.4g} to {high:.4g}, where {black:g} is black and {white:g} white. To keep their "
+            "contrast, set value_range, such as 0 to 4095 for 12 bits."
+        )
 
     def picture(self, values: np.ndarray) -> Picture:
         """Of (H, W) or (H, W, bands) numbers."""
@@ -60,26 +88,13 @@ class Decoding:
         raise InputError(f"it has {bands} channels, not {self.channels}. To train on it, set --model.channels {bands}")
 
 
-def usual_range(values: np.ndarray) -> tuple[float, float]:
-    """16-bit integers span their type. Other types carry no scale, so take the usual one that holds the values."""
-    if values.dtype.kind in "ui" and values.dtype.itemsize == 2:
-        return 0, np.iinfo(values.dtype).max
-    largest = values[np.isfinite(values)].max(initial=0)
-    scales = (1, 255) if values.dtype.kind in "fb" else (255,)
-    return 0, next((scale for scale in scales if largest <= 1.5 * scale), 65535)
-
-
-def range_advice(values: np.ndarray) -> str | None:
-    """What to tell someone whose pixels would lose their contrast without a `value_range`."""
-    if values.dtype in (np.uint8, bool) or not (finite := values[np.isfinite(values)]).size:
-        return None
-    low, high, white = float(finite.min()), float(finite.max()), usual_range(values)[1]
-    if low > -0.05 * min(high, white) and white / 4 < high <= 1.5 * white:
-        return None
-    return (
-        f"values from {low:g} to {high:g}, where 0 is black and {white:g} white. To keep their contrast, set "
-        "value_range, as in --data.value_range '[0, 4095]' for 12 bits."
-    )
+def usual_white(values: np.ndarray) -> float:
+    """For numbers whose type carries no scale: the usual one that suits all but a few hot pixels."""
+    finite = values[np.isfinite(values)]
+    bright = np.quantile(finite.astype(float), 0.99, method="higher") if finite.size else 0
+    if values.dtype.kind == "f" and bright <= 8:  # clipping a glint costs less than leaving 8 grey levels
+        return 1
+    return 255 if bright <= 510 else 65535
 
 
 def to_tensor(pictures: Sequence[Picture]) -> Tensor:

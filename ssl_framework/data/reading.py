@@ -1,5 +1,6 @@
 """A first look at a split's images, before any work is spent on them."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -7,14 +8,39 @@ import torch
 from torch import Tensor
 
 from ssl_framework.console import announce, progress
+from ssl_framework.data.catalog import Catalog
 from ssl_framework.data.files import UnreadableImage
-from ssl_framework.data.pixels import range_advice, to_tensor
+from ssl_framework.data.pixels import to_tensor, usual_white
 from ssl_framework.data.skipped import MIN_COUNT, Skipped
 from ssl_framework.data.splits import Split
-from ssl_framework.data.stores import MAX_SMALL_SIDE, Array, Joined, Store
+from ssl_framework.data.stores import MAX_SMALL_SIDE, Array
 from ssl_framework.errors import InputError
 
 MAX_CACHED_BYTES = 2 * 1024**3
+_SAMPLED_VALUES = 50_000
+
+
+def on_one_scale(catalog: Catalog) -> Catalog:
+    """Deep images get one white for the whole source, from a sample, and a note if they seem to lose their contrast."""
+    first = catalog.parts.get("train") or next(iter(catalog.parts.values()))
+    if isinstance(first.images, Tensor):
+        return catalog
+    sample = first.sample(MIN_COUNT).store
+    decode, deep = sample.decoder(sample.rows), []
+    for row in sample.rows.tolist():
+        with suppress(InputError):  # which comes up again when the image is needed
+            image = decode(row)
+            if not isinstance(image, np.ndarray) or image.dtype == np.uint8:
+                break
+            deep.append(image.ravel()[:: 1 + image.size // _SAMPLED_VALUES])
+    if not deep:
+        return catalog
+    values = np.concatenate(deep)
+    decoding = replace(sample.decoding, white=usual_white(values))
+    if advice := decoding.advice(values):
+        announce(f"{sample.name(0)} and its like have {advice}")
+    parts = {name: replace(s, images=replace(s.store, decoding=decoding)) for name, s in catalog.parts.items()}
+    return Catalog(parts, catalog.classes)
 
 
 def looked_over(splits: dict[str, Split]) -> dict[str, Split]:
@@ -24,24 +50,16 @@ def looked_over(splits: dict[str, Split]) -> dict[str, Split]:
 
 
 def _checked(split: Split) -> Split:
-    """Refuse a split in whose sample nothing can be read, and point out deep images that would lose their contrast."""
+    """Refuse a split in whose sample nothing can be read."""
     if isinstance(split.images, Tensor):
         return split
     sample = split.sample(MIN_COUNT).store
     read, errors = sample.reader(torch.arange(len(sample))), []
     for position in range(len(sample)):
         if not isinstance(picture := read(position), UnreadableImage):
-            _advise(sample, position)
             return split
         errors.append(picture)
     raise InputError(f"None of {len(errors)} images tried can be read. One is {errors[0].name}: {errors[0].reason}.")
-
-
-def _advise(store: Store, position: int) -> None:
-    if store.decoding.value_range is None and not isinstance(store, Joined):
-        values = store.decoder(store.rows[:0])(int(store.rows[position]))
-        if isinstance(values, np.ndarray) and (advice := range_advice(values)):
-            announce(f"{store.name(position)} has {advice}")
 
 
 def in_memory(split: Split) -> Split:

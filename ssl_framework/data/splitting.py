@@ -1,5 +1,6 @@
 """From a source's parts to the splits that training and evaluation use."""
 
+from collections.abc import Sequence
 from functools import reduce
 
 import torch
@@ -28,14 +29,16 @@ def open_source(
 ) -> Splits:
     """The splits of a source. `ImageDataModule` describes the arguments."""
 
-    def read(source: Source, labels: bool | None) -> Catalog:
-        return catalog_of(source, root, labels, decoding)
+    def read(source: Source, labels: bool | None, known: Sequence[str] = ()) -> Catalog:
+        return catalog_of(source, root, labels, decoding, known)
 
     catalog = read(source, False if labelled is not None else labels)
     with_labels = catalog if labelled is None else read(labelled, True)
     title = title_of(source if labelled is None else labelled)
     if validation is not None:
-        with_labels = _with_validation(with_labels, read(validation, None if with_labels.classes else False))
+        with_labels = _with_validation(
+            with_labels, read(validation, None if with_labels.classes else False, with_labels.classes)
+        )
     train, val = _choose(with_labels, title)
     pool = None if labelled is None else _training_images(catalog, title_of(source))
     found = looked_over({name: split for name, split in (("train", train), ("val", val), ("pool", pool)) if split})
@@ -51,8 +54,8 @@ def open_source(
         if not val:
             raise InputError(f"No class of {title} has two images, so none can be held out. Set labels to false.")
         announce(
-            f"{title} has {len(with_labels.classes):,} classes and no validation split, so {len(val):,} of its images "
-            "are held out."
+            f"{title} has {len(with_labels.classes):,} classes, such as {with_labels.classes[0]!r}, and no validation "
+            f"split, so {len(val):,} of its images are held out."
             + (" If they aren't classes, fit takes --data.labels false." if labels is None and not pool else "")
         )
     if pool is None:
@@ -74,7 +77,7 @@ def _with_validation(catalog: Catalog, other: Catalog) -> Catalog:
 def _training_images(catalog: Catalog, title: str) -> Split:
     parts = [catalog.parts[name] for name in _TRAINING_PARTS if name in catalog.parts]
     if not parts:
-        raise InputError(f"{title} has no training images, only {', '.join(catalog.parts)}. Mark some as train.")
+        raise InputError(f"{title} has only {', '.join(catalog.parts)}. Mark some images as train, or give one part.")
     if strays := [name for name in catalog.parts if name not in (*_TRAINING_PARTS, "val", "test")]:
         announce(f"Leaving out {', '.join(strays)}: only train and unlabelled are trained on.")
     return reduce(Split.followed_by, parts)

@@ -2,13 +2,11 @@
 
 import math
 import re
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ssl_framework.backbones import build_backbone
-from ssl_framework.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD
 from ssl_framework.encoders.plain_data import FEATURES_FILE
 from ssl_framework.encoders.trained import Trained
 from ssl_framework.errors import InputError
@@ -28,10 +26,6 @@ _RESNETS = {
 _VIT_WIDTHS = {192: "tiny", 384: "small", 768: "base", 1024: "large"}
 
 
-class UnknownNetwork(InputError):
-    """The weights don't tell which network they are of."""
-
-
 def recognise(weights: dict[str, Tensor], title: str, backbone: str | None) -> Trained:
     if backbone:
         with torch.device("meta"):
@@ -39,11 +33,13 @@ def recognise(weights: dict[str, Tensor], title: str, backbone: str | None) -> T
         modules = {key.rpartition(".")[0] for key in own}
         is_head = re.compile(r"(fc|heads?|classifier)\.").match
         kept = {key: value for key, value in weights.items() if key.rpartition(".")[0] in modules or not is_head(key)}
-        return Trained(backbone, None, {}, kept)
+        stem = next((key for key, value in own.items() if value.ndim == 4 and value.shape[1] == 3), "")
+        channels = kept[stem].shape[1] if stem in kept and kept[stem].ndim == 4 else 3
+        return Trained(backbone, None, {} if channels == 3 else {"channels": channels}, kept)
     if trained := _resnet(weights) or _vit(weights):
         return trained
     found = f"such as {next(iter(weights))}" if weights else "of which there are none"
-    raise UnknownNetwork(
+    raise InputError(
         f"The backbone weights of {title}, {found}, aren't those of a whole ResNet or ViT. If they are of another "
         f"network, name it, as in --backbone timm/NAME. {FEATURES_FILE}"
     )
@@ -72,10 +68,5 @@ def _vit(weights: dict[str, Tensor]) -> Trained | None:
     size = _VIT_WIDTHS[len(patches)]
     if depth != (24 if size == "large" else 12):
         return None
-    args: dict[str, Any] = {"mean": list(IMAGENET_MEAN), "std": list(IMAGENET_STD)}  # not those of timm's own weights
-    return Trained(
-        f"timm/vit_{size}_patch16_224",
-        patch * math.isqrt(positions.shape[1]),
-        args | ({} if patch == 16 else {"patch_size": patch}),
-        weights,
-    )
+    args = {} if patch == 16 else {"patch_size": patch}
+    return Trained(f"timm/vit_{size}_patch16_224", patch * math.isqrt(positions.shape[1]), args, weights)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ssl_framework.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD
@@ -31,9 +32,12 @@ _PREFIXES = {
     "_feature_blocks.": "VISSL",
     "trunk._feature_blocks.": "VISSL",
     "trunk.base_model._feature_blocks.": "VISSL",
+    "backbone.vit.": "lightly",
     "backbone.": "solo-learn, lightly or DINO",
     "teacher_backbone.": "lightly",
     "encoder.": "PyContrast or solo-learn",
+    "model.backbone.": "Lightning",
+    "model.": "Lightning",
     "": "bare",
 }
 _HEADS = ("fc.", "head.", "classifier.", "heads.")
@@ -56,9 +60,11 @@ def read_foreign(content: dict[str, Any], title: str, backbone: str | None) -> T
         layout, weights = _PREFIXES[prefix], _under(prefix, state)
         weights = {key: value for key, value in weights.items() if backbone or not key.startswith(_HEADS)}
         trained = recognise(weights if backbone else _with_resnet_names(weights), title, backbone)
-        _apply_habits(trained, layout, state)
-    mean = [round(value, 3) for value in trained.args.get("mean", ())]
-    announce(f"Reading {title} ({layout} layout) as {trained.name}{f', with the mean {mean}' if mean else ''}.")
+        _apply_habits(trained, layout)
+        if not backbone and "solo-learn" in layout and "state_dict" in content:
+            _apply_solo_learns_stem(trained, state)
+    shown = {name: np.round(value, 3).tolist() for name, value in trained.args.items()}
+    announce(f"Reading {title} ({layout} layout) as {trained.name}{f' with {shown}' if shown else ''}.")
     return trained
 
 
@@ -86,14 +92,15 @@ def _with_resnet_names(weights: Weights) -> Weights:
     return {re.sub(r"^\d+", lambda number: names[number[0]], key): value for key, value in weights.items()}
 
 
-def _apply_habits(trained: Trained, layout: str, state: Weights) -> None:
+def _apply_habits(trained: Trained, layout: str) -> None:
     """What changes the features, and no weight's shape shows."""
-    if layout != "bare" and trained.name.startswith("timm/"):  # whose own weights may have other statistics
+    if "channels" not in trained.args:  # timm's own weights may have other statistics
         trained.args |= {"mean": list(IMAGENET_MEAN), "std": list(IMAGENET_STD)}
     if layout == "MoCo v3" and trained.name.startswith("timm/vit_small"):
         trained.args["num_heads"] = 12
-    is_lightly = (
-        any(key.startswith(("projection_head.", "online_classifier.")) for key in state) or "backbone.0.weight" in state
-    )
-    if trained.name.endswith("_cifar") and "solo-learn" in layout and not is_lightly:
+
+
+def _apply_solo_learns_stem(trained: Trained, state: Weights) -> None:
+    is_lightly = any(key.startswith(("projection_head.", "online_classifier.", "backbone.0.")) for key in state)
+    if trained.name.endswith("_cifar") and not is_lightly:
         trained.args |= {"stem_padding": 2, **_SOLO_LEARN_CIFAR.get(len(state.get("classifier.weight", ())), {})}

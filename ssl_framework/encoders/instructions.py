@@ -10,11 +10,15 @@ from torchvision import models
 from ssl_framework.backbones import Backbone
 
 _PREPROCESSING = """\
+import numpy as np
 from PIL import Image, ImageOps
 from torchvision.transforms.v2 import functional as F
 
 def preprocess(path):
-    image = ImageOps.exif_transpose(Image.open(path)).convert({mode!r})
+    image = ImageOps.exif_transpose(Image.open(path))
+    if image.mode.startswith("I;16"):  # which convert() would clip
+        image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
+    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert({mode!r})
     side = round(min(image.size) * {crop_share})
     top, left = (image.height - side) // 2, (image.width - side) // 2
     image = F.resized_crop(image, top, left, side, side, [{image_size}, {image_size}], F.InterpolationMode.BICUBIC)

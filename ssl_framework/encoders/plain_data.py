@@ -35,6 +35,11 @@ class _Dict:
         return OrderedDict()
 
 
+class _List:
+    def __new__(cls, *args: Any) -> Any:
+        return []
+
+
 def read_plain_data(file: Path) -> dict[str, Any]:
     try:
         content = load_file(file) if file.suffix == ".safetensors" else _unpickle_safely(file)
@@ -67,4 +72,6 @@ def _unpickle_safely(file: Path) -> Any:
             if not refused or len(stand_ins) > _MAX_KINDS:
                 raise
             name = refused[1] if "." in refused[1] else f"builtins.{refused[1]}"
-            stand_ins.append((type("StandIn", (_Dict if name.lower().endswith("dict") else _Inert,), {}), name))
+            kinds = {"dict": _Dict, "list": _List, "deque": _List}
+            kind = next((kind for ending, kind in kinds.items() if name.lower().endswith(ending)), _Inert)
+            stand_ins.append((type("StandIn", (kind,), {}), name))

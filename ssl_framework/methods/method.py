@@ -91,7 +91,7 @@ class Method(LightningModule):
         if source is None:
             self.backbone = new_backbone(name, size, args, as_plain(channels), bool(own_statistics))
         else:
-            self.backbone = trained_backbone(source, name, size, channels)
+            self.backbone = trained_backbone(source, name, size, channels, bool(own_statistics))
             self._arguments |= rebuilding_arguments(self.backbone) if "init_from" in self._arguments else {}
         self._measures_data = self.backbone.channels != 3 if own_statistics is None else own_statistics
         self.image_size = self.backbone.image_size

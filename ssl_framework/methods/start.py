@@ -5,7 +5,6 @@ from typing import Any
 from ssl_framework.backbones import Backbone, build_backbone
 from ssl_framework.console import announce
 from ssl_framework.encoders import load_encoder
-from ssl_framework.encoders.architectures import UnknownNetwork
 from ssl_framework.errors import InputError
 
 REBUILDING = ("backbone", "backbone_args", "image_size", "init_from")
@@ -18,17 +17,23 @@ def new_backbone(
     return build_backbone(name, image_size, **(args if channels is None else {**args, "channels": channels}))
 
 
-def trained_backbone(source: str, name: str, image_size: int | None, channels: int | None) -> Backbone:
+def trained_backbone(source: str, name: str, image_size: int | None, channels: int | None, measured: bool) -> Backbone:
     """`name` counts only where the weights don't tell their network."""
     try:
         backbone = load_encoder(source, image_size)
-    except UnknownNetwork:
-        backbone = load_encoder(source, image_size, backbone=name)
+    except InputError as error:
+        try:
+            backbone = load_encoder(source, image_size, backbone=name)
+        except InputError:
+            raise error from None
     if channels not in (None, backbone.channels):
         raise InputError(
             f"{source} takes {backbone.channels} channels, not {channels}. Leave out channels; grey is read as RGB."
         )
     announce(f"Starting from {source}: {backbone.spec['name']} at {backbone.image_size} px, with new heads.")
+    if measured:
+        backbone.mean.zero_()
+        backbone.std.fill_(1)
     return backbone.train()
 
 

@@ -101,6 +101,11 @@ def test_a_new_run_starts_from_an_encoder_and_outlives_its_file(cli, tiny_fit):
     method = BYOL(init_from=Path("last.ckpt"), hidden_dim=8, dim=8)
     assert_identical([method.backbone.state_dict(), method.target.network[0].state_dict()], [start, start])
     assert all(module.training for module in method.modules())
+    measured = tiny("simclr", init_from="last.ckpt", own_statistics=True)
+    fit(measured)
+    assert measured.backbone.mean.flatten().tolist() == pytest.approx(
+        [fashion().train.images[:32].float().mean().item() / 255] * 3, abs=0.01
+    )
 
     cli(f"{tiny_fit} --model.backbone resnet50 --model.init_from last.ckpt --model.lr 0")
     assert_identical(checkpoint(RUN)["state_dict"]["backbone.net.0.0.weight"], start["net.0.0.weight"])

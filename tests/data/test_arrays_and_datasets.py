@@ -70,6 +70,22 @@ def test_one_scale_serves_a_whole_array_and_lost_contrast_is_pointed_out(capsys)
     pixels("b.npy")
     assert "set value_range" in capsys.readouterr().err
     assert_identical(pixels("b.npy", value_range=[0, 4080]), IMAGES)
+    assert "value_range" not in capsys.readouterr().err
+    np.save("c.npy", LAST / 255)
+    pixels("c.npy", value_range=[0, 4080])  # as an encoder may bring it along
+    assert "set value_range" in capsys.readouterr().err
+
+
+def test_other_arrays_change_no_label_and_a_split_array_counts(capsys):
+    split = ["train"] * 8 + ["test"] * 4
+    np.savez("a.npz", images=LAST, labels=LABELS, coarse_labels=LABELS * 0, label_names=["p", "q"], split=split)
+    splits = open_source("a.npz")
+    assert (splits.classes, splits.train.labels.tolist(), len(splits.val)) == (["0", "1"], [0, 1] * 4, 4)
+    assert "ignoring coarse_labels, label_names" in capsys.readouterr().err
+
+
+def test_a_subset_keeps_its_class_names(small_folder):
+    assert catalog_of(Subset(datasets.ImageFolder(small_folder / "train"), [8, 30])).classes == ["b", "d"]
 
 
 @pytest.mark.parametrize(

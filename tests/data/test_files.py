@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from ssl_framework import InputError
-from ssl_framework.data import read_image
+from ssl_framework.data import open_source, read_image
 from ssl_framework.data.files import UnreadableImage
 from tests.helpers import assert_identical, photos
 
@@ -82,7 +82,7 @@ def write_deep_png(name, values):
     def chunk(kind, body):
         return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
 
-    header = struct.pack(">IIBBBBB", values.shape[1], len(values), 16, 2, 0, 0, 0)
+    header = struct.pack(">IIBBBBB", values.shape[1], len(values), 16, {3: 2, 4: 6}[values.shape[2]], 0, 0, 0)
     rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
     Path(name).write_bytes(b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b""))
 
@@ -94,7 +94,20 @@ def write_deep_png(name, values):
         (1, lambda name, values: tifffile.imwrite(name, values[..., 0].astype(">u2"))),
         (1, lambda name, values: tifffile.imwrite(name, values[..., 0].astype(np.int16))),
         (1, lambda name, values: tifffile.imwrite(name, values[..., 0].astype(np.float64))),
+        (
+            1,
+            lambda name, values: tifffile.imwrite(name, values[..., 0].astype("f4"), byteorder=">", compression="zlib"),
+        ),
+        (1, lambda name, values: tifffile.imwrite(name, 4095 - values[..., 0], photometric="miniswhite")),
         (3, write_deep_png),
+        (3, lambda name, values: write_deep_png(name, np.dstack([values, np.full((2, 256), 65535)]))),
+        (
+            3,
+            lambda name, values: tifffile.imwrite(
+                name, np.dstack([values, np.full((2, 256), 4095, "u2")]), photometric="rgb"
+            ),
+        ),
+        (4, write_deep_png),
         (3, lambda name, values: tifffile.imwrite(name, values, photometric="rgb")),
         (5, lambda name, values: tifffile.imwrite(name, values, photometric="minisblack", planarconfig="contig")),
         (
@@ -116,6 +129,27 @@ def test_bands_are_never_dropped_silently():
     tifffile.imwrite("bands.tif", np.zeros((8, 8, 5), np.uint8), photometric="minisblack", planarconfig="contig")
     with pytest.raises(InputError, match=r"bands\.tif: it has 5 channels.*--model\.channels 5"):
         read_image("bands.tif")
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_deep_images_turn_as_others_do(orientation):
+    pixels, tag = photos(1, 5, 7)[0].permute(1, 2, 0).numpy(), (274, "H", 1, orientation, True)
+    tifffile.imwrite("deep.tif", pixels.astype("u2") * 257, photometric="rgb", extratags=[tag])
+    exif = Image.Exif()
+    exif[274] = orientation
+    Image.fromarray(pixels).save("plain.png", exif=exif)
+    assert_identical(read_image("deep.tif"), read_image("plain.png"))
+
+
+def test_a_folder_of_floats_has_one_scale():
+    for number in range(8):
+        Image.fromarray(np.where(np.eye(8) * (number == 5), 3, 0.2).astype("f4")).save(f"{number}.tif")
+    assert open_source(".").train.images[:, 0, 0, 1].tolist() == [51] * 8
+
+
+def test_a_dark_16_bit_pgm_stays_dark():
+    Path("dark.pgm").write_bytes(b"P5 1 1 65535 " + struct.pack(">H", 257))
+    assert read_image("dark.pgm", 1).item() == 1
 
 
 def test_a_value_range_leaves_eight_bits_alone():

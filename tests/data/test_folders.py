@@ -143,6 +143,33 @@ def test_packed_paths_are_the_paths_and_travel_to_workers_in_shared_memory(names
     assert all(isinstance(value, torch.Tensor) for value in vars(packed).values())
 
 
+def test_links_that_lead_up_or_across_mix_no_splits_or_classes(tmp_path):
+    write(tmp_path / "set", "train/a/1.png", "train/a/2.png", "train/b/1.png", "val/b/1.png", "../far/1.png")
+    for link, target in {"a/up": "../..", "a/see_also": "../b", "b/more": "../../../far"}.items():
+        (tmp_path / "set/train" / link).symlink_to(target)
+    assert open_source(tmp_path / "set").train.labels.tolist() == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("folders", "parts", "classes"),
+    [
+        (["train2017", "val2017"], ["train", "val"], []),
+        (["train_images/a", "train_images/b", "test_images/a"], ["test", "train"], ["a", "b"]),
+        (["test/a", "test/b"], ["test"], ["a", "b"]),
+        (["cat", "dog", "unlabelled"], ["all"], ["cat", "dog"]),
+    ],
+)
+def test_splits_are_not_taken_for_classes(tmp_path, folders, parts, classes):
+    catalog = catalog_of(write(tmp_path, *(f"{folder}/{n}.png" for folder in folders for n in range(2))))
+    assert (list(catalog.parts), catalog.classes) == (parts, classes)
+
+
+def test_a_validation_folder_may_have_one_class_and_a_labelled_one_single_images(tmp_path):
+    write(tmp_path, "many/1.png", "few/a/1.png", "few/b/1.png", "check/b/1.png")
+    splits = open_source("many", labelled="few", validation="check")
+    assert (splits.labelled.labels.tolist(), splits.val.labels.tolist()) == ([0, 1], [1, -1])
+
+
 def test_bad_folders(tmp_path, small_folder):
     (tmp_path / "empty").mkdir()
     shutil.make_archive("images", "zip", small_folder)

@@ -1,4 +1,5 @@
 import sys
+import tarfile
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -111,6 +112,34 @@ def test_a_cut_shard_gives_what_it_has_and_a_changed_one_is_noticed(capsys):
     first.write_bytes(second.read_bytes())
     with pytest.raises(InputError, match="has changed since it was indexed"):
         epoch(split)
+
+
+def test_a_cut_within_a_header_is_noticed_and_a_preview_is_no_source(capsys):
+    (shard,) = write_shards(Path("set"), [8])
+    with tarfile.open(shard) as archive:
+        shard.write_bytes(shard.read_bytes()[: archive.getmember("0003.cls").offset + 100])
+    Path("set/preview.png").touch()
+    assert len(whole("set")) == 3
+    assert "damaged after 3 images" in capsys.readouterr().err
+
+
+def test_dots_in_names_and_companions_of_a_sample():
+    files = {
+        "scan.0.png": "",
+        "scan.0.cls": "0",
+        "scan.1.png": "",
+        "scan.1.cls": "1",
+        "a.jpg": "",
+        "a.mask.png": "",
+        "a.cls": "2",
+    }
+    with tarfile.open("set.tar", "w") as shard:
+        for name, content in files.items():
+            Path(name).write_text(content)
+            shard.add(name)
+    split = whole("set.tar")
+    assert [Path(split.images.name(n)).name for n in range(len(split))] == ["scan.0.png", "scan.1.png", "a.jpg"]
+    assert split.labels.tolist() == [0, 1, 2]
 
 
 def test_a_missing_shard_or_extra(monkeypatch):

@@ -28,7 +28,7 @@ for folder, (preprocessing, ways) in json.loads(sys.argv[1]).items():
     for way in ways:
         names = {}
         exec(preprocessing + way, names)
-        image = names["preprocess"]("../photos/photo.png")
+        image = names["preprocess"](f"../photos/{'deep' if 'grey' in folder else 'photo'}.png")
         results += [torch.as_tensor(names["encode"](image.repeat(count, 1, 1, 1))).detach()[-1] for count in (1, 3)]
     torch.save(results, "features.pt")
     os.chdir("..")
@@ -48,7 +48,9 @@ def trained(name, size, **args):
 @pytest.mark.slow
 def test_each_kind_loads_without_our_package_and_gives_our_features():
     Path("photos").mkdir()
-    Image.fromarray(photos(1, 171, 240)[0].permute(1, 2, 0).numpy()).save("photos/photo.png")
+    pixels = photos(1, 171, 240)[0].permute(1, 2, 0).numpy()
+    Image.fromarray(pixels[..., [0, 1, 2, 0]]).save("photos/photo.png")  # partly transparent
+    Image.fromarray(pixels[..., 0].astype("u2") * 257).save("photos/deep.png")
     encoders = {
         "resnet": (trained("resnet18", 112), {}, 1),
         "grey-cifar": (trained("resnet18_cifar", 16, channels=1, mean=[0.3], std=[0.2], stem_padding=2), {}, 1),
@@ -66,7 +68,7 @@ def test_each_kind_loads_without_our_package_and_gives_our_features():
     subprocess.run([sys.executable, "-c", STRANGER, json.dumps(code)], check=True)
     for name, (encoder, _, ways) in encoders.items():
         split = open_source("photos", decoding=Decoding(encoder.channels)).train
-        expected = encode(encoder, Loader(split, 1, encoder.image_size)).values[0]
+        expected = encode(encoder, Loader(split, 1, encoder.image_size)).values[0 if "grey" in name else 1]
         torch.testing.assert_close(torch.load(f"{name}/features.pt"), [expected] * 2 * ways, atol=1e-4, rtol=1e-4)
 
 

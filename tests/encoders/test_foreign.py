@@ -1,7 +1,7 @@
 """Checkpoints laid out as other projects save them, around networks from plain torchvision and timm."""
 
 from argparse import Namespace
-from collections import defaultdict
+from collections import defaultdict, deque
 from functools import cache, reduce
 from pathlib import Path
 
@@ -89,6 +89,7 @@ LAYOUTS = {
         "teacher": under("backbone.", n) | under("head.", HEAD),
         "args": Namespace(out=Path("x"), lr=np.float64(1)),
     },
+    "any Lightning module": lambda n: {"state_dict": under("model.", n), "losses": deque([1.0, 2.0])},
     "dino student": lambda n: {"student": under("module.backbone.", n)},
     "bare, without counters": lambda n: (
         {k: v for k, v in n.state_dict().items() if "num_batches" not in k} | under("fc.", HEAD)
@@ -105,7 +106,7 @@ def test_each_layout(layout):
 def test_solo_learns_cifar_stem_and_statistics_are_not_lightlys():
     torch.save(LAYOUTS["solo-learn"](resnet(2)), "theirs.pth")
     assert_gives(resnet(2), statistics=([0.4914, 0.4822, 0.4465], [0.2470, 0.2435, 0.2616]))
-    for layout in ("lightly benchmark", "lightly example"):
+    for layout in ("lightly benchmark", "lightly example", "dino", "pycontrast"):
         torch.save(LAYOUTS[layout](resnet(1)), "theirs.pth")
         assert_gives(resnet(1))
 
@@ -133,6 +134,14 @@ def test_any_other_network_by_name():
     assert_gives(net, backbone="timm/test_efficientnet")
     assert_identical(
         SimCLR(init_from="theirs.pth", backbone="timm/test_efficientnet").backbone.net.state_dict(), net.state_dict()
+    )
+
+
+def test_a_name_settles_what_only_resembles_a_resnet():
+    net = timm.create_model("seresnet18", num_classes=0, in_chans=1)
+    torch.save(net.state_dict(), "theirs.pth")
+    assert_identical(
+        SimCLR(init_from="theirs.pth", backbone="timm/seresnet18").backbone.net.state_dict(), net.state_dict()
     )
 
 

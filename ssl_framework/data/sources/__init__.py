@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from torch.utils.data import Dataset
@@ -9,6 +10,7 @@ from torch.utils.data import Dataset
 from ssl_framework.console import announce
 from ssl_framework.data.catalog import Catalog
 from ssl_framework.data.pixels import Decoding
+from ssl_framework.data.reading import on_one_scale
 from ssl_framework.data.sources.arrays import open_arrays
 from ssl_framework.data.sources.datasets import DATASETS, open_dataset
 from ssl_framework.data.sources.folders import open_folder
@@ -18,15 +20,24 @@ from ssl_framework.data.sources.torch_datasets import open_torch_dataset
 from ssl_framework.errors import InputError, did_you_mean
 
 DEFAULT_ROOT = "~/.cache/ssl-framework"
+_PREVIEWS = 5
 
 Source = str | os.PathLike | Dataset
 
 
 def catalog_of(
-    source: Source, root: str = DEFAULT_ROOT, labels: bool | None = None, decoding: Decoding | None = None
+    source: Source,
+    root: str = DEFAULT_ROOT,
+    labels: bool | None = None,
+    decoding: Decoding | None = None,
+    known: Sequence[str] = (),
 ) -> Catalog:
-    """All images of `source`. `labels` says whether subfolders are classes; False ignores any source's labels."""
-    catalog = _open(source, Path(root).expanduser(), labels, decoding or Decoding())
+    """All images of `source`.
+
+    `labels` says whether subfolders are classes, and False ignores any source's labels. Subfolders among which is a
+    `known` class are classes, however few they or their images are.
+    """
+    catalog = on_one_scale(_open(source, Path(root).expanduser(), labels, decoding or Decoding(), known))
     return catalog.with_classes([]) if labels is False else catalog
 
 
@@ -40,7 +51,7 @@ def anchored(source: str) -> str:
     return str(Path(source).absolute()) if is_path and (Path(source).exists() or "{" in source) else source
 
 
-def _open(source: Source, root: Path, labels: bool | None, decoding: Decoding) -> Catalog:
+def _open(source: Source, root: Path, labels: bool | None, decoding: Decoding, known: Sequence[str]) -> Catalog:
     if not isinstance(source, str | os.PathLike):
         return open_torch_dataset(source, labels, decoding)
     if isinstance(source, str) and source in DATASETS:
@@ -51,8 +62,11 @@ def _open(source: Source, root: Path, labels: bool | None, decoding: Decoding) -
     if _is_url(text):
         return open_shards(text, root, decoding)
     if text and path.is_dir():
-        catalog = open_folder(path, labels, decoding)
-        if catalog is None and (shards := shards_in(path)):
+        catalog = open_folder(path, labels, decoding, known)
+        loose = sum(map(len, catalog.parts.values())) if catalog else 0
+        if loose <= _PREVIEWS and (shards := shards_in(path)):
+            if loose:
+                announce(f"Reading the shards in {path}, and leaving out the {loose} images beside them.")
             return open_shards(shards, root, decoding)
         if catalog is None:
             raise InputError(f"There are no images in {path}. Give a folder of JPEG, PNG or such files.")

@@ -5,7 +5,6 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -14,15 +13,14 @@ import numpy as np
 import torch
 
 from ssl_framework.console import announce
-from ssl_framework.data.catalog import PARTS, WHOLE, Catalog, class_names, number_labels, sort_classes
-from ssl_framework.data.pixels import Decoding, range_advice, usual_range
+from ssl_framework.data.catalog import PARTS, WHOLE, Catalog, by_part, class_names, number_labels, sort_classes
+from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import Array
 from ssl_framework.errors import InputError, first_line
 
 MAX_UNPACKED_BYTES = 8 * 1024**3
-_LABEL_WORDS = {"label", "labels", "y", "target", "targets", "arr_1"}
-_SAMPLED_VALUES = 2**24
+_LABEL_WORDS = {"label", "labels", "y", "target", "targets"}
 
 Load = Callable[[], np.ndarray]
 
@@ -34,34 +32,47 @@ def open_arrays(path: Path, decoding: Decoding) -> Catalog:
         raise
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is damaged, or no NumPy file: {first_line(error)}. Save it again.") from error
-    images: dict[str, str] = {}
-    labels: dict[str, list[str]] = {}
-    for key, load in arrays.items():
-        words = {key.lower(), *re.split(r"[\W_]+", key.lower())}
-        part = next((PARTS[word] for word in sorted(words) if word in PARTS), WHOLE)
-        if words & _LABEL_WORDS:
-            labels[part] = _labels(load(), f"{path}: {key}")
-        elif load().ndim >= 3 and images.setdefault(part, key) != key:
-            raise InputError(
-                f"{path} has both {images[part]} and {key}. Keep one, or call them train_images and val_images."
-            )
-    if not images:
-        shapes = ", ".join(f"{key} {load().shape}".strip() for key, load in arrays.items())
-        raise InputError(f"{path} has no images, only {shapes or 'nothing'}. Save an (N, H, W) or (N, H, W, C) array.")
-    if not labels and (unused := arrays.keys() - images.values()):
-        announce(f"{path} has no array called labels, so it is unlabelled. If {min(unused)!r} is one, rename it.")
-
+    images, label_keys = _roles(arrays, path)
+    labels = {part: _labels(arrays[key](), f"{path}: {key}") for part, key in label_keys.items()}
     classes, parts = sort_classes(name for names in labels.values() for name in names), {}
-    for part in sorted(images, key=lambda part: part not in (WHOLE, "train")):  # the first sets the scale for all
-        title = f"{path}:{images[part]}".removesuffix(":")
-        load = _channels_last(arrays[images[part]], title, decoding.channels)
-        decoding = _with_range(decoding, load(), title)
+    for part, key in images.items():
+        title = f"{path}:{key}".removesuffix(":")
+        load = _channels_last(arrays[key], title, decoding.channels)
         names = labels.get(part, [""] * len(load()))
         if len(names) != len(load()):
             raise InputError(f"{title} has {len(load()):,} images and {len(names):,} labels. They must match.")
         store = Array(load=load, title=title, rows=torch.arange(len(names)), decoding=decoding)
-        parts["train" if part == WHOLE and len(images) > 1 else part] = Split(store, number_labels(names, classes))
-    return Catalog(parts, classes)
+        parts[part] = Split(store, number_labels(names, classes))
+    if WHOLE not in parts or "split" not in arrays:
+        return Catalog(parts, classes)
+    filed = [PARTS.get(name.lower(), "?" * bool(name)) for name in _labels(arrays["split"](), f"{path}: split")]
+    if "?" in filed or len(filed) != len(parts[WHOLE]):
+        raise InputError(f"{path}: split must say train, val or test for each image. Mend it, or leave it out.")
+    return by_part(parts[WHOLE], filed, classes)
+
+
+def _roles(arrays: dict[str, Load], path: Path) -> tuple[dict[str, str], dict[str, str]]:
+    """The keys of the images and of the labels, by part."""
+    images: dict[str, str] = {}
+    labels: dict[str, str] = {}
+    words = {key: set(re.split(r"[\W_]+", key.lower())) for key in arrays}
+    default = "train" if any(found & PARTS.keys() for found in words.values()) else WHOLE
+    for key, load in arrays.items():
+        part = next((PARTS[word] for word in sorted(words[key]) if word in PARTS), default)
+        is_label = key == "arr_1" or (bool(rest := words[key] - PARTS.keys()) and rest <= _LABEL_WORDS)
+        if (is_label or load().ndim >= 3) and (first := (labels if is_label else images).setdefault(part, key)) != key:
+            raise InputError(f"{path} has both {first} and {key}. Keep one, or start their names with train_ and val_.")
+    if not images:
+        shapes = ", ".join(f"{key} {load().shape}".strip() for key, load in arrays.items())
+        raise InputError(f"{path} has no images, only {shapes or 'nothing'}. Save an (N, H, W) or (N, H, W, C) array.")
+    labels = {part: key for part, key in labels.items() if part in images}
+    if unused := sorted(
+        arrays.keys() - {*images.values(), *labels.values()} - ({"split"} if WHOLE in images else set())
+    ):
+        announce(
+            f"{path}: ignoring {', '.join(unused)}. Labels are called labels or y, with their split's name if any."
+        )
+    return images, labels
 
 
 def _members(path: Path) -> dict[str, Load]:
@@ -134,13 +145,3 @@ def _channels_last(load: Load, title: str, channels: int) -> Load:
 
 def _moved(load: Load, channel_axis: int | None) -> np.ndarray:
     return load()[..., None] if channel_axis is None else np.moveaxis(load(), channel_axis, 3)
-
-
-def _with_range(decoding: Decoding, images: np.ndarray, title: str) -> Decoding:
-    """One scale for all images, or a dark one might be taken for another type."""
-    if decoding.value_range or images.dtype == np.uint8:
-        return decoding
-    sample = np.array(images[:: max(1, images.size // _SAMPLED_VALUES)])
-    if advice := range_advice(sample):
-        announce(f"{title} has {advice}")
-    return replace(decoding, value_range=usual_range(sample))

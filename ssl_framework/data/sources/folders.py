@@ -1,6 +1,8 @@
 """Folders of images, in the layouts that docs/data.md describes."""
 
 import os
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,26 +16,35 @@ from ssl_framework.data.stores import Files
 from ssl_framework.errors import InputError
 
 
-def open_folder(root: Path, labels: bool | None, decoding: Decoding) -> Catalog | None:
-    """The images under `root`, if any. `labels` says whether subfolders are classes; None decides from the layout."""
+def open_folder(root: Path, labels: bool | None, decoding: Decoding, known: Sequence[str] = ()) -> Catalog | None:
+    """The images under `root`, if any. `catalog_of` describes the arguments."""
     listings = _parts(root)
     if not listings:
         return None
-    train = listings.get("train") or listings[WHOLE]
-    flaw = train.why_not_classes(may_nest=train.root != root or bool(labels))
+    train = next(listings[name] for name in ("train", "val", "test", *listings) if name in listings)
+    flaw = train.why_not_classes(may_nest=train.root != root, insist=bool(labels))
+    if set(known) & set(train.top_folders):
+        flaw = None
     if flaw and labels:
         raise InputError(f"The subfolders of {train.root} aren't classes: {flaw}. Sort the images into class folders.")
     if flaw and labels is None and any(train.top_folders):
         announce(f"Reading {train.root} as unlabelled: {flaw}.")
 
     labelled = [] if flaw or labels is False else [train]
-    for other in (listings[name] for name in ("val", "test") if labelled and name in listings):
+    for other in (listings[name] for name in ("val", "test") if labelled and listings.get(name, train) is not train):
         # A test folder often has no labels, or subfolders that aren't classes.
         if "" in other.top_folders:
             announce(f"Reading {other.root} as unlabelled: {other.why_not_classes(may_nest=True)}.")
         elif set(other.top_folders) & set(train.top_folders):
             labelled.append(other)
-    classes = sorted({name for listing in labelled for name in listing.top_folders})
+    classes = sorted(
+        {
+            name
+            for listing in labelled
+            for name in set(listing.top_folders)
+            if name and _part_named(name) != "unlabelled"
+        }
+    )
     return Catalog(
         {
             name: Split(
@@ -56,12 +67,14 @@ class _Listing:
         paths, start = image_files(root), len(os.fspath(root).rstrip(os.sep)) + 1
         return cls(root, paths, [path[start : max(start, path.find(os.sep, start))] for path in paths])
 
-    def why_not_classes(self, may_nest: bool) -> str | None:
+    def why_not_classes(self, may_nest: bool, insist: bool = False) -> str | None:
         names = set(self.top_folders)
         if "" in names:
             return f"{Path(self.paths[self.top_folders.index('')]).name} is in no subfolder"
         if len(names) < 2:
             return "it has only one subfolder of images"
+        if insist:
+            return None
         if 2 * len(names) > len(self.paths):
             return "its subfolders hold fewer than two images each"
         depth = os.fspath(self.root).rstrip(os.sep).count(os.sep) + 2
@@ -73,15 +86,23 @@ class _Listing:
 def _parts(root: Path) -> dict[str, _Listing]:
     """The split folders that hold images, or else the whole of `root`."""
     folders, files = children(root)
-    if any(PARTS.get(Path(folder).name.lower()) == "train" for folder in folders):
+    named = [_part_named(Path(folder).name) for folder in folders]
+    loose = [path for path in files if Path(path).suffix.lower() in EXTENSIONS] if any(named) else []
+    if "train" in named or (named and all(named) and not loose):
         parts: dict[str, _Listing] = {}
-        for listing in map(_Listing.of, map(Path, folders)):
-            part = PARTS.get(listing.root.name.lower(), listing.root.name)
+        for part, listing in zip(named, map(_Listing.of, map(Path, folders)), strict=True):
             if listing.paths:
-                parts[listing.root.name if part in parts else part] = listing
-        is_a_class = parts.keys() & PARTS.values() == {"train"} and len(parts) > 1  # bus/, car/ and train/
-        if "train" in parts and not (is_a_class and not any(parts["train"].top_folders)):
-            loose = [path for path in files if Path(path).suffix.lower() in EXTENSIONS]
+                parts[part if part and part not in parts else listing.root.name] = listing
+        splits = parts.keys() & PARTS.values()
+        is_a_class = (
+            splits == {"train"} and len(parts) > 1 and not any(parts["train"].top_folders)
+        )  # bus/, car/, train/
+        if ("train" in parts or (parts and all(named))) and not is_a_class:
             return parts | ({"loose files": _Listing(root, loose, [""] * len(loose))} if loose else {})
     whole = _Listing.of(root)
     return {WHOLE: whole} if whole.paths else {}
+
+
+def _part_named(folder: str) -> str | None:
+    """As in Train, val2017 or test_images."""
+    return PARTS.get(re.sub(r"[\W_]*(\d{4}|images?|imgs?|set|data)$", "", folder.lower()))

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import tarfile
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,34 +49,53 @@ def _is_wanted(name: str) -> bool:
     return not is_hidden and (is_label(name) or path.suffix.lower() in EXTENSIONS)
 
 
-def index_of(url: str, root: Path) -> tuple[list[str], list[str]]:
-    """The names of a shard's images, and their labels. It takes one pass, and is kept under `root`."""
+def index_of(url: str, root: Path) -> tuple[list[str], list[str | None]]:
+    """The names of a shard's images, and their labels as `_labels` gives them. One pass, kept under `root`."""
     status = Path(url).stat() if Path(url).is_absolute() else None
     version = f"{url} {status.st_size} {status.st_mtime_ns}" if status else url
     file = root / "shards" / f"{hashlib.sha256(version.encode(errors='replace')).hexdigest()}.json"
     with suppress(OSError, ValueError, KeyError):
         saved = json.loads(file.read_bytes())
         return saved["names"], saved["labels"]
-    names, label_of, is_whole = [], {}, True
+    names: list[str] = []
+    files, is_whole = [], True
     try:
         for name, content in members(url):
-            if is_label(name):
-                label_of[_key(name)] = content.decode(errors="replace")
-            else:
-                names.append(name)
+            files.append((name, content.decode(errors="replace") if is_label(name) else None))
+            names += [] if is_label(name) else [name]
+        if status and url.lower().endswith(".tar") and not _has_an_end(url):
+            raise EOFError("it ends early")
     except STREAM_ERRORS as error:
         if not (status and names):  # a broken connection might cut each rank's index somewhere else
             cause = first_line(error.__context__ or error).partition(" @ ")[0]
             raise SourceError(f"Can't read the shard {url}: {cause}. Check its address, or replace it.") from error
         announce(f"The shard {url} is damaged after {len(names):,} images. Skipping the rest of it.")
         is_whole = False
-    labels = [label_of.get(_key(name), "") for name in names]
+    labels = list(_labels(files))
     if is_whole:
         write_atomically(file, json.dumps({"names": names, "labels": labels}))
     return names, labels
 
 
+def _has_an_end(path: str) -> bool:
+    """tarfile takes a cut within a header for the end, which two empty blocks should mark."""
+    with Path(path).open("rb") as file:
+        file.seek(max(0, Path(path).stat().st_size - 2 * tarfile.BLOCKSIZE))
+        return not any(file.read())
+
+
+def _labels(files: list[tuple[str, str | None]]) -> Iterator[str | None]:
+    """For each image its label, "" without one, or None if it accompanies another, as 1.mask.png does 1.jpg."""
+    for key, group in groupby(files, lambda file: _key(file[0])):
+        stems = [(name.rpartition(".")[0], text) for name, text in group]
+        label_of = {stem: text for stem, text in stems if text is not None}
+        has_own_image = (key, None) in stems
+        for stem in (stem for stem, text in stems if text is None):
+            is_companion = has_own_image and stem != key and stem not in label_of
+            yield None if is_companion else label_of.get(stem, label_of.get(key, ""))
+
+
 def _key(name: str) -> str:
     """What a sample's files have in common: their name up to its first dot."""
-    folder, _, file = name.rpartition("/")
-    return f"{folder}/{file.partition('.')[0]}"
+    folder, slash, file = name.rpartition("/")
+    return folder + slash + file.partition(".")[0]

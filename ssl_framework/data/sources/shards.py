@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ssl_framework.console import progress
+from ssl_framework.console import announce, progress
 from ssl_framework.data.catalog import PARTS, Catalog, by_part, class_names, number_labels, sort_classes
 from ssl_framework.data.files import Decoded, decode
 from ssl_framework.data.pixels import Decoding
@@ -38,7 +38,7 @@ _REACH = 4 * WINDOW  # rows; wider than a window, which a held-out share thins
 
 
 def shards_in(folder: Path) -> list[str]:
-    return [path for files in walk(str(folder), set()) for path in files if path.lower().endswith(SUFFIXES)]
+    return [path for files in walk(folder) for path in files if path.lower().endswith(SUFFIXES)]
 
 
 def open_shards(given: str | Sequence[str], root: Path, decoding: Decoding) -> Catalog:
@@ -51,16 +51,20 @@ def open_shards(given: str | Sequence[str], root: Path, decoding: Decoding) -> C
         raise InputError(
             f"There are no images in {urls[0]} and its like. A shard holds files such as 001.jpg and 001.cls."
         )
-    names, labels = (
-        Strings(n for names, _ in indices for n in names),
-        class_names(x for _, labels in indices for x in labels),
-    )
+    names = Strings(name for names, _ in indices for name in names)
+    given_labels = [label for _, labels in indices for label in labels]
     store = Shards(
         urls=urls, names=names, starts=counts.cumsum(0) - counts, rows=torch.arange(len(names)), decoding=decoding
     )
     parts = [part for part, count in zip(_parts(urls), counts.tolist(), strict=True) for _ in range(count)]
+    kept = [row for row, label in enumerate(given_labels) if label is not None]
+    if len(kept) < len(names):
+        example = names[given_labels.index(None)]
+        announce(f"Leaving out {len(names) - len(kept):,} images that accompany a sample's own, such as {example}.")
+    labels = class_names(given_labels[row] for row in kept)
     classes = sort_classes(labels)
-    return by_part(Split(store, number_labels(labels, classes)), parts, classes)
+    split = Split(store.subset(torch.tensor(kept)), number_labels(labels, classes))
+    return by_part(split, [parts[row] for row in kept], classes)
 
 
 def _expand(pattern: str) -> list[str]:
@@ -78,7 +82,11 @@ def _parts(urls: Sequence[str]) -> list[str]:
     common = re.sub(r"[A-Za-z]+$", "", os.path.commonprefix(list(urls)))  # noqa: RUF071
     words = [re.findall("[a-z]+", url.removeprefix(common).lower()) for url in urls]
     parts = [next((PARTS[word] for word in found if word in PARTS), "") for found in words]
-    return parts if len(set(parts)) > 1 else [""] * len(urls)
+    if len(set(parts)) == 1:
+        return [""] * len(urls)
+    if "" in parts:
+        announce(f"Training on {parts.count('')} shards whose names tell no split, such as {urls[parts.index('')]}.")
+    return parts
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

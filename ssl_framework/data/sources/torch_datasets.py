@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from ssl_framework.console import progress
 from ssl_framework.data.catalog import WHOLE, Catalog, class_names, number_labels, sort_classes
@@ -52,7 +52,7 @@ class Items(Store):
 
 
 def open_torch_dataset(dataset: Any, labels: bool | None, decoding: Decoding) -> Catalog:
-    title, own_names = type(dataset).__name__, getattr(dataset, "classes", None)
+    title, own_names = type(dataset).__name__, _class_names(dataset)
     if isinstance(dataset, IterableDataset):
         dataset = _read_once(dataset)
     if isinstance(dataset, DataLoader) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
@@ -64,16 +64,24 @@ def open_torch_dataset(dataset: Any, labels: bool | None, decoding: Decoding) ->
     names = [""] * len(dataset) if labels is False else class_names(_labels(dataset))
     classes = sort_classes(names)
     numbers = number_labels(names, classes)
-    if own_names and not getattr(dataset, "target_transform", None):
+    if own_names:
         titles = {str(number): str(name) for number, name in enumerate(own_names)}
         classes = [titles[name] for name in classes] if set(classes) <= titles.keys() else classes
     store = Items(dataset=dataset, title=title, rows=torch.arange(len(dataset)), decoding=decoding)
     return Catalog({WHOLE: Split(store, numbers)}, classes)
 
 
+def _class_names(dataset: Any) -> list[Any]:
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    return [] if getattr(dataset, "target_transform", None) else list(getattr(dataset, "classes", ()))
+
+
 def _parts(item: Any) -> tuple[Any, Any]:
     if isinstance(item, Mapping):
-        return item.get("image", item.get("img", item)), item.get("label")
+        return item.get("image", item.get("img", item)), next(
+            (item[key] for key in ("label", "labels", "target") if key in item), None
+        )
     return (item[0], item[1] if len(item) > 1 else None) if isinstance(item, list | tuple) else (item, None)
 
 

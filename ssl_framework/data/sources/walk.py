@@ -16,7 +16,7 @@ _SAMPLED = 5
 
 def image_files(root: Path) -> list[str]:
     """Every image under `root`, in a fixed order. A file with an unusual extension counts if it holds one."""
-    files = [path for batch in progress(walk(str(root), set()), f"Listing {root.name}") for path in batch]
+    files = [path for batch in progress(walk(root), f"Listing {root.name}") for path in batch]
     others = defaultdict(list)
     for path in files:
         if (extension := _extension(path)) not in EXTENSIONS:
@@ -31,15 +31,22 @@ def image_files(root: Path) -> list[str]:
     return [path for path in files if path not in left_out] if left_out else files
 
 
-def walk(folder: str, visited: set[tuple[int, int]]) -> Iterator[list[str]]:
-    """The files of each visible folder, by name."""
-    status = Path(folder).stat()
-    if (identity := (status.st_dev, status.st_ino)) not in visited:  # a link may lead back up
-        visited.add(identity)
-        folders, files = children(folder)
-        yield files
-        for child in folders:
-            yield from walk(child, visited)
+def walk(root: Path) -> Iterator[list[str]]:
+    """The files of each visible folder, by name. A link that leads up, or across to another of them, isn't followed."""
+    top, visited, waiting = root.resolve(), set(), [root]
+    while waiting:
+        folder = waiting.pop()
+        if folder != root and folder.is_symlink():
+            target = folder.resolve()
+            is_inside = target.is_relative_to(top) and not any(p.startswith(".") for p in target.relative_to(top).parts)
+            if is_inside or top.is_relative_to(target):
+                continue
+        status = folder.stat()
+        if (identity := (status.st_dev, status.st_ino)) not in visited:
+            visited.add(identity)
+            folders, files = children(folder)
+            waiting += map(Path, reversed(folders))
+            yield files
 
 
 def children(folder: str | Path) -> tuple[list[str], list[str]]:
