@@ -32,7 +32,9 @@ def random_boxes(
 
 
 def center_box(height: int, width: int, size: int) -> tuple[int, int, int, int]:
-    """The square that evaluation sees."""
+    """The square that evaluation sees. An image that has the size already is taken whole."""
+    if height == width == size:
+        return 0, 0, size, size
     side = max(1, round(min(height, width) * center_share(size)))
     return (height - side) // 2, (width - side) // 2, side, side
 

@@ -15,6 +15,7 @@ COMMANDS = {
     "validate": ("training", "Measure a checkpoint on the validation split."),
     "evaluate": ("evaluate", "Score a frozen encoder: linear, kNN, few labels, geometry."),
     "predict": ("predict", "Label images with the classifier that evaluate saved."),
+    "robustness": ("robustness", "Measure errors on corrupted images and renditions."),
     "rrm": ("rrm", "Audit why an encoder's classifier generalises."),
     "embed": ("embed", "Write the features of images to a .npz or .csv file."),
     "export": ("export", "Write an encoder for plain timm, torchvision, torch or ONNX."),

@@ -26,12 +26,9 @@ def run(command: str, args: Sequence[str]) -> None:
 
 def _evaluate(options: argparse.Namespace, out: Path) -> None:
     # Imported only now, so that --help and a mistyped flag answer at once.
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
     from ssl_framework.cli.classifier import save_classifier
     from ssl_framework.cli.encoding import choose_device, decoding_for, labelled_splits, loader_for, open_encoder
+    from ssl_framework.cli.tables import print_table
     from ssl_framework.evaluation import encode, evaluate_features
     from ssl_framework.evaluation.scores import report
     from ssl_framework.evaluation.scores.measure import require_classes
@@ -47,11 +44,8 @@ def _evaluate(options: argparse.Namespace, out: Path) -> None:
     report.write_evaluation(evaluation, about, out)
     save_classifier(out, encoder, evaluation.classifier, splits.classes)
 
-    table = Table(*report.HEADER[:2], Column(report.HEADER[2], justify="right"), box=box.SIMPLE_HEAD)
-    for row in report.summary_rows(evaluation.scores):
-        table.add_row(*row)
     print(report.setup(evaluation.scores))
-    Console().print(table)
+    print_table(report.HEADER, report.summary_rows(evaluation.scores), text_columns=2)
     imports = [f"--import={module}" for module in options.modules]
     predict = [
         "ssl-framework",

@@ -19,7 +19,7 @@ def preprocess(path):
     if image.mode.startswith("I;16"):  # which convert() would clip
         image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
     image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert({mode!r})
-    side = round(min(image.size) * {crop_share})
+    side = {image_size} if image.size == ({image_size}, {image_size}) else round(min(image.size) * {crop_share})
     top, left = (image.height - side) // 2, (image.width - side) // 2
     image = F.resized_crop(image, top, left, side, side, [{image_size}, {image_size}], F.InterpolationMode.BICUBIC)
     return F.pil_to_tensor(image) / 255"""
@@ -56,7 +56,8 @@ def instructions(config: dict[str, Any], constructor: str | None, program: bool,
         f"# {config['backbone']}",
         f"Each `encode` below maps {shape} floats in [0, 1] to (B, {config['dim']}) features, and normalises them.",
         "## Preprocessing",
-        f"Take the central square with {config['crop_share']:.1%} of the shorter side, and resize it bicubically.",
+        f"Take the central square with {config['crop_share']:.1%} of the shorter side, and resize it bicubically. "
+        "An image that has the size already is taken whole.",
     ]
     if config["value_range"]:
         parts.append("In images of more than 8 bits, {:g} becomes 0 and {:g} becomes 1.".format(*config["value_range"]))

@@ -220,7 +220,8 @@ def test_recipes_lists_every_methods_four(cli):
 
 
 @pytest.mark.parametrize(
-    "line", ["--help", "recipes", "rrm --help", "embed --help", "export --help", "evaluate -h", "predict -h"]
+    "line",
+    ["--help", "recipes", "rrm --help", "embed --help", "export --help", "evaluate -h", "predict -h", "robustness -h"],
 )
 def test_light_commands_do_not_import_torch(line):
     result = command(line, PYTHONPROFILEIMPORTTIME="1")

@@ -5,9 +5,10 @@ from hypothesis import strategies as st
 
 from ssl_framework import ImageDataModule, InputError, View
 from ssl_framework.augment import center_view
-from ssl_framework.data import Loader, open_source, read_image
+from ssl_framework.data import Loader, Split, open_source, read_image
 from ssl_framework.data.loader import default_workers
-from tests.helpers import assert_identical, data, fashion, fit, tiny
+from ssl_framework.data.stores import Joined
+from tests.helpers import assert_identical, data, fashion, fit, photos, tiny
 
 
 def indices(loader):
@@ -86,3 +87,9 @@ def test_cpus_that_srun_has_shared_out_are_not_divided_again(monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "32")
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "10")
     assert default_workers(devices=8) == 9
+
+
+def test_an_image_of_the_right_size_is_evaluated_whole_on_either_path():
+    cached = Split(photos(2, 112, 112), torch.arange(2))
+    for split in (cached, Split(Joined(first=cached.store, second=cached.store, rows=torch.arange(2)), cached.labels)):
+        assert_identical(center_view(next(iter(Loader(split, 2, 112))).images, 112), cached.images / 255)
