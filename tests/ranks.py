@@ -48,9 +48,9 @@ def whole_run(variant, devices=1, **options):
 
 
 def without_labels(**options):
-    """Only one image of each split has a label, and the last validation batch is one image."""
+    """Most batches have no label, and the last validation batch is one image."""
     datamodule = data(16, 9, batch_size=4)
-    datamodule.splits.train.labels[1:], datamodule.splits.val.labels[1:] = -1, -1
+    datamodule.splits.train.labels[2:], datamodule.splits.val.labels[1:] = -1, -1
     callbacks = OnlineProbe(), KNNMonitor(), HealthMonitor(), RRMGaps(trials=2)
     return sorted(fit(tiny("moco-v1"), *callbacks, datamodule=datamodule, **options).callback_metrics)
 

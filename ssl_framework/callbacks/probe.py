@@ -108,6 +108,8 @@ class OnlineProbe(Callback):
         if self.head is None or not self._refit_on or trainer.sanity_checking:
             return
         known = encode_labelled(pl_module, self._refit_on, self._refit_on.splits.for_classifiers, _REFIT_IMAGES)
+        if len(known.labels) < 2:  # the others can't be read
+            return
         with torch.inference_mode(False), torch.enable_grad():
             features, labels = (tensor.to(pl_module.device).clone() for tensor in known)
             head = _Head(features.shape[1], len(self.classes)).to(pl_module.device)
