@@ -21,6 +21,7 @@ VARIANTS = {
         ReLIC,
         {"hidden_dims": [16], "dim": 8, "large_crops": 3, "small_crops": 2, "small_crop_size": 8},
     ),
+    "relic-euclidean": (ReLIC, {"hidden_dims": [16], "dim": 8, "invariance": "euclidean", "rho": 0.1}),
     "simclr": (SimCLR, {"head_layers": 3, "dim": 8}),
     "byol": (BYOL, {"hidden_dim": 16, "dim": 8}),
     "moco-v1": (MoCo, {"version": 1, "dim": 8, "queue_size": 20, "bn_splits": 2}),

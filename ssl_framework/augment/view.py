@@ -8,6 +8,8 @@ from typing import Any
 from ssl_framework.augment.spatial import KERNELS
 from ssl_framework.errors import InputError, require_between, require_known, require_positive
 
+_PROBABILITIES = ("flip", "shift", "jitter", "grayscale", "blur", "solarize")
+
 
 @dataclass(frozen=True)
 class View:
@@ -46,7 +48,7 @@ class View:
     extra: Sequence[Mapping[str, Any] | str] = ()
 
     def __post_init__(self) -> None:
-        for name in ("flip", "shift", "jitter", "grayscale", "blur", "solarize"):
+        for name in _PROBABILITIES:
             require_between(0, 1, **{f"The probability {name}": getattr(self, name) or 0})
         require_positive(size=self.size, shift_pixels=self.shift_pixels)
         if not isinstance(self.size or 0, int) or not isinstance(self.shift_pixels, int):
@@ -65,6 +67,10 @@ class View:
             )
         if not isinstance(self.extra, list | tuple):
             raise InputError(f"extra is a list, such as [{{name: RandomErasing, p: 0.5}}], but is {self.extra!r}.")
+
+    @property
+    def is_random(self) -> bool:
+        return any((self.crop_scale, self.extra, *(getattr(self, name) for name in _PROBABILITIES)))
 
     def edit(self, changes: Mapping[str, Any]) -> "View":
         if not isinstance(changes, Mapping):
@@ -90,6 +96,8 @@ def _require_range(name: str, ends: Sequence[float], limit: float = 1000) -> Non
         raise InputError(f"{name} is [low, high] with 0 < low <= high <= {limit}, but is {ends!r}.")
 
 
+CROP_AND_FLIP = View(jitter=0.0, grayscale=0.0, blur=0.0)
+UNAUGMENTED = replace(CROP_AND_FLIP, crop_scale=None, flip=0.0)
 SIMCLR_VIEWS = (View(), View())
 BYOL_VIEWS = (
     View(jitter_strength=(0.4, 0.4, 0.2, 0.1), blur=1.0),

@@ -63,4 +63,5 @@ def _encoded(
 def _full_size_views(source: str, size: int) -> list[View]:
     """As in the paper, the augmentations of pretraining. Where those aren't known, SimCLR's."""
     views = [View(**settings) for settings in training_views(source) or ()] or SIMCLR_VIEWS
+    views = [view for view in views if view.is_random] or views
     return [replace(view, size=size) for view in views if view.size == views[0].size]

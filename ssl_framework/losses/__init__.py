@@ -7,6 +7,15 @@ from ssl_framework.losses.amdim import amdim_loss, amdim_terms
 from ssl_framework.losses.byol import byol_loss
 from ssl_framework.losses.moco import moco_loss
 from ssl_framework.losses.nt_xent import nt_xent_loss
-from ssl_framework.losses.relic import relic_loss, relic_terms
+from ssl_framework.losses.relic import euclidean_penalty, relic_loss, relic_terms
 
-__all__ = ["amdim_loss", "amdim_terms", "byol_loss", "moco_loss", "nt_xent_loss", "relic_loss", "relic_terms"]
+__all__ = [
+    "amdim_loss",
+    "amdim_terms",
+    "byol_loss",
+    "euclidean_penalty",
+    "moco_loss",
+    "nt_xent_loss",
+    "relic_loss",
+    "relic_terms",
+]

@@ -54,5 +54,12 @@ def relic_terms(
     return torch.stack(contrastive).mean(), torch.stack(invariance).mean()
 
 
+def euclidean_penalty(original: Tensor, augmented: Sequence[Tensor], rho: float = 0.0) -> Tensor:
+    """The mean violation of the constraint in the appendix's equation 5: |f(x) - f(x^a)|² <= rho, for unit-length f."""
+    require_between(0, rho=rho)
+    distances = (torch.stack([unit(z) for z in augmented]) - unit(original)).square().sum(2)
+    return (distances - rho).relu().mean()
+
+
 def _symmetric_kl(log_p: Tensor, log_q: Tensor) -> Tensor:
     return ((log_p.exp() - log_q.exp()) * (log_p - log_q)).sum(1).mean() / 2

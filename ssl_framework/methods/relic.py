@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from ssl_framework.augment import BYOL_VIEWS, SIMCLR_VIEWS, View
-from ssl_framework.errors import require_between, require_positive
-from ssl_framework.losses import relic_terms
+from ssl_framework.augment import BYOL_VIEWS, SIMCLR_VIEWS, UNAUGMENTED, View
+from ssl_framework.errors import require_between, require_known, require_positive
+from ssl_framework.losses import euclidean_penalty, relic_terms
 from ssl_framework.methods.method import Method
 from ssl_framework.nn import MLP, Target
 from ssl_framework.optim import Optimization
@@ -29,6 +29,9 @@ class ReLIC(Method):
         small_crops: Extra small views, as in ReLICv2. Only the online network sees them.
         small_crop_size: Their side. By default about 3/7 of `image_size`, in whole ViT patches: 96 px at 224.
         small_crop_scale: The range of their share of the image's area.
+        invariance: "kl" is the paper's penalty. "euclidean" is that of its appendix's equation 5, which keeps each
+            view's embedding near that of the unaugmented image, and costs one more pass.
+        rho: The squared distance, from 0 to 4, up to which the Euclidean penalty is zero.
     """
 
     def __init__(
@@ -44,12 +47,17 @@ class ReLIC(Method):
         small_crops: int = 0,
         small_crop_size: int | None = None,
         small_crop_scale: Sequence[float] = (0.05, 0.14),
+        invariance: str = "kl",
+        rho: float = 0.0,
         **kwargs: Any,
     ) -> None:
         require_positive(temperature=temperature, dim=dim, small_crop_size=small_crop_size)
         require_between(0, alpha=alpha, small_crops=small_crops)
         require_between(2, large_crops=large_crops)
+        require_known("invariance", invariance, ("kl", "euclidean"))
+        require_between(0, 4, rho=rho)
         super().__init__(**kwargs)
+        self.is_euclidean, self.rho = invariance == "euclidean", rho
         self.alpha, self.temperature, self.large_crops = alpha, temperature, len(self.views)
         require_between(2, **{"The number of views": self.large_crops})
 
@@ -58,7 +66,7 @@ class ReLIC(Method):
         small = [
             replace(view, size=size, crop_scale=small_crop_scale) for view in islice(cycle(self.views), small_crops)
         ]
-        self.set_views([*self.views, *small])
+        self.set_views([*self.views, *small, *[UNAUGMENTED] * self.is_euclidean])
 
         if hidden_dims is None:
             hidden_dims = [4096] if target_network else [4096, 2048, 1024, 512]
@@ -72,6 +80,7 @@ class ReLIC(Method):
     def objective(self, batch: Batch) -> Output:
         features = [self.backbone(view) for view in batch.views]
         projections = [self.projector(h) for h in features]
+        original = projections.pop() if self.is_euclidean else None
         online = [self.predictor(z) for z in projections]
         if self.target is None:
             target = projections[: self.large_crops]
@@ -80,6 +89,8 @@ class ReLIC(Method):
         # With one network a crop would be scored against its very own embedding.
         same_crop_pairs = self.target is not None and len(online) > 2
         contrastive, invariance = relic_terms(online, target, self.temperature, same_crop_pairs)
+        if original is not None:
+            invariance = euclidean_penalty(original, projections, self.rho)
         terms = {"contrastive": contrastive, "invariance": invariance}
         return Output(contrastive + self.alpha * invariance, features[0], terms)
 

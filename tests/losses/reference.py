@@ -44,6 +44,10 @@ def relic_crops(online, target, temperature, comparisons):
     return fmean(contrastive), fmean(invariance)
 
 
+def euclidean(original, views, rho):
+    return fmean(max(0, 2 - 2 * cos(z, view[i]) - rho) for view in views for i, z in enumerate(original))
+
+
 def nt_xent(a, b, temperature):
     z, losses = a + b, []
     for i, anchor in enumerate(z):

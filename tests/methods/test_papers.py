@@ -40,6 +40,18 @@ def test_relic(variant):
     assert output.loss == output.terms["contrastive"] + 2 * output.terms["invariance"]
 
 
+@pytest.mark.parametrize("rho", [0, 0.8, 4])
+def test_relic_with_the_euclidean_penalty(rho):
+    m = tiny("relic-euclidean", alpha=2.0, rho=rho, image_size=32)
+    (*views, unaugmented), output = run(m)
+    assert torch.equal(unaugmented, photos(6) / 255)
+    original, *projections = rows(m.backbone, m.projector, [unaugmented, *views])
+    contrastive = reference.relic(*rows(m.backbone, m.projector, m.predictor, views), *rows(m.target, views), 0.2, 0)
+    penalty = reference.euclidean(original, projections, rho)
+    assert (penalty > 0) == (rho < 4)
+    assert output.loss.item() == pytest.approx(contrastive + 2 * penalty, rel=1e-4)
+
+
 def test_relic_shows_small_crops_to_the_online_network_alone():
     method, sides = tiny("relic-multi-crop", views={"crop_scale": [0.3, 1]}), []
     method.target.register_forward_pre_hook(lambda _, inputs: sides.append(inputs[0].shape[-1]))
