@@ -16,6 +16,8 @@ from ssl_framework.cli.recipes import recipes
 from ssl_framework.data import Loader, Splits, open_source
 from ssl_framework.evaluation import encode, knn_accuracy, rankme, ridge_accuracy
 
+PRETRAINING = [name for name in recipes() if name.endswith("/cifar10-cpu") and not name.startswith(("linear", "fine"))]
+
 
 def scores(encoder: Backbone, splits: Splits) -> list[str]:
     train, test = (encode(encoder, Loader(split, 128, encoder.image_size)) for split in (splits.train, splits.val))
@@ -39,7 +41,7 @@ def last_logged(run: Path, metric: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="cifar10", help="a dataset's name, or a folder with train/ and test/")
-    parser.add_argument("--recipes", nargs="+", default=[name for name in recipes() if name.endswith("/cifar10-cpu")])
+    parser.add_argument("--recipes", nargs="+", default=PRETRAINING)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"))
     args = parser.parse_args()

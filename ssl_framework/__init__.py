@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from ssl_framework.data import ImageDataModule
     from ssl_framework.encoders import export_encoder, load_encoder
     from ssl_framework.errors import InputError
-    from ssl_framework.methods import AMDIM, BYOL, Method, MoCo, ReLIC, SimCLR
+    from ssl_framework.methods import AMDIM, BYOL, FineTune, LinearEval, Method, MoCo, ReLIC, SimCLR
     from ssl_framework.types import Batch, Output
 
 __version__ = "0.1.0"
@@ -18,8 +18,10 @@ __all__ = [
     "AMDIM",
     "BYOL",
     "Batch",
+    "FineTune",
     "ImageDataModule",
     "InputError",
+    "LinearEval",
     "Method",
     "MoCo",
     "Output",

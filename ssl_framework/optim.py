@@ -107,12 +107,18 @@ class Optimization:
             given.setdefault("warmup_steps", None)
         return replace(self, **given)
 
-    def build(self, module: nn.Module) -> torch.optim.Optimizer:
-        """An optimiser for `module`, with biases and norm parameters exempt from decay and from LARS's scaling."""
+    def build(self, module: nn.Module, lr_factors: Mapping[nn.Module, float] | None = None) -> torch.optim.Optimizer:
+        """An optimiser for `module`, with biases and norm parameters exempt from decay and from LARS's scaling.
+
+        The parts of it in `lr_factors` learn at a multiple of the rate.
+        """
+        factors = (lr_factors or {}).items()
+        factor_of: dict[Tensor, float] = {p: factor for part, factor in factors for p in part.parameters()}
         weights, exempt = _split_parameters(module)
         groups = [
-            {"params": weights, "scheduled": True},
-            {"params": exempt, "scheduled": True, "weight_decay": 0.0, "adapt": False},
+            {"params": [p for p in kind if factor_of.get(p, 1) == factor], "scheduled": True, "lr_factor": factor} | own
+            for factor in dict.fromkeys([1, *factor_of.values()])
+            for kind, own in ((weights, {}), (exempt, {"weight_decay": 0.0, "adapt": False}))
         ]
         build = OPTIMIZERS[self.optimizer].build
         try:

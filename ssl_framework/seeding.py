@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from torch import Tensor
 
 
 def derive_seed(*position: int) -> int:
@@ -13,8 +14,23 @@ def derive_seed(*position: int) -> int:
     return int(np.random.SeedSequence([len(position), *position]).generate_state(1)[0])
 
 
-def seeded_permutation(length: int, *position: int) -> torch.Tensor:
+def seeded_permutation(length: int, *position: int) -> Tensor:
     return torch.randperm(length, generator=torch.Generator().manual_seed(derive_seed(*position)))
+
+
+def turns_in_class(labels: Tensor, seed: int = 0) -> Tensor:
+    """Each sample's place in a seeded shuffle of its class."""
+    order = seeded_permutation(len(labels), seed).to(labels.device)
+    order = order[labels[order].argsort(stable=True)]
+    counts = labels.bincount()
+    places = torch.arange(len(labels), device=labels.device) - (counts.cumsum(0) - counts)[labels[order]]
+    return torch.empty_like(places).index_copy_(0, order, places)
+
+
+def share_of_each_class(labels: Tensor, share: float, seed: int = 0) -> Tensor:
+    """A mask of that share of each class, and of at least one. A larger share includes a smaller one."""
+    quotas = (labels.bincount() * share).round().clamp(min=1)
+    return turns_in_class(labels, seed) < quotas[labels]
 
 
 @contextmanager

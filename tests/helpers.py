@@ -8,7 +8,7 @@ import pytorch_lightning as pl
 import torch
 from PIL import Image
 
-from ssl_framework import AMDIM, BYOL, ImageDataModule, MoCo, ReLIC, SimCLR
+from ssl_framework import AMDIM, BYOL, FineTune, ImageDataModule, LinearEval, MoCo, ReLIC, SimCLR
 from ssl_framework.data import Splits, open_source
 
 TINY = {"backbone": "small_cnn", "backbone_args": {"widths": [4, 8, 8, 16]}, "image_size": 16, "optimizer": "adamw"}
@@ -28,6 +28,8 @@ VARIANTS = {
     "moco-v2": (MoCo, {"dim": 8, "queue_size": 20, "bn_splits": 2, "symmetric": True}),
     "amdim": (AMDIM, {"backbone": "amdim", "image_size": 32, "backbone_args": {"width": 2, "dim": 16, "depth": 2}}),
     "amdim-cnn": (AMDIM, {"dim": 8}),
+    "linear": (LinearEval, {"lr": None, "num_classes": 10}),
+    "finetune": (FineTune, {"head_lr_factor": 2, "num_classes": 10}),
 }
 
 
@@ -35,6 +37,11 @@ def tiny(variant, **changes):
     method, arguments = VARIANTS[variant]
     torch.manual_seed(0)
     return method(**TINY | {"lr": 0.2, "lr_scaling": "linear"} | arguments | changes)
+
+
+def any_classes(variant):
+    """For `tiny`, where the data hasn't the bundled sample's ten classes."""
+    return {"num_classes": None} if "num_classes" in VARIANTS[variant][1] else {}
 
 
 @cache

@@ -16,7 +16,7 @@ from ssl_framework.distributed import own_rows, rank, shuffled, world_size
 from ssl_framework.nn import MemoryBank
 from tests.helpers import VARIANTS, data, fit, photos, tiny, trainer
 
-SYNCHRONISED = ("relic", "relic-one-network", "simclr", "byol")
+SYNCHRONISED = ("relic", "relic-one-network", "simclr", "byol", "linear", "finetune")
 
 
 def gradients(variant):
@@ -26,9 +26,10 @@ def gradients(variant):
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
             module.eval()
     views = [own_rows(view).double() for view in method.views(photos(8))]
+    numbers = own_rows(torch.arange(8))
     random_location, torch.randint = torch.randint, lambda high, shape, device: torch.full(shape, 1)
     try:
-        method.objective(Batch(None, None, None, views=views)).loss.backward()
+        method.objective(Batch(None, numbers, numbers, views=views)).loss.backward()
     finally:
         torch.randint = random_location
     flat = torch.cat([p.grad.flatten() for p in method.parameters() if p.requires_grad])
@@ -41,8 +42,9 @@ def whole_run(variant, devices=1, **options):
     """The state after four real steps with batch statistics, on views that chance has no part in."""
     fixed = {"crop_scale": None, "flip": 0, "jitter": 0, "grayscale": 0, "blur": 0}
     changes = {"backbone": "timm/test_efficientnet", "backbone_args": {}, "image_size": 64} if variant == "byol" else {}
-    views = [fixed | {"solarize": 0}, fixed | {"solarize": 1}]
-    method, probe = tiny(variant, views=views, optimizer="lars", lr=5.0, **changes), OnlineProbe()
+    views = [fixed | {"solarize": 0}, fixed | {"solarize": 1}][: VARIANTS[variant][0].view_count]
+    changes |= {} if variant == "linear" else {"optimizer": "lars", "lr": 5.0}
+    method, probe = tiny(variant, views=views, **changes), OnlineProbe()
     fit(method, probe, datamodule=data(32, 5, 8 // devices), precision="64-true", devices=devices, **options)
     return method.state_dict() | probe.head.state_dict()
 
@@ -96,7 +98,9 @@ def scores(variant, **options):
     probe.setup = lambda *args, setup=probe.setup, **kwargs: (setup(*args, **kwargs), _fix_head(probe.head))
     (metrics,) = validator.validate(method, data(53, 41, batch_size=4), verbose=False)
     return {
-        name: value for name, value in metrics.items() if name.startswith(("val/probe", "val/knn", "val/rank", "rrm/"))
+        name: value
+        for name, value in metrics.items()
+        if name.startswith(("val/top", "lr_", "val/probe", "val/knn", "val/rank", "rrm/"))
     }
 
 

@@ -11,10 +11,10 @@ from ssl_framework.errors import InputError, require_known
 
 # name: (the module whose `run(command, args)` carries it out, its line in --help)
 COMMANDS = {
-    "fit": ("training", "Pretrain an encoder from a recipe."),
+    "fit": ("training", "Pretrain, linearly evaluate or fine-tune an encoder from a recipe."),
     "validate": ("training", "Measure a checkpoint on the validation split."),
     "evaluate": ("evaluate", "Score a frozen encoder: linear, kNN, few labels, geometry."),
-    "predict": ("predict", "Label images with the classifier that evaluate saved."),
+    "predict": ("predict", "Label images with a classifier from evaluate or fit."),
     "robustness": ("robustness", "Measure errors on corrupted images and renditions."),
     "rrm": ("rrm", "Audit why an encoder's classifier generalises."),
     "embed": ("embed", "Write the features of images to a .npz or .csv file."),

@@ -1,4 +1,4 @@
-"""The classifier that `evaluate` saves: DIR/classifier/, an export of its encoder with head.safetensors beside it."""
+"""Saved classifiers: the one of `evaluate`, which is an export with head.safetensors beside it, and those of `fit`."""
 
 import json
 from collections.abc import Sequence
@@ -9,12 +9,14 @@ from safetensors.torch import save
 
 from ssl_framework.atomic import write_atomically
 from ssl_framework.backbones import Backbone
+from ssl_framework.checkpoint import HEADER, checkpoint_file, read_checkpoint
 from ssl_framework.encoders import export_encoder
 from ssl_framework.errors import InputError
 from ssl_framework.evaluation.logistic import Logistic
 
 FORMAT = 1
 FOLDER, HEAD = "classifier", "head.safetensors"
+_FIX = "Give the --out folder of `evaluate`, or a run of a linear or finetune recipe."
 
 
 def save_classifier(out: Path, encoder: Backbone, head: Logistic, classes: Sequence[str]) -> None:
@@ -26,10 +28,12 @@ def save_classifier(out: Path, encoder: Backbone, head: Logistic, classes: Seque
     )
 
 
-def read_classifier(given: str) -> tuple[Path, Logistic, list[str]]:
-    """The encoder's export, the head, and the names of its classes."""
+def read_classifier(given: str) -> tuple[Path, list[Logistic], list[str]]:
+    """The encoder's file, the heads with the chosen one first, and the names of their classes."""
     out = Path(given).expanduser()
     folder = out if (out / HEAD).is_file() else out / FOLDER
+    if not folder.exists() and (out.is_file() or (out / "last.ckpt").is_file()):
+        return _read_run(checkpoint_file(out))
     try:
         with safe_open(folder / HEAD, "pt") as file:
             about = file.metadata()
@@ -38,6 +42,17 @@ def read_classifier(given: str) -> tuple[Path, Logistic, list[str]]:
                     f"{folder} has format {about['format']}, and this version reads up to {FORMAT}. Upgrade it."
                 )
             head = Logistic(file.get_tensor("weight"), file.get_tensor("bias"), float(about["penalty"]))
-            return folder, head, json.loads(about["classes"])
+            return folder, [head], json.loads(about["classes"])
     except (OSError, SafetensorError, LookupError, TypeError) as error:
-        raise InputError(f"There is no whole classifier in {given}. Give the --out folder of `evaluate`.") from error
+        raise InputError(f"There is no whole classifier in {given}. {_FIX}") from error
+
+
+def _read_run(file: Path) -> tuple[Path, list[Logistic], list[str]]:
+    checkpoint = read_checkpoint(file)
+    about, state = checkpoint[HEADER].get("heads"), checkpoint["state_dict"]
+    if about is None:
+        raise InputError(f"{file} has an encoder but no classifier. {_FIX}")
+    heads = [
+        Logistic(state[f"heads.{i}.weight"], state[f"heads.{i}.bias"], None, lr) for i, lr in enumerate(about["rates"])
+    ]
+    return file, [heads.pop(about["chosen"]), *heads], about["classes"]

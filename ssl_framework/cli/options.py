@@ -11,6 +11,7 @@ from ssl_framework.errors import InputError, did_you_mean
 
 MANY: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 ENCODERS = "our checkpoint, run folder or export, a pretrained timm/NAME, or another project's checkpoint"
+CLASSIFIERS = "the --out folder of `evaluate`, or a run of a linear or finetune recipe"
 SOURCES = "a dataset's name, a folder, a manifest, an array file or tar shards"
 
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 
-from ssl_framework.cli.options import SOURCES, Parser, add_data_options, add_import_option, out_file
+from ssl_framework.cli.options import CLASSIFIERS, SOURCES, Parser, add_data_options, add_import_option, out_file
 
 
 def run(command: str, args: Sequence[str]) -> None:
-    parser = Parser(command, "Label images with the classifier that `evaluate` saved.")
-    parser.add_argument("--classifier", metavar="DIR", required=True, help="the --out folder of `evaluate`")
+    parser = Parser(command, "Label images with a classifier from `evaluate` or `fit`.")
+    parser.add_argument("--classifier", metavar="DIR", required=True, help=CLASSIFIERS)
     parser.add_argument("--data", metavar="D", required=True, help=SOURCES)
     parser.add_argument("--out", metavar="F.csv", required=True, help="for each image's path, class and confidence")
     parser.add_argument("--split", help="only this part of the data, such as test (all)")
@@ -29,7 +29,7 @@ def _predict(options: argparse.Namespace, out: Path) -> None:
     from ssl_framework.evaluation.features import encoded_batches
     from ssl_framework.evaluation.tables import as_text, write_csv
 
-    export, head, classes = read_classifier(options.classifier)
+    export, (head, *_), classes = read_classifier(options.classifier)
     encoder = open_encoder(str(export), options).to(choose_device(options.device))
     parts, _ = every_image(encoder, options)
     rows: list[tuple[str, str, str]] = []

@@ -10,8 +10,10 @@ _LABELS = {"probe_top1": "probe", "val/probe_top1": "val probe"}
 
 def on_screen(name: str, value: float) -> str:
     """A metric as people read it: accuracies in percent."""
-    if "_top" in name:
+    if name.endswith(("top1", "top5")):
         return f"{value:.1%}"
+    if name.endswith("_lr"):
+        return f"{value:g}"
     return f"{value:.1f}" if name.endswith("rank") else f"{value:.3f}"
 
 

@@ -3,7 +3,15 @@
 import argparse
 from collections.abc import Sequence
 
-from ssl_framework.cli.options import ENCODERS, SOURCES, Parser, add_data_options, add_encoder_options, out_folder
+from ssl_framework.cli.options import (
+    CLASSIFIERS,
+    ENCODERS,
+    SOURCES,
+    Parser,
+    add_data_options,
+    add_encoder_options,
+    out_folder,
+)
 from ssl_framework.errors import InputError, require_between, require_positive
 
 
@@ -12,9 +20,9 @@ def _parser(command: str) -> Parser:
     group = parser.add_argument_group("the classifier")
     which = group.add_mutually_exclusive_group(required=True)
     which.add_argument("--encoder", metavar="E", help=f"fit one on the features of {ENCODERS}")
-    which.add_argument("--classifier", metavar="DIR", help="or use the one that `evaluate` saved there")
+    which.add_argument("--classifier", metavar="DIR", help=f"or use {CLASSIFIERS}")
     group.add_argument("--data", metavar="D", required=True, help=f"the clean, labelled images: {SOURCES}")
-    group.add_argument("--select", action="store_true", help="choose its penalty on the four validation corruptions")
+    group.add_argument("--select", action="store_true", help="choose its penalty or lr on the validation corruptions")
     add_encoder_options(group)
     group = parser.add_argument_group("what to test it on")
     which = group.add_mutually_exclusive_group()
@@ -37,8 +45,8 @@ def _check(options: argparse.Namespace) -> None:
         raise InputError("There is nothing to test on. Add --corrupted DIR, --generate or --renditions DIR.")
     if (options.select or options.baseline) and not has_corruptions:
         raise InputError("--select and --baseline need corruptions. Add --corrupted DIR or --generate.")
-    if options.classifier and (options.select or options.image_size or options.backbone):
-        raise InputError("--select, --image_size and --backbone go with --encoder, as --classifier is fitted already.")
+    if options.classifier and (options.image_size or options.backbone):
+        raise InputError("--image_size and --backbone go with --encoder, as --classifier is fitted already.")
 
 
 def run(command: str, args: Sequence[str]) -> None:

@@ -33,10 +33,12 @@ _WHOLE = View(crop_scale=(1, 1), crop_ratio=(1, 1), flip=0, jitter=0, grayscale=
 
 def measure(options: argparse.Namespace) -> dict[str, Any]:
     device = choose_device(options.device)
-    source, head, classes = read_classifier(options.classifier) if options.classifier else (options.encoder, None, None)
+    source, heads, classes = read_classifier(options.classifier) if options.classifier else (options.encoder, [], [])
+    if options.select and len(heads) == 1:
+        raise InputError("--select needs heads to choose from. Use --encoder, or a linear run with several lrs.")
     encoder = open_encoder(str(source), options).to(device)
     other = open_encoder(options.baseline, options).to(device) if options.baseline else None
-    tested = _Subject.of(encoder, options, head, classes)
+    tested = _Subject.of(encoder, options, heads if options.select else heads[:1], classes)
     is_imagenet = len(tested.classes) == 1000 and all(re.fullmatch(r"n\d{8}", name) for name in tested.classes)
     renditions = options.renditions and corrupted.by_class_name(options.renditions, tested.classes, tested.decoding)
 
@@ -51,6 +53,7 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         "max_samples": options.max_samples,
         "generated": options.generate,
         "penalty": chosen.penalty,
+        "lr": chosen.lr,
         "selected_on_validation_corruptions": options.select,
         "normalised_by": normalised_by,
         "clean_error": errors.clean,
@@ -65,7 +68,7 @@ class _Subject:
     """An encoder with the heads to choose from, and the images as it reads them."""
 
     encoder: Backbone
-    heads: list[Logistic]
+    heads: Sequence[Logistic]
     classes: Sequence[str]
     clean: Split
     cells: corrupted.Cells
@@ -77,8 +80,8 @@ class _Subject:
         cls,
         encoder: Backbone,
         options: argparse.Namespace,
-        head: Logistic | None = None,
-        classes: Sequence[str] | None = None,
+        heads: Sequence[Logistic] = (),
+        classes: Sequence[str] = (),
     ) -> "_Subject":
         decoding = decoding_for(encoder, options)
         splits = labelled_splits(options, decoding)
@@ -98,7 +101,7 @@ class _Subject:
             raise InputError(
                 f"--select needs {', '.join(corruptions.VALIDATION)}, and {options.corrupted} has none of them."
             )
-        heads = [head] if head else _fit(encoder, splits.train, len(classes), options.select)
+        heads = heads or _fit(encoder, splits.train, len(classes), options.select)
         return cls(encoder, heads, classes, clean, cells, decoding, options.max_samples)
 
     def corruption_errors(self) -> tuple[Errors, Logistic, list[str]]:
@@ -143,4 +146,5 @@ class _Subject:
 def _fit(encoder: Backbone, train: Split, classes: int, several: bool) -> list[Logistic]:
     features = encode(encoder, loader_for(encoder, train)).to(encoder.mean.device)
     best = fit_logistic(features, classes)
+    assert best.penalty is not None
     return [best, *(fit_logistic(features, classes, best.penalty * factor) for factor in _OTHER_PENALTIES if several)]

@@ -16,6 +16,9 @@ from ssl_framework.cli.progress import on_screen
 from ssl_framework.cli.rrm_summary import BRIEF, print_audits
 
 _TITLES = {
+    "top1": "Top-1",
+    "top5": "Top-5",
+    "chosen_lr": "Learning rate, chosen on held-out training images",
     "ridge_top1": "Linear classifier (ridge), top-1",
     "probe_top1": "Online probe, top-1",
     "probe_top5": "Online probe, top-5",
@@ -50,17 +53,25 @@ def print_audit(trainer: Trainer) -> None:
             print_audits({"Why it generalises (RRM audit; figures are in report.html)": callback.audit}, BRIEF)
 
 
-def print_files(folder: Path, imports: list[str]) -> None:
+def print_files(folder: Path, imports: list[str], has_classifier: bool) -> None:
     shown = Path(os.path.relpath(folder)) if folder.absolute().is_relative_to(Path.cwd()) else folder
     print(f"Files are in {shown}: {', '.join(sorted(path.name for path in folder.glob('[!.]*')))}")
     if (folder / "last.ckpt").is_file():
         checkpoint = str(shown / "last.ckpt")
-        validate = shlex.join(["ssl-framework", "validate", "--ckpt_path", checkpoint, *imports])
-        export = shlex.join(["ssl-framework", "export", "--encoder", checkpoint, "--out", "encoder", *imports])
-        print(
-            f"\nNext:\n  Measure it again    {validate}\n"
-            f"  Use it in Python    encoder = ssl_framework.load_encoder({checkpoint!r})\n"
-            f"  Export it           {export}\n"
-            "  Train on your own   ssl-framework fit -c relic/folder --data.source FOLDER\n"
-            "  See what else       ssl-framework recipes"
-        )
+
+        def command(*words: str) -> str:
+            return shlex.join(["ssl-framework", *words, *imports])
+
+        steps = {
+            "Measure it again": command("validate", "--ckpt_path", checkpoint),
+            "Use it in Python": f"encoder = ssl_framework.load_encoder({checkpoint!r})",
+            "Export it": command("export", "--encoder", checkpoint, "--out", "encoder"),
+        }
+        if has_classifier:
+            steps["Label images"] = command(
+                "predict", "--classifier", checkpoint, "--data", "FOLDER", "--out", "labels.csv"
+            )
+        else:
+            steps["Train on your own"] = "ssl-framework fit -c relic/folder --data.source FOLDER"
+        steps["See what else"] = "ssl-framework recipes"
+        print("\nNext:", *(f"  {title:18}  {step}" for title, step in steps.items()), sep="\n")

@@ -32,7 +32,7 @@ from ssl_framework.data import ImageDataModule
 from ssl_framework.data.sources import anchored
 from ssl_framework.errors import InputError, first_line, require_between, require_positive
 from ssl_framework.loggers import FolderLogger
-from ssl_framework.methods import Method
+from ssl_framework.methods import Classifier, Method
 
 _TRAINER_DEFAULTS = {
     "default_root_dir": DEFAULT_ROOT_DIR,
@@ -154,7 +154,7 @@ class TrainingCLI(LightningCLI):
         start = plan_start(self.arguments, self.record.settings, Path(self.folder.root_dir))
         self.record.wandb_id = start.wandb_id
         if self.trainer.is_global_zero:  # before a folder is made or another process started
-            self.datamodule.require_batch_size(self.trainer.world_size)
+            self.datamodule.training_images(self.model, self.trainer.world_size)
         with running(self.trainer, start, self.config_text) as folder:
             if folder:
                 self.datamodule.splits.train.skipped.list_in(folder / "skipped.txt")
@@ -174,7 +174,7 @@ class TrainingCLI(LightningCLI):
         if saved is None:
             announce("There is no --ckpt_path, so these are the scores of an untrained encoder.")
         for name, before in saved.arguments.items() if saved else ():
-            if (now := json.dumps(self.model.hparams.get(name, before))) != json.dumps(before):
+            if (now := json.dumps(self.model._arguments.get(name, before))) != json.dumps(before):
                 announce(f"model.{name} is {now}, where the checkpoint had {json.dumps(before)}.")
         if self.trainer.is_global_zero:
             _ = self.datamodule.splits
@@ -197,7 +197,8 @@ class TrainingCLI(LightningCLI):
     def _report(self, folder: Path) -> None:
         print_scores(self.trainer, {name: float(value) for name, value in self.trainer.callback_metrics.items()})
         print_audit(self.trainer)
-        print_files(folder, [f"--import={module}" for module in self.arguments.modules])
+        imports = [f"--import={module}" for module in self.arguments.modules]
+        print_files(folder, imports, has_classifier=isinstance(self.model, Classifier))
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -209,11 +210,9 @@ def _one_of_each_kind(entries: list[Any]) -> list[Any]:
     kept: dict[Any, Any] = {}
     for entry in entries:
         kind = entry.class_path if entry.class_path.startswith("ssl_framework.") else id(entry)
-        if kind in kept and entry.class_path.startswith(
-            "ssl_framework.loggers."
-        ):  # a second -c wandb keeps the project
-            entry.init_args.update(
-                Namespace(**{k: v for k, v in kept[kind].init_args.items() if not entry.init_args[k]})
-            )
+        is_logger = entry.class_path.startswith("ssl_framework.loggers.")
+        if is_logger and kind in kept:  # a second -c wandb keeps the project
+            unset = {name: value for name, value in kept[kind].init_args.items() if not entry.init_args[name]}
+            entry.init_args.update(Namespace(**unset))
         kept[kind] = entry
     return list(kept.values())

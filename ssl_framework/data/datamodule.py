@@ -94,8 +94,9 @@ class ImageDataModule(LightningDataModule):
         self.splits.train.skipped.share()
 
     def train_dataloader(self) -> Loader:
-        self.require_batch_size(world_size())
-        return self._loader(self.splits.train, training=True, shuffle=True, position=self._position)
+        trainer = self._running_trainer()
+        images = self.training_images(trainer and trainer.lightning_module, world_size())
+        return self._loader(images, training=True, shuffle=True, position=self._position)
 
     def val_dataloader(self) -> Loader:
         # In a fixed random order: sorted by class, a batch's negatives would all be of its positives' class.
@@ -137,9 +138,13 @@ class ImageDataModule(LightningDataModule):
             return self._passes - 1, 0
         return trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.ready
 
-    def require_batch_size(self, devices: int) -> None:
-        """Refuse a batch size with which that many devices can't train."""
-        images = len(self.splits.train)
+    def training_images(self, method: Any, devices: int) -> Split:
+        """What `method`, if there is one, trains on. It refuses a batch size that is too large for them."""
+        images = self.splits.train if method is None else method.training_images(self.splits)
+        self._require_batch_size(len(images), devices)
+        return images
+
+    def _require_batch_size(self, images: int, devices: int) -> None:
         if self.batch_size < 2 or images < 2 * devices:
             raise InputError(
                 f"Training compares the images of a batch, so it needs at least 2 on each device, but batch_size is "

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from ssl_framework.evaluation.features import Features
 from ssl_framework.evaluation.streaming import NUMBERS_AT_ONCE, Standardizer
-from ssl_framework.seeding import seeded_permutation
+from ssl_framework.seeding import turns_in_class
 
 PENALTIES = tuple(10 ** (-exponent / 2) for exponent in range(-2, 13))
 _MAX_ITERATIONS = 500
@@ -17,11 +17,15 @@ _CURVATURE = 0.05  # a typical p(1 - p). It only affects the speed
 
 
 class Logistic(NamedTuple):
-    """A classifier of raw features: (classes, dim) weights, and a bias that is -inf for a class it never saw."""
+    """A classifier of raw features: (classes, dim) weights, and a bias that is -inf for a class it never saw.
+
+    It records the `penalty` that it was solved with, or the `lr` that it was trained at.
+    """
 
     weight: Tensor
     bias: Tensor
-    penalty: float
+    penalty: float | None
+    lr: float | None = None
 
     def __call__(self, features: Tensor) -> Tensor:
         return F.linear(features.to(self.weight), self.weight, self.bias)
@@ -36,15 +40,6 @@ def fit_logistic(train: Features, classes: int, penalty: float | None = None) ->
         held = turns_in_class(train.labels) % 5 == 1  # so that a class of one image stays in
         penalty = _best_penalty(train.rows(~held), train.rows(held), classes) if held.any() else 1 / len(held)
     return _Problem(train, classes).solve(penalty)
-
-
-def turns_in_class(labels: Tensor, seed: int = 0) -> Tensor:
-    """Each sample's place in a seeded shuffle of its class."""
-    order = seeded_permutation(len(labels), seed).to(labels.device)
-    order = order[labels[order].argsort(stable=True)]
-    counts = labels.bincount()
-    places = torch.arange(len(labels), device=labels.device) - (counts.cumsum(0) - counts)[labels[order]]
-    return torch.empty_like(places).index_copy_(0, order, places)
 
 
 def _best_penalty(train: Features, held: Features, classes: int) -> float:

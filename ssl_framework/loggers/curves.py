@@ -42,4 +42,4 @@ def _panel(metric: str) -> str | None:
         return "RRM gaps" if name in _RRM_CURVES else None
     if group not in ("train", "val"):
         return None
-    return "accuracy" if "_top" in name else name
+    return "accuracy" if name.endswith(("top1", "top5")) else name

@@ -20,6 +20,7 @@ from ssl_framework.callbacks import (
 )
 from ssl_framework.callbacks.bar import show_in_bar
 from ssl_framework.checkpoint import FORMAT, HEADER, as_plain, read_header, require_fit
+from ssl_framework.data import Split, Splits
 from ssl_framework.distributed import world_size
 from ssl_framework.errors import InputError
 from ssl_framework.methods.run_length import learning_rate, require_same_epochs, steps_per_epoch
@@ -112,7 +113,7 @@ class Method(LightningModule):
         for size in {view.size or self.image_size for view in views} - {self.image_size}:
             self.backbone.require_size(size)
 
-    # What a subclass defines. The two defaults may read `self.hparams` and `self.image_size`.
+    # What a subclass defines. The two `default_` ones may read `self.hparams` and `self.image_size`.
 
     def objective(self, batch: Batch) -> Output:
         """The loss for `batch.views`, and the backbone's features of one view. It also runs in validation."""
@@ -123,6 +124,9 @@ class Method(LightningModule):
 
     def default_optimization(self) -> Optimization:
         return Optimization()
+
+    def training_images(self, splits: Splits) -> Split:
+        return splits.train
 
     # Steps
 
@@ -140,14 +144,14 @@ class Method(LightningModule):
         self.log("train/loss", output.loss)
         show_in_bar(self, "loss", output.loss)
         self.log_dict({f"train/{name}": term for name, term in output.terms.items()})
-        return {"loss": output.loss, **_for_callbacks(batch, output.features)}
+        return {"loss": output.loss, **for_callbacks(batch, output.features)}
 
     def validation_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
         batch = as_batch(batch, self.backbone.channels, check_range=batch_idx == 0)
         output = self._run_objective(batch, batch_idx)  # the same views each epoch, so that losses compare
         scalars = {f"val/{name}": value for name, value in {"loss": output.loss, **output.terms}.items()}
         self.log_dict(scalars, batch_size=len(batch.labels), sync_dist=True)
-        return _for_callbacks(batch, self.predict_step(batch))
+        return for_callbacks(batch, self.predict_step(batch))
 
     def predict_step(self, batch: Any) -> Tensor:
         """The features of the unaugmented images."""
@@ -198,7 +202,7 @@ class Method(LightningModule):
         if groups := [group for group in optimizer.param_groups if group.get("scheduled")]:
             rate = learning_rate(self.optimization, self.trainer)
             for group in groups:
-                group["lr"] = rate
+                group["lr"] = rate * group.get("lr_factor", 1)
             self.log("train/lr", torch.tensor(rate))  # a float would be copied to the device
 
     # Checkpoints
@@ -238,5 +242,5 @@ class Method(LightningModule):
         self.backbone.value_range = self.backbone.value_range or header.get("value_range")
 
 
-def _for_callbacks(batch: Batch, features: Tensor) -> dict[str, Tensor]:
+def for_callbacks(batch: Batch, features: Tensor) -> dict[str, Tensor]:
     return {"features": features.detach(), "labels": batch.labels, "indices": batch.indices}

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pytorch_lightning import LightningModule
+
 from ssl_framework.backbones import Backbone, build_backbone
 from ssl_framework.console import announce
 from ssl_framework.encoders import load_encoder
@@ -35,6 +37,14 @@ def trained_backbone(source: str, name: str, image_size: int | None, channels: i
         backbone.mean.zero_()
         backbone.std.fill_(1)
     return backbone.train()
+
+
+def announce_if_untrained(method: LightningModule) -> None:
+    """For a method that is meant to start from a trained encoder."""
+    args = method.hparams["backbone_args"] or {}
+    is_trained = method.hparams["init_from"] or args.get("pretrained") or args.get("weights")
+    if not (is_trained or method.trainer.ckpt_path or method.global_step):
+        announce("The encoder is untrained, as for a baseline. To use a trained one, add --model.init_from ENCODER.")
 
 
 def rebuilding_arguments(backbone: Backbone) -> dict[str, Any]:

@@ -185,7 +185,8 @@ def shrunk(name):
 def test_every_recipe_runs_and_so_does_its_saved_config(cli, small_folder, name):
     cli(f"fit -c {name} --data.source {small_folder} {shrunk(name)}")
     (run,) = Path("runs").glob("*/version_0")
-    assert {"train/loss", "val/loss", "val/probe_top1", "val/rank"} <= logged(run).keys()
+    scores = {"val/top1"} if name.startswith(("linear/", "finetune/")) else {"val/probe_top1", "val/rank"}
+    assert {"train/loss", "val/loss", *scores} <= logged(run).keys()
     cli(f"validate -c {run}/config.yaml --ckpt_path {run}/last.ckpt")
     assert (
         logged(run.parent.with_name(f"{run.parent.name}-validate") / "version_0")["val/loss"] == logged(run)["val/loss"]

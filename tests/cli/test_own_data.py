@@ -14,7 +14,7 @@ from ssl_framework.callbacks import KNNMonitor, LastCheckpoint, OnlineProbe, RRM
 from ssl_framework.data import Loader
 from ssl_framework.evaluation import encode, knn_accuracy
 from tests.commands import RUN, checkpoint, logged
-from tests.helpers import VARIANTS, assert_identical, fashion, fit, tiny
+from tests.helpers import VARIANTS, any_classes, assert_identical, fashion, fit, tiny
 
 
 def test_the_probe_knn_and_rrm_learn_from_the_labelled_set_alone():
@@ -67,10 +67,11 @@ def bands(count, channels):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_method_trains_on_five_channels_with_their_own_statistics(variant):
-    np.save("bands.npy", bands(8, 5))
-    method = tiny(variant, channels=5, image_size=32 if variant == "amdim" else 28)
-    fit(method, datamodule=ImageDataModule("bands.npy", 8, value_range=[0, 4080]))
-    values = torch.tensor(bands(8, 5) / 4080).flatten(0, 2).float()
+    labelled = {"images": bands(10, 5), "labels": np.arange(10) % 2}
+    np.savez("bands.npz", **{f"{s}_{k}": v for s in ("train", "test") for k, v in labelled.items()})
+    method = tiny(variant, channels=5, image_size=32 if variant == "amdim" else 28, **any_classes(variant))
+    fit(method, datamodule=ImageDataModule("bands.npz", 8, value_range=[0, 4080]))
+    values = torch.tensor(bands(10, 5) / 4080).flatten(0, 2).float()
     for name, value in method.state_dict().items():
         if name.endswith((".mean", ".std")):
             torch.testing.assert_close(value.flatten(), getattr(values, name.rpartition(".")[2])(0), atol=0.02, rtol=0)

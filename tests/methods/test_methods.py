@@ -13,6 +13,7 @@ from tests.helpers import (
     TINY,
     VARIANTS,
     Hook,
+    any_classes,
     assert_identical,
     data,
     fashion,
@@ -32,7 +33,7 @@ def evaluators():
 
 
 def test_no_method_escapes_these_tests():
-    assert {method.__name__ for method, _ in VARIANTS.values()} == set(methods.__all__) - {"Method"}
+    assert {method.__name__ for method, _ in VARIANTS.values()} == set(methods.__all__) - {"Method", "Classifier"}
 
 
 @every_method
@@ -40,7 +41,8 @@ def test_every_parameter_learns(variant):
     method = tiny(variant, weight_decay=0.0)
     before = state(method)
     fit(method)
-    assert [name for name, parameter in method.named_parameters() if torch.equal(parameter, before[name])] == []
+    frozen = [f"backbone.{name}" for name, _ in method.backbone.named_parameters() if variant == "linear"]
+    assert [name for name, parameter in method.named_parameters() if torch.equal(parameter, before[name])] == frozen
 
 
 @every_method
@@ -123,7 +125,8 @@ def test_other_precisions(variant, precision):
 
 @every_method
 def test_photos_train(variant, photo_folder):
-    fitted = fit(tiny(variant), KNNMonitor(), datamodule=ImageDataModule(photo_folder, 24, num_workers=0))
+    method = tiny(variant, **any_classes(variant))
+    fitted = fit(method, KNNMonitor(), datamodule=ImageDataModule(photo_folder, 20, num_workers=0))
     assert fitted.global_step == 2
     assert fitted.callback_metrics["val/knn_top1"] > 0
 

@@ -11,8 +11,9 @@ from ssl_framework.errors import InputError
 from ssl_framework.evaluation.features import Features
 from ssl_framework.evaluation.geometry import Classes
 from ssl_framework.evaluation.knn import knn_accuracy
-from ssl_framework.evaluation.logistic import Logistic, fit_logistic, turns_in_class
+from ssl_framework.evaluation.logistic import Logistic, fit_logistic
 from ssl_framework.evaluation.spectrum import rankme
+from ssl_framework.seeding import share_of_each_class, turns_in_class
 
 LABEL_SHARES = (0.01, 0.1)
 FEW_LABELS = 2000
@@ -97,8 +98,7 @@ def _share(hits: Tensor) -> float:
 
 
 def _with_fewer_labels(train: Features, test: Features, count: int, share: float, seed: int) -> dict[str, float]:
-    quotas = (train.labels.bincount() * share).round().clamp(min=1)
-    few = train.rows(turns_in_class(train.labels, seed) < quotas[train.labels])
+    few = train.rows(share_of_each_class(train.labels, share, seed))
     return {"share": share, "labels": len(few.labels), "linear_top1": _share(_hits(few, test, count))}
 
 

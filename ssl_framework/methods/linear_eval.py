@@ -1,0 +1,94 @@
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ssl_framework.callbacks.labels import encode_labelled
+from ssl_framework.data import ImageDataModule, Split, Splits
+from ssl_framework.errors import InputError, require_positive
+from ssl_framework.methods.classifier import Classifier
+from ssl_framework.methods.start import announce_if_untrained
+from ssl_framework.optim import Optimization
+from ssl_framework.types import Batch, Output
+
+RATES = (0.4, 0.3, 0.2, 0.1, 0.05, 0.01)
+MAX_HELD_OUT = 10_000
+
+
+class LinearEval(Classifier):
+    """Linear evaluation of the frozen encoder in `init_from`, on augmented images (the ReLIC appendix's E.4).
+
+    Args:
+        lrs: A head learns at each of these rates, in one pass, and held-out training images choose the best. By
+            default the appendix's six, or `lr` alone if that is set.
+    """
+
+    sync_batchnorm = False
+    held_out_top1: Tensor
+
+    def __init__(self, lrs: Sequence[float] | None = None, **kwargs: Any) -> None:
+        if lrs is not None and (kwargs.get("lr") is not None or not lrs or len(set(lrs)) < len(lrs)):
+            raise InputError("Set either lr, or lrs to a list of different rates, such as [0.3, 0.1].")
+        super().__init__(**kwargs)
+        for rate in self.head_rates():
+            require_positive(lr=rate)
+        self.backbone.requires_grad_(False)
+        self.register_buffer("held_out_top1", torch.zeros(len(self.head_rates())))
+        self._held_out: Split | None = None
+
+    def objective(self, batch: Batch) -> Output:
+        with self.backbone.evaluating():
+            features = self.backbone(batch.views[0])
+        scores = self.scores(features, batch.labels).mean(2)
+        total, (loss, top1, _) = scores[0].sum(), scores.detach().index_select(1, self.chosen_head())[:, 0]
+        # The gradient of all the heads' losses, with the value of the chosen one's.
+        return Output(total - total.detach() + loss, features, {"top1": top1})
+
+    def default_optimization(self) -> Optimization:
+        top = max(self.head_rates())
+        return Optimization("sgd", lr=top, weight_decay=0.0, optimizer_args={"nesterov": True}, warmup_epochs=0)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        announce_if_untrained(self)
+        factors = [rate / self.optimization.lr for rate in self.head_rates()]
+        return self.optimization.build(self, dict(zip(self.heads, factors, strict=True)))
+
+    # The sweep
+
+    def head_rates(self) -> Sequence[float]:
+        return self.hparams["lrs"] or (RATES if self.hparams["lr"] is None else [self.hparams["lr"]])
+
+    def chosen_head(self) -> Tensor:
+        return self.held_out_top1.argmax()[None]
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "fit" and len(self.heads) > 1 and not isinstance(self.trainer.datamodule, ImageDataModule):  # type: ignore[attr-defined]
+            raise InputError("Choosing among lrs needs an ImageDataModule to hold images out of. Set one lr instead.")
+
+    def training_images(self, splits: Splits) -> Split:
+        images = super().training_images(splits)
+        if len(self.head_rates()) > 1:
+            images, self._held_out = images.hold_out(one_in=max(10, math.ceil(len(images) / MAX_HELD_OUT)))
+            if not self._held_out:
+                raise InputError("No class has a second label with which to choose among lrs. Set one lr instead.")
+        return images
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        """The choice is made here, so that it is in whatever a callback saves after the step."""
+        super().optimizer_step(*args, **kwargs)
+        trainer = self.trainer
+        if self._held_out and (trainer.is_last_batch or trainer.global_step + 1 == trainer.max_steps):
+            held_out = encode_labelled(self, trainer.datamodule, self._held_out, None).to(self.device)  # type: ignore[attr-defined]
+            with torch.no_grad():
+                self.held_out_top1.copy_(self.scores(*held_out)[1].mean(1))
+
+    def validation_scores(self, means: Tensor) -> dict[str, float]:
+        scores, rates = super().validation_scores(means), self.head_rates()
+        if len(rates) > 1:
+            scores["val/chosen_lr"] = rates[int(self.chosen_head())]
+            for rate, held_out, top1 in zip(rates, self.held_out_top1.tolist(), means[1].tolist(), strict=True):
+                scores |= {f"lr_{rate:g}/held_out_top1": held_out, f"lr_{rate:g}/val_top1": top1}
+        return scores
