@@ -194,7 +194,7 @@ def test_from_pretraining_to_labels_and_robustness(cli, refusal, tiny_fit, small
 
     assert "has an encoder but no classifier" in refusal(f"predict --classifier {RUN} --data c --out x.csv")
     write_folder(Path("others"), 4, classes="abcdeg")
-    assert "only one of them has 'f'" in refusal(f"validate --ckpt_path {LINEAR} --data.source others", notes=2)
+    assert "only one of them has 'f'" in refusal(f"validate --ckpt_path {LINEAR} --data.source others", notes=3)
     assert "where the checkpoint had" not in cli(f"validate --ckpt_path {LINEAR}")
 
 
