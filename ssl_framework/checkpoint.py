@@ -16,6 +16,7 @@ from ssl_framework.errors import InputError
 
 FORMAT = 1
 HEADER = "ssl_framework"
+RUN = "ssl_framework_run"  # what the command line adds
 
 
 def checkpoint_file(path: str | os.PathLike[str]) -> Path:

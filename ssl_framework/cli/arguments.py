@@ -9,11 +9,10 @@ from typing import Any
 
 import yaml
 
-from ssl_framework.checkpoint import HEADER, checkpoint_file, read_checkpoint
+from ssl_framework.checkpoint import HEADER, RUN, checkpoint_file, read_checkpoint
 from ssl_framework.cli.config_files import read_config
 from ssl_framework.cli.imports import import_users_module
 from ssl_framework.cli.recipes import find_config, overlays, presets
-from ssl_framework.cli.run_record import RUN
 from ssl_framework.cli.runs import DEFAULT_ROOT_DIR, folder_of, last_checkpoints, require_name
 from ssl_framework.console import announce
 from ssl_framework.encoders.load import is_timm_name

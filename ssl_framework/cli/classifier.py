@@ -3,13 +3,14 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from ssl_framework.atomic import write_atomically
 from ssl_framework.backbones import Backbone
-from ssl_framework.checkpoint import HEADER, checkpoint_file, read_checkpoint
+from ssl_framework.checkpoint import HEADER, RUN, checkpoint_file, read_checkpoint
 from ssl_framework.encoders import export_encoder
 from ssl_framework.errors import InputError
 from ssl_framework.evaluation.logistic import Logistic
@@ -19,17 +20,26 @@ FOLDER, HEAD = "classifier", "head.safetensors"
 _FIX = "Give the --out folder of `evaluate`, or a run of a linear or finetune recipe."
 
 
-def save_classifier(out: Path, encoder: Backbone, head: Logistic, classes: Sequence[str]) -> None:
+class Saved(NamedTuple):
+    """The encoder's file, the heads with the chosen one first, their classes, and the source that they learnt from."""
+
+    encoder: Path
+    heads: list[Logistic]
+    classes: list[str]
+    data: str | None
+
+
+def save_classifier(out: Path, encoder: Backbone, head: Logistic, classes: Sequence[str], data: str = "") -> None:
     (out / FOLDER / HEAD).unlink(missing_ok=True)  # so that a failure can't pair it with the new encoder
     export_encoder(encoder, out / FOLDER, program=False)
     about = {"format": str(FORMAT), "classes": json.dumps(list(classes)), "penalty": repr(head.penalty)}
+    about["data"] = json.dumps(data)  # a path needn't be valid UTF-8
     write_atomically(
         out / FOLDER / HEAD, save({"weight": head.weight.cpu().contiguous(), "bias": head.bias.cpu()}, about)
     )
 
 
-def read_classifier(given: str) -> tuple[Path, list[Logistic], list[str]]:
-    """The encoder's file, the heads with the chosen one first, and the names of their classes."""
+def read_classifier(given: str) -> Saved:
     out = Path(given).expanduser()
     folder = out if (out / HEAD).is_file() else out / FOLDER
     if not folder.exists() and (out.is_file() or (out / "last.ckpt").is_file()):
@@ -42,12 +52,12 @@ def read_classifier(given: str) -> tuple[Path, list[Logistic], list[str]]:
                     f"{folder} has format {about['format']}, and this version reads up to {FORMAT}. Upgrade it."
                 )
             head = Logistic(file.get_tensor("weight"), file.get_tensor("bias"), float(about["penalty"]))
-            return folder, [head], json.loads(about["classes"])
+            return Saved(folder, [head], json.loads(about["classes"]), json.loads(about["data"]))
     except (OSError, SafetensorError, LookupError, TypeError) as error:
         raise InputError(f"There is no whole classifier in {given}. {_FIX}") from error
 
 
-def _read_run(file: Path) -> tuple[Path, list[Logistic], list[str]]:
+def _read_run(file: Path) -> Saved:
     checkpoint = read_checkpoint(file)
     about, state = checkpoint[HEADER].get("heads"), checkpoint["state_dict"]
     if about is None:
@@ -55,4 +65,6 @@ def _read_run(file: Path) -> tuple[Path, list[Logistic], list[str]]:
     heads = [
         Logistic(state[f"heads.{i}.weight"], state[f"heads.{i}.bias"], None, lr) for i, lr in enumerate(about["rates"])
     ]
-    return file, [heads.pop(about["chosen"]), *heads], about["classes"]
+    settings = checkpoint.get(RUN, {}).get("settings", {})
+    data = settings.get("data.labelled") or settings.get("data.source")
+    return Saved(file, [heads.pop(about["chosen"]), *heads], about["classes"], data)

@@ -38,7 +38,8 @@ def decoding_for(encoder: Backbone, options: argparse.Namespace) -> "Decoding":
 def labelled_splits(options: argparse.Namespace, decoding: "Decoding") -> "Splits":
     from ssl_framework.data.splitting import DEFAULT_ROOT, open_source
 
-    splits = open_source(options.data, options.data_root or DEFAULT_ROOT, options.labels, decoding=decoding)
+    root, part = options.data_root or DEFAULT_ROOT, getattr(options, "split", None)
+    splits = open_source(options.data, root, options.labels, decoding=decoding, val_part=part)
     if not splits.classes:
         raise InputError(
             f"{options.data} has no labels, and this command needs them. Sort the images into class folders."

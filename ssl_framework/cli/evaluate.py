@@ -14,6 +14,7 @@ def run(command: str, args: Sequence[str]) -> None:
     parser.add_argument("--encoder", metavar="E", required=True, help=ENCODERS)
     parser.add_argument("--data", metavar="D", required=True, help=f"labelled images: {SOURCES}")
     parser.add_argument("--out", metavar="DIR", help="for the results (a new folder in runs/evaluate)")
+    parser.add_argument("--split", help="the part to test on (val, or else test, or else a held-out tenth)")
     parser.add_argument("--max_samples", type=int, help="the most images from each split (all)")
     parser.add_argument("--seed", type=int, default=0, help="decides the subsets of labels and the folds (0)")
     add_encoder_options(parser)
@@ -29,6 +30,7 @@ def _evaluate(options: argparse.Namespace, out: Path) -> None:
     from ssl_framework.cli.classifier import save_classifier
     from ssl_framework.cli.encoding import choose_device, decoding_for, labelled_splits, loader_for, open_encoder
     from ssl_framework.cli.tables import print_table
+    from ssl_framework.data.sources import anchored
     from ssl_framework.evaluation import encode, evaluate_features
     from ssl_framework.evaluation.scores import report
     from ssl_framework.evaluation.scores.measure import require_classes
@@ -40,24 +42,18 @@ def _evaluate(options: argparse.Namespace, out: Path) -> None:
     require_classes(len(splits.classes))
     train, test = (encode(encoder, loader_for(encoder, split)).to(device) for split in (splits.train, splits.val))
     evaluation = evaluate_features(train, test, splits.classes, options.seed)
-    about = {"encoder": options.encoder, "data": options.data, "image_size": encoder.image_size}
+    about = {
+        "encoder": options.encoder,
+        "data": options.data,
+        "split": splits.val_part,
+        "image_size": encoder.image_size,
+    }
     report.write_evaluation(evaluation, about, out)
-    save_classifier(out, encoder, evaluation.classifier, splits.classes)
+    save_classifier(out, encoder, evaluation.classifier, splits.classes, anchored(options.data))
 
-    print(report.setup(evaluation.scores))
+    print(report.setup(evaluation.scores, splits.val_part))
     print_table(report.HEADER, report.summary_rows(evaluation.scores), text_columns=2)
     imports = [f"--import={module}" for module in options.modules]
-    predict = [
-        "ssl-framework",
-        "predict",
-        "--classifier",
-        str(out),
-        "--data",
-        "FOLDER",
-        "--out",
-        "labels.csv",
-        *imports,
-    ]
-    print(
-        f"Wrote {out / 'evaluation.json'} and {out / 'evaluation.html'}. To label new images:\n  {shlex.join(predict)}"
-    )
+    predict = ["predict", "--classifier", str(out), "--data", "FOLDER", "--out", "labels.csv", *imports]
+    print(f"Wrote {out / 'evaluation.json'} and {out / 'evaluation.html'}. To label new images:")
+    print(f"  ssl-framework {shlex.join(predict)}")

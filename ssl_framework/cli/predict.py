@@ -29,7 +29,7 @@ def _predict(options: argparse.Namespace, out: Path) -> None:
     from ssl_framework.evaluation.features import encoded_batches
     from ssl_framework.evaluation.tables import as_text, write_csv
 
-    export, (head, *_), classes = read_classifier(options.classifier)
+    export, (head, *_), classes, _ = read_classifier(options.classifier)
     encoder = open_encoder(str(export), options).to(choose_device(options.device))
     parts, _ = every_image(encoder, options)
     rows: list[tuple[str, str, str]] = []

@@ -4,12 +4,11 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.loggers import WandbLogger
 
 from ssl_framework.callbacks.cadence import is_due
+from ssl_framework.checkpoint import RUN
 from ssl_framework.console import announce
 from ssl_framework.distributed import largest
 from ssl_framework.errors import InputError
 from ssl_framework.methods.run_length import steps_per_epoch
-
-RUN = "ssl_framework_run"
 
 
 class RunRecord(Callback):

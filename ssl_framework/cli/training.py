@@ -172,7 +172,8 @@ class TrainingCLI(LightningCLI):
     def validate(self) -> None:
         saved = self.arguments.saved
         if saved is None:
-            announce("There is no --ckpt_path, so these are the scores of an untrained encoder.")
+            untrained = "head" if self.model.hparams.get("init_from") else "encoder"
+            announce(f"There is no --ckpt_path, so these scores come from an untrained {untrained}.")
         for name, before in saved.arguments.items() if saved else ():
             if (now := json.dumps(self.model._arguments.get(name, before))) != json.dumps(before):
                 announce(f"model.{name} is {now}, where the checkpoint had {json.dumps(before)}.")

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ssl_framework import corruptions
 from ssl_framework.augment.boxes import center_box
+from ssl_framework.console import announce
 from ssl_framework.corruptions import SEVERITIES, Cell
 from ssl_framework.data.catalog import WHOLE, number_labels
 from ssl_framework.data.files import UnreadableImage
@@ -31,6 +32,10 @@ Cells = dict[Cell, Callable[[], Split]]
 _MIN_SIDE = 32  # of the imagecorruptions package
 
 
+class _OtherLabels(InputError):
+    """Unlike a damaged set, these spoil every result."""
+
+
 def downloaded(path: str, classes: Sequence[str], decoding: Decoding) -> Cells:
     """Whichever of the 95 sets `path` has, with labels that count in `classes`."""
     root = Path(path).expanduser()
@@ -46,7 +51,20 @@ def downloaded(path: str, classes: Sequence[str], decoding: Decoding) -> Cells:
                 cells[name, severity] = partial(_from_arrays, root / f"{name}.npy", severity, classes, decoding)
     if not cells:
         raise InputError(f"{path} has no corruptions. It should hold fog/1/CLASS/..., or fog.npy and labels.npy.")
+    if not any(map(if_whole, cells.values())):  # which also refuses other classes before the work
+        raise InputError(f"None of the sets in {path} can be read. Download it again.")
     return cells
+
+
+def if_whole(open_cell: Callable[[], Split]) -> Split | None:
+    """The test set, or None for one that an interrupted download has left empty or cut off."""
+    try:
+        return open_cell()
+    except _OtherLabels:
+        raise
+    except InputError as error:
+        announce(f"Counting a set as missing: {error}")
+        return None
 
 
 def by_class_name(folder: str | Path, classes: Sequence[str], decoding: Decoding) -> Split:
@@ -55,7 +73,7 @@ def by_class_name(folder: str | Path, classes: Sequence[str], decoding: Decoding
         problem = (
             f"has the class {unknown[0]!r}, which the classifier lacks" if catalog.classes else "has no class folders"
         )
-        raise InputError(f"{folder} {problem}. Its folders must be named as the classes are, such as {classes[0]!r}.")
+        raise _OtherLabels(f"{folder} {problem}. Its folders must be named as the classes are, such as {classes[0]!r}.")
     return reduce(Split.followed_by, catalog.with_classes(classes).parts.values())
 
 
@@ -64,14 +82,15 @@ def _from_arrays(file: Path, severity: int, classes: Sequence[str], decoding: De
     try:
         labels = torch.from_numpy(np.load(file.with_name("labels.npy")).astype(np.int64).ravel())
     except (OSError, ValueError, EOFError) as error:
-        raise InputError(f"Can't read the labels.npy beside {file}: {first_line(error)}. Download it too.") from error
+        raise _OtherLabels(f"Can't read the labels.npy beside {file}: {first_line(error)}. Download it too.") from error
     if len(labels) != len(split) or len(split) % len(SEVERITIES):
         raise InputError(
             f"{file} has {len(split):,} images for {len(labels):,} labels in 5 severities. Download it again."
         )
-    if not 0 <= labels.min() <= labels.max() < len(classes):
-        raise InputError(
-            f"The labels beside {file} run to {labels.max()}, past the {len(classes)} classes. Check --data."
+    if (labels.min(), labels.max()) != (0, len(classes) - 1):  # numbers can't be matched with a longer list of names
+        raise _OtherLabels(
+            f"The labels beside {file} run from {labels.min()} to {labels.max()}, but the classifier has "
+            f"{len(classes)} classes. Fit it on the dataset that was corrupted."
         )
     numbers = number_labels(map(str, range(len(classes))), classes)  # folders called 0 to 99 sort as text
     labels = labels if (numbers == UNLABELLED).any() else numbers[labels]

@@ -6,6 +6,7 @@ from typing import Any
 from pytorch_lightning import LightningDataModule, Trainer
 
 from ssl_framework.backbones import Backbone
+from ssl_framework.console import announce
 from ssl_framework.data.loader import Loader, default_workers
 from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.sources import DEFAULT_ROOT, Source, title_of
@@ -89,6 +90,9 @@ class ImageDataModule(LightningDataModule):
             if its_turn:
                 _ = self.splits
             self.trainer.strategy.barrier("download")
+        if self.splits.val_part == "train":
+            count = len(self.splits.val)
+            announce(f"There is no validation split, so val/loss and val/rank use {count:,} of the training images.")
 
     def teardown(self, stage: str) -> None:
         self.splits.train.skipped.share()

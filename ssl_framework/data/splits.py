@@ -11,6 +11,8 @@ from ssl_framework.data.stores import Array, Joined, Store, Stream
 from ssl_framework.seeding import seeded_permutation
 from ssl_framework.types import UNLABELLED
 
+HELD_OUT = "held-out"
+
 
 @dataclass(frozen=True)
 class Split:
@@ -80,12 +82,14 @@ class Splits:
     Attributes:
         classes: The names of the labels. It is empty if there are none.
         labelled: A labelled set beside `train`, if there is one.
+        val_part: Where `val` is from: "val", "test", `HELD_OUT`, or "train" if it is a sample of the training images.
     """
 
     train: Split
     val: Split
     classes: Sequence[str]
     labelled: Split | None = None
+    val_part: str = "val"
 
     @property
     def for_classifiers(self) -> Split:

@@ -10,7 +10,7 @@ from ssl_framework.data.catalog import WHOLE, Catalog, sort_classes
 from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.reading import in_memory, looked_over
 from ssl_framework.data.sources import DEFAULT_ROOT, Source, catalog_of, title_of
-from ssl_framework.data.splits import Split, Splits
+from ssl_framework.data.splits import HELD_OUT, Split, Splits
 from ssl_framework.errors import InputError
 from ssl_framework.types import UNLABELLED
 
@@ -26,8 +26,9 @@ def open_source(
     validation: Source | None = None,
     labelled: Source | None = None,
     decoding: Decoding | None = None,
+    val_part: str | None = None,
 ) -> Splits:
-    """The splits of a source. `ImageDataModule` describes the arguments."""
+    """The splits of a source. `ImageDataModule` describes the arguments, but for `val_part`, the part to test on."""
 
     def read(source: Source, labels: bool | None, known: Sequence[str] = ()) -> Catalog:
         return catalog_of(source, root, labels, decoding, known)
@@ -39,7 +40,7 @@ def open_source(
         with_labels = _with_validation(
             with_labels, read(validation, None if with_labels.classes else False, with_labels.classes)
         )
-    train, val = _choose(with_labels, title)
+    train, val, val_part = _choose(with_labels, title, val_part)
     pool = None if labelled is None else _training_images(catalog, title_of(source))
     found = looked_over({name: split for name, split in (("train", train), ("val", val), ("pool", pool)) if split})
     found = {name: in_memory(split) for name, split in found.items()}
@@ -48,7 +49,8 @@ def open_source(
     if not _has_classes(train):
         if labels or labelled is not None:
             raise InputError(f"{title} has fewer than two classes to train on. Add labels, or leave it unlabelled.")
-        return Splits(train.without_labels(), (val or _stand_in_for_validation(train)).without_labels(), [])
+        val, val_part = (val, val_part) if val else (train.sample(UNLABELLED_VALIDATION_IMAGES), "train")
+        return Splits(train.without_labels(), val.without_labels(), [], val_part=val_part)
     if val is None:
         train, val = train.hold_out(one_in=10 if pool is None else 5)
         if not val:
@@ -59,10 +61,10 @@ def open_source(
             + (" If they aren't classes, fit takes --data.labels false." if labels is None and not pool else "")
         )
     if pool is None:
-        return Splits(train, val, with_labels.classes)
+        return Splits(train, val, with_labels.classes, val_part=val_part)
     # A hundred labelled images would cap the rank, and make the loss noisy.
     extra = pool.sample(max(0, UNLABELLED_VALIDATION_IMAGES - len(val)))
-    return Splits(pool, in_memory(val.followed_by(extra)) if extra else val, with_labels.classes, labelled=train)
+    return Splits(pool, in_memory(val.followed_by(extra)) if extra else val, with_labels.classes, train, val_part)
 
 
 def _with_validation(catalog: Catalog, other: Catalog) -> Catalog:
@@ -83,30 +85,26 @@ def _training_images(catalog: Catalog, title: str) -> Split:
     return reduce(Split.followed_by, parts)
 
 
-def _choose(catalog: Catalog, title: str) -> tuple[Split, Split | None]:
-    """The training images, and the first of val and test that can score them."""
+def _choose(catalog: Catalog, title: str, wanted: str | None) -> tuple[Split, Split | None, str]:
+    """The training images, and the `wanted` part or the first of val and test that can score them, with its name."""
     train = _training_images(catalog, title)
     known = set(train.labels.unique().tolist())
-    for name in ("val", "test"):
+    for name in ("val", "test") if wanted is None else catalog.select(wanted):
+        if name in _TRAINING_PARTS:
+            raise InputError(f"The classifier learns from the {name!r} part, so it can't be tested on it. Try test.")
         if (val := catalog.parts.get(name)) is None:
             continue
         if not _has_classes(train):
-            return train, val
+            return train, val, name
         present = set(val.labels.unique().tolist()) - {UNLABELLED}
         if present & known:
             if unseen := sorted(present - known):
                 example = catalog.classes[unseen[0]]
                 announce(f"{len(unseen):,} classes of {name}, such as {example!r}, have no training images.")
-            return train, val
+            return train, val, name
         announce(f"Not validating on {name}: it has no labels of the training classes.")
-    return train, None
+    return train, None, HELD_OUT
 
 
 def _has_classes(split: Split) -> bool:
     return len(torch.unique(split.labels[split.labels != UNLABELLED])) > 1
-
-
-def _stand_in_for_validation(train: Split) -> Split:
-    sample = train.sample(UNLABELLED_VALIDATION_IMAGES)
-    announce(f"There is no validation split, so val/loss and val/rank use {len(sample):,} of the training images.")
-    return sample

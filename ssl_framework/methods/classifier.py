@@ -41,7 +41,7 @@ class Classifier(Method):
         self.classes: list[str] = []
         self.heads = nn.ModuleList()
         if num_classes:
-            self._take_classes([str(label) for label in range(num_classes)])
+            self._take_classes(_numbers(num_classes))
 
     def head_rates(self) -> Sequence[float]:
         """There is a head for each of these learning rates."""
@@ -103,7 +103,7 @@ class Classifier(Method):
                 nn.init.normal_(head.weight, std=0.01)
             nn.init.zeros_(head.bias)
             self.heads.extend(deepcopy(head).to(self.backbone.mean) for _ in self.head_rates())
-        elif self.hparams["num_classes"] == len(classes):  # so far they only had numbers
+        elif self.hparams["num_classes"] and self.classes == _numbers(len(classes)):  # so far they had no names
             self.classes = list(classes)
         elif list(classes) != self.classes:
             odd = sorted(set(classes) ^ set(self.classes))
@@ -156,3 +156,7 @@ class Classifier(Method):
             raise InputError("That checkpoint has no classifier. To train one on its encoder, use --model.init_from.")
         self._take_classes(header["heads"]["classes"])
         super().on_load_checkpoint(checkpoint)
+
+
+def _numbers(count: int) -> list[str]:
+    return [str(label) for label in range(count)]

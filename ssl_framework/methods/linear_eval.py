@@ -35,8 +35,9 @@ class LinearEval(Classifier):
         for rate in self.head_rates():
             require_positive(lr=rate)
         self.backbone.requires_grad_(False)
-        self.register_buffer("held_out_top1", torch.zeros(len(self.head_rates())))
+        self.register_buffer("held_out_top1", torch.full([len(self.head_rates())], -1.0))  # until there is a choice
         self._held_out: Split | None = None
+        self._chosen_at = -1
 
     def objective(self, batch: Batch) -> Output:
         with self.backbone.evaluating():
@@ -79,15 +80,24 @@ class LinearEval(Classifier):
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         """The choice is made here, so that it is in whatever a callback saves after the step."""
         super().optimizer_step(*args, **kwargs)
-        trainer = self.trainer
-        if self._held_out and (trainer.is_last_batch or trainer.global_step + 1 == trainer.max_steps):
-            held_out = encode_labelled(self, trainer.datamodule, self._held_out, None).to(self.device)  # type: ignore[attr-defined]
-            with torch.no_grad():
-                self.held_out_top1.copy_(self.scores(*held_out)[1].mean(1))
+        if self.trainer.is_last_batch or self.global_step + 1 == self.trainer.max_steps:
+            self._choose(self.global_step + 1)
+
+    def on_validation_epoch_start(self) -> None:
+        super().on_validation_epoch_start()
+        if self.trainer.state.fn == "fit" and self.global_step not in (0, self._chosen_at):
+            self._choose(self.global_step)
+
+    @torch.no_grad()
+    def _choose(self, step: int) -> None:
+        if self._held_out:
+            held_out = encode_labelled(self, self.trainer.datamodule, self._held_out, None)  # type: ignore[attr-defined]
+            self.held_out_top1.copy_(self.scores(*held_out.to(self.device))[1].mean(1))
+            self._chosen_at = step
 
     def validation_scores(self, means: Tensor) -> dict[str, float]:
         scores, rates = super().validation_scores(means), self.head_rates()
-        if len(rates) > 1:
+        if self.held_out_top1.max() >= 0:
             scores["val/chosen_lr"] = rates[int(self.chosen_head())]
             for rate, held_out, top1 in zip(rates, self.held_out_top1.tolist(), means[1].tolist(), strict=True):
                 scores |= {f"lr_{rate:g}/held_out_top1": held_out, f"lr_{rate:g}/val_top1": top1}

@@ -52,6 +52,50 @@ def test_cifar_10_c_arrays(robustness, cli, small_folder):
     assert (result["mce"], result["mrce"], result["normalised_by"]) == (1, 1, "last.ckpt")
 
 
+def test_a_fitted_classifier_is_tested_on_a_whole_folder_but_never_on_what_it_learnt(robustness, cli, small_folder):
+    cli(f"evaluate --encoder last.ckpt --data {small_folder}/train --out fitted")
+    flags = f"--classifier fitted --renditions {small_folder}/test --data {small_folder}"
+    sizes = [robustness(f"{flags}{part}")["clean_images"] for part in ("/train", "/test", "", " --split train")]
+    assert sizes == [6, 18, 18, 48]
+
+
+def test_a_classifier_is_its_own_baseline_on_any_sample(robustness, cli, refusal, small_folder):
+    cli(f"evaluate --encoder last.ckpt --data {small_folder} --out fitted")
+    for severity in SEVERITIES:
+        shutil.copytree(small_folder / "test", f"c/fog/{severity}")
+    flags = f"--classifier fitted --data {small_folder} --corrupted c --max_samples 12 --baseline"
+    assert robustness(f"{flags} fitted")["corruptions"]["fog"]["ce"] == 1
+    assert "no classifier" in refusal(f"robustness {flags} last.ckpt")
+
+
+def test_sets_that_are_empty_or_lack_classes_make_a_download_partial(robustness, small_folder):
+    for name in ALL:
+        for severity in SEVERITIES:
+            shutil.copytree(small_folder / "test/a", f"c/{name}/{severity}/a")
+    shutil.rmtree("c/gaussian_noise/1/a")
+    result = robustness(f"--encoder last.ckpt --data {small_folder} --corrupted c")
+    assert (result["mean_error"], result["partial"]["missing"], len(result["cut"])) == (None, ["gaussian_noise/1"], 74)
+
+
+def test_numbered_labels_must_cover_the_classes(refusal, small_folder):
+    Path("c").mkdir()
+    np.save("c/labels.npy", np.arange(5))
+    np.save("c/fog.npy", np.zeros((5, 28, 28, 3), "u1"))
+    assert "from 0 to 4, but the classifier has 6" in refusal(
+        f"robustness --encoder last.ckpt --data {small_folder} --corrupted c"
+    )
+
+
+def test_evaluate_names_the_part_that_it_tests_on(cli, refusal, small_folder):
+    shutil.copytree(small_folder, "set")
+    shutil.copytree(small_folder / "train", "set/val")
+    flags = "evaluate --encoder last.ckpt --out out --data set"
+    assert "and 48 val images" in cli(flags)
+    assert "and 18 test images" in cli(f"{flags} --split test")
+    assert "can't be tested on it" in refusal(f"{flags} --split train")
+    assert "has no labels" in refusal(f"{flags}/train/a")
+
+
 def test_selection_follows_the_validation_corruptions_alone(robustness, small_folder, monkeypatch):
     def always(features, classes, penalty=1.0):
         """The head with a hundred times the penalty answers b, and the others a."""
@@ -62,6 +106,7 @@ def test_selection_follows_the_validation_corruptions_alone(robustness, small_fo
         shutil.copytree(small_folder / "test" / answer, f"c/extra/{name}/1/{answer}")
     result = robustness(f"--encoder last.ckpt --data {small_folder} --corrupted c --select")
     assert (result["penalty"], result["corruptions"]["fog"]["errors"][0]) == (100, 1)
+    assert "errors are optimistic" in result["printed"]
 
 
 @pytest.fixture

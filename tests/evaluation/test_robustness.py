@@ -60,3 +60,10 @@ def test_a_partial_set_has_no_mce():
 def test_a_baseline_that_corruption_does_not_harm_gives_no_relative_ce():
     result = summarize(ALEXNET, flat(0.5, dict.fromkeys(ALL, 0.5)))
     assert (result["mrce"], result["mce"] > 1) == (None, True)
+
+
+def test_a_baseline_that_corruptions_do_not_hurt_gives_no_relative_error():
+    def flat(clean, corrupted):
+        return Errors(clean, dict.fromkeys(ALEXNET.corrupted, corrupted))
+
+    assert {summarize(flat(0.2, 0.25), flat(n / 100, n / 100))["mrce"] for n in range(1, 100)} == {None}

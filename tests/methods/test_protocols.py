@@ -130,6 +130,22 @@ def test_fine_tuning_learns_with_its_head_at_a_rate_of_its_own():
     assert head == pytest.approx(3 * backbone)
 
 
+def test_no_choice_is_reported_before_one_is_made():
+    method, seen = linear(), []
+    assert "val/chosen_lr" not in trainer().validate(method, data(), verbose=False)[0]
+    watch = Hook(on_validation_end=lambda t, _: seen.append(t.callback_metrics["lr_0.4/held_out_top1"]))
+    fit(method, watch, val_check_interval=1)
+    assert len(seen) > 1
+    assert min(seen) >= 0
+
+
+def test_a_number_of_classes_does_not_excuse_other_names(small_folder):
+    method = tiny("finetune", num_classes=6)
+    fit(method, datamodule=ImageDataModule(small_folder, 8))
+    with pytest.raises(InputError, match="only one of them has 'f'"):
+        trainer().validate(method, ImageDataModule(write_folder(Path("others"), 4, classes="abcdeg")))
+
+
 def test_a_checkpoint_brings_its_classes(small_folder):
     method = tiny("linear", num_classes=None)
     fit(method, LastCheckpoint(), datamodule=ImageDataModule(small_folder, 8))
@@ -185,9 +201,9 @@ def test_from_pretraining_to_labels_and_robustness(cli, refusal, tiny_fit, small
     pixels = np.stack([Image.fromarray(image).resize((16, 16)) for image in val.images.permute(0, 2, 3, 1).numpy()])
     predictions = method.logits(method(torch.tensor(pixels).permute(0, 3, 1, 2) / 255)).argmax(2)
     other = next(i for i, row in enumerate(predictions) if not row.equal(predictions[method.chosen_head()][0]))
-    Path("c").mkdir()
-    np.save("c/spatter.npy", np.tile(pixels, (5, 1, 1, 1)))
-    np.save("c/labels.npy", np.tile(predictions[other], 5))
+    for number, (image, label) in enumerate(zip(pixels, predictions[other], strict=True)):
+        Path("c/spatter/1", method.classes[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(f"c/spatter/1/{method.classes[label]}/{number}.png")
     for flag, rate in (("", metrics["val/chosen_lr"]), ("--select", method.head_rates()[other])):
         cli(f"robustness --classifier {LINEAR} --data {small_folder} --corrupted c --out errors {flag}")
         assert json.loads(Path("errors/robustness.json").read_text())["lr"] == pytest.approx(rate)
@@ -200,6 +216,6 @@ def test_from_pretraining_to_labels_and_robustness(cli, refusal, tiny_fit, small
 
 def test_what_the_protocols_cannot_run_on(cli, refusal, small_folder):
     flags = "fit -c finetune/cifar10-cpu --trainer.max_steps 1 --data.batch_size 4 --data.source"
-    assert "the data has none" in refusal(f"{flags} {small_folder / 'train/a'}", notes=2)
+    assert "the data has none" in refusal(f"{flags} {small_folder / 'train/a'}")
     assert "Set --data.batch_size to 6 or less" in refusal(f"{flags} {small_folder} --data.batch_size 8")
     assert "The encoder is untrained" in cli(f"{flags} {small_folder}")

@@ -48,7 +48,8 @@ def _row(name: str, errors: Errors, baseline: Errors | None) -> dict[str, Any]:
     ce = relative_ce = None
     if own is not None and theirs is not None and baseline is not None:
         ce = own / theirs if theirs > 0 else None
-        relative_ce = (own - errors.clean) / (theirs - baseline.clean) if theirs > baseline.clean else None
+        loss = theirs - baseline.clean
+        relative_ce = (own - errors.clean) / loss if loss > 1e-9 else None  # a tie may differ by rounding
     return {
         "errors": [errors.corrupted.get((name, severity)) for severity in SEVERITIES],
         "error": own,

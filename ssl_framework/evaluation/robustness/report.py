@@ -29,6 +29,9 @@ def summary_rows(result: Mapping[str, Any]) -> Iterator[list[str]]:
 def notes(result: Mapping[str, Any]) -> Iterator[str]:
     if result["generated"]:
         yield "These corruptions were generated from your images, so the errors don't compare with published ones."
+    if result["selected_on_validation_corruptions"]:
+        head = f"lr {result['lr']:g}" if result["lr"] else f"penalty {result['penalty']:.1g}"
+        yield f"The head ({head}) was chosen on corruptions of the same test images, so its errors are optimistic."
     if partial := result["partial"]:
         cut = ", ".join([*partial["missing"], *result["cut"]][:3])
         count = len(partial["missing"]) + len(result["cut"])
@@ -38,6 +41,8 @@ def notes(result: Mapping[str, Any]) -> Iterator[str]:
     if result["corruptions"]:
         by = result["normalised_by"]
         yield f"CE is relative to {by}." if by else "For CE, name an encoder to compare with in --baseline."
+        if by and any(row["ce"] is not None and row["relative_ce"] is None for row in result["corruptions"].values()):
+            yield "Where a corruption doesn't hurt the baseline there is no relative CE, and then no mean of them."
 
 
 def write_robustness(result: Mapping[str, Any], folder: Path) -> None:

@@ -35,23 +35,22 @@ def summary_rows(scores: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
     yield "Effective rank", "RankMe", f"{scores['rankme']:.1f}"
 
 
-def setup(scores: Mapping[str, Any]) -> str:
-    sizes = f"{scores['train_samples']:,} training and {scores['test_samples']:,} test images"
+def setup(scores: Mapping[str, Any], split: str) -> str:
+    sizes = f"{scores['train_samples']:,} training and {scores['test_samples']:,} {split} images"
     return f"{sizes} in {len(scores['classes']):,} classes. Ranges are 95% intervals."
 
 
 def write_evaluation(evaluation: Evaluation, about: Mapping[str, Any], folder: Path) -> None:
-    """`about` has at least `encoder` and `data`."""
+    """`about` has at least `encoder`, `data` and `split`."""
     scores = evaluation.scores
     page.write_json(folder / "evaluation.json", {"format": FORMAT, **about, **scores})
-    page.write_page(
-        folder / "evaluation.html", "Evaluation", _body(evaluation, f"{about['encoder']} on {about['data']}")
-    )
+    page.write_page(folder / "evaluation.html", "Evaluation", _body(evaluation, about))
 
 
-def _body(evaluation: Evaluation, title: str) -> Iterator[str]:
+def _body(evaluation: Evaluation, about: Mapping[str, Any]) -> Iterator[str]:
     scores = evaluation.scores
-    yield page.text("h2", title) + page.text("p", setup(scores), "note")
+    yield page.text("h2", f"{about['encoder']} on {about['data']}")
+    yield page.text("p", setup(scores, about["split"]), "note")
     yield page.table(HEADER, summary_rows(scores))
     yield page.image(
         _figure(evaluation), "Accuracy by the number of labels, the Fisher ratios, and the confusion matrix"
@@ -77,11 +76,18 @@ def _figure(evaluation: Evaluation) -> Figure:
     curve = evaluation.scores["by_label_share"]
     labels.semilogx([row["labels"] for row in curve], [row["linear_top1"] for row in curve], "o-", color=_BLUE)
     labels.set(title="Linear top-1", xlabel="Labelled images", ylim=(0, 1.02))
+    labels.set_xticks(sizes := sorted({row["labels"] for row in curve}), [f"{size:,}" for size in sizes])
+    labels.minorticks_off()
     labels.yaxis.set_major_formatter(PercentFormatter(1))
     fisher.hist(evaluation.fisher_ratios.numpy(), 25, color=_BLUE)
     fisher.set(title="Fisher's discriminant ratio", xlabel="Larger is more separable", ylabel="Pairs of classes")
+    if not len(evaluation.fisher_ratios):
+        fisher.set(xticks=[], ylim=(0, 1))
+        fisher.text(0.5, 0.5, "Too few images", ha="center")
     counts = np.array(evaluation.scores["confusion"])
-    shares = matrix.imshow(counts / counts.sum(1, keepdims=True).clip(1), cmap="Blues", vmin=0, vmax=1)
+    totals = np.ma.masked_equal(counts.sum(1, keepdims=True), 0)  # the row of a class without images stays grey
+    shares = matrix.imshow(counts / totals, cmap="Blues", vmin=0, vmax=1)
+    matrix.set_facecolor("lightgrey")
     matrix.set(title="Confusion", xlabel="Predicted class", ylabel="True class")
     figure.colorbar(shares, format=PercentFormatter(1), shrink=0.8)
     for axis in (matrix.xaxis, matrix.yaxis, fisher.yaxis):
