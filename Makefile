@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install quickstart test test-quick lint format bench bench-gpu
+.PHONY: install quickstart test test-quick lint format bench bench-recipes bench-gpu
 
 install: $(READY)
 
@@ -30,9 +30,13 @@ format: $(READY)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-# DATA is CIFAR-10 by name, or a folder with train/ and test/.
+# DATA is CIFAR-10 by name, or a folder with train/ and test/. PHOTOS is a folder of full-size photos.
 DATA ?= cifar10
 bench: $(READY)
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	$(BIN)/python -m benchmarks.speed --data "$(DATA)" $(if $(PHOTOS),--photos "$(PHOTOS)")
+
+bench-recipes: $(READY)
 	$(BIN)/python benchmarks/cpu_recipes.py --data "$(DATA)"
 
 bench-gpu: $(READY)

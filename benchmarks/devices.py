@@ -93,7 +93,7 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name() if args.device == 'cuda' else 'CPU'}, torch {torch.__version__}")
     print(f"Images a second: the median of {ROUNDS - 1} rounds, and their range\n")
     print(f"| Recipe | {' | '.join(precisions)} |\n|---|{'---|' * len(precisions)}")
-    for recipe in (name for name in recipes() if name.endswith("/cifar10")):
+    for recipe in (name for name in recipes() if name.endswith("/cifar10") and not name.startswith(("linear", "fine"))):
         print(f"| `{recipe}` | {' | '.join(time_training(recipe, p, args) for p in precisions)} |", flush=True)
     for size in (32, 224):
         print(f"\nSimCLR views a second at {size} px: {time_views(size, args)}")

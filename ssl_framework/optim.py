@@ -31,18 +31,20 @@ class LARS(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is None:
-                    continue
-                update = weight.grad.add(weight, alpha=group["weight_decay"])
-                if group["adapt"]:
-                    weight_norm, update_norm = weight.norm(), update.norm()
-                    ratio = group["trust"] * weight_norm / update_norm
-                    update *= torch.where((weight_norm > 0) & (update_norm > 0), ratio, 1.0)
-                state = self.state[weight]
-                if not state:
-                    state["velocity"] = torch.zeros_like(weight)
-                weight.sub_(state["velocity"].mul_(group["momentum"]).add_(update), alpha=group["lr"])
+            if not (weights := [weight for weight in group["params"] if weight.grad is not None]):
+                continue
+            updates = torch._foreach_add([weight.grad for weight in weights], weights, alpha=group["weight_decay"])
+            if group["adapt"]:
+                weight_norms, update_norms = (torch.stack(torch._foreach_norm(each)) for each in (weights, updates))
+                ratios = group["trust"] * weight_norms / update_norms
+                torch._foreach_mul_(updates, ratios.where((weight_norms > 0) & (update_norms > 0), 1.0).unbind())
+            for weight in weights:
+                if not self.state[weight]:
+                    self.state[weight]["velocity"] = torch.zeros_like(weight)
+            velocities = [self.state[weight]["velocity"] for weight in weights]
+            torch._foreach_mul_(velocities, group["momentum"])
+            torch._foreach_add_(velocities, updates)
+            torch._foreach_sub_(weights, velocities, alpha=group["lr"])
         return loss
 
 

@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from random import Random
 
 import torch
 from torch import Tensor
+
+Box = tuple[int, int, int, int]
 
 _ATTEMPTS = 10
 
@@ -18,20 +21,41 @@ def random_boxes(
     device: torch.device | None = None,
 ) -> Tensor:
     """(count, 4) boxes, distributed as those of torchvision's `RandomResizedCrop`, with all attempts made at once."""
-    area = torch.empty(count, _ATTEMPTS, device=device).uniform_(*scale) * (height * width)
-    aspect = torch.empty_like(area).uniform_(math.log(ratio[0]), math.log(ratio[1])).exp()
-    h, w = (area / aspect).sqrt().round(), (area * aspect).sqrt().round()
-    found, attempt = ((h > 0) & (h <= height) & (w > 0) & (w <= width)).max(1, keepdim=True)
+    pixels = height * width
+    area = torch.empty(count, _ATTEMPTS, 1, device=device).uniform_(scale[0] * pixels, scale[1] * pixels)
+    log_aspect = torch.empty_like(area).uniform_(math.log(ratio[0]), math.log(ratio[1]))
+    sides = (log_aspect * _pair(-1, 1, device)).exp_().mul_(area).sqrt_().round_()  # (count, attempts, 2)
+    limits = _pair(height, width, device)
+    found, attempt = ((sides > 0) & (sides <= limits)).all(2, keepdim=True).max(1, keepdim=True)
 
-    # Where no attempt fits, take the largest central box whose shape is allowed.
-    h = torch.where(found, h.gather(1, attempt), max(1, min(height, round(width / ratio[0]))))
-    w = torch.where(found, w.gather(1, attempt), max(1, min(width, round(height * ratio[1]))))
-    slack = torch.cat([height - h, width - w], dim=1)
-    corner = torch.where(found, torch.rand_like(slack) * (slack + 1), slack / 2).floor()
-    return torch.cat([corner, h, w], dim=1)
+    fallback = _pair(*_largest_allowed(height, width, ratio), device)
+    sides = torch.where(found, sides.take_along_dim(attempt, 1), fallback)
+    slack = limits - sides
+    corner = torch.where(found, torch.rand_like(slack) * (slack + 1), slack / 2).floor_()
+    return torch.cat([corner, sides], dim=2).view(count, 4)
 
 
-def center_box(height: int, width: int, size: int) -> tuple[int, int, int, int]:
+def random_box(draws: Random, height: int, width: int, scale: Sequence[float], ratio: Sequence[float]) -> Box:
+    """One such box, for a worker. On single numbers, Python is many times faster than torch."""
+    for _ in range(_ATTEMPTS):
+        area, aspect = draws.uniform(*scale) * height * width, math.exp(draws.uniform(*map(math.log, ratio)))
+        h, w = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < h <= height and 0 < w <= width:
+            return draws.randint(0, height - h), draws.randint(0, width - w), h, w
+    h, w = _largest_allowed(height, width, ratio)
+    return (height - h) // 2, (width - w) // 2, h, w
+
+
+def _largest_allowed(height: int, width: int, ratio: Sequence[float]) -> tuple[int, int]:
+    """The sides of the central box that is taken where no attempt fits."""
+    return max(1, min(height, round(width / ratio[0]))), max(1, min(width, round(height * ratio[1])))
+
+
+def _pair(first: int, second: int, device: torch.device | None) -> Tensor:
+    return torch.linspace(first, second, 2, device=device)  # unlike `tensor`, it copies nothing to a GPU
+
+
+def center_box(height: int, width: int, size: int) -> Box:
     """The square that evaluation sees. An image that has the size already is taken whole."""
     if height == width == size:
         return 0, 0, size, size

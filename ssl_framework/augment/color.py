@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from ssl_framework.augment.operation import Operation
+from ssl_framework.augment.operation import Operation, Params
+from ssl_framework.compilation import compilable
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
+_LUMA = (0.2989, 0.587, 0.114)
 
 
 class ColorJitter(Operation):
@@ -21,20 +23,25 @@ class ColorJitter(Operation):
         super().__init__(p=p)
         self.ranges = [(max(0.0, 1 - s), 1 + s) for s in (brightness, contrast, saturation)] + [(-hue, hue)]
 
-    def generate_parameters(self, batch_shape: tuple[int, ...]) -> dict[str, Tensor]:
+    def generate_parameters(self, batch_shape: tuple[int, ...]) -> Params:
         batch = batch_shape[0]
-        factors = torch.stack([self.uniform(low, high, batch) for low, high in self.ranges], dim=1)
-        return {"factors": factors, "order": self.uniform(0, 1, batch, 4).argsort(1)}
+        return {"factors": self.uniform(self.ranges, batch), "order": self.uniform([(0, 1)] * 4, batch).argsort(1)}
 
-    def transform(self, images: Tensor, params: dict[str, Tensor]) -> Tensor:
-        factors, order = params["factors"].to(images), params["order"].to(images.device)
-        turns = order.argsort(1)
-        blend_turns, kinds = turns[:, :HUE].sort(1)  # (B, 3): the blends, in each image's order
-        early, ordered = blend_turns < turns[:, HUE:], factors.gather(1, kinds)
-        images = _blend_in_turn(images, kinds, ordered.where(early, 1.0))
-        if images.shape[1] == 3:
-            images = _rotate_hue(images, factors[:, HUE, None, None, None])
-        return _blend_in_turn(images, kinds, ordered.where(~early, 1.0))
+    def transform(self, images: Tensor, params: Params) -> Tensor:
+        factors, kinds, early, hue = _plan(params["factors"], params["order"])
+        slots = torch.cat([factors.where(early, 1.0), factors.masked_fill(early, 1.0)], dim=1)
+        return _jitter(images, _shares(slots, kinds.repeat(1, 2)), hue, 3, _luma(self, images))
+
+    def transform_chosen(self, images: Tensor, params: Params, chosen: Tensor) -> Tensor:
+        """Images with the hue at the same turn go together, and then need three blends and not six."""
+        factors, kinds, early, hue = _plan(params["factors"], params["order"])
+        shares, hue_turns, luma = _shares(factors, kinds), early.sum(1), _luma(self, images)
+        for turn in range(4):
+            (rows,) = (chosen & (hue_turns == turn)).nonzero(as_tuple=True)
+            if len(rows):
+                some = _jitter(images.index_select(0, rows), shares[rows], hue[rows], turn, luma)
+                images.index_copy_(0, rows, some)
+        return images
 
 
 class Grayscale(Operation):
@@ -43,8 +50,8 @@ class Grayscale(Operation):
     def __init__(self, p: float = 0.2) -> None:
         super().__init__(p=p)
 
-    def transform(self, images: Tensor, params: dict[str, Tensor]) -> Tensor:
-        return _grey(images).expand_as(images)
+    def transform(self, images: Tensor, params: Params) -> Tensor:
+        return _grey(images, _luma(self, images)).expand_as(images)
 
 
 class Solarize(Operation):
@@ -53,33 +60,62 @@ class Solarize(Operation):
     def __init__(self, p: float = 0.2) -> None:
         super().__init__(p=p)
 
-    def transform(self, images: Tensor, params: dict[str, Tensor]) -> Tensor:
+    def transform(self, images: Tensor, params: Params) -> Tensor:
         return torch.minimum(images, 1 - images)
 
 
-def _grey(images: Tensor) -> Tensor:
-    if images.shape[1] != 3:
-        return images.mean(1, keepdim=True)
-    red, green, blue = images.split(1, dim=1)
-    return (0.2989 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
+def _plan(factors: Tensor, order: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The blends in each image's order, as (B, 3) factors, kinds and whether they precede the hue; and the hue."""
+    blend_turns, hue_turn = order.argsort(1).split(3, dim=1)
+    blend_turns, kinds = blend_turns.sort(1)
+    return factors.gather(1, kinds), kinds, blend_turns < hue_turn, factors.select(1, HUE).view(-1, 1, 1, 1)
 
 
-def _blend_in_turn(images: Tensor, kinds: Tensor, factors: Tensor) -> Tensor:
-    shares = torch.stack([factors, (1 - factors) * (kinds == SATURATION), (1 - factors) * (kinds == CONTRAST)])
-    for of_image, of_grey, of_mean in shares.permute(2, 0, 1)[..., None, None, None]:
-        grey = _grey(images)
-        other = (grey * of_grey).add_(grey.mean((2, 3), keepdim=True) * of_mean)
-        images = (images * of_image).add_(other).clamp_(0, 1)
+def _shares(factors: Tensor, kinds: Tensor) -> Tensor:
+    """(B, 3 x blends, 1, 1): for each blend in turn, the weights of the image, of its grey and of its mean."""
+    rest = 1 - factors
+    shares = torch.stack([factors, rest * (kinds == SATURATION), rest * (kinds == CONTRAST)], dim=2)
+    return shares.view(len(factors), 3 * factors.shape[1], 1, 1)
+
+
+def _jitter(images: Tensor, shares: Tensor, hue: Tensor, hue_turn: int, luma: Tensor) -> Tensor:
+    weights, blends = shares.split(1, dim=1), shares.shape[1] // 3
+    for turn in range(blends + 1):
+        if turn == hue_turn and images.shape[1] == 3:
+            images = _rotate_hue(images, hue)
+        if turn < blends:
+            images = _blend(images, luma, *weights[3 * turn : 3 * turn + 3])
     return images
 
 
+# Each of these two is compiled alone. Fused, they would be computed again for every later mean.
+@compilable(any_shape=True)
+def _blend(images: Tensor, luma: Tensor, of_image: Tensor, of_grey: Tensor, of_mean: Tensor) -> Tensor:
+    grey = _grey(images, luma)
+    other = torch.addcmul(grey.mean((2, 3), keepdim=True) * of_mean, grey, of_grey)
+    return torch.addcmul(other, images, of_image).clamp_(0, 1)
+
+
+@compilable(any_shape=True)
 def _rotate_hue(images: Tensor, turn: Tensor) -> Tensor:
-    """A hue shift keeps each pixel's largest and smallest value, so only the angle needs computing."""
+    """A hue shift keeps each pixel's largest and smallest value, and moves it along the hexagon between them."""
     red, green, blue = images.split(1, dim=1)
-    largest = red.maximum(green).maximum(blue)
-    chroma = largest - red.minimum(green).minimum(blue)
-    arc = torch.where(green == largest, blue - red + 2 * chroma, red - green + 4 * chroma)
-    angle = torch.where(red == largest, green - blue, arc) / chroma.clamp(min=1e-6) + 6 * turn  # in sixths of a turn
-    away = angle - torch.arange(0, 6, 2, device=images.device, dtype=images.dtype)[:, None, None]  # from R, G and B
-    distance = away.sub((away / 6).round_(), alpha=6).abs_()
-    return largest - chroma * (distance - 1).clamp_(0, 1)
+    least = images.amin(1, keepdim=True)
+    chroma = images.amax(1, keepdim=True).sub_(least)
+    # Going from red to cyan, green rises, red falls and blue rises, each by the chroma. The other way round mirrors it.
+    path = (chroma - red).add_(green).add_(blue).sub_(least).copysign_(green - blue)
+    turns = torch.addcdiv(turn, path, chroma.clamp(min=1e-6), value=1 / 6)
+    away = turns - torch.linspace(0, 2 / 3, 3, device=images.device, dtype=images.dtype).view(
+        3, 1, 1
+    )  # from R, G and B
+    levels = torch.rsub(away.sub_(away.round()).abs_(), 2, alpha=6).clamp_(0, 1)
+    return torch.addcmul(least, levels, chroma)
+
+
+def _luma(operation: Operation, images: Tensor) -> Tensor:
+    channels = images.shape[1]
+    return operation.per_channel(_LUMA if channels == 3 else (1 / channels,) * channels, images)
+
+
+def _grey(images: Tensor, luma: Tensor) -> Tensor:
+    return (images * luma).sum(1, keepdim=True)

@@ -1,8 +1,16 @@
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from kornia.augmentation import AugmentationBase2D
 from torch import Tensor
+
+Params = dict[str, Tensor]
+
+
+def may_branch(images: Tensor) -> bool:
+    """Whether the work may depend on the random draws. On a GPU, finding out how would stall it."""
+    return images.is_cpu
 
 
 class Operation(AugmentationBase2D):
@@ -11,14 +19,51 @@ class Operation(AugmentationBase2D):
     A subclass defines `transform`, and kornia's `generate_parameters` if it has any.
     """
 
-    def transform(self, images: Tensor, params: dict[str, Tensor]) -> Tensor:
+    def __init__(self, p: float) -> None:
+        super().__init__(p=p)
+        self._constants: dict[Any, Tensor] = {}
+
+    def transform(self, images: Tensor, params: Params) -> Tensor:
         raise NotImplementedError
 
     def apply_transform(
-        self, input: Tensor, params: dict[str, Tensor], flags: dict[str, Any], transform: Tensor | None = None
+        self, input: Tensor, params: Params, flags: dict[str, Any], transform: Tensor | None = None
     ) -> Tensor:
-        return self.transform(input, params)
+        moved = {name: x.to(input if x.is_floating_point() else input.device) for name, x in params.items()}
+        return self.transform(input, moved)
 
-    def uniform(self, low: float, high: float, batch: int, *shape: int) -> Tensor:
-        draws = torch.empty(1 if self.same_on_batch else batch, *shape, device=self.device).uniform_(low, high)
-        return draws.expand(batch, *shape)
+    def run(self, images: Tensor, coins: Tensor | None = None) -> Tensor:
+        """A call without kornia's bookkeeping, which may overwrite `images`. `coins` are (B,) uniform draws."""
+        chosen = (torch.rand(len(images), device=images.device) if coins is None else coins) < self.p
+        params = self.generate_parameters(images.shape)
+        if may_branch(images):
+            return self.transform_chosen(images, params, chosen)
+        return self.transform_where(images, params, chosen)
+
+    def transform_where(self, images: Tensor, params: Params, chosen: Tensor) -> Tensor:
+        return torch.where(chosen.view(-1, 1, 1, 1), self.transform(images, params), images)
+
+    def transform_chosen(self, images: Tensor, params: Params, chosen: Tensor) -> Tensor:
+        """The same in place, with no work spent on the others."""
+        (rows,) = chosen.nonzero(as_tuple=True)
+        if not len(rows):
+            return images
+        some = self.transform(images.index_select(0, rows), {name: value[rows] for name, value in params.items()})
+        return images.index_copy_(0, rows, some)
+
+    def per_channel(self, values: tuple[float, ...], images: Tensor) -> Tensor:
+        """A (C, 1, 1) constant. It is filled in on the device, as a copy from the host would stall a GPU."""
+        key = values, images.device, images.dtype
+        if key not in self._constants:
+            self._constants[key] = torch.stack([images.new_full((1, 1), value) for value in values])
+        return self._constants[key]
+
+    def uniform(self, ranges: Sequence[Sequence[float]], batch: int) -> Tensor:
+        """(batch, len(ranges)) draws."""
+        draws = torch.empty(1 if self.same_on_batch else batch, len(ranges), device=self.device)
+        if all(ends == ranges[0] for ends in ranges):
+            draws.uniform_(*ranges[0])
+        else:
+            for column, ends in zip(draws.unbind(1), ranges, strict=True):
+                column.uniform_(*ends)
+        return draws.expand(batch, -1) if self.same_on_batch else draws

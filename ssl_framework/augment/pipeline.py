@@ -1,5 +1,6 @@
 """From descriptions of views to batches of them."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,9 +12,12 @@ from torch.nn import functional as F
 
 from ssl_framework.augment.boxes import center_box
 from ssl_framework.augment.color import ColorJitter, Grayscale, Solarize
-from ssl_framework.augment.spatial import GaussianBlur, ResizedCrop, Shift
+from ssl_framework.augment.operation import Operation, may_branch
+from ssl_framework.augment.spatial import Flip, GaussianBlur, ResizedCrop, Shift, to_float
 from ssl_framework.augment.view import View
 from ssl_framework.errors import InputError, first_line, require_known
+
+CPU_CHUNK = 2**20  # values of a view that a CPU makes at once, so that they stay in its cache
 
 
 class Pipeline(Sequence[View]):
@@ -25,6 +29,8 @@ class Pipeline(Sequence[View]):
     def __init__(self, views: Sequence[View], image_size: int) -> None:
         self._views = [replace(view, size=view.size or image_size) for view in views]
         self._chains = [_Chain(view) for view in self._views]
+        # Once glibc has freed a block this large, it keeps smaller ones for reuse, and doesn't fault them in anew.
+        torch.empty(30 * 2**20, dtype=torch.uint8, device="cpu")
 
     def __len__(self) -> int:
         return len(self._views)
@@ -41,13 +47,10 @@ class Pipeline(Sequence[View]):
         with torch.autocast(source.device.type, enabled=False):
             for chain in self._chains:
                 chain.move_to(source.device)
-            if crops:
-                cut = [to_float(crop) for crop in crops]
-            else:
-                source = to_float(source)
-                cut = [chain.cut(source) for chain in self._chains]
             coins = torch.rand(len(source), device=source.device)
-            return [chain.finish(crop, coins) for chain, crop in zip(self._chains, cut, strict=True)]
+            if crops:
+                return [chain(crop, coins, is_cut=True) for chain, crop in zip(self._chains, crops, strict=True)]
+            return [chain(source, coins, is_cut=False) for chain in self._chains]
 
 
 class _Chain:
@@ -59,28 +62,47 @@ class _Chain:
         self.crop = (
             ResizedCrop(view.size, view.crop_scale, view.crop_ratio, view.interpolation) if view.crop_scale else None
         )
+        self.flip = Flip(p=view.flip)
         self.operations = list(_operations(view))
+        self.extra = list(map(_kornia_operation, view.extra))
 
     def move_to(self, device: torch.device) -> None:
         if device != self.device:
             self.device = device
-            for operation in (self.crop, *self.operations):
+            for operation in (self.crop, *self.operations, *self.extra):
                 if operation is not None:
                     operation.to(device)
 
-    def cut(self, images: Tensor) -> Tensor:
-        return self.crop(images) if self.crop else center_view(images, self.size)
+    def __call__(self, images: Tensor, shared_coins: Tensor, is_cut: bool) -> Tensor:
+        shape = (len(images), images.shape[1], self.size, self.size)
+        at_once = max(1, CPU_CHUNK // math.prod(shape[1:]))
+        if may_branch(images) and len(images) > at_once:
+            views = torch.empty(shape)
+            for out, some, coins in zip(*(x.split(at_once) for x in (views, images, shared_coins)), strict=True):
+                out.copy_(self._make(some, coins, is_cut))
+        else:
+            views = self._make(images, shared_coins, is_cut)
+        for operation in self.extra:
+            views = operation(views)
+        return views
 
-    def finish(self, images: Tensor, shared_coins: Tensor) -> Tensor:
+    def _make(self, source: Tensor, shared_coins: Tensor, is_cut: bool) -> Tensor:
+        if is_cut:
+            images = to_float(source)
+        elif self.crop:
+            images = self.crop.transform(source, self.crop.generate_parameters(source.shape))
+        else:
+            images = center_view(source, self.size)
+        if images is source:  # the operations overwrite it
+            images = images.clone(memory_format=torch.contiguous_format)
         if self.view.flip:
-            coins = shared_coins if self.view.shared_flip else torch.rand_like(shared_coins)
-            images = torch.where(coins[:, None, None, None] < self.view.flip, images.flip(3), images)
+            images = self.flip.run(images, shared_coins if self.view.shared_flip else None)
         for operation in self.operations:
-            images = operation(images)
+            images = operation.run(images)
         return images
 
 
-def _operations(view: View) -> Iterator[nn.Module]:
+def _operations(view: View) -> Iterator[Operation]:
     if view.shift:
         yield Shift(view.shift_pixels, p=view.shift)
     if view.jitter:
@@ -92,7 +114,6 @@ def _operations(view: View) -> Iterator[nn.Module]:
         yield GaussianBlur(view.blur_sigma, p=view.blur)
     if view.solarize:
         yield Solarize(p=view.solarize)
-    yield from map(_kornia_operation, view.extra)
 
 
 def _kornia_operation(description: Mapping[str, Any] | str) -> nn.Module:
@@ -109,11 +130,6 @@ def _kornia_operation(description: Mapping[str, Any] | str) -> nn.Module:
         return known[name](**{key: tuple(value) if isinstance(value, list) else value for key, value in args.items()})
     except Exception as error:  # kornia refuses arguments with many unrelated exception types
         raise InputError(f"kornia's {name} refused its arguments {args}: {first_line(error)}.") from error
-
-
-def to_float(images: Tensor) -> Tensor:
-    """uint8 images as float32 in [0, 1]. Floats are taken to be in that range already."""
-    return images.float() if images.is_floating_point() else images.float().div_(255)
 
 
 def center_view(images: Tensor, size: int) -> Tensor:

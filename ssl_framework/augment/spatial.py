@@ -1,4 +1,4 @@
-"""Operations that mix pixels. Each is separable, so a whole batch is two matrix products: rows @ x @ columns."""
+"""Operations that move or mix pixels. Each is separable, so a whole batch takes one pass for each axis."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,16 +7,30 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ssl_framework.augment.boxes import random_boxes
-from ssl_framework.augment.operation import Operation
+from ssl_framework.augment.operation import Operation, Params, may_branch
+
+_MAX_MATRIX_SIDE = 128  # a matrix product's work grows with the side cubed, and above this a CPU resizes faster
+
+
+def to_float(images: Tensor) -> Tensor:
+    """uint8 images as float32 in [0, 1]. Floats are taken to be in that range already."""
+    return images.float() if images.is_floating_point() else images.float().div_(255)
+
+
+def resized_crop(image: Tensor, box: Sequence[int], size: int, interpolation: str) -> Tensor:
+    """One (1, C, H, W) image, in its own type."""
+    top, left, height, width = box
+    return F.interpolate(image[:, :, top : top + height, left : left + width], size, mode=interpolation, antialias=True)
 
 
 def _triangle(distance: Tensor) -> Tensor:
-    return (1 - distance).clamp(min=0)
+    return (1 - distance).clamp_(min=0)
 
 
 def _cubic(distance: Tensor) -> Tensor:
-    d = distance.clamp(max=2)  # Keys' kernel with a = -0.5, as in Pillow
-    return torch.where(d < 1, (1.5 * d - 2.5) * d * d + 1, ((2.5 - 0.5 * d) * d - 4) * d + 2)
+    """Keys' kernel with a = -0.5, as in Pillow, written without a branch."""
+    far, near = (2 - distance).clamp_(min=0), (1 - distance).clamp_(min=0)
+    return torch.addcmul(far.square_().mul_(1 - distance), near.square(), distance - 0.5, value=4).div_(2)
 
 
 KERNELS: dict[str, Callable[[Tensor], Tensor]] = {"bilinear": _triangle, "bicubic": _cubic}
@@ -33,26 +47,40 @@ class ResizedCrop(Operation):
         interpolation: str = "bicubic",
     ) -> None:
         super().__init__(p=1.0)
-        self.size, self.scale, self.ratio, self.kernel = size, scale, ratio, KERNELS[interpolation]
+        self.size, self.scale, self.ratio, self.interpolation = size, scale, ratio, interpolation
 
-    def generate_parameters(self, batch_shape: tuple[int, ...]) -> dict[str, Tensor]:
+    def generate_parameters(self, batch_shape: tuple[int, ...]) -> Params:
         batch, _, height, width = batch_shape
         boxes = random_boxes(1 if self.same_on_batch else batch, height, width, self.scale, self.ratio, self.device)
-        return {"boxes": boxes.expand(batch, 4)}
+        return {"boxes": boxes.expand(batch, 4) if self.same_on_batch else boxes}
 
-    def transform(self, images: Tensor, params: dict[str, Tensor]) -> Tensor:
-        top, left, height, width = params["boxes"].to(images.device)[:, :, None, None].unbind(1)
-        rows, columns = self._weights(top, height, images.shape[2]), self._weights(left, width, images.shape[3])
-        return _mix(rows, images, columns).clamp(0, 1)
+    def transform(self, images: Tensor, params: Params) -> Tensor:
+        """It takes uint8 too, and gives floats in [0, 1]."""
+        height, width = images.shape[2:]
+        if may_branch(images) and max(height, width) > _MAX_MATRIX_SIDE:
+            pairs = zip(images.split(1), params["boxes"].int().tolist(), strict=True)
+            crops = [resized_crop(image, box, self.size, self.interpolation) for image, box in pairs]
+            return to_float(torch.cat(crops).contiguous()).clamp_(0, 1)
+        starts, lengths = params["boxes"].view(-1, 2, 2, 1, 1).unbind(1)
+        rows, columns = self._weights(starts, lengths, max(height, width)).unbind(1)
+        return _mix(rows.narrow(2, 0, height), to_float(images), columns.narrow(2, 0, width)).clamp_(0, 1)
 
     def _weights(self, start: Tensor, length: Tensor, side: int) -> Tensor:
-        """(B, size, side): how much each input pixel adds to each output pixel."""
-        inputs = torch.arange(side, device=start.device) + 0.5 - start
+        """(B, 2, size, side): how much each input pixel adds to each output pixel, along each axis."""
+        inputs = torch.arange(0.5, side, device=start.device) - start
         step = length / self.size
-        outputs = (torch.arange(self.size, device=start.device)[:, None] + 0.5) * step
-        # Widening the kernel when the image shrinks is what antialiases.
-        weights = self.kernel((inputs - outputs).abs() / step.clamp(min=1)) * ((inputs > 0) & (inputs < length))
-        return weights / weights.sum(2, keepdim=True)
+        outputs = torch.arange(0.5, self.size, device=start.device).view(-1, 1) * step
+        reach = step.clamp(min=1)  # widening the kernel when the image shrinks is what antialiases
+        inputs = inputs.where((inputs > 0) & (inputs < length), -4.0 * side)  # out of reach of any output
+        weights = KERNELS[self.interpolation]((inputs / reach - outputs / reach).abs_())
+        return weights.div_(weights.sum(3, keepdim=True))
+
+
+class Flip(Operation):
+    """Mirrors left and right."""
+
+    def transform(self, images: Tensor, params: Params) -> Tensor:
+        return images.flip(3)
 
 
 class GaussianBlur(Operation):
@@ -62,25 +90,23 @@ class GaussianBlur(Operation):
         super().__init__(p=p)
         self.sigma = sigma
 
-    def generate_parameters(self, batch_shape: tuple[int, ...]) -> dict[str, Tensor]:
-        return {"sigma": self.uniform(self.sigma[0], self.sigma[1], batch_shape[0])}
+    def generate_parameters(self, batch_shape: tuple[int, ...]) -> Params:
+        return {"sigma": self.uniform([self.sigma], batch_shape[0])}
 
-    def transform(self, images: Tensor, params: dict[str, Tensor]) -> Tensor:
-        height, width = images.shape[2:]
-        radius = max(1, min(height, width) // 20)
+    def transform(self, images: Tensor, params: Params) -> Tensor:
+        batch, channels, height, width = images.shape
+        radius = min(max(1, min(height, width) // 20), height - 1, width - 1)
+        if not radius:
+            return images
         offsets = torch.arange(-radius, radius + 1, device=images.device)
-        exponents = -0.5 * (offsets / params["sigma"].to(images.device)[:, None]) ** 2
-        # Taps too small to matter would be denormal numbers, which slow a CPU's matrix product many times over.
-        taps = exponents.masked_fill(exponents < -20, -torch.inf).softmax(1)
-
-        def band(side: int) -> Tensor:
-            sources = _reflect(torch.arange(side, device=images.device)[:, None] + offsets, side)
-            shape = (len(images), side, len(offsets))
-            return taps.new_zeros(len(images), side, side).scatter_add(
-                2, sources.expand(shape), taps[:, None].expand(shape)
-            )
-
-        return _mix(band(height), images, band(width)).clamp(0, 1)
+        exponents = (offsets / params["sigma"]).square_().mul_(-0.5)
+        # Taps too small to matter would be denormal numbers, which slow a CPU many times over.
+        taps = F.threshold(exponents, -20, -torch.inf).softmax(1)
+        taps = taps.repeat_interleave(channels, 0, output_size=batch * channels)
+        planes = F.pad(images.reshape(1, -1, height, width), [radius] * 4, mode="reflect")
+        for shape in ((1, -1), (-1, 1)):
+            planes = F.conv2d(planes, taps.view(len(taps), 1, *shape), groups=len(taps))
+        return planes.view_as(images).clamp_(0, 1)
 
 
 class Shift(Operation):
@@ -90,20 +116,22 @@ class Shift(Operation):
         super().__init__(p=p)
         self.pixels = pixels
 
-    def generate_parameters(self, batch_shape: tuple[int, ...]) -> dict[str, Tensor]:
-        return {"offsets": self.uniform(0, 2 * self.pixels + 1, batch_shape[0], 2).long() - self.pixels}
+    def generate_parameters(self, batch_shape: tuple[int, ...]) -> Params:
+        return {"offsets": self.uniform([(0, 2 * self.pixels + 1)] * 2, batch_shape[0]).long() - self.pixels}
 
-    def transform(self, images: Tensor, params: dict[str, Tensor]) -> Tensor:
+    def transform(self, images: Tensor, params: Params) -> Tensor:
         rows, columns = (
             F.one_hot(_reflect(torch.arange(side, device=images.device) + offset[:, None], side), side)
-            for offset, side in zip(params["offsets"].to(images.device).T, images.shape[2:], strict=True)
+            for offset, side in zip(params["offsets"].T, images.shape[2:], strict=True)
         )
-        return _mix(rows, images, columns)
+        return _mix(rows.to(images.dtype), images, columns.to(images.dtype))
 
 
 def _mix(rows: Tensor, images: Tensor, columns: Tensor) -> Tensor:
     """(B, h, H), (B, C, H, W), (B, w, W) -> (B, C, h, w)."""
-    return rows.to(images.dtype)[:, None] @ images @ columns.to(images.dtype).mT[:, None]
+    batch, channels, height, _ = images.shape
+    narrow = torch.bmm(images.flatten(1, 2), columns.mT)
+    return rows.unsqueeze(1) @ narrow.view(batch, channels, height, columns.shape[1])
 
 
 def _reflect(positions: Tensor, side: int) -> Tensor:

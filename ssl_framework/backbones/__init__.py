@@ -2,6 +2,7 @@
 
 from ssl_framework.backbones import amdim, resnet, small_cnn, wide_resnet
 from ssl_framework.backbones.backbone import Backbone
+from ssl_framework.backbones.recomputing import recompute_blocks
 from ssl_framework.backbones.registry import backbone_names, build_backbone, register_backbone
 
 __all__ = [
@@ -9,6 +10,7 @@ __all__ = [
     "amdim",
     "backbone_names",
     "build_backbone",
+    "recompute_blocks",
     "register_backbone",
     "resnet",
     "small_cnn",

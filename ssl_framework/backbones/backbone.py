@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ssl_framework.compilation import compilable
 from ssl_framework.errors import InputError, first_line
 
 T = TypeVar("T")
@@ -42,7 +43,7 @@ class Backbone(nn.Module):
         self.dim: int = self._dry_run(self.forward).shape[1]
 
     def forward(self, images: Tensor) -> Tensor:
-        return _pool(self.net(self._normalize(images)))
+        return _features(self.net, self._normalize(images))
 
     def forward_maps(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The features and, from the same pass, the (B, C, H, W) feature maps, shallow to deep.
@@ -52,7 +53,7 @@ class Backbone(nn.Module):
         """
         x, net = self._normalize(images), self.net
         if hasattr(net, "forward_maps"):
-            output, maps = net.forward_maps(x)  # type: ignore[operator]
+            output, maps = _own_maps(net, x)
         elif hasattr(net, "forward_intermediates"):
             output, maps = _timm_maps(net, x)
         else:
@@ -94,6 +95,11 @@ class Backbone(nn.Module):
             return forward(self.mean.new_zeros(2, self.channels, side, side))
 
 
+@compilable()
+def _features(net: nn.Module, x: Tensor) -> Tensor:
+    return _pool(net(x))
+
+
 def _pool(output: Tensor) -> Tensor:
     if not isinstance(output, Tensor) or output.ndim not in (2, 4):
         found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
@@ -101,6 +107,12 @@ def _pool(output: Tensor) -> Tensor:
     return output.mean((2, 3)) if output.ndim == 4 else output
 
 
+@compilable()
+def _own_maps(net: Any, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+    return net.forward_maps(x)
+
+
+@compilable()
 def _timm_maps(net: Any, x: Tensor) -> tuple[Tensor, list[Tensor]]:
     last, maps = net.forward_intermediates(x)
     return net.forward_head(last), maps

@@ -108,6 +108,8 @@ def build_backbone(
         net = entry.build(**args)
         if channels != 3 and "channels" not in parameters:
             _refit_first_convolution(net, channels)
+        if entry.built_in:  # someone's own network may rely on the usual layout, with a `view`
+            nn.utils.convert_conv2d_weight_memory_format(net, torch.channels_last)
         backbone = Backbone(net, image_size, mean or entry.mean, std or entry.std, channels)
     except InputError:
         raise

@@ -17,6 +17,7 @@ _TRAINER = (
     "precision",
     "sync_batchnorm",
 )
+_INCIDENTAL_MODEL = ("compile", "checkpoint_activations")
 _INCIDENTAL_DATA = ("batch_size", "num_workers", "root")
 
 
@@ -24,7 +25,7 @@ def substance(config: Mapping[str, Any], method: type, devices: int) -> dict[str
     """The settings of a parsed config that a resumed run must share with its checkpoint, by their flags' names."""
     model, data, trainer = config["model"], config["data"], config["trainer"]
     settings = {"model": method.__name__, "seed_everything": config["seed_everything"]}
-    settings |= {f"model.{name}": value for name, value in _arguments(model).items()}
+    settings |= {f"model.{name}": value for name, value in _arguments(model).items() if name not in _INCIDENTAL_MODEL}
     settings |= {f"data.{name}": value for name, value in data.items() if name not in _INCIDENTAL_DATA}
     settings |= {f"trainer.{name}": trainer[name] for name in _TRAINER}
     settings |= {"data.batch_size x devices": data["batch_size"] * devices, "EMAUpdate.decay": None}

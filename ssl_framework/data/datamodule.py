@@ -58,7 +58,7 @@ class ImageDataModule(LightningDataModule):
 
     @cached_property
     def splits(self) -> Splits:
-        others = {"labelled": self.labelled, "validation": self.validation}
+        others: dict[str, Any] = {"labelled": self.labelled, "validation": self.validation}
         return open_source(self.source, self.root, self.labels, **others, decoding=self.decoding)
 
     @property

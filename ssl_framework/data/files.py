@@ -114,6 +114,8 @@ def _decode(file: IO[bytes], decoding: Decoding) -> Decoded:
     image = _open(file)
     if image.width * image.height > MAX_PIXELS:
         raise InputError(TOO_LARGE)
+    if decoding.min_side and image.format in ("JPEG", "MPO"):
+        image.draft(None, (decoding.min_side,) * 2)
     if image.format == "PNG" and image.tile[0].args in ("RGB;16B", "RGBA;16B"):  # of which Pillow keeps the high bytes
         high = np.asarray(_upright(image), np.uint16)
         image = _open(file)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from pytorch_lightning.utilities import suggested_max_num_workers
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
 from ssl_framework.augment import View
@@ -92,7 +93,10 @@ class Loader:
         return torch.cat([own_rows(batch) for batch in order.split(self.batch_size * ranks)])
 
     def _batch(self, indices: Tensor, images: Tensor | None, crops: Sequence[Tensor]) -> Batch:
-        return Batch(images, self.split.labels[indices].masked_fill(indices == PADDING, UNLABELLED), indices, crops)
+        labels = self.split.labels[indices].masked_fill(indices == PADDING, UNLABELLED)
+        batch = Batch(images, labels, indices, crops)
+        # One copy from memory that isn't pinned, however small, would wait for the GPU to finish its last step.
+        return tree_map_only(Tensor, Tensor.pin_memory, batch) if self.pin_memory else batch
 
     def _photo_batches(self, store: Store, order: Tensor, epoch: int) -> Iterator[Batch]:
         self.split.skipped.share()

@@ -1,21 +1,25 @@
-"""The workers' share of a batch of photos: decode each once, and cut every view's crop at full resolution."""
+"""The workers' share of a batch of photos: decode each once, and cut every view's crop from it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from random import Random
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ssl_framework.augment import View
-from ssl_framework.augment.boxes import center_box, random_boxes
+from ssl_framework.augment.boxes import center_box, random_box
+from ssl_framework.augment.spatial import resized_crop
 from ssl_framework.data.files import UnreadableImage
 from ssl_framework.data.pixels import Picture, to_tensor
 from ssl_framework.data.stores import Store
 from ssl_framework.errors import InputError
-from ssl_framework.seeding import seeded
+from ssl_framework.seeding import derive_seed
 from ssl_framework.types import PADDING
 
 
@@ -49,7 +53,7 @@ class PhotoCrops(IterableDataset[Crops | InputError]):
             if worker
             else self.order.split(self.batch_size)
         )
-        read = self.store.reader(torch.cat(batches))
+        read = self.store.shrinkable_to(_side_needed(self.views)).reader(torch.cat(batches))
         try:
             for batch in batches:
                 yield self._batch([index for index in batch.tolist() if index != PADDING], read)
@@ -57,15 +61,15 @@ class PhotoCrops(IterableDataset[Crops | InputError]):
             yield error  # raised in a worker, its message would arrive inside a traceback
 
     def _batch(self, indices: list[int], read: Callable[[int], Picture | UnreadableImage]) -> Crops:
-        crops: dict[int, list[Picture]] = {}
+        crops: dict[int, list[Tensor]] = {}
         unreadable = []
 
         def add(index: int) -> bool:
             if isinstance(photo := read(index), UnreadableImage):
                 unreadable.append(photo)
                 return False
-            with seeded(self.seed, self.epoch, index):  # the same crops whichever worker or rank cuts them
-                crops[index] = [_cut(photo, view) for view in self.views]
+            draws = Random(derive_seed(self.seed, self.epoch, index))  # the same whichever worker or rank cuts them
+            crops[index] = list(_cut(photo, self.views, draws))
             return True
 
         good, stand_in, count = [index for index in indices if add(index)], None, len(self.store)
@@ -74,16 +78,32 @@ class PhotoCrops(IterableDataset[Crops | InputError]):
             stand_in = next((index % count for index in range(start, start + count) if add(index % count)), None)
             if stand_in is None:
                 raise InputError(f"No image can be read any more. One is {unreadable[0].name}: {unreadable[0].reason}.")
-        views = [to_tensor(view) for view in zip(*crops.values(), strict=True)]
+        views = [torch.cat(view) for view in zip(*crops.values(), strict=True)]
         return Crops(views, torch.tensor(good, dtype=torch.long), unreadable, stand_in)
 
 
-def _cut(photo: Picture, view: View) -> Picture:
-    assert view.size is not None
-    if view.crop_scale is None:
-        top, left, height, width = center_box(photo[0].height, photo[0].width, view.size)
-    else:
-        box = random_boxes(1, photo[0].height, photo[0].width, view.crop_scale, view.crop_ratio)
-        top, left, height, width = box[0].int().tolist()
-    size, resampling = (view.size, view.size), Image.Resampling[view.interpolation.upper()]
-    return [plane.crop((left, top, left + width, top + height)).resize(size, resampling) for plane in photo]
+def _side_needed(views: Sequence[View]) -> int | None:
+    """The shorter side at which no crop would be enlarged. What evaluation sees is always cut at full resolution."""
+    sides = []
+    for view in views:
+        if view.crop_scale is None or view.size is None:
+            return None
+        narrowest = min(1, view.crop_ratio[0], 1 / view.crop_ratio[1])
+        sides.append(view.size / math.sqrt(view.crop_scale[0] * narrowest))
+    return math.ceil(max(sides))
+
+
+def _cut(photo: Picture, views: Sequence[View], draws: Random) -> Iterator[Tensor]:
+    """A uint8 (1, C, S, S) crop for each view."""
+    pixels, (width, height) = None, photo[0].size
+    for view in views:
+        assert view.size is not None
+        if view.crop_scale is None:  # by Pillow, as an export's instructions have it
+            top, left, h, w = center_box(height, width, view.size)
+            size, resampling = (view.size, view.size), Image.Resampling[view.interpolation.upper()]
+            yield to_tensor([[plane.crop((left, top, left + w, top + h)).resize(size, resampling) for plane in photo]])
+        else:  # by torch, which is several times faster
+            if pixels is None:
+                pixels = torch.from_numpy(np.dstack([np.asarray(plane) for plane in photo]))[None].permute(0, 3, 1, 2)
+            box = random_box(draws, height, width, view.crop_scale, view.crop_ratio)
+            yield resized_crop(pixels, box, view.size, view.interpolation).contiguous()

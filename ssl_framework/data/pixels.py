@@ -26,20 +26,21 @@ class Decoding:
             as they are.
         value_range: The values that become black and white, in images of more than 8 bits.
         white: Without that, the white of a source's floats and wide integers. By default each image's own.
+        min_side: A JPEG may be decoded at a half, a quarter or an eighth of its size, if both sides stay this long.
     """
 
     channels: int = 3
     value_range: Sequence[float] | None = None
     white: float | None = None
+    min_side: int | None = None
 
     def __post_init__(self) -> None:
         require_positive(channels=self.channels)
         ends = self.value_range
         if ends is not None and not (np.shape(ends) == (2,) and np.isfinite(ends).all() and ends[0] < ends[1]):
             raise InputError(f"value_range is [black, white], such as [0, 4095] for 12 bits, but is {ends!r}.")
-        object.__setattr__(
-            self, "value_range", None if ends is None else tuple(map(float, ends))
-        )  # to compare and hash
+        hashable = None if ends is None else tuple(map(float, ends))
+        object.__setattr__(self, "value_range", hashable)
 
     def to_bytes(self, values: np.ndarray) -> np.ndarray:
         """(..., bands) numbers as uint8 (..., channels)."""

@@ -42,6 +42,9 @@ class Store:
     def subset(self, positions: Tensor) -> Self:
         return replace(self, rows=self.rows[positions])
 
+    def shrinkable_to(self, min_side: int | None) -> Self:
+        return replace(self, decoding=replace(self.decoding, min_side=min_side))
+
     def name(self, position: int) -> str:
         return self.name_of(int(self.rows[position]))
 
@@ -116,6 +119,9 @@ class Joined(Store):
 
     def name_of(self, row: int) -> str:
         return self.first.name(row) if row < len(self.first) else self.second.name(row - len(self.first))
+
+    def shrinkable_to(self, min_side: int | None) -> Self:
+        return replace(self, first=self.first.shrinkable_to(min_side), second=self.second.shrinkable_to(min_side))
 
     def reader(self, positions: Tensor) -> Callable[[int], Picture | UnreadableImage]:
         rows, cut = self.rows[positions], len(self.first)

@@ -10,6 +10,7 @@ from pytorch_lightning.utilities.parsing import collect_init_args
 from torch import Tensor
 
 from ssl_framework.augment import SIMCLR_VIEWS, Pipeline, View, center_view, edit_views
+from ssl_framework.backbones import recompute_blocks
 from ssl_framework.callbacks import (
     DataStatistics,
     DivergenceGuard,
@@ -20,6 +21,7 @@ from ssl_framework.callbacks import (
 )
 from ssl_framework.callbacks.bar import show_in_bar
 from ssl_framework.checkpoint import FORMAT, HEADER, as_plain, read_header, require_fit
+from ssl_framework.compilation import compiling
 from ssl_framework.data import Split, Splits
 from ssl_framework.distributed import world_size
 from ssl_framework.errors import InputError
@@ -56,6 +58,8 @@ class Method(LightningModule):
         own_statistics: Normalise by the training images' mean and deviation. By default only if `channels` isn't 3
             and `backbone_args` has no `mean`.
         init_from: A trained encoder to go on from, as `load_encoder` takes it. It decides the backbone.
+        compile: Run the backbone and the colour jitter through `torch.compile` in training steps.
+        checkpoint_activations: Save memory by running the backbone's blocks again in the backward pass.
     """
 
     view_count: int | None = None
@@ -82,6 +86,8 @@ class Method(LightningModule):
         channels: int | None = None,
         own_statistics: bool | None = None,
         init_from: str | None = None,
+        compile: bool = False,
+        checkpoint_activations: bool = False,
     ) -> None:
         super().__init__()
         self.save_hyperparameters()  # a subclass's arguments too
@@ -94,6 +100,9 @@ class Method(LightningModule):
         else:
             self.backbone = trained_backbone(source, name, size, channels, bool(own_statistics))
             self._arguments |= rebuilding_arguments(self.backbone) if "init_from" in self._arguments else {}
+        if checkpoint_activations:
+            recompute_blocks(self.backbone.net)
+        self._compiles = compile
         self._measures_data = self.backbone.channels != 3 if own_statistics is None else own_statistics
         self.image_size = self.backbone.image_size
         self.set_views(edit_views(self.default_views(), as_plain(views)))
@@ -140,7 +149,8 @@ class Method(LightningModule):
             raise InputError(
                 "Training compares the images of a batch, and this one has 1. Give the loader drop_last=True."
             )
-        output = self._run_objective(batch, self.current_epoch, batch_idx)
+        with compiling(self.device, self._compiles):
+            output = self._run_objective(batch, self.current_epoch, batch_idx)
         self.log("train/loss", output.loss)
         show_in_bar(self, "loss", output.loss)
         self.log_dict({f"train/{name}": term for name, term in output.terms.items()})

@@ -1,4 +1,5 @@
 from itertools import permutations
+from random import Random
 
 import kornia.augmentation as K
 import pytest
@@ -10,7 +11,7 @@ from torchvision.transforms import InterpolationMode, RandomResizedCrop
 from torchvision.transforms.v2 import functional as TF
 
 from ssl_framework.augment import ColorJitter, GaussianBlur, Grayscale, ResizedCrop, Shift, Solarize
-from ssl_framework.augment.boxes import random_boxes
+from ssl_framework.augment.boxes import random_box, random_boxes
 from tests.helpers import assert_identical, photos
 
 OPERATIONS = {
@@ -36,20 +37,39 @@ def test_crop_matches_torchvision(interpolation, height, width, size):
     assert_each_matches(outputs, (TF.resized_crop(x, *box, [size, size], mode).clamp(0, 1) for x, box in pairs), 1e-4)
 
 
+def test_large_uint8_images_are_cropped_to_within_rounding():
+    images, crop = photos(3, 200, 260), ResizedCrop(96, interpolation="bilinear")
+    params = crop.generate_parameters(images.shape)
+    pairs = zip(images / 255, params["boxes"].int().tolist(), strict=True)
+    assert_each_matches(
+        crop.transform(images, params), (TF.resized_crop(x, *box, [96, 96]) for x, box in pairs), 1.1 / 255
+    )
+
+
+def boxes_of_workers(count, *arguments):
+    draws = Random(0)
+    return torch.tensor([random_box(draws, *arguments) for _ in range(count)]).float()
+
+
+either_sampler = pytest.mark.parametrize("sampler", [random_boxes, boxes_of_workers])
+
+
+@either_sampler
 @pytest.mark.parametrize(
     ("height", "width", "scale"), [(32, 32, (0.08, 1)), (375, 500, (0.2, 1)), (40, 300, (0.15, 1))]
 )
-def test_boxes_are_distributed_as_torchvisions(height, width, scale):
-    ours = random_boxes(3000, height, width, scale, (3 / 4, 4 / 3))
+def test_boxes_are_distributed_as_torchvisions(sampler, height, width, scale):
+    ours = sampler(3000, height, width, scale, (3 / 4, 4 / 3))
     image = torch.empty(1, height, width)
     theirs = torch.tensor([RandomResizedCrop.get_params(image, scale, (3 / 4, 4 / 3)) for _ in range(3000)]).float()
     for statistic in (lambda b: b[:, 0], lambda b: b[:, 1], lambda b: b[:, 2] * b[:, 3], lambda b: b[:, 2] / b[:, 3]):
         assert ks_2samp(statistic(ours), statistic(theirs)).statistic < 0.05
 
 
+@either_sampler
 @given(height=st.integers(1, 500), width=st.integers(1, 500))
-def test_boxes_lie_inside_the_image(height, width):
-    top, left, h, w = random_boxes(50, height, width, (0.08, 1), (3 / 4, 4 / 3)).T
+def test_boxes_lie_inside_the_image(sampler, height, width):
+    top, left, h, w = sampler(50, height, width, (0.08, 1), (3 / 4, 4 / 3)).T
     assert ((top >= 0) & (left >= 0) & (h >= 1) & (w >= 1) & (top + h <= height) & (left + w <= width)).all()
 
 
@@ -86,7 +106,7 @@ def test_each_image_draws_its_own_order_and_factors():
 def test_blur_matches_torchvision(height, width, taps):
     images, blur = photos(4, height, width) / 255, GaussianBlur(p=1.0)
     outputs = blur(images)
-    pairs = zip(images, blur._params["sigma"].tolist(), strict=True)
+    pairs = zip(images, blur._params["sigma"][:, 0].tolist(), strict=True)
     assert_each_matches(outputs, (TF.gaussian_blur(image, [taps, taps], [sigma, sigma]) for image, sigma in pairs))
 
 

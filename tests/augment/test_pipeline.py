@@ -22,11 +22,54 @@ class CallCounter(TorchFunctionMode):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_there_is_no_loop_over_samples(variant):
     views, counts = tiny(variant).views, []
-    for images in (photos(2), photos(4), photos(64)):
+    for images in (photos(80), photos(80), photos(320)):
         with CallCounter() as counter:
             views(images)
         counts.append(counter.calls)
     assert counts[1] == counts[2]
+
+
+@pytest.fixture
+def gpu_path(monkeypatch):
+    """Calling it makes the CPU take the path of a GPU."""
+
+    def switch():
+        for module in ("operation", "pipeline", "spatial"):
+            monkeypatch.setattr(f"ssl_framework.augment.{module}.may_branch", lambda _: False)
+
+    return switch
+
+
+@pytest.mark.parametrize("channels", [1, 3, 5])
+@pytest.mark.parametrize(("side", "atol"), [(32, 1e-5), (150, 1e-3)])
+def test_the_shortcuts_of_a_cpu_give_the_views_of_a_gpu(gpu_path, channels, side, atol):
+    pipeline = Pipeline([View(shift=0.5, solarize=0.3), View(size=16, interpolation="bilinear")], 24)
+    images = photos(60, side, side).repeat(1, 2, 1, 1)[:, :channels] / 255
+    torch.manual_seed(1)
+    on_cpu = pipeline(images)
+    gpu_path()
+    torch.manual_seed(1)
+    torch.testing.assert_close(on_cpu, pipeline(images), atol=atol, rtol=0)
+
+
+def test_a_view_on_a_gpu_takes_at_most_200_calls_whatever_the_batch(gpu_path):
+    gpu_path()
+    pipeline, counts = Pipeline([View()], 32), []
+    for images in (photos(2), photos(2), photos(600)):
+        with torch.profiler.profile() as profile:
+            pipeline(images)
+        counts.append(sum(event.cpu_parent is None for event in profile.events()))
+    assert 50 < counts[1] == counts[2] <= 200
+
+
+def test_chunks_keep_the_order_and_the_shared_flips(monkeypatch):
+    view, images = NOTHING.edit({"flip": 0.5, "shared_flip": True}), photos(21)
+    monkeypatch.setattr("ssl_framework.augment.pipeline.CPU_CHUNK", 4 * 3 * 32 * 32)
+    a, b = Pipeline([view, view], 32)(None, [images, images])
+    is_kept, is_flipped = ((a == x / 255).flatten(1).all(1) for x in (images, images.flip(3)))
+    assert torch.equal(a, b)
+    assert (is_kept ^ is_flipped).all()
+    assert 3 < is_flipped.sum() < 18
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

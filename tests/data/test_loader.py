@@ -2,12 +2,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from ssl_framework import ImageDataModule, InputError, View
 from ssl_framework.augment import center_view
-from ssl_framework.data import Loader, Split, open_source, read_image
+from ssl_framework.data import Decoding, Loader, Split, open_source, read_image
 from ssl_framework.data.loader import default_workers
-from ssl_framework.data.stores import Joined
+from ssl_framework.data.photos import _cut
+from ssl_framework.data.stores import Files, Joined
 from tests.helpers import assert_identical, data, fashion, fit, photos, tiny
 
 
@@ -44,6 +46,27 @@ def test_crops_do_not_depend_on_the_workers(photo_folder):
     assert_identical(torch.get_rng_state(), generator)
     assert [crop.shape for crop in alone[0]] == [(16, 3, 16, 16), (16, 3, 16, 16), (16, 3, 8, 8)]
     assert not torch.equal(alone[0][0], alone[0][1])
+
+
+@pytest.mark.parametrize(
+    ("views", "decoded"),
+    [
+        ([View(size=16, crop_scale=(0.25, 1))], (75, 50)),
+        ([View(size=16, crop_scale=(0.25, 1)), View(size=32, crop_scale=(0.25, 1))], (150, 100)),
+        ([View(size=96)], (600, 400)),
+        ([View(size=16), View(size=16, crop_scale=None)], (600, 400)),
+    ],
+)
+def test_a_jpeg_is_decoded_only_as_large_as_its_smallest_random_crop_needs(monkeypatch, views, decoded):
+    Image.fromarray(photos(1, 400, 600)[0].permute(1, 2, 0).numpy()).save("photo.jpg", quality=95)
+    files, sizes = Files.of(["photo.jpg"] * 100, Decoding()), set()
+    split = Split(files, torch.arange(100)).followed_by(Split(files, torch.arange(100)))
+    monkeypatch.setattr(
+        "ssl_framework.data.photos._cut", lambda photo, *rest: sizes.add(photo[0].size) or _cut(photo, *rest)
+    )
+    shrunk = next(iter(training(split, 20, views=views))).crops[0]
+    assert sizes == {decoded}
+    assert shrunk.shape == (20, 3, views[0].size, views[0].size)
 
 
 def test_a_photo_gets_new_crops_each_epoch(photo_folder):

@@ -1,0 +1,1 @@
+"""Our speed beside that of the peers. docs/performance.md has the results."""

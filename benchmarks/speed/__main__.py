@@ -1,0 +1,191 @@
+"""Time us and our peers in turn, each in a process of its own, and print the tables of docs/performance.md.
+
+It needs the `bench` extra and an idle machine.
+"""
+
+import argparse
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+from importlib import import_module
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from subprocess import PIPE, STDOUT
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks.speed.settings import Data
+
+
+class Contender(NamedTuple):
+    title: str
+    function: str
+    arguments: dict[str, Any]
+    needs: str = "torch"
+
+
+def _ours(title: str, name: str = "simclr", **arguments: Any) -> Contender:
+    return Contender(title, "ours.training", {"name": name, **arguments})
+
+
+def _lightly(name: str, title: str = "lightly", **arguments: Any) -> Contender:
+    return Contender(title, "peers.lightly_training", {"name": name, **arguments}, "lightly")
+
+
+def _views(title: str, maker: str, size: int, steps: int, **arguments: Any) -> Contender:
+    needs = "torch" if maker == "ours" else maker
+    return Contender(title, "views.rate", {"maker": maker, "size": size, "steps": steps, **arguments}, needs)
+
+
+_RESNET = {"backbone": "resnet18_cifar", "batch": 32, "steps": 1}
+
+# The first of each table is what the ratios are of.
+TABLES = {
+    "simclr": (
+        "SimCLR training, images a second",
+        [
+            _lightly("simclr"),
+            _lightly("simclr", "lightly, with our allocator settings", helped=True),
+            Contender("stable-pretraining", "peers.stable_pretraining", {}, "stable-pretraining"),
+            _ours("Ours, with the probe"),
+            _ours("Ours, with the probe, compiled", compile=True),
+            _ours("Our step alone, on ready-made views", ready_made=True),
+        ],
+    ),
+    "byol": ("BYOL training, images a second", [_lightly("byol"), _ours("Ours, with the probe", "byol")]),
+    "moco": (
+        "MoCo training, images a second",
+        [
+            _lightly("moco"),
+            _ours("Ours, with the probe", "moco"),
+            _ours("Ours, with 8 batch-norm groups", "moco", bn_splits=8),
+        ],
+    ),
+    "views32": (
+        "Views a second at 32 px, on one thread",
+        [
+            _views("lightly", "lightly", 32, 3),
+            _views("Stock kornia", "kornia", 32, 10),
+            _views("Ours", "ours", 32, 40),
+            _views("Ours, compiled", "ours", 32, 40, compiled=True),
+        ],
+    ),
+    "views224": (
+        "Views a second at 224 px with blur, on one thread",
+        [
+            _views("lightly", "lightly", 224, 3),
+            _views("Stock kornia", "kornia", 224, 2),
+            _views("Ours", "ours", 224, 6),
+        ],
+    ),
+    "photos": (
+        "Photos a second, from disk to two 224 px views",
+        [
+            Contender("lightly", "peers.lightly_photo_loader", {}, "lightly"),
+            Contender("Ours", "ours.photo_loader", {}),
+            Contender("Ours, ten times the photos", "ours.photo_loader", {"count": 20_000}),
+            Contender("Ours, by default", "ours.photo_loader", {"tuned": False}),
+        ],
+    ),
+    "scale": ("SimCLR training by the size of the data", [_ours(f"{n:,} images", count=n) for n in (5000, 50_000)]),
+    "memory": (
+        "SimCLR training of `resnet18_cifar` at batch 32",
+        [_ours("Plain", **_RESNET), _ours("With `checkpoint_activations`", checkpoint_activations=True, **_RESNET)],
+    ),
+}
+_NEED_PHOTOS = ("views224", "photos")
+
+
+def installed(package: str) -> str | None:
+    try:
+        return f"{package} {version(package)}"
+    except PackageNotFoundError:
+        return None
+
+
+def measure(contender: Contender, data: Data, folder: Path) -> dict[str, Any]:
+    job, result = folder / "job.json", folder / "result.json"
+    job.write_text(json.dumps([contender.function, vars(data), contender.arguments]))
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    command = [sys.executable, "-m", "benchmarks.speed", "--job", job]
+    done = subprocess.run(command, cwd=folder, env=environment, stdout=PIPE, stderr=STDOUT, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"{contender.title} failed:\n{done.stdout[-3000:]}")
+    return json.loads(result.read_text())
+
+
+def carry_out(job: Path) -> None:
+    function, data, arguments = json.loads(job.read_text())
+    module, name = function.split(".")
+    result = getattr(import_module(f"benchmarks.speed.{module}"), name)(Data(**data), **arguments)
+    job.with_name("result.json").write_text(json.dumps(result))
+
+
+def print_rates(title: str, contenders: list[Contender], data: Data, folder: Path) -> None:
+    print(f"\n| {title} | Median | Range | Ratio | Peak memory | |\n|---|---|---|---|---|---|")
+    base = None
+    for contender in contenders:
+        if not installed(contender.needs):
+            print(f"| {contender.title} | not installed | | | | |")
+            continue
+        result = measure(contender, data, folder)
+        rates, median = result["rates"], statistics.median(result["rates"])
+        base = base or median
+        cells = [f"{median:,.0f}", f"{min(rates):,.0f} to {max(rates):,.0f}", f"{median / base:.2f}"]
+        cells += [f"{result['memory'] / 1e9:.2f} GB", result.get("note", "")]
+        print(f"| {contender.title} | {' | '.join(cells)} |", flush=True)
+
+
+def print_calls(data: Data, folder: Path) -> None:
+    print(
+        "\n| A 32 px view on the GPU path | Batch | Top-level torch calls | Host synchronisations |\n|---|---|---|---|"
+    )
+    cases = [("Stock kornia", "kornia", 256, 0.0), *(("Ours", "ours", batch, 0.0) for batch in (256, 4096))]
+    for title, maker, batch, blur in [*cases, ("Ours, with blur", "ours", 256, 0.5)]:
+        result = measure(Contender(title, "views.calls", {"maker": maker, "batch": batch, "blur": blur}), data, folder)
+        print(f"| {title} | {batch:,} | {result['calls']:,} | {result['waits']:,} |", flush=True)
+
+
+def read_data(source: str, photos: str | None, folder: Path) -> Data:
+    from ssl_framework.data import open_source
+
+    train = open_source(source).train
+    if not isinstance(train.images, torch.Tensor) or train.images.shape[1:] != (3, 32, 32) or train.labels.min() < 0:
+        sys.exit(f"--data takes labelled images of 32 px, such as CIFAR-10's, and {source} has others.")
+    torch.save((train.images, train.labels), folder / "small.pt")
+    store = open_source(photos, labels=False).train.sample(20_000).store if photos else None
+    paths = [str(Path(store.name(index)).absolute()) for index in range(len(store))] if store else []
+    return Data(str(folder / "small.pt"), paths)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("--data", default="cifar10", help="labelled 32 px images: a dataset's name or a folder")
+    parser.add_argument("--photos", help="a folder of full-size photos. Without it, their tables are left out")
+    parser.add_argument("--tables", nargs="+", choices=[*TABLES, "calls"], default=[*TABLES, "calls"])
+    parser.add_argument("--job", type=Path, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.job:
+        carry_out(args.job)
+        return
+
+    packages = filter(None, map(installed, ("torch", "kornia", "lightly", "stable-pretraining")))
+    print(f"{torch.get_num_threads()} cores of {platform.machine()}; {', '.join(packages)}")
+    with tempfile.TemporaryDirectory() as name:
+        data = read_data(args.data, args.photos, folder := Path(name))
+        for table in args.tables:
+            if table == "calls":
+                print_calls(data, folder)
+            elif data.photos or table not in _NEED_PHOTOS:
+                print_rates(*TABLES[table], data, folder)
+            else:
+                print(f"\n{TABLES[table][0]}: left out, as it needs --photos FOLDER.")
+
+
+if __name__ == "__main__":
+    main()

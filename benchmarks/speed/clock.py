@@ -1,0 +1,65 @@
+"""Timing and memory, in the same way for every contender."""
+
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+WARM_UP, ROUNDS = 3, 5
+
+
+class Clock:
+    """`tick` follows each step. After a warm-up, every `steps` of them make a round."""
+
+    def __init__(self, items: int, steps: int, rounds: int = ROUNDS) -> None:
+        self.items, self.steps, self.total = items, steps, WARM_UP + rounds * steps
+        self._times: list[float] = []
+        self._workers = 0
+
+    def tick(self) -> None:
+        self._times.append(time.perf_counter())
+        if len(self._times) == self.total:
+            self._workers = sum(child.memory_full_info().uss for child in psutil.Process().children())
+
+    def run(self, steps: Iterable[Any]) -> "Clock":
+        for _ in islice(steps, self.total):
+            self.tick()
+        return self
+
+    def result(self) -> dict[str, Any]:
+        """Items a second in each round, and the peak bytes of this process with what its workers hold alone."""
+        marks = self._times[WARM_UP - 1 :: self.steps]
+        rates = [self.items * self.steps / (end - start) for start, end in pairwise(marks)]
+        return {"rates": rates, "memory": peak_memory() + self._workers}
+
+
+def peak_memory() -> int:
+    """Outside Linux, the present memory. `getrusage` won't do: it starts from the parent's peak."""
+    if (status := Path("/proc/self/status")).exists():
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1])
+    return psutil.Process().memory_info().rss
+
+
+def repeated(work: Callable[[], Any]) -> Iterator[Any]:
+    while True:
+        yield work()
+
+
+def at_its_best(run: Callable[[int, Clock], Clock], items: int, steps: int) -> dict[str, Any]:
+    """`run(workers, clock)` with the numbers of workers and threads that do best in a short trial."""
+    cores = torch.get_num_threads()
+
+    def measure(setting: tuple[int, int], rounds: int) -> dict[str, Any]:
+        torch.set_num_threads(setting[1])
+        return run(setting[0], Clock(items, steps, rounds)).result()
+
+    half = max(1, cores // 2)
+    settings = sorted({(0, cores), (half, half), (cores, half), (cores, cores)})
+    best = max(settings, key=lambda setting: statistics.median(measure(setting, rounds=1)["rates"]))
+    return measure(best, ROUNDS) | {"note": f"workers {best[0]}, threads {best[1]}"}

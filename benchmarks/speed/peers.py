@@ -1,0 +1,130 @@
+"""The same work with lightly's and stable-pretraining's parts, on our backbone."""
+
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from benchmarks.speed.clock import Clock, at_its_best
+from benchmarks.speed.settings import BATCH, DIM, HIDDEN, LR, PHOTO_BATCH, QUEUE, STEPS, Data
+from ssl_framework.backbones import build_backbone
+from ssl_framework.callbacks import MemoryReuse
+
+Objective = Callable[[Tensor, Tensor], Tensor]
+
+
+class _Mapped(Dataset[Any]):
+    def __init__(self, items: Sequence[Any], function: Callable[[Any], Any]) -> None:
+        self.items, self.function = items, function
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.function(self.items[index])
+
+
+def _loader(dataset: Dataset[Any], batch: int, workers: int) -> DataLoader[Any]:
+    return DataLoader(dataset, batch, shuffle=True, drop_last=True, num_workers=workers)
+
+
+def _in_memory(data: Data, transform: Callable[[Image.Image], Any]) -> Dataset[Any]:
+    """Decoded already, as in torchvision's CIFAR-10."""
+    pixels = data.images()[0].permute(0, 2, 3, 1).contiguous().numpy()
+    return _Mapped(pixels, lambda array: transform(Image.fromarray(array)))
+
+
+def _lightly_method(name: str, backbone: nn.Module, width: int) -> tuple[nn.Module, Objective]:
+    """What learns, and the loss of two views."""
+    from lightly import loss
+    from lightly.models import modules, utils
+
+    if name == "simclr":
+        net, nt_xent = nn.Sequential(backbone, modules.SimCLRProjectionHead(width, HIDDEN, DIM)), loss.NTXentLoss()
+        return net, lambda a, b: nt_xent(net(a), net(b))
+    head = modules.BYOLProjectionHead if name == "byol" else modules.MoCoProjectionHead
+    net = nn.Sequential(backbone, head(width, HIDDEN, DIM))
+    target = deepcopy(net).requires_grad_(False)
+    predictor, cosine = modules.BYOLPredictionHead(DIM, HIDDEN, DIM), loss.NegativeCosineSimilarity()
+    info_nce = loss.NTXentLoss(memory_bank_size=(QUEUE, DIM))
+
+    def objective(a: Tensor, b: Tensor) -> Tensor:
+        utils.update_momentum(net, target, 0.99)
+        if name == "moco":
+            return info_nce(net(a), target(b))
+        return cosine(predictor(net(a)), target(b)) + cosine(predictor(net(b)), target(a))
+
+    return nn.ModuleList([net, predictor]), objective
+
+
+def lightly_training(data: Data, name: str, helped: bool = False) -> dict[str, Any]:
+    """In a bare loop, without a probe. `helped` lends it our allocator settings."""
+    from lightly.transforms import SimCLRTransform
+
+    backbone = build_backbone("small_cnn")
+    learner, objective = _lightly_method(name, backbone, backbone.dim)
+    optimizer = torch.optim.AdamW(learner.parameters(), LR)
+    dataset = _in_memory(data, SimCLRTransform(input_size=32, gaussian_blur=0.0, normalize=None))
+    MemoryReuse(helped).on_train_start(None, SimpleNamespace(device=torch.device("cpu")))
+
+    def steps(workers: int) -> Iterator[None]:
+        for a, b in _loader(dataset, BATCH, workers):
+            objective(a, b).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            yield
+
+    return at_its_best(lambda workers, clock: clock.run(steps(workers)), BATCH, STEPS)
+
+
+def lightly_photo_loader(data: Data) -> dict[str, Any]:
+    from lightly.transforms import SimCLRTransform
+    from torchvision.datasets.folder import pil_loader
+
+    transform = SimCLRTransform(input_size=224, normalize=None)
+    dataset = _Mapped(data.photo_paths(), lambda path: transform(pil_loader(path)))
+    return at_its_best(lambda workers, clock: clock.run(_loader(dataset, PHOTO_BATCH, workers)), PHOTO_BATCH, STEPS)
+
+
+def stable_pretraining(data: Data) -> dict[str, Any]:
+    """SimCLR through its `Module`, with the transforms in the workers and without a probe."""
+    import lightning
+    import stable_pretraining as spt
+    from stable_pretraining.data import transforms
+    from stable_pretraining.forward import simclr
+
+    from ssl_framework.nn import MLP
+
+    view = transforms.Compose(
+        transforms.RandomResizedCrop((32, 32)),
+        transforms.RandomHorizontalFlip(p=0.5),
+        transforms.ColorJitter(0.8, 0.8, 0.8, 0.2, p=0.8),
+        transforms.RandomGrayscale(p=0.2),
+        transforms.ToImage(),
+    )
+    both = transforms.MultiViewTransform([view, view])
+    dataset = _in_memory(data, lambda image: both({"image": image}))
+
+    def run(workers: int, clock: Clock) -> Clock:
+        backbone = build_backbone("small_cnn")
+        module = spt.Module(
+            forward=simclr,
+            backbone=backbone,
+            projector=MLP(backbone.dim, HIDDEN, DIM, output_norm=True),
+            simclr_loss=spt.losses.NTXEntLoss(temperature=0.1),
+            optim={"optimizer": {"type": "AdamW", "lr": LR}},
+        )
+        ticks = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_end=lambda *_: clock.tick())
+        quiet: dict[str, Any] = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = lightning.Trainer(
+            accelerator="cpu", max_epochs=1, limit_train_batches=clock.total, callbacks=ticks, **quiet
+        )
+        trainer.fit(module, _loader(dataset, BATCH, workers))
+        return clock
+
+    return at_its_best(run, BATCH, STEPS)

@@ -1,0 +1,30 @@
+"""What every contender is given."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+BATCH, PHOTO_BATCH = 256, 64
+STEPS = 4  # in a round
+HIDDEN, DIM, QUEUE, LR = 512, 128, 4096, 1e-3
+# SimCLR's views, as lightly has them: bilinear, and without blur at 32 px.
+SMALL_VIEWS = {"interpolation": "bilinear", "blur": 0.0, "solarize": 0.0}
+SMALL_VIEWS |= {"crop_scale": (0.08, 1.0), "jitter_strength": (0.8, 0.8, 0.8, 0.2)}
+
+
+@dataclass
+class Data:
+    """`small` is a file of uint8 images and their labels, read once for all contenders."""
+
+    small: str
+    photos: list[str]
+
+    def images(self, count: int = 10_000) -> tuple[Tensor, Tensor]:
+        images, labels = torch.load(Path(self.small), mmap=True)
+        rows = torch.arange(count) % len(images)
+        return images[rows], labels[rows]
+
+    def photo_paths(self, count: int = 2000) -> list[str]:
+        return [self.photos[index % len(self.photos)] for index in range(count)]
