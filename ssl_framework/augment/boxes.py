@@ -22,7 +22,8 @@ def random_boxes(
 ) -> Tensor:
     """(count, 4) boxes, distributed as those of torchvision's `RandomResizedCrop`, with all attempts made at once."""
     pixels = height * width
-    area = torch.empty(count, _ATTEMPTS, 1, device=device).uniform_(scale[0] * pixels, scale[1] * pixels)
+    area = torch.empty(count, _ATTEMPTS, 1, device=device, dtype=torch.float32)
+    area.uniform_(scale[0] * pixels, scale[1] * pixels)
     log_aspect = torch.empty_like(area).uniform_(math.log(ratio[0]), math.log(ratio[1]))
     sides = (log_aspect * _pair(-1, 1, device)).exp_().mul_(area).sqrt_().round_()  # (count, attempts, 2)
     limits = _pair(height, width, device)
@@ -52,7 +53,8 @@ def _largest_allowed(height: int, width: int, ratio: Sequence[float]) -> tuple[i
 
 
 def _pair(first: int, second: int, device: torch.device | None) -> Tensor:
-    return torch.linspace(first, second, 2, device=device)  # unlike `tensor`, it copies nothing to a GPU
+    """Unlike `torch.tensor`, this copies nothing to a GPU."""
+    return torch.linspace(first, second, 2, device=device, dtype=torch.float32)
 
 
 def center_box(height: int, width: int, size: int) -> Box:

@@ -60,7 +60,7 @@ class Operation(AugmentationBase2D):
 
     def uniform(self, ranges: Sequence[Sequence[float]], batch: int) -> Tensor:
         """(batch, len(ranges)) draws."""
-        draws = torch.empty(1 if self.same_on_batch else batch, len(ranges), device=self.device)
+        draws = torch.empty(1 if self.same_on_batch else batch, len(ranges), device=self.device, dtype=torch.float32)
         if all(ends == ranges[0] for ends in ranges):
             draws.uniform_(*ranges[0])
         else:

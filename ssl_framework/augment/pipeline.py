@@ -77,7 +77,7 @@ class _Chain:
         shape = (len(images), images.shape[1], self.size, self.size)
         at_once = max(1, CPU_CHUNK // math.prod(shape[1:]))
         if may_branch(images) and len(images) > at_once:
-            views = torch.empty(shape)
+            views = images.new_empty(shape, dtype=torch.float32)
             for out, some, coins in zip(*(x.split(at_once) for x in (views, images, shared_coins)), strict=True):
                 out.copy_(self._make(some, coins, is_cut))
         else:

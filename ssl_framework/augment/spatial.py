@@ -67,9 +67,9 @@ class ResizedCrop(Operation):
 
     def _weights(self, start: Tensor, length: Tensor, side: int) -> Tensor:
         """(B, 2, size, side): how much each input pixel adds to each output pixel, along each axis."""
-        inputs = torch.arange(0.5, side, device=start.device) - start
+        inputs = torch.arange(0.5, side, device=start.device, dtype=start.dtype) - start
         step = length / self.size
-        outputs = torch.arange(0.5, self.size, device=start.device).view(-1, 1) * step
+        outputs = torch.arange(0.5, self.size, device=start.device, dtype=start.dtype).view(-1, 1) * step
         reach = step.clamp(min=1)  # widening the kernel when the image shrinks is what antialiases
         inputs = inputs.where((inputs > 0) & (inputs < length), -4.0 * side)  # out of reach of any output
         weights = KERNELS[self.interpolation]((inputs / reach - outputs / reach).abs_())

@@ -84,6 +84,16 @@ def test_views_are_float32_and_unchanged_under_autocast(dtype):
     assert all(view.dtype == torch.float32 and view.min() >= 0 and view.max() <= 1 for view in expected)
 
 
+@pytest.mark.parametrize("count", [8, 700])
+def test_views_are_float32_whatever_the_default_type(count):
+    pipeline = Pipeline([View(blur=1.0, shift=1.0, solarize=0.5)], 24)
+    torch.set_default_dtype(torch.float64)  # as under 64-true
+    try:
+        assert pipeline(photos(count))[0].dtype == torch.float32
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 @pytest.mark.parametrize("step", ["flip", "shift", "jitter", "grayscale", "blur", "solarize"])
 def test_a_step_happens_with_its_probability(step):
     images = torch.rand(3000, 3, 10, 10)
