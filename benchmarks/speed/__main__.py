@@ -42,7 +42,7 @@ def _views(title: str, maker: str, size: int, steps: int, **arguments: Any) -> C
     return Contender(title, "views.rate", {"maker": maker, "size": size, "steps": steps, **arguments}, needs)
 
 
-_RESNET = {"backbone": "resnet18_cifar", "batch": 32, "steps": 1}
+_RESNET = {"backbone": "resnet18_cifar", "batch": 96, "steps": 1}
 
 # The first of each table is what the ratios are of.
 TABLES = {
@@ -94,7 +94,7 @@ TABLES = {
     ),
     "scale": ("SimCLR training by the size of the data", [_ours(f"{n:,} images", count=n) for n in (5000, 50_000)]),
     "memory": (
-        "SimCLR training of `resnet18_cifar` at batch 32",
+        "SimCLR training of `resnet18_cifar` at batch 96",
         [_ours("Plain", **_RESNET), _ours("With `checkpoint_activations`", checkpoint_activations=True, **_RESNET)],
     ),
 }
