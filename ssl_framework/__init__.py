@@ -9,7 +9,26 @@ if TYPE_CHECKING:
     from ssl_framework.data import ImageDataModule
     from ssl_framework.encoders import export_encoder, load_encoder
     from ssl_framework.errors import InputError
-    from ssl_framework.methods import AMDIM, BYOL, FineTune, LinearEval, Method, MoCo, ReLIC, SimCLR
+    from ssl_framework.methods import (
+        AMDIM,
+        BYOL,
+        CMC,
+        CPC,
+        CURL,
+        PIRL,
+        BigBiGAN,
+        FineTune,
+        InfoMin,
+        InsDis,
+        LinearEval,
+        Method,
+        MoCo,
+        MoCoV3,
+        ReLIC,
+        RotNet,
+        SimCLR,
+        Supervised,
+    )
     from ssl_framework.types import Batch, Output
 
 __version__ = "0.1.0"
@@ -17,16 +36,26 @@ __version__ = "0.1.0"
 __all__ = [
     "AMDIM",
     "BYOL",
+    "CMC",
+    "CPC",
+    "CURL",
+    "PIRL",
     "Batch",
+    "BigBiGAN",
     "FineTune",
     "ImageDataModule",
+    "InfoMin",
     "InputError",
+    "InsDis",
     "LinearEval",
     "Method",
     "MoCo",
+    "MoCoV3",
     "Output",
     "ReLIC",
+    "RotNet",
     "SimCLR",
+    "Supervised",
     "View",
     "export_encoder",
     "load_encoder",

@@ -141,6 +141,10 @@ class Optimization:
         return self.lr * LR_SCALINGS[self.lr_scaling](global_batch) * factor
 
 
+PYCONTRAST = Optimization("sgd", lr=0.03, weight_decay=1e-4, warmup_epochs=0)
+"""What PyContrast trains InsDis, CMC, PIRL and InfoMin with."""
+
+
 def _split_parameters(module: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
     weights: list[Tensor] = []
     exempt: list[Tensor] = []

@@ -8,10 +8,31 @@ import pytorch_lightning as pl
 import torch
 from PIL import Image
 
-from ssl_framework import AMDIM, BYOL, FineTune, ImageDataModule, LinearEval, MoCo, ReLIC, SimCLR
+from ssl_framework import (
+    AMDIM,
+    BYOL,
+    CMC,
+    CPC,
+    CURL,
+    PIRL,
+    BigBiGAN,
+    FineTune,
+    ImageDataModule,
+    InfoMin,
+    InsDis,
+    LinearEval,
+    MoCo,
+    MoCoV3,
+    ReLIC,
+    RotNet,
+    SimCLR,
+    Supervised,
+)
 from ssl_framework.data import Splits, open_source
 
 TINY = {"backbone": "small_cnn", "backbone_args": {"widths": [4, 8, 8, 16]}, "image_size": 16, "optimizer": "adamw"}
+BANK = {"dim": 8, "negatives": 20}
+GRID = TINY["backbone_args"] | {"patch_size": 8, "stride": 4}
 
 # Every test that holds for all methods runs over these. test_methods.py checks that none is missing.
 VARIANTS = {
@@ -28,6 +49,16 @@ VARIANTS = {
     "moco-v2": (MoCo, {"dim": 8, "queue_size": 20, "bn_splits": 2, "symmetric": True}),
     "amdim": (AMDIM, {"backbone": "amdim", "image_size": 32, "backbone_args": {"width": 2, "dim": 16, "depth": 2}}),
     "amdim-cnn": (AMDIM, {"dim": 8}),
+    "moco-v3": (MoCoV3, {"hidden_dim": 16, "dim": 8}),
+    "curl": (CURL, {"dim": 8}),
+    "insdis": (InsDis, BANK),
+    "cmc": (CMC, BANK),
+    "pirl": (PIRL, BANK | {"image_size": 28}),
+    "infomin": (InfoMin, {"image_size": 28, "dim": 8, "queue_size": 20, "bn_splits": 2}),
+    "cpc": (CPC, {"backbone_args": GRID, "context_width": 8, "context_blocks": 1, "dim": 8, "offsets": [1, 2]}),
+    "rotnet": (RotNet, {"head_widths": [8]}),
+    "bigbigan": (BigBiGAN, {"dim": 4, "width": 4, "hidden_dim": 8, "blocks": 2, "lr": 0.02}),
+    "supervised": (Supervised, {"num_classes": 10}),
     "linear": (LinearEval, {"lr": None, "num_classes": 10}),
     "finetune": (FineTune, {"head_lr_factor": 2, "num_classes": 10}),
 }
@@ -37,6 +68,11 @@ def tiny(variant, **changes):
     method, arguments = VARIANTS[variant]
     torch.manual_seed(0)
     return method(**TINY | {"lr": 0.2, "lr_scaling": "linear"} | arguments | changes)
+
+
+def ready(variant, **changes):
+    """For use without a trainer, which would size the memory banks."""
+    return tiny(variant, **({"bank_size": 20} if "negatives" in VARIANTS[variant][1] else {}) | changes)
 
 
 def any_classes(variant):

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -14,24 +15,28 @@ from ssl_framework.data.catalog import Catalog
 from ssl_framework.data.sources.datasets import DATASETS
 from ssl_framework.distributed import own_rows, rank, shuffled, world_size
 from ssl_framework.nn import MemoryBank
-from tests.helpers import VARIANTS, data, fit, photos, tiny, trainer
+from tests.helpers import VARIANTS, data, fit, photos, ready, tiny, trainer
 
-SYNCHRONISED = ("relic", "relic-one-network", "simclr", "byol", "linear", "finetune")
+SYNCHRONISED = ("relic", "relic-one-network", "simclr", "byol", "moco-v3", "curl", "rotnet", "linear", "finetune")
 
 
 def gradients(variant):
     """Of one step on fixed views, without batch statistics, averaged over ranks as DDP does."""
-    method = tiny(variant).double()
+    method = ready(variant).double()
     for module in method.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
             module.eval()
     views = [own_rows(view).double() for view in method.views(photos(8))]
     numbers = own_rows(torch.arange(8))
-    random_location, torch.randint = torch.randint, lambda high, shape, device: torch.full(shape, 1)
-    try:
+    if hasattr(method, "patch_views"):
+        method.patch_views = lambda patches: [patches]
+    draws = {  # the same for each image, whichever rank has it
+        "randint": lambda high, shape, device: torch.full(shape, 1),
+        "rand": lambda count, pieces, device: torch.arange(pieces).cos().expand(count, -1),
+        "randn_like": lambda x: torch.arange(x.shape[1]).cos().expand_as(x).to(x),
+    }
+    with patch.multiple(torch, **draws):
         method.objective(Batch(None, numbers, numbers, views=views)).loss.backward()
-    finally:
-        torch.randint = random_location
     flat = torch.cat([p.grad.flatten() for p in method.parameters() if p.requires_grad])
     if world_size() > 1:
         dist.all_reduce(flat)

@@ -50,20 +50,16 @@ def test_a_run_on_two_ranks_is_the_run_on_one_with_batch_norm_and_all(both, vari
     torch.testing.assert_close(both[0]["whole runs"][variant], ranks.whole_run(variant), atol=1e-5, rtol=1e-5)
 
 
-def test_batch_norm_is_synchronised_where_the_papers_do_so():
-    assert {type(m).__name__ for m in map(tiny, VARIANTS) if m.sync_batchnorm} == {
-        "ReLIC",
-        "SimCLR",
-        "BYOL",
-        "FineTune",
-    }
+def test_batch_norm_is_synchronised_except_where_the_papers_keep_it_apart():
+    apart = {"MoCo", "InfoMin", "InsDis", "CMC", "PIRL", "AMDIM", "LinearEval"}
+    assert {type(m).__name__ for m in map(tiny, VARIANTS) if not m.sync_batchnorm} == apart
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_scores_do_not_depend_on_the_number_of_ranks(both, variant):
     expected = ranks.scores(variant)
     assert {"val/probe_top1", "val/knn_top1", "val/rank", "rrm/c_dc"} <= expected.keys()
-    assert ("val/top1" in expected) == (variant in ("linear", "finetune"))
+    assert ("val/top1" in expected) == (variant in ("linear", "finetune", "supervised"))
     assert both[0]["scores"][variant] == both[1]["scores"][variant] == pytest.approx(expected, rel=1e-5)
 
 

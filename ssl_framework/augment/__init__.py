@@ -2,18 +2,31 @@
 
 from ssl_framework.augment.color import ColorJitter, Grayscale, Solarize
 from ssl_framework.augment.pipeline import Pipeline, center_view
+from ssl_framework.augment.randaugment import RandAugmentStep
 from ssl_framework.augment.spatial import GaussianBlur, ResizedCrop, Shift
-from ssl_framework.augment.view import BYOL_VIEWS, CROP_AND_FLIP, SIMCLR_VIEWS, UNAUGMENTED, View, edit_views
+from ssl_framework.augment.view import (
+    BYOL_VIEWS,
+    CROP_AND_FLIP,
+    MOCO_V1_VIEW,
+    SHIFT_AND_FLIP,
+    SIMCLR_VIEWS,
+    UNAUGMENTED,
+    View,
+    edit_views,
+)
 
 __all__ = [
     "BYOL_VIEWS",
     "CROP_AND_FLIP",
+    "MOCO_V1_VIEW",
+    "SHIFT_AND_FLIP",
     "SIMCLR_VIEWS",
     "UNAUGMENTED",
     "ColorJitter",
     "GaussianBlur",
     "Grayscale",
     "Pipeline",
+    "RandAugmentStep",
     "ResizedCrop",
     "Shift",
     "Solarize",

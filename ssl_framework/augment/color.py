@@ -30,16 +30,16 @@ class ColorJitter(Operation):
     def transform(self, images: Tensor, params: Params) -> Tensor:
         factors, kinds, early, hue = _plan(params["factors"], params["order"])
         slots = torch.cat([factors.where(early, 1.0), factors.masked_fill(early, 1.0)], dim=1)
-        return _jitter(images, _shares(slots, kinds.repeat(1, 2)), hue, 3, _luma(self, images))
+        return _jitter(images, _shares(slots, kinds.repeat(1, 2)), hue, 3, luma(self, images))
 
     def transform_chosen(self, images: Tensor, params: Params, chosen: Tensor) -> Tensor:
         """Images with the hue at the same turn go together, and then need three blends and not six."""
         factors, kinds, early, hue = _plan(params["factors"], params["order"])
-        shares, hue_turns, luma = _shares(factors, kinds), early.sum(1), _luma(self, images)
+        shares, hue_turns, weights = _shares(factors, kinds), early.sum(1), luma(self, images)
         for turn in range(4):
             (rows,) = (chosen & (hue_turns == turn)).nonzero(as_tuple=True)
             if len(rows):
-                some = _jitter(images.index_select(0, rows), shares[rows], hue[rows], turn, luma)
+                some = _jitter(images.index_select(0, rows), shares[rows], hue[rows], turn, weights)
                 images.index_copy_(0, rows, some)
         return images
 
@@ -51,7 +51,7 @@ class Grayscale(Operation):
         super().__init__(p=p)
 
     def transform(self, images: Tensor, params: Params) -> Tensor:
-        return _grey(images, _luma(self, images)).expand_as(images)
+        return grey(images, luma(self, images)).expand_as(images)
 
 
 class Solarize(Operation):
@@ -78,21 +78,21 @@ def _shares(factors: Tensor, kinds: Tensor) -> Tensor:
     return shares.view(len(factors), 3 * factors.shape[1], 1, 1)
 
 
-def _jitter(images: Tensor, shares: Tensor, hue: Tensor, hue_turn: int, luma: Tensor) -> Tensor:
-    weights, blends = shares.split(1, dim=1), shares.shape[1] // 3
+def _jitter(images: Tensor, shares: Tensor, hue: Tensor, hue_turn: int, weights: Tensor) -> Tensor:
+    columns, blends = shares.split(1, dim=1), shares.shape[1] // 3
     for turn in range(blends + 1):
         if turn == hue_turn and images.shape[1] == 3:
             images = _rotate_hue(images, hue)
         if turn < blends:
-            images = _blend(images, luma, *weights[3 * turn : 3 * turn + 3])
+            images = _blend(images, weights, *columns[3 * turn : 3 * turn + 3])
     return images
 
 
 # Each of these two is compiled alone. Fused, they would be computed again for every later mean.
 @compilable(any_shape=True)
-def _blend(images: Tensor, luma: Tensor, of_image: Tensor, of_grey: Tensor, of_mean: Tensor) -> Tensor:
-    grey = _grey(images, luma)
-    other = torch.addcmul(grey.mean((2, 3), keepdim=True) * of_mean, grey, of_grey)
+def _blend(images: Tensor, weights: Tensor, of_image: Tensor, of_grey: Tensor, of_mean: Tensor) -> Tensor:
+    shade = grey(images, weights)
+    other = torch.addcmul(shade.mean((2, 3), keepdim=True) * of_mean, shade, of_grey)
     return torch.addcmul(other, images, of_image).clamp_(0, 1)
 
 
@@ -112,10 +112,11 @@ def _rotate_hue(images: Tensor, turn: Tensor) -> Tensor:
     return torch.addcmul(least, levels, chroma)
 
 
-def _luma(operation: Operation, images: Tensor) -> Tensor:
+def luma(operation: Operation, images: Tensor) -> Tensor:
+    """Each channel's weight in grey."""
     channels = images.shape[1]
     return operation.per_channel(_LUMA if channels == 3 else (1 / channels,) * channels, images)
 
 
-def _grey(images: Tensor, luma: Tensor) -> Tensor:
-    return (images * luma).sum(1, keepdim=True)
+def grey(images: Tensor, weights: Tensor) -> Tensor:
+    return (images * weights).sum(1, keepdim=True)

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from ssl_framework.augment.boxes import center_box
 from ssl_framework.augment.color import ColorJitter, Grayscale, Solarize
 from ssl_framework.augment.operation import Operation, may_branch
+from ssl_framework.augment.randaugment import RandAugmentStep
 from ssl_framework.augment.spatial import Flip, GaussianBlur, ResizedCrop, Shift, to_float
 from ssl_framework.augment.view import View
 from ssl_framework.errors import InputError, first_line, require_known
@@ -114,6 +115,8 @@ def _operations(view: View) -> Iterator[Operation]:
         yield GaussianBlur(view.blur_sigma, p=view.blur)
     if view.solarize:
         yield Solarize(p=view.solarize)
+    if view.randaugment:
+        yield from [RandAugmentStep(view.randaugment_magnitude, p=view.randaugment)] * view.randaugment_steps
 
 
 def _kornia_operation(description: Mapping[str, Any] | str) -> nn.Module:

@@ -8,7 +8,7 @@ from typing import Any
 from ssl_framework.augment.spatial import KERNELS
 from ssl_framework.errors import InputError, require_between, require_known, require_positive
 
-_PROBABILITIES = ("flip", "shift", "jitter", "grayscale", "blur", "solarize")
+_PROBABILITIES = ("flip", "shift", "jitter", "grayscale", "blur", "solarize", "randaugment")
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class View:
         grayscale: The probability of turning grey.
         blur: The probability of a Gaussian blur with a sigma from `blur_sigma`.
         solarize: The probability of inverting the values of 0.5 and above.
+        randaugment: The probability of each of `randaugment_steps` steps of RandAugment.
+        randaugment_magnitude: Their strength, from 0 to 1.
         extra: Operations of `kornia.augmentation` to run last, each as {"name": "RandomErasing", "p": 0.5}.
     """
 
@@ -46,13 +48,17 @@ class View:
     blur_sigma: Sequence[float] = (0.1, 2.0)
     solarize: float = 0.0
     extra: Sequence[Mapping[str, Any] | str] = ()
+    randaugment: float = 0.0
+    randaugment_steps: int = 2
+    randaugment_magnitude: float = 1.0
 
     def __post_init__(self) -> None:
         for name in _PROBABILITIES:
             require_between(0, 1, **{f"The probability {name}": getattr(self, name) or 0})
         require_positive(size=self.size, shift_pixels=self.shift_pixels)
-        if not isinstance(self.size or 0, int) or not isinstance(self.shift_pixels, int):
-            raise InputError("A view's size and shift_pixels are whole numbers of pixels.")
+        require_between(0, 1, randaugment_magnitude=self.randaugment_magnitude)
+        if not all(isinstance(n, int) for n in (self.size or 0, self.shift_pixels, self.randaugment_steps)):
+            raise InputError("A view's size, shift_pixels and randaugment_steps are whole numbers.")
         require_known("interpolation", self.interpolation, KERNELS)
         if self.crop_scale is not None:
             _require_range("crop_scale", self.crop_scale, limit=1)
@@ -98,6 +104,8 @@ def _require_range(name: str, ends: Sequence[float], limit: float = 1000) -> Non
 
 CROP_AND_FLIP = View(jitter=0.0, grayscale=0.0, blur=0.0)
 UNAUGMENTED = replace(CROP_AND_FLIP, crop_scale=None, flip=0.0)
+SHIFT_AND_FLIP = replace(CROP_AND_FLIP, crop_scale=None, shift=1.0)
+MOCO_V1_VIEW = View(crop_scale=(0.2, 1.0), interpolation="bilinear", jitter=1.0, jitter_strength=(0.4,) * 4, blur=0.0)
 SIMCLR_VIEWS = (View(), View())
 BYOL_VIEWS = (
     View(jitter_strength=(0.4, 0.4, 0.2, 0.1), blur=1.0),

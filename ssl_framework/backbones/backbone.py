@@ -43,7 +43,7 @@ class Backbone(nn.Module):
         self.dim: int = self._dry_run(self.forward).shape[1]
 
     def forward(self, images: Tensor) -> Tensor:
-        return _features(self.net, self._normalize(images))
+        return _features(self.net, self.normalize(images))
 
     def forward_maps(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The features and, from the same pass, the (B, C, H, W) feature maps, shallow to deep.
@@ -51,14 +51,14 @@ class Backbone(nn.Module):
         A network may define `forward_maps` itself. Otherwise these are timm's intermediates, or else the last
         output at each resolution among the network's stages.
         """
-        x, net = self._normalize(images), self.net
+        x, net = self.normalize(images), self.net
         if hasattr(net, "forward_maps"):
             output, maps = _own_maps(net, x)
         elif hasattr(net, "forward_intermediates"):
             output, maps = _timm_maps(net, x)
         else:
             output, maps = _stage_maps(net, x)
-        return _pool(output), [m for m in maps if m.ndim == 4 and m.shape[2:] != (1, 1)]
+        return pool(output), [m for m in maps if m.ndim == 4 and m.shape[2:] != (1, 1)]
 
     def map_widths(self) -> list[int]:
         """The channel count of each map of `forward_maps`."""
@@ -84,7 +84,7 @@ class Backbone(nn.Module):
             for module, training in modes:
                 module.training = training
 
-    def _normalize(self, images: Tensor) -> Tensor:
+    def normalize(self, images: Tensor) -> Tensor:
         if not images.is_floating_point():
             raise TypeError(f"A backbone takes floats in [0, 1], not {images.dtype}. Pass images / 255.")
         return (images - self.mean) / self.std
@@ -97,10 +97,10 @@ class Backbone(nn.Module):
 
 @compilable()
 def _features(net: nn.Module, x: Tensor) -> Tensor:
-    return _pool(net(x))
+    return pool(net(x))
 
 
-def _pool(output: Tensor) -> Tensor:
+def pool(output: Tensor) -> Tensor:
     if not isinstance(output, Tensor) or output.ndim not in (2, 4):
         found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
         raise ValueError(f"its output must be a (B, dim) or (B, C, H, W) tensor, not {found}")

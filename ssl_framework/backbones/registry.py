@@ -1,4 +1,4 @@
-"""Backbones by name: ours, the user's, `timm/NAME` and `torchvision/NAME`."""
+"""Backbones by name: ours, the user's, `timm/NAME` and `torchvision/NAME`, and any of those behind `cmc/` or `cpc/`."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -10,6 +10,8 @@ from torch import nn
 
 from ssl_framework.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD, Backbone
 from ssl_framework.backbones.libraries import is_timm_model, timm_network, torchvision_network
+from ssl_framework.backbones.patch_grid import PatchGrid
+from ssl_framework.backbones.two_encoders import TwoEncoders
 from ssl_framework.errors import InputError, did_you_mean, first_line, require_known, require_positive
 
 Builder = TypeVar("Builder", bound=Callable[..., nn.Module])
@@ -136,10 +138,18 @@ def _refit_first_convolution(net: nn.Module, channels: int) -> None:
     first.in_channels, first.weight = channels, nn.Parameter(filters * (3 / channels) ** 0.5)
 
 
+def _bare(name: str, image_size: int, **args: Any) -> nn.Module:
+    return build_backbone(name, image_size, **args).net
+
+
 def _find(name: str) -> _Entry:
     if not isinstance(name, str):
         raise InputError(f"backbone is a name, not a {type(name).__name__}. Give yours one with @register_backbone.")
     library, _, model = name.partition("/")
+    if library == "cmc":  # its colour space takes the images as they are
+        return _find(model)._replace(build=partial(TwoEncoders, partial(_bare, model)), mean=[0.0], std=[1.0])
+    if library == "cpc":
+        return _find(model)._replace(build=partial(PatchGrid, partial(_bare, model)))
     if library == "timm":
         return _Entry(*timm_network(model))
     if library == "torchvision":

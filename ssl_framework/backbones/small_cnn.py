@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-import torch
 from torch import nn
 
 from ssl_framework.backbones.registry import register_built_in
@@ -17,7 +16,7 @@ def small_cnn(widths: Sequence[int] = (32, 64, 128, 256)) -> nn.Module:
         pool = nn.MaxPool2d(2) if depth < len(widths) else nn.Identity()
         conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
         net.append(nn.Sequential(conv, nn.BatchNorm2d(outputs), pool, nn.ReLU()))
-    return net.to(memory_format=torch.channels_last)
+    return net
 
 
 register_built_in("small_cnn", small_cnn, image_size=32)

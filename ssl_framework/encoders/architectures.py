@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ssl_framework.backbones import build_backbone
+from ssl_framework.backbones.scaled_resnet import STAGES
 from ssl_framework.encoders.plain_data import FEATURES_FILE
 from ssl_framework.encoders.trained import Trained
 from ssl_framework.errors import InputError
@@ -43,6 +44,17 @@ def recognise(weights: dict[str, Tensor], title: str, backbone: str | None) -> T
         f"The backbone weights of {title}, {found}, aren't those of a whole ResNet or ViT. If they are of another "
         f"network, name it, as in --backbone timm/NAME. {FEATURES_FILE}"
     )
+
+
+def recognise_cmc(state: dict[str, Tensor], title: str) -> Trained:
+    weights = {key: value for key, value in state.items() if key.startswith(("encoder1.", "encoder2."))}
+    blocks = len({key.split(".")[2] for key in weights if key.startswith("encoder1.layer3.")})
+    depth = next((depth for depth, stages in STAGES.items() if stages[2] == blocks), None)
+    stem, inner = weights.get("encoder1.conv1.weight"), weights.get("encoder1.layer1.0.conv2.weight")
+    if depth is None or stem is None or inner is None:
+        raise InputError(f"{title} is of CMC, but its encoders aren't ResNet-50, 101 or 152. {FEATURES_FILE}")
+    args = {"color_space": "ydbdr", "width": len(inner) / 64, "stem_width": len(stem)}
+    return Trained(f"cmc/scaled_resnet{depth}", None, args, weights)
 
 
 def _resnet(weights: dict[str, Tensor]) -> Trained | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ssl_framework.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD
 from ssl_framework.console import announce
 from ssl_framework.encoders.amdim import read_amdim
-from ssl_framework.encoders.architectures import recognise
+from ssl_framework.encoders.architectures import recognise, recognise_cmc
 from ssl_framework.encoders.plain_data import FEATURES_FILE
 from ssl_framework.encoders.trained import Trained
 from ssl_framework.errors import InputError
@@ -52,8 +52,8 @@ def read_foreign(content: dict[str, Any], title: str, backbone: str | None) -> T
     if state is None:
         raise InputError(f"{title} wasn't written by ssl-framework, or by a project that it knows. {FEATURES_FILE}")
     if any(key.startswith("encoder1.") for key in state):
-        raise InputError(f"{title} is of CMC, whose two encoders have no backbone here. {FEATURES_FILE}")
-    if "hyperparams" in content and any(key.startswith("encoder.module.") for key in state):
+        layout, trained = "PyContrast", recognise_cmc(state, title)
+    elif "hyperparams" in content and any(key.startswith("encoder.module.") for key in state):
         layout, trained = "AMDIM", read_amdim(_under("encoder.module.", state), content["hyperparams"], title)
     else:
         prefix = next(prefix for prefix in _PREFIXES if _under(prefix, state))
@@ -63,7 +63,9 @@ def read_foreign(content: dict[str, Any], title: str, backbone: str | None) -> T
         _apply_habits(trained, layout)
         if not backbone and "solo-learn" in layout and "state_dict" in content:
             _apply_solo_learns_stem(trained, state)
-    shown = {name: np.round(value, 3).tolist() for name, value in trained.args.items()}
+    shown = {
+        name: value if isinstance(value, str) else np.round(value, 3).tolist() for name, value in trained.args.items()
+    }
     announce(f"Reading {title} ({layout} layout) as {trained.name}{f' with {shown}' if shown else ''}.")
     return trained
 

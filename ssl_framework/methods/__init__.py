@@ -1,13 +1,43 @@
 """The methods. Each is a constructor and an objective on top of `Method`."""
 
 from ssl_framework.methods.amdim import AMDIM
+from ssl_framework.methods.bigbigan import BigBiGAN
 from ssl_framework.methods.byol import BYOL
 from ssl_framework.methods.classifier import Classifier
+from ssl_framework.methods.cmc import CMC
+from ssl_framework.methods.cpc import CPC
+from ssl_framework.methods.curl import CURL
 from ssl_framework.methods.fine_tune import FineTune
+from ssl_framework.methods.infomin import InfoMin
+from ssl_framework.methods.insdis import InsDis
 from ssl_framework.methods.linear_eval import LinearEval
 from ssl_framework.methods.method import Method
 from ssl_framework.methods.moco import MoCo
+from ssl_framework.methods.moco_v3 import MoCoV3
+from ssl_framework.methods.pirl import PIRL
 from ssl_framework.methods.relic import ReLIC
+from ssl_framework.methods.rotnet import RotNet
 from ssl_framework.methods.simclr import SimCLR
+from ssl_framework.methods.supervised import Supervised
 
-__all__ = ["AMDIM", "BYOL", "Classifier", "FineTune", "LinearEval", "Method", "MoCo", "ReLIC", "SimCLR"]
+__all__ = [
+    "AMDIM",
+    "BYOL",
+    "CMC",
+    "CPC",
+    "CURL",
+    "PIRL",
+    "BigBiGAN",
+    "Classifier",
+    "FineTune",
+    "InfoMin",
+    "InsDis",
+    "LinearEval",
+    "Method",
+    "MoCo",
+    "MoCoV3",
+    "ReLIC",
+    "RotNet",
+    "SimCLR",
+    "Supervised",
+]

@@ -15,7 +15,7 @@ from ssl_framework.errors import InputError, require_between, require_positive
 from ssl_framework.losses.numerics import no_autocast
 from ssl_framework.methods.method import Method, for_callbacks
 from ssl_framework.seeding import seeded, share_of_each_class
-from ssl_framework.types import UNLABELLED, as_batch
+from ssl_framework.types import UNLABELLED, Batch, Output, as_batch
 
 
 class Classifier(Method):
@@ -42,6 +42,11 @@ class Classifier(Method):
         self.heads = nn.ModuleList()
         if num_classes:
             self._take_classes(_numbers(num_classes))
+
+    def objective(self, batch: Batch) -> Output:
+        features = self.backbone(batch.views[0])
+        loss, top1, _ = self.scores(features, batch.labels).mean((1, 2))
+        return Output(loss, features, {"top1": top1.detach()})
 
     def head_rates(self) -> Sequence[float]:
         """There is a head for each of these learning rates."""

@@ -1,9 +1,9 @@
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ssl_framework.callbacks.labels import encode_labelled
 from ssl_framework.data import ImageDataModule, Split, Splits
@@ -51,15 +51,17 @@ class LinearEval(Classifier):
         top = max(self.head_rates())
         return Optimization("sgd", lr=top, weight_decay=0.0, optimizer_args={"nesterov": True}, warmup_epochs=0)
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
         announce_if_untrained(self)
-        factors = [rate / self.optimization.lr for rate in self.head_rates()]
-        return self.optimization.build(self, dict(zip(self.heads, factors, strict=True)))
 
     # The sweep
 
     def head_rates(self) -> Sequence[float]:
         return self.hparams["lrs"] or (RATES if self.hparams["lr"] is None else [self.hparams["lr"]])
+
+    def lr_factors(self) -> Mapping[nn.Module, float]:
+        return {head: rate / self.optimization.lr for head, rate in zip(self.heads, self.head_rates(), strict=True)}
 
     def chosen_head(self) -> Tensor:
         return self.held_out_top1.argmax()[None]

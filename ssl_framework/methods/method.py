@@ -1,13 +1,13 @@
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any, Self
 
 import torch
 from pytorch_lightning import Callback, LightningModule
 from pytorch_lightning.utilities.parsing import collect_init_args
-from torch import Tensor
+from torch import Tensor, nn
 
 from ssl_framework.augment import SIMCLR_VIEWS, Pipeline, View, center_view, edit_views
 from ssl_framework.backbones import recompute_blocks
@@ -23,8 +23,9 @@ from ssl_framework.callbacks.bar import show_in_bar
 from ssl_framework.checkpoint import FORMAT, HEADER, as_plain, read_header, require_fit
 from ssl_framework.compilation import compiling
 from ssl_framework.data import Split, Splits
-from ssl_framework.distributed import world_size
+from ssl_framework.distributed import copy_from_first_rank, world_size
 from ssl_framework.errors import InputError
+from ssl_framework.methods import banks
 from ssl_framework.methods.run_length import learning_rate, require_same_epochs, steps_per_epoch
 from ssl_framework.methods.start import new_backbone, rebuilding_arguments, trained_backbone
 from ssl_framework.methods.sync_norm import take_over_request
@@ -134,6 +135,10 @@ class Method(LightningModule):
     def default_optimization(self) -> Optimization:
         return Optimization()
 
+    def lr_factors(self) -> Mapping[nn.Module, float]:
+        """The parts that learn at a multiple of the rate."""
+        return {}
+
     def training_images(self, splits: Splits) -> Split:
         return splits.train
 
@@ -182,7 +187,7 @@ class Method(LightningModule):
     # Optimisation
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self.optimization.build(self)
+        return self.optimization.build(self, self.lr_factors())
 
     def configure_callbacks(self) -> list[Callback]:
         needed: list[type[Callback]] = [DivergenceGuard, MemoryReuse, OverflowRepair, SafeCheckpoints]
@@ -194,13 +199,16 @@ class Method(LightningModule):
         return [kind() for kind in needed if not any(isinstance(callback, kind) for callback in present)]
 
     def configure_model(self) -> None:
-        self.sync_batchnorm |= take_over_request(self.trainer) if self._trainer else False
+        if self._trainer:
+            self.sync_batchnorm |= take_over_request(self.trainer)
+            banks.size_by_data(self, self._seed)
         if self.sync_batchnorm and world_size() > 1:
             synchronise_batch_norms(self)
 
     def on_fit_start(self) -> None:
         if not self.training:  # Lightning would train it like that, with batch norm and queues frozen
             self.train()
+        copy_from_first_rank(bank.vectors for bank in banks.banks_of(self).values())
 
     def on_train_start(self) -> None:
         saved, self._resumed_steps_per_epoch = self._resumed_steps_per_epoch, None
@@ -239,9 +247,12 @@ class Method(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         header = read_header(checkpoint)
+        is_fitting = self._trainer is not None and self.trainer.state.fn == "fit"
+        if not is_fitting:
+            banks.size_by_checkpoint(self, checkpoint["state_dict"])
         if self.strict_loading:
             require_fit(self, checkpoint["state_dict"], "Use the method and sizes that it was trained with.")
-        if self._trainer and self.trainer.state.fn == "fit":
+        if is_fitting:
             if header["optimizer"] != self.optimization.optimizer:
                 raise InputError(
                     f"The checkpoint holds the state of {header['optimizer']}, so the run can't resume with "

@@ -1,16 +1,14 @@
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from ssl_framework.augment import View
-from ssl_framework.console import announce
+from ssl_framework.augment import MOCO_V1_VIEW, View
 from ssl_framework.distributed import shuffled
 from ssl_framework.errors import InputError, require_positive
 from ssl_framework.losses import moco_loss
 from ssl_framework.methods.method import Method
-from ssl_framework.methods.sync_norm import take_over_request
+from ssl_framework.methods.queues import announce_long_queue, share_out_batch_norm_groups
 from ssl_framework.nn import MLP, Queue, Target, split_batch_norms
 from ssl_framework.optim import Optimization
 from ssl_framework.types import Batch, Output
@@ -47,7 +45,7 @@ class MoCo(Method):
         **kwargs: Any,
     ) -> None:
         if version not in (1, 2):
-            raise InputError(f"MoCo's version must be 1 or 2, but is {version!r}.")
+            raise InputError(f"MoCo's version must be 1 or 2, but is {version!r}. The third is the class MoCoV3.")
         require_positive(
             temperature=temperature, hidden_dim=hidden_dim, dim=dim, queue_size=queue_size, bn_splits=bn_splits
         )
@@ -71,23 +69,16 @@ class MoCo(Method):
         return Output(loss, features[0])
 
     def setup(self, stage: str) -> None:
-        if self.sync_batchnorm or take_over_request(self.trainer):
-            raise InputError("Synchronised batch norm would undo MoCo's shuffling. Set sync_batchnorm to false.")
-        split_batch_norms(self, math.ceil(self.bn_splits / self.trainer.world_size))
+        share_out_batch_norm_groups(self, self.bn_splits)
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        images = getattr(self.trainer.train_dataloader, "split", None)
-        if images is not None and len(self.queue.vectors) > len(images):
-            announce(
-                f"MoCo's queue ({len(self.queue.vectors):,}) is longer than the data ({len(images):,} images), so each "
-                "image is among its own negatives. Lower queue_size."
-            )
+        announce_long_queue(self, self.queue)
 
     def default_views(self) -> Sequence[View]:
-        view = View(crop_scale=(0.2, 1.0), interpolation="bilinear", jitter_strength=(0.4, 0.4, 0.4, 0.1))
-        if self.hparams["version"] == 1:
-            view = view.edit({"jitter": 1.0, "jitter_strength": (0.4, 0.4, 0.4, 0.4), "blur": 0.0})
+        view = MOCO_V1_VIEW
+        if self.hparams["version"] == 2:
+            view = view.edit({"jitter": 0.8, "jitter_strength": (0.4, 0.4, 0.4, 0.1), "blur": 0.5})
         return view, view
 
     def default_optimization(self) -> Optimization:

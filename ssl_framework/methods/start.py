@@ -19,6 +19,11 @@ def new_backbone(
     return build_backbone(name, image_size, **(args if channels is None else {**args, "channels": channels}))
 
 
+def wrapped(wrapper: str, name: Any) -> Any:
+    """A backbone's name behind the prefix that a method needs."""
+    return f"{wrapper}/{name.removeprefix(wrapper + '/')}" if isinstance(name, str) else name
+
+
 def trained_backbone(source: str, name: str, image_size: int | None, channels: int | None, measured: bool) -> Backbone:
     """`name` counts only where the weights don't tell their network."""
     try:

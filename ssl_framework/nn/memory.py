@@ -15,10 +15,10 @@ from ssl_framework.errors import require_between, require_positive
 class _Memory(nn.Module):
     vectors: Tensor
 
-    def __init__(self, size: int, dim: int) -> None:
+    def __init__(self, size: int | None, dim: int) -> None:
         super().__init__()
         require_positive(size=size, dim=dim)
-        self.register_buffer("vectors", F.normalize(torch.randn(size, dim)))
+        self.register_buffer("vectors", F.normalize(torch.randn(size or 0, dim)))
 
     def _from_all_ranks(self, embeddings: Tensor) -> Tensor:
         return F.normalize(gather(embeddings.to(self.vectors.dtype)))
@@ -37,12 +37,23 @@ class Queue(_Memory):
 
 
 class MemoryBank(_Memory):
-    """One unit vector for each of `size` training images, in `vectors`. An update keeps `momentum` of the old one."""
+    """One unit vector for each of `size` training images, in `vectors`. An update keeps `momentum` of the old one.
 
-    def __init__(self, size: int, dim: int, momentum: float = 0.5) -> None:
+    A `Method` sets a `size` of None from its data.
+    """
+
+    def __init__(self, size: int | None, dim: int, momentum: float = 0.5) -> None:
         super().__init__(size, dim)
         require_between(0, 1, momentum=momentum)
         self.momentum = momentum
+
+    def resize(self, size: int) -> None:
+        """Start again with that many random slots."""
+        self.vectors = F.normalize(torch.randn(size, self.vectors.shape[1])).to(self.vectors)
+
+    def sample(self, count: int) -> Tensor:
+        """Slots drawn uniformly, with replacement."""
+        return self.vectors[torch.randint(len(self.vectors), (count,), device=self.vectors.device)]
 
     @torch.no_grad()
     def update(self, indices: Tensor, embeddings: Tensor) -> None:

@@ -1,6 +1,6 @@
 from itertools import pairwise
 
-from torch import nn
+from torch import Tensor, nn
 
 from ssl_framework.errors import InputError
 
@@ -26,3 +26,14 @@ class MLP(nn.Sequential):
             layers.append(nn.BatchNorm1d(widths[-1]))
             layers[-1].register_parameter("bias", None)
         super().__init__(*layers)
+
+
+class JigsawHead(nn.Module):
+    """One embedding from the (B x pieces, width) features of an image's pieces: an MLP on each, then a linear layer."""
+
+    def __init__(self, pieces: int, *widths: int) -> None:
+        super().__init__()
+        self.each, self.join = MLP(*widths, norm=False), nn.Linear(pieces * widths[-1], widths[-1])
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.join(self.each(features).reshape(-1, self.join.in_features))

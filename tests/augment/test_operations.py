@@ -1,3 +1,4 @@
+import math
 from itertools import permutations
 from random import Random
 
@@ -10,8 +11,9 @@ from scipy.stats import ks_2samp
 from torchvision.transforms import InterpolationMode, RandomResizedCrop
 from torchvision.transforms.v2 import functional as TF
 
-from ssl_framework.augment import ColorJitter, GaussianBlur, Grayscale, ResizedCrop, Shift, Solarize
+from ssl_framework.augment import ColorJitter, GaussianBlur, Grayscale, RandAugmentStep, ResizedCrop, Shift, Solarize
 from ssl_framework.augment.boxes import random_box, random_boxes
+from ssl_framework.augment.jigsaw import jigsaw
 from tests.helpers import assert_identical, photos
 
 OPERATIONS = {
@@ -20,6 +22,7 @@ OPERATIONS = {
     "grey": lambda: Grayscale(p=1.0),
     "blur": lambda: GaussianBlur(p=1.0),
     "solarize": lambda: Solarize(p=1.0),
+    "randaugment": lambda: RandAugmentStep(p=1.0),
     "shift": lambda: Shift(p=1.0),
 }
 
@@ -122,6 +125,56 @@ def test_shift_is_a_crop_of_the_reflected_image():
     pairs = zip(TF.pad(images, [4], padding_mode="reflect"), offsets.tolist(), strict=True)
     assert_each_matches(outputs, (TF.crop(image, 4 + down, 4 + right, 12, 14) for image, (down, right) in pairs))
     assert offsets.unique().tolist() == list(range(-4, 5))
+
+
+def affine(image, angle=0.0, translate=(0, 0), shear=(0, 0)):
+    degrees = [math.degrees(math.atan(slope)) for slope in shear]
+    return TF.affine(image - 0.5, angle, translate, 1.0, degrees, InterpolationMode.BILINEAR) + 0.5
+
+
+RANDAUGMENT = {
+    "shear_x": lambda x, m: affine(x, shear=(0.3 * m, 0)),
+    "shear_y": lambda x, m: affine(x, shear=(0, 0.3 * m)),
+    "translate_x": lambda x, m: affine(x, translate=(int(0.45 * m * 40), 0)),
+    "translate_y": lambda x, m: affine(x, translate=(0, int(0.45 * m * 32))),
+    "rotate": lambda x, m: affine(x, angle=-30 * m),
+    "brightness": lambda x, m: TF.adjust_brightness(x, 1 + 0.9 * m),
+    "color": lambda x, m: TF.adjust_saturation(x, 1 + 0.9 * m),
+    "contrast": lambda x, m: TF.adjust_contrast(x, 1 + 0.9 * m),
+    "sharpness": lambda x, m: TF.adjust_sharpness(x, 1 + 0.9 * m),
+    "posterize": lambda x, m: TF.posterize(x, 8 - round(4 * abs(m))),
+    "solarize": lambda x, m: TF.solarize(x, 1 - abs(m)),
+    "autocontrast": lambda x, m: TF.autocontrast(x),
+    "equalize": lambda x, m: TF.equalize(x),
+}
+
+
+@pytest.mark.parametrize("name", RandAugmentStep().steps)
+def test_each_step_of_randaugment_matches_torchvision(name):
+    images, magnitudes = photos(4, 32, 40) / 255, torch.tensor([-1, -0.25, 0.5, 1])
+    images[3, 0] = 0.4  # a flat channel
+    outputs = RandAugmentStep().steps[name](images, magnitudes.view(4, 1, 1, 1))
+    assert_each_matches(outputs, map(RANDAUGMENT[name], images, magnitudes.tolist()), 1e-4)
+
+
+def test_each_image_draws_its_own_step_and_sign():
+    params = RandAugmentStep(0.5).generate_parameters((6500, 3, 8, 8))
+    assert params["kinds"].flatten().bincount().tolist() == pytest.approx([500] * 13, abs=80)
+    assert (params["magnitudes"].unique().tolist(), params["magnitudes"].mean().abs() < 0.03) == ([-0.5, 0.5], True)
+
+
+def test_a_jigsaw_is_a_shuffled_crop_of_each_cell():
+    places = torch.arange(36.0).expand(36, 36)
+    view = torch.stack([places.T, places]).expand(50, 2, 36, 36)
+    view = torch.cat([view, torch.arange(50.0).view(50, 1, 1, 1).expand(50, 1, 36, 36)], dim=1)
+    pieces = jigsaw(view).view(50, 9, 3, 9, 9)
+    top, left, image = pieces[..., 0, 0].long().unbind(2)
+    assert_identical(pieces - pieces[..., :1, :1], view[0, :, :9, :9].expand_as(pieces))
+    assert (image == torch.arange(50)[:, None]).all()
+    cells = top // 12 * 3 + left // 12
+    assert (cells.sort().values == torch.arange(9)).all()
+    assert len(cells.unique(dim=0)) > 45
+    assert (top % 12).unique().tolist() == (left % 12).unique().tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("name", OPERATIONS)

@@ -22,7 +22,7 @@ class CallCounter(TorchFunctionMode):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_there_is_no_loop_over_samples(variant):
     views, counts = tiny(variant).views, []
-    for images in (photos(80), photos(80), photos(320)):
+    for images in (photos(240), photos(240), photos(310)):
         with CallCounter() as counter:
             views(images)
         counts.append(counter.calls)
@@ -60,6 +60,15 @@ def test_a_view_on_a_gpu_takes_at_most_200_calls_whatever_the_batch(gpu_path):
             pipeline(images)
         counts.append(sum(event.cpu_parent is None for event in profile.events()))
     assert 50 < counts[1] == counts[2] <= 200
+
+
+def test_randaugment_is_the_same_on_either_path(gpu_path):
+    pipeline = Pipeline([NOTHING.edit({"randaugment": 0.8, "randaugment_steps": 1})], 32)
+    torch.manual_seed(1)
+    on_cpu = pipeline(photos(100))
+    gpu_path()
+    torch.manual_seed(1)
+    torch.testing.assert_close(on_cpu, pipeline(photos(100)))
 
 
 def test_chunks_keep_the_order_and_the_shared_flips(monkeypatch):

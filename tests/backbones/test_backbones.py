@@ -2,10 +2,12 @@ import pytest
 import timm
 import torch
 import torchvision
+from skimage import color
 from torch import nn
 
 from ssl_framework import InputError, register_backbone
 from ssl_framework.backbones import backbone_names, build_backbone
+from ssl_framework.backbones.scaled_resnet import SelectiveKernel, scaled_resnet
 from tests.helpers import photos
 
 BUILT_IN = backbone_names()
@@ -57,11 +59,53 @@ def test_dim_is_the_real_width_and_maps_come_from_the_same_pass(name, dim):
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("resnet50", 23.51), ("resnet18_cifar", 11.17), ("wide_resnet28_10", 36.47), ("small_cnn", 0.39)],
+    [
+        ("resnet50", 23.51),
+        ("resnet18_cifar", 11.17),
+        ("wide_resnet28_10", 36.47),
+        ("small_cnn", 0.39),
+        ("myrtle5", 1.55),
+    ],
 )
 def test_parameter_counts(name, count):
     with torch.device("meta"):
         assert millions(build_backbone(name)) == pytest.approx(count, abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("depth", "counts"), [(50, [24, 35, 94, 140]), (101, [43, 65, 170, 257]), (152, [58, 89, 233, 354, 795])]
+)
+def test_simclrv2s_published_parameter_counts(depth, counts):
+    for count, (width, selective) in zip(
+        counts, [(1, False), (1, True), (2, False), (2, True), (3, True)], strict=False
+    ):
+        with torch.device("meta"):
+            variables = scaled_resnet(depth, width, selective).state_dict().values()  # TensorFlow counts running means
+        assert round(sum(variable.numel() for variable in variables) / 1e6) == count
+
+
+def test_a_scaled_resnet_of_width_1_is_torchvisions():
+    theirs, ours = build_backbone("resnet50", 64).eval(), build_backbone("scaled_resnet50", 64).eval()
+    ours.load_state_dict(theirs.state_dict())
+    torch.testing.assert_close(ours(photos(2, 64, 64) / 255), theirs(photos(2, 64, 64) / 255))
+
+
+def test_selective_kernels_mix_their_two_streams():
+    layer, x = SelectiveKernel(4, stride=2).eval(), torch.randn(3, 4, 7, 7)
+    a, b = layer.streams(x).chunk(2, dim=1)
+    for_a, for_b = layer.select(layer.squeeze((a + b).mean((2, 3), keepdim=True))).chunk(2, dim=1)
+    torch.testing.assert_close(layer(x), b.lerp(a, (for_a - for_b).sigmoid()))
+
+
+@pytest.mark.parametrize(
+    ("space", "centre", "scale"),
+    [("lab", [50, 6.03, -6.69], [50, 92.2, 101.2]), ("ydbdr", [0.457, -0.082, -0.052], [0.5, 1.331, 1.333])],
+)
+def test_cmcs_colour_spaces_are_scikit_images(space, centre, scale):
+    images = photos(8) / 255
+    expected = (getattr(color, f"rgb2{space}")(images.movedim(1, 3).double().numpy()) - centre) / scale
+    converted = build_backbone("cmc/small_cnn", color_space=space).net.convert(images).movedim(1, 3)
+    torch.testing.assert_close(converted, torch.tensor(expected).float(), atol=1e-3, rtol=0)
 
 
 def test_the_small_stem_keeps_the_resolution():

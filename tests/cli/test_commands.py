@@ -185,7 +185,9 @@ def shrunk(name):
 def test_every_recipe_runs_and_so_does_its_saved_config(cli, small_folder, name):
     cli(f"fit -c {name} --data.source {small_folder} {shrunk(name)}")
     (run,) = Path("runs").glob("*/version_0")
-    scores = {"val/top1"} if name.startswith(("linear/", "finetune/")) else {"val/probe_top1", "val/rank"}
+    scores = (
+        {"val/top1"} if name.startswith(("linear/", "finetune/", "supervised/")) else {"val/probe_top1", "val/rank"}
+    )
     assert {"train/loss", "val/loss", *scores} <= logged(run).keys()
     cli(f"validate -c {run}/config.yaml --ckpt_path {run}/last.ckpt")
     assert (

@@ -152,7 +152,7 @@ def test_corrupted_images_keep_their_margin(robustness, encoder, monkeypatch):
         for name in "12":
             Image.fromarray(pixels[0].permute(1, 2, 0).numpy()).save(f"{folder}/{name}.png")
     export_encoder(load_encoder("last.ckpt", 112), "large", program=False)
-    monkeypatch.setattr(type(encoder), "_normalize", lambda self, images: seen.append(images) or images)
+    monkeypatch.setattr(type(encoder), "normalize", lambda self, images: seen.append(images) or images)
     robustness("--encoder large --data set --corrupted c")
     whole = torch.nn.functional.interpolate(pixels / 255, 112, mode="bicubic", antialias=True)[0]
     corrupted_offset, clean_offset = ((images[0] - whole).abs().mean() for images in seen[-2:])

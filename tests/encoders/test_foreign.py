@@ -10,6 +10,7 @@ import pytest
 import timm
 import torch
 from safetensors.torch import save_file
+from skimage.color import rgb2ydbdr
 from torch import nn
 from torch.nn import functional as F
 from torchvision import models
@@ -47,6 +48,24 @@ def assert_gives(net, source="theirs.pth", statistics=IMAGENET, size=32, **optio
     images, (mean, std) = photos(2, size, size) / 255, torch.tensor(statistics)[..., None, None]
     with torch.no_grad():
         torch.testing.assert_close(load_encoder(source, **options)(images), net((images - mean) / std))
+
+
+def test_pycontrasts_cmc():
+    def half_width_resnet(channels):
+        net = models.resnet50()
+        net.conv1, net.inplanes, net.fc = nn.Conv2d(channels, 64, 7, 2, 3, bias=False), 64, nn.Identity()
+        for stage, blocks in enumerate((3, 4, 6, 3)):
+            layer = net._make_layer(models.resnet.Bottleneck, 32 * 2**stage, blocks, stride=2 if stage else 1)
+            setattr(net, f"layer{stage + 1}", layer)
+        return net.eval()
+
+    first, second = half_width_resnet(1), half_width_resnet(2)
+    state = under("module.encoder1.", first) | under("module.encoder2.", second) | under("module.head1.0.", HEAD)
+    torch.save({"model": state, "contrast": {}}, "theirs.pth")
+    images = photos(2) / 255
+    ydbdr = (rgb2ydbdr(images.movedim(1, 3).numpy()) - [0.457, -0.082, -0.052]) / [0.5, 1.331, 1.333]
+    y, dbdr = torch.tensor(ydbdr).float().movedim(3, 1).split([1, 2], dim=1)
+    torch.testing.assert_close(load_encoder("theirs.pth")(images), torch.cat([first(y), second(dbdr)], dim=1))
 
 
 LAYOUTS = {

@@ -76,3 +76,38 @@ def amdim(anchors, maps):
         negatives = sum(sum(image) for j, image in enumerate(weights) if j != i)
         losses += [-log(positive / (positive + negatives)) for positive in weights[i]]
     return fmean(losses) + 0.05 * fmean(squares)
+
+
+def info_nce(queries, keys, temperature):
+    return fmean(-log(picks(query, keys, temperature)[i]) for i, query in enumerate(queries))
+
+
+def cross_entropy(scores, label):
+    top = max(scores)
+    return top + log(sum(exp(score - top) for score in scores)) - scores[label]
+
+
+def curl(queries, keys, weight, scale):
+    def score(query, key):
+        return scale * dot(query, [dot(row, key) for row in weight])
+
+    return fmean(cross_entropy([score(query, key) for key in keys], i) for i, query in enumerate(queries))
+
+
+def cpc(predictions, targets, offset):
+    """Both are indexed [image][row][column]."""
+    places = [(i, r, c) for i, grid in enumerate(targets) for r, row in enumerate(grid) for c in range(len(row))]
+    return fmean(
+        cross_entropy(
+            [dot(predictions[i][r][c], targets[j][s][d]) for j, s, d in places], places.index((i, r + offset, c))
+        )
+        for i, r, c in places
+        if (i, r + offset, c) in places
+    )
+
+
+def bigbigan(encoded, generated):
+    """The discriminator's loss, and that of the encoder and the generator."""
+    sides = ((1, encoded), (-1, generated))
+    hinges = sum(fmean(sum(max(0, 1 - y * s) for s in scores) for scores in pairs) for y, pairs in sides)
+    return hinges, sum(fmean(y * sum(scores) for scores in pairs) for y, pairs in sides)

@@ -15,6 +15,11 @@ CALLS = {
     "byol": lambda a, b, c, d: losses.byol_loss(a, b),
     "moco": lambda a, b, c, d: losses.moco_loss(a, b, c, 0.1),
     "amdim": lambda a, b, c, d: losses.amdim_loss(a, torch.stack([b, c], -1)[..., None]),
+    "info_nce": lambda a, b, c, d: losses.info_nce_loss(a, b, 0.1),
+    "curl": lambda a, b, c, d: losses.curl_loss(a, b, torch.eye(a.shape[1]).to(a).roll(1, 0), 0.1),
+    "cpc": lambda a, b, c, d: losses.cpc_loss(*(torch.stack(z, -1)[..., None] for z in ([a, b], [c, d])), 1),
+    "discriminator": lambda a, b, c, d: losses.discriminator_loss(a, b),
+    "encoder_generator": lambda a, b, c, d: losses.encoder_generator_loss(a, b),
 }
 
 
@@ -76,12 +81,32 @@ def test_amdim_follows_its_formula(batch, dim, seed):
     assert losses.amdim_loss(anchors, maps).item() == close(reference.amdim(anchors.tolist(), locations.tolist()))
 
 
-@pytest.mark.parametrize("name", ["relic", "nt_xent", "amdim"])
+@given(**shapes, temperature=temperatures)
+def test_info_nce_and_curl_follow_their_formulae(batch, dim, seed, temperature):
+    z, (weight,) = draw(2, batch, dim, seed), draw(1, dim, dim, seed + 1)
+    assert losses.info_nce_loss(*z, temperature).item() == close(reference.info_nce(*z.tolist(), temperature))
+    assert losses.curl_loss(*z, weight, 0.1).item() == close(reference.curl(*z.tolist(), weight.tolist(), 0.1))
+
+
+@given(**shapes, offset=st.integers(1, 2))
+def test_cpc_follows_its_formula(batch, dim, seed, offset):
+    grids = draw(12, batch, dim, seed).view(2, batch, 3, 2, dim) / 3
+    assert losses.cpc_loss(*grids.movedim(4, 2), offset).item() == close(reference.cpc(*grids.tolist(), offset))
+
+
+@given(batch=shapes["batch"], seed=shapes["seed"])
+def test_bigbigan_follows_its_formulae(batch, seed):
+    scores = draw(2, batch, 3, seed)
+    both = losses.discriminator_loss(*scores).item(), losses.encoder_generator_loss(*scores).item()
+    assert both == close(reference.bigbigan(*scores.tolist()))
+
+
+@pytest.mark.parametrize("name", ["relic", "nt_xent", "amdim", "cpc"])
 def test_gradients_reach_every_argument_in_full(name):
     assert torch.autograd.gradcheck(lambda z: CALLS[name](*z), draw(4, 3, 4).double().requires_grad_())
 
 
-@pytest.mark.parametrize("name", ["byol", "moco"])
+@pytest.mark.parametrize("name", ["byol", "moco", "info_nce", "curl"])
 def test_targets_take_no_gradient(name):
     z = draw(4, 3, 4).requires_grad_()
     CALLS[name](*z).backward()
@@ -103,7 +128,7 @@ def test_finite_for_zero_and_huge_embeddings(name, dtype, scale, batch):
         assert torch.autograd.grad(loss, z)[0].isfinite().all()
 
 
-@pytest.mark.parametrize("name", ["relic", "nt_xent", "byol", "moco"])
+@pytest.mark.parametrize("name", ["relic", "nt_xent", "byol", "moco", "info_nce"])
 def test_only_directions_matter(name):
     z = draw(4, 5, 8)
     assert CALLS[name](*(z * 1e30)).item() == close(CALLS[name](*z).item())

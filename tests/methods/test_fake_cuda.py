@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from ssl_framework import Batch
 from ssl_framework.nn import Target
-from tests.helpers import VARIANTS, tiny
+from tests.helpers import VARIANTS, ready, tiny
 
 pytestmark = pytest.mark.skipif(
     not torch.backends.cuda.is_built(), reason="fake CUDA tensors need a CUDA build of torch"
@@ -63,9 +63,10 @@ def step(method, photos):
         return torch.empty(8, 3, side, side, dtype=torch.uint8, device="cuda")
 
     images, crops = (None, [pixels(view.size) for view in method.views]) if photos else (pixels(40), ())
-    method.views(images, crops)  # the first call moves the operations to the device
+    numbers = torch.arange(8, device="cuda")
+    method.objective(Batch(images, numbers, numbers, crops, method.views(images, crops)))  # moves the operations there
     with NoUploads(), NoTransfers():
-        views, numbers = method.views(images, crops), torch.arange(8, device="cuda")
+        views = method.views(images, crops)
         output = method.objective(Batch(images, numbers, numbers, crops, views))
         for target in method.modules():
             if isinstance(target, Target):
@@ -76,7 +77,7 @@ def step(method, photos):
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("photos", [False, True], ids=["small images", "photos"])
 def test_views_objective_and_ema_stay_on_the_device_and_never_wait_for_it(variant, photos):
-    method = tiny(variant, views={"blur": 0.5, "solarize": 0.2, "shift": 0.5})
+    method = ready(variant, views={"blur": 0.5, "solarize": 0.2, "shift": 0.5})
     with on_fake_cuda(method):
         assert {result.device.type for result in step(method, photos)} == {"cuda"}
 

@@ -131,6 +131,19 @@ def test_photos_train(variant, photo_folder):
     assert fitted.callback_metrics["val/knn_top1"] > 0
 
 
+def test_a_bank_takes_its_size_from_the_data_or_else_the_checkpoint():
+    method = tiny("insdis")
+    fit(method, LastCheckpoint(), datamodule=data(24))
+    assert len(method.bank.vectors) == 24
+    other = tiny("insdis")
+    trainer().validate(other, data(32), ckpt_path="last.ckpt", verbose=False)
+    assert_identical(other.state_dict(), method.state_dict())
+    with pytest.raises(InputError, match="24 slots for 32 images"):
+        fit(method, datamodule=data(32))
+    with pytest.raises(InputError, match="needs an ImageDataModule, or bank_size"):
+        trainer().fit(tiny("insdis"), DataLoader(photos(8), batch_size=4))
+
+
 def test_each_step_draws_new_views_and_a_seed_repeats_them():
     def views_seen(seed):
         seen, method = [], tiny("byol")
@@ -265,6 +278,11 @@ def test_an_endless_run_is_refused():
         ("byol", {"backbone": torch.nn.Identity()}, "@register_backbone"),
         ("relic", {"small_crops": 1, "small_crop_size": 4}, "can't take 4 px views"),
         ("moco-v2", {"version": 3}, "1 or 2"),
+        ("cpc", {"offsets": [3]}, "don't fit 3 rows"),
+        ("cmc", {"channels": 1}, "needs at least two"),
+        ("cmc", {"own_statistics": True}, "statistics of its own"),
+        ("pirl", {"image_size": 16}, "can't take 5 px"),
+        ("rotnet", {"head_widths": [0]}, "positive widths"),
         ("simclr", {"head_layers": 0}, "head_layers must be a positive"),
         ("amdim-cnn", {"backbone": "resnet18", "backbone_args": {}, "image_size": 4}, "two feature maps"),
         ("amdim-cnn", {"views": [{}, {"size": 8}]}, "same size"),

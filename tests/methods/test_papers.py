@@ -1,14 +1,15 @@
 """Each method is wired, and set by default, as its paper says."""
 
 from copy import deepcopy
+from statistics import fmean
 
 import pytest
 import torch
 from torch import nn
 
 from ssl_framework import AMDIM, BYOL, Batch, MoCo, ReLIC, SimCLR
-from ssl_framework.nn import SplitBatchNorm
-from tests.helpers import fit, photos, tiny
+from ssl_framework.nn import MaskedContext, MemoryBank, SplitBatchNorm
+from tests.helpers import fit, photos, ready, tiny
 from tests.losses import reference
 
 
@@ -114,6 +115,150 @@ def test_amdim(monkeypatch):
         total += reference.amdim(ones[this], fives[other]) + reference.amdim(ones[this], sevens[other])
         total += reference.amdim([image[7] for image in fives[this]], fives[other])
     assert output.loss.item() == pytest.approx(total / 2, rel=1e-4)
+
+
+def test_moco_v3():
+    m = tiny("moco-v3", temperature=0.5)
+    views, output = run(m)
+    (qa, qb), (ka, kb) = rows(m.backbone, m.projector, m.predictor, views), rows(m.target, views)
+    assert output.loss.item() == pytest.approx(
+        reference.info_nce(qa, kb, 0.5) + reference.info_nce(qb, ka, 0.5), rel=1e-4
+    )
+
+
+def test_moco_v3_leaves_a_vits_patch_embedding_alone():
+    method = tiny("moco-v3", backbone="timm/test_vit", backbone_args={}, image_size=32)
+    run(method)[1].loss.backward()
+    without = [name for name, p in method.backbone.net.named_parameters() if p.grad is None]
+    assert without == ["patch_embed.proj.weight", "patch_embed.proj.bias"]
+
+
+def test_curl():
+    m = tiny("curl")
+    (a, b), output = run(m)
+    expected = reference.curl(*rows(m.backbone, m.projector, [a]), *rows(m.target, [b]), m.critic.tolist(), 0.1)
+    assert output.loss.item() == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.fixture
+def draws(monkeypatch):
+    """Negatives are the slots 19, 18, ... 10, and a jigsaw is the view's top-left corner nine times."""
+    monkeypatch.setattr(MemoryBank, "sample", lambda bank, count: bank.vectors.flip(0)[:10])
+    for module in ("pirl", "infomin"):
+        monkeypatch.setattr(f"ssl_framework.methods.{module}.jigsaw", corners)
+
+
+def corners(view):
+    return view[:, :, :8, :8].repeat_interleave(9, 0)
+
+
+def against(bank, queries):
+    return reference.moco(queries, bank[:6].tolist(), bank[10:].tolist(), 0.07)
+
+
+def assert_updated(bank, before, embeddings):
+    moved = nn.functional.normalize(before[:6] + nn.functional.normalize(torch.tensor(embeddings)))
+    torch.testing.assert_close(bank.vectors, torch.cat([moved, before[6:]]))
+
+
+def test_insdis(draws):
+    m = ready("insdis")
+    bank, (views, output) = m.bank.vectors, run(m)
+    (z,) = rows(m.backbone, m.projector, views)
+    assert output.loss.item() == pytest.approx(against(bank, z), rel=1e-4)
+    assert_updated(m.bank, bank, z)
+
+
+def test_pirl_remembers_the_image_and_not_its_jigsaw(draws):
+    m = ready("pirl", jigsaw_weight=0.3)
+    bank, ((whole, to_cut), output) = m.bank.vectors, run(m)
+    (z,), (pieces,) = rows(m.backbone, m.projector, [whole]), rows(m.backbone, m.jigsaw_head, [corners(to_cut)])
+    assert output.loss.item() == pytest.approx(0.7 * against(bank, z) + 0.3 * against(bank, pieces), rel=1e-4)
+    assert_updated(m.bank, bank, z)
+
+
+def test_infomin(draws):
+    m = tiny("infomin", bn_splits=1)
+    queue, ((a, b, to_cut), output) = m.queue.vectors.tolist(), run(m)
+    queries = *rows(m.backbone, m.projector, [a]), *rows(m.backbone, m.jigsaw_head, [corners(to_cut)])
+    expected = sum(reference.moco(query, *rows(m.target, [b]), queue, 0.15) for query in queries) / 2
+    assert output.loss.item() == pytest.approx(expected, rel=1e-4)
+
+
+def test_cmc_scores_each_half_against_the_others_bank(draws):
+    m = ready("cmc")
+    banks, ((view,), output) = (m.lightness_bank.vectors, m.color_bank.vectors), run(m)
+    net, pooled = m.backbone.net, nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    lab = net.convert(view)
+    (lightness,), (color,) = (
+        rows(net.encoder1, pooled, m.heads[0], [lab[:, :1]]),
+        rows(net.encoder2, pooled, m.heads[1], [lab[:, 1:]]),
+    )
+    assert output.loss.item() == pytest.approx(against(banks[1], lightness) + against(banks[0], color), rel=1e-4)
+    assert_updated(m.lightness_bank, banks[0], lightness)
+    assert_updated(m.color_bank, banks[1], color)
+
+
+def test_rotnet():
+    m = tiny("rotnet", head_widths=[])
+    (view,), output = run(m)
+    turned = [view, view.mT.flip(2), view.flip(2, 3), view.mT.flip(3)]
+    (logits,) = rows(m.backbone, m.head[-1], [torch.cat(turned)])
+    expected = fmean(reference.cross_entropy(row, i // 6) for i, row in enumerate(logits))
+    assert output.loss.item() == pytest.approx(expected, rel=1e-4)
+
+
+def test_supervised():
+    m = tiny("supervised")
+    views = m.views(photos(6))
+    loss = m.objective(Batch(None, torch.arange(6), torch.arange(6), views=views)).loss
+    (logits,) = rows(m.backbone, m.heads[0], views)
+    assert loss.item() == pytest.approx(fmean(map(reference.cross_entropy, logits, range(6))), rel=1e-4)
+
+
+def test_cpc():
+    m = tiny("cpc", patch_views={"crop_scale": None, "jitter": 0, "grayscale": 0})
+    (view,), output = run(m)
+    patches = [[m.backbone.normalize(view[:, :, r : r + 8, c : c + 8]) for c in (0, 4, 8)] for r in (0, 4, 8)]
+    grid = torch.stack([torch.stack([m.backbone.net.encoder(p).mean((2, 3)) for p in row], 2) for row in patches], 2)
+    torch.testing.assert_close(output.features, m.backbone(view))
+    losses = []
+    for context, predictor in zip(m.contexts, m.predictors, strict=True):
+        targets, predictions = m.projector(grid).movedim(1, 3).tolist(), 0.1 * predictor(context(grid)).movedim(1, 3)
+        losses += [reference.cpc(predictions[..., 8 * k : 8 * k + 8].tolist(), targets, k + 1) for k in (0, 1)]
+        grid = grid.mT.flip(2)
+    assert output.loss.item() == pytest.approx(fmean(losses), rel=1e-5)
+
+
+def test_cpcs_context_sees_no_lower_row_and_no_patch_sees_another():
+    grid = torch.randn(2, 4, 5, 5, requires_grad=True)
+    MaskedContext(4, 16)(grid)[0, :, 2].sum().backward()
+    assert grid.grad[0].abs().sum((0, 2)).bool().tolist() == [True, True, True, False, False]
+    images = (photos(2, 16, 16) / 255).requires_grad_()
+    tiny("cpc").backbone.forward_maps(images)[1][0][0, :, 0, 0].sum().backward()
+    assert images.grad.abs().sum() == images.grad[0, :, :8, :8].abs().sum() > 0
+
+
+def test_bigbigan_gives_each_side_the_gradient_of_its_own_loss(monkeypatch):
+    m, noise = tiny("bigbigan").eval(), torch.randn(6, 4)
+    monkeypatch.setattr(torch, "randn_like", lambda x: noise if x.shape == noise.shape else torch.randn(x.shape))
+    (x,), output = run(m)
+    mean, spread = m.head(m.backbone(x)).chunk(2, dim=1)
+    encoded, generated = (
+        m.discriminator(x, mean + spread.exp().log1p() * noise),
+        m.discriminator(m.generator(noise), noise),
+    )
+    expected = reference.bigbigan(encoded.tolist(), generated.tolist())
+    assert [term.item() for term in output.terms.values()] == pytest.approx(expected, rel=1e-4, abs=1e-5)
+    output.loss.backward()
+    hinges = ((1 - encoded).relu() + (1 + generated).relu()).sum() / 6
+    for loss, parts in (
+        (hinges, [m.discriminator]),
+        ((encoded - generated).sum() / 6, [m.backbone, m.head, m.generator]),
+    ):
+        parameters = [p for part in parts for p in part.parameters()]
+        gradients = torch.autograd.grad(loss, parameters, retain_graph=True)
+        torch.testing.assert_close([p.grad for p in parameters], list(gradients), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,23 @@
+# InfoMin on CIFAR-10: small_cnn, 3 epochs, minutes on two cores.
+model:
+  class_path: ssl_framework.InfoMin
+  init_args:
+    backbone: small_cnn
+    image_size: 32
+    views: {crop_scale: [0.35, 1.0], jitter: 0.8, jitter_strength: [0.4, 0.4, 0.4, 0.1], grayscale: 0.1, blur: 0.0, randaugment_magnitude: 0.3}
+    temperature: 0.07
+    hidden_dim: 512
+    queue_size: 4096
+    ema_decay: 0.99
+    bn_splits: 2
+    optimizer: adamw
+    lr: 0.006
+    weight_decay: 0.05
+    warmup_epochs: 0.2
+data:
+  source: cifar10
+  batch_size: 128
+trainer:
+  max_epochs: 3
+  accelerator: cpu
+  callbacks: [OnlineProbe, KNNMonitor, HealthMonitor]

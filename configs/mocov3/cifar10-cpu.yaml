@@ -1,0 +1,22 @@
+# MoCo v3 on CIFAR-10: a small ViT, 3 epochs, minutes on two cores.
+model:
+  class_path: ssl_framework.MoCoV3
+  init_args:
+    backbone: timm/vit_tiny_patch16_224
+    image_size: 32
+    backbone_args: {patch_size: 8, embed_dim: 128, depth: 4, num_heads: 4, mlp_ratio: 2, global_pool: avg}
+    views: {crop_scale: [0.35, 1.0], jitter: 0.8, jitter_strength: [0.4, 0.4, 0.4, 0.1], grayscale: 0.1, blur: 0.0, solarize: 0.0}
+    hidden_dim: 512
+    dim: 128
+    ema_decay: 0.95
+    optimizer: adamw
+    lr: 0.003
+    weight_decay: 0.05
+    warmup_epochs: 0.2
+data:
+  source: cifar10
+  batch_size: 128
+trainer:
+  max_epochs: 3
+  accelerator: cpu
+  callbacks: [OnlineProbe, KNNMonitor, HealthMonitor]

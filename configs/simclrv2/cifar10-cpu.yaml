@@ -1,0 +1,21 @@
+# SimCLRv2 on CIFAR-10: small_cnn, 3 epochs, minutes on two cores.
+model:
+  class_path: ssl_framework.SimCLR
+  init_args:
+    backbone: small_cnn
+    image_size: 32
+    views: {crop_scale: [0.35, 1.0], jitter: 0.8, jitter_strength: [0.4, 0.4, 0.4, 0.1], grayscale: 0.1, blur: 0.0}
+    head_layers: 3
+    hidden_dim: 512
+    temperature: 0.2
+    optimizer: adamw
+    lr: 0.006
+    weight_decay: 0.05
+    warmup_epochs: 0.2
+data:
+  source: cifar10
+  batch_size: 128
+trainer:
+  max_epochs: 3
+  accelerator: cpu
+  callbacks: [OnlineProbe, KNNMonitor, HealthMonitor]

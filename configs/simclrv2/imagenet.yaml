@@ -1,0 +1,26 @@
+# SimCLRv2: ResNet-50 with selective kernels, 800 epochs, the paper's settings without its queue.
+model:
+  class_path: ssl_framework.SimCLR
+  init_args:
+    backbone: scaled_resnet50
+    backbone_args: {width: 1, selective_kernels: true}
+    image_size: 224
+    head_layers: 3
+    temperature: 0.1
+    optimizer: lars
+    lr: 0.1
+    lr_scaling: sqrt
+    weight_decay: 1.0e-4
+    warmup_epochs: 40
+data:
+  source: imagenet
+  batch_size: 64  # on each device; 64 devices make the paper's 4096
+trainer:
+  max_epochs: 800
+  devices: auto
+  precision: bf16-mixed
+  callbacks:
+    - OnlineProbe
+    - class_path: KNNMonitor
+      init_args: {every_n_epochs: 10}
+    - HealthMonitor

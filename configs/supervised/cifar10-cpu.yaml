@@ -1,0 +1,17 @@
+# Supervised training on CIFAR-10: small_cnn, 5 epochs, minutes on two cores.
+model:
+  class_path: ssl_framework.Supervised
+  init_args:
+    backbone: small_cnn
+    image_size: 32
+    optimizer: adamw
+    lr: 0.006
+    weight_decay: 0.05
+    warmup_epochs: 0.2
+data:
+  source: cifar10
+  batch_size: 128
+trainer:
+  max_epochs: 5
+  accelerator: cpu
+  callbacks: [OnlineProbe, KNNMonitor, HealthMonitor]

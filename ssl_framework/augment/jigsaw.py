@@ -1,0 +1,28 @@
+"""The jigsaw of PIRL and InfoMin: a view of 255 px gives 3 x 3 cells of 85, and a patch of 64 from each."""
+
+import torch
+from torch import Tensor
+
+from ssl_framework.augment.view import View
+
+PIECES = 9
+
+
+def jigsaw_view(like: View, image_size: int) -> View:
+    """In the same proportions beside a view of `image_size`, as 255 is to 224."""
+    return like.edit({"size": 3 * round(image_size * 85 / 224), "crop_scale": (0.6, 1.0)})
+
+
+def piece_size(view_size: int) -> int:
+    return round(view_size // 3 * 64 / 85)
+
+
+def jigsaw(view: Tensor) -> Tensor:
+    """(B, C, S, S) -> (B x 9, C, P, P): each image's pieces, in a random order."""
+    count, cell, size = len(view), view.shape[2] // 3, piece_size(view.shape[2])
+    cells = torch.rand(count, PIECES, device=view.device).argsort(1)
+    gaps = torch.randint(cell - size + 1, (2, count, PIECES), device=view.device)  # so that edges don't line up
+    corners = torch.stack([cells // 3, cells % 3]) * cell + gaps
+    rows, columns = corners[..., None] + torch.arange(size, device=view.device)  # each (B, 9, P)
+    images = torch.arange(count, device=view.device)[:, None, None, None]
+    return view[images, :, rows[..., None], columns[:, :, None]].flatten(0, 1).permute(0, 3, 1, 2)

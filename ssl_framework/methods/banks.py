@@ -1,0 +1,40 @@
+"""A method's memory banks have a slot for each training image, so their size comes from the data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pytorch_lightning import LightningModule
+from torch import Tensor
+
+from ssl_framework.data import ImageDataModule
+from ssl_framework.errors import InputError
+from ssl_framework.nn import MemoryBank
+from ssl_framework.seeding import seeded
+
+
+def banks_of(method: LightningModule) -> dict[str, MemoryBank]:
+    return {f"{name}.vectors": module for name, module in method.named_modules() if isinstance(module, MemoryBank)}
+
+
+def size_by_data(method: Any, seed: int) -> None:
+    banks, data = banks_of(method).values(), method.trainer.datamodule
+    if not banks or method.trainer.state.fn == "predict":
+        return
+    method._ddp_params_and_buffers_to_ignore = list(banks_of(method))  # or DDP would send them again at every step
+    count = len(method.training_images(data.splits)) if isinstance(data, ImageDataModule) else None
+    with seeded(seed):
+        for bank in banks:
+            if not len(bank.vectors) and count is None:
+                raise InputError(
+                    "A memory bank needs an ImageDataModule, or bank_size and a loader of (images, labels, indices)."
+                )
+            if not len(bank.vectors):
+                bank.resize(count or 0)
+            elif method.trainer.state.fn == "fit" and len(bank.vectors) < (count or 0):
+                raise InputError(f"The bank has {len(bank.vectors):,} slots for {count:,} images. Leave out bank_size.")
+
+
+def size_by_checkpoint(method: LightningModule, state: Mapping[str, Tensor]) -> None:
+    for key, bank in banks_of(method).items():
+        if key in state:
+            bank.resize(len(state[key]))

@@ -1,0 +1,76 @@
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from ssl_framework.augment import View
+from ssl_framework.backbones.two_encoders import TwoEncoders
+from ssl_framework.errors import InputError, require_positive
+from ssl_framework.losses import moco_loss
+from ssl_framework.methods.method import Method
+from ssl_framework.methods.start import wrapped
+from ssl_framework.nn import MLP, MemoryBank
+from ssl_framework.optim import PYCONTRAST, Optimization
+from ssl_framework.types import Batch, Output
+
+
+class CMC(Method):
+    """CMC (Tian et al., 2020): an image's lightness picks its colour in a memory bank, and the other way round.
+
+    Args:
+        backbone: Each of the two gets one. `backbone_args` also takes `color_space`: lab, ydbdr or none.
+        temperature: Divides the cosines.
+        hidden_dims: The heads' hidden widths. By default they are linear.
+        dim: The width of their outputs.
+        negatives: How many slots are drawn from each bank at each step.
+        bank_momentum: The share of a slot that an update keeps.
+        bank_size: The number of training images, if they don't come from an `ImageDataModule`.
+    """
+
+    view_count = 1
+    sync_batchnorm = False
+
+    def __init__(
+        self,
+        backbone: str = "resnet50",
+        temperature: float = 0.07,
+        hidden_dims: Sequence[int] = (),
+        dim: int = 128,
+        negatives: int = 65536,
+        bank_momentum: float = 0.5,
+        bank_size: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        require_positive(temperature=temperature, negatives=negatives)
+        super().__init__(backbone=wrapped("cmc", backbone), **kwargs)
+        if not isinstance(self.backbone.net, TwoEncoders):
+            raise InputError("CMC has two encoders, so it can only go on from CMC. Leave out init_from.")
+        if kwargs.get("own_statistics") and self.backbone.net.color_space != "none":
+            raise InputError("A colour space has statistics of its own. Leave out own_statistics.")
+        self.temperature, self.negatives = temperature, negatives
+        self.heads = nn.ModuleList(MLP(self.backbone.dim // 2, *hidden_dims, dim, norm=False) for _ in range(2))
+        self.lightness_bank, self.color_bank = (MemoryBank(bank_size, dim, bank_momentum) for _ in range(2))
+
+    def objective(self, batch: Batch) -> Output:
+        features = self.backbone(batch.views[0])
+        (lightness, color), banks = self._embed(features), (self.lightness_bank, self.color_bank)
+        # A validation image has no slots, so its unaugmented self stands in.
+        slots = (
+            [bank.vectors[batch.indices] for bank in banks] if self.training else self._embed(self.predict_step(batch))
+        )
+        terms = {
+            "lightness": moco_loss(lightness, slots[1], self.color_bank.sample(self.negatives), self.temperature),
+            "color": moco_loss(color, slots[0], self.lightness_bank.sample(self.negatives), self.temperature),
+        }
+        self.lightness_bank.update(batch.indices, lightness)
+        self.color_bank.update(batch.indices, color)
+        return Output(terms["lightness"] + terms["color"], features, terms)
+
+    def _embed(self, features: Tensor) -> list[Tensor]:
+        return [head(half) for head, half in zip(self.heads, features.chunk(2, dim=1), strict=True)]
+
+    def default_views(self) -> Sequence[View]:
+        return [View(interpolation="bilinear", jitter=1.0, jitter_strength=(0.4, 0.4, 0.4, 0.1), grayscale=0, blur=0)]
+
+    def default_optimization(self) -> Optimization:
+        return PYCONTRAST

@@ -1,0 +1,57 @@
+from collections.abc import Sequence
+from typing import Any
+
+from ssl_framework.augment import MOCO_V1_VIEW, View
+from ssl_framework.errors import require_positive
+from ssl_framework.losses import moco_loss
+from ssl_framework.methods.method import Method
+from ssl_framework.nn import MLP, MemoryBank
+from ssl_framework.optim import PYCONTRAST, Optimization
+from ssl_framework.types import Batch, Output
+
+
+class InsDis(Method):
+    """Instance discrimination (Wu et al., 2018): a view picks its image's slot in a bank of earlier embeddings.
+
+    Args:
+        temperature: Divides the cosines.
+        hidden_dims: The head's hidden widths. By default it is linear.
+        dim: The width of its output.
+        negatives: How many slots are drawn at each step.
+        bank_momentum: The share of a slot that an update keeps.
+        bank_size: The number of training images, if they don't come from an `ImageDataModule`.
+    """
+
+    view_count = 1
+    sync_batchnorm = False
+
+    def __init__(
+        self,
+        temperature: float = 0.07,
+        hidden_dims: Sequence[int] = (),
+        dim: int = 128,
+        negatives: int = 65536,
+        bank_momentum: float = 0.5,
+        bank_size: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        require_positive(temperature=temperature, negatives=negatives)
+        super().__init__(**kwargs)
+        self.temperature, self.negatives = temperature, negatives
+        self.projector = MLP(self.backbone.dim, *hidden_dims, dim, norm=False)
+        self.bank = MemoryBank(bank_size, dim, bank_momentum)
+
+    def objective(self, batch: Batch) -> Output:
+        features = self.backbone(batch.views[0])
+        z = self.projector(features)
+        # A validation image has no slot, so its unaugmented self stands in.
+        slots = self.bank.vectors[batch.indices] if self.training else self.projector(self.predict_step(batch))
+        loss = moco_loss(z, slots, self.bank.sample(self.negatives), self.temperature)
+        self.bank.update(batch.indices, z)
+        return Output(loss, features)
+
+    def default_views(self) -> Sequence[View]:
+        return [MOCO_V1_VIEW.edit({"crop_scale": (0.08, 1.0)})]
+
+    def default_optimization(self) -> Optimization:
+        return PYCONTRAST

@@ -1,0 +1,65 @@
+from collections.abc import Sequence
+from typing import Any
+
+from ssl_framework.augment import MOCO_V1_VIEW, View
+from ssl_framework.augment.jigsaw import PIECES, jigsaw, jigsaw_view, piece_size
+from ssl_framework.errors import require_between, require_positive
+from ssl_framework.losses import moco_loss
+from ssl_framework.methods.method import Method
+from ssl_framework.nn import MLP, JigsawHead, MemoryBank
+from ssl_framework.optim import PYCONTRAST, Optimization
+from ssl_framework.types import Batch, Output
+
+
+class PIRL(Method):
+    """PIRL (Misra and van der Maaten, 2020): an image and its shuffled pieces both pick its slot in a memory bank.
+
+    Args:
+        temperature: Divides the cosines.
+        jigsaw_weight: The jigsaw's share of the loss.
+        hidden_dims: The heads' hidden widths. By default they are linear.
+        dim: The width of their outputs.
+        negatives: How many slots are drawn at each step.
+        bank_momentum: The share of a slot that an update keeps.
+        bank_size: The number of training images, if they don't come from an `ImageDataModule`.
+    """
+
+    view_count = 2
+    sync_batchnorm = False
+
+    def __init__(
+        self,
+        temperature: float = 0.07,
+        jigsaw_weight: float = 0.5,
+        hidden_dims: Sequence[int] = (),
+        dim: int = 128,
+        negatives: int = 65536,
+        bank_momentum: float = 0.5,
+        bank_size: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        require_positive(temperature=temperature, negatives=negatives)
+        require_between(0, 1, jigsaw_weight=jigsaw_weight)
+        super().__init__(**kwargs)
+        self.temperature, self.jigsaw_weight, self.negatives = temperature, jigsaw_weight, negatives
+        self.backbone.require_size(piece_size(self.views[1].size))
+        self.projector = MLP(self.backbone.dim, *hidden_dims, dim, norm=False)
+        self.jigsaw_head = JigsawHead(PIECES, self.backbone.dim, *hidden_dims, dim)
+        self.bank = MemoryBank(bank_size, dim, bank_momentum)
+
+    def objective(self, batch: Batch) -> Output:
+        whole, to_cut = batch.views
+        features = self.backbone(whole)
+        z, z_jigsaw = self.projector(features), self.jigsaw_head(self.backbone(jigsaw(to_cut)))
+        # A validation image has no slot, so its unaugmented self stands in.
+        slots = self.bank.vectors[batch.indices] if self.training else self.projector(self.predict_step(batch))
+        negatives = self.bank.sample(self.negatives)
+        image, pieces = (moco_loss(query, slots, negatives, self.temperature) for query in (z, z_jigsaw))
+        self.bank.update(batch.indices, z)
+        return Output(image.lerp(pieces, self.jigsaw_weight), features, {"image": image, "jigsaw": pieces})
+
+    def default_views(self) -> Sequence[View]:
+        return MOCO_V1_VIEW.edit({"crop_scale": (0.08, 1.0)}), jigsaw_view(MOCO_V1_VIEW, self.image_size)
+
+    def default_optimization(self) -> Optimization:
+        return PYCONTRAST
