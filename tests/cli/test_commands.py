@@ -172,12 +172,20 @@ def test_any_folder_replaces_a_recipes_data(cli, photo_folder, folder):
     assert "val/rank" in metrics
 
 
+NARROWER = {
+    "amdim/imagenet": """--model.backbone_args '{"width": 4, "dim": 32, "depth": 1}'""",
+    "bigbigan/imagenet": "--model.width 4 --model.hidden_dim 16",
+    "cpc/imagenet": "--model.context_width 8",
+    "supervised/cifar10-wide-resnet": """--model.backbone_args '{"width": 1}'""",
+}
+
+
 def shrunk(name):
     """Flags that make a recipe small enough to run here, and leave the rest of it as it is."""
     size = 32 if "cifar10" in name else 64  # at 32 px an ImageNet stem leaves MoCo's groups two values to normalise
     images = f"--model.image_size {size} --data.batch_size 4 --data.num_workers 0 --trainer.precision 32-true"
-    network = """--model.backbone_args '{"width": 4, "dim": 32, "depth": 1}'""" if name == "amdim/imagenet" else ""
-    return f"{images} {network} --trainer.max_epochs 1 --trainer.limit_train_batches 1 --trainer.limit_val_batches 1"
+    steps = "--trainer.max_epochs 1 --trainer.limit_train_batches 1 --trainer.limit_val_batches 1"
+    return f"{images} {NARROWER.get(name, '')} {steps}"
 
 
 @pytest.mark.slow
