@@ -128,6 +128,7 @@ class Optimization:
         except (TypeError, ValueError) as error:
             raise InputError(f"{self.optimizer} refused optimizer_args: {first_line(error)}.") from error
         optimizer.register_load_state_dict_pre_hook(_keep_present_settings)
+        optimizer.register_load_state_dict_post_hook(_match_layouts)
         return optimizer
 
     def rate(self, step: int, total_steps: float, steps_per_epoch: float, global_batch: int) -> float:
@@ -160,3 +161,11 @@ def _keep_present_settings(optimizer: torch.optim.Optimizer, saved: dict[str, An
     """Restore the moments alone: torch would also put back the old weight decay, over an explicit flag."""
     pairs = zip(optimizer.param_groups, saved["param_groups"], strict=True)
     return saved | {"param_groups": [present | {"params": old["params"]} for present, old in pairs]}
+
+
+def _match_layouts(optimizer: torch.optim.Optimizer) -> None:
+    """A fused step takes a moment's memory to be laid out as its weight's is."""
+    for weight, state in optimizer.state.items():
+        for name, value in state.items():
+            if isinstance(value, Tensor) and value.shape == weight.shape and value.stride() != weight.stride():
+                state[name] = torch.empty_like(weight).copy_(value)

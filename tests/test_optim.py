@@ -1,4 +1,5 @@
 import math
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -42,6 +43,19 @@ def test_only_weights_decay(name):
         parameter.grad = torch.zeros_like(parameter)
     Optimization(name, lr=0.1, weight_decay=0.5).build(net).step()
     assert [name for name, parameter in net.named_parameters() if (parameter != 1).any()] == ["0.weight"]
+
+
+def test_moments_of_another_layout_resume_a_fused_optimiser():
+    plain, settings = nn.Conv2d(4, 4, 3), Optimization(optimizer_args={"fused": True})
+    plain(torch.randn(2, 4, 5, 5)).square().sum().backward()
+    (first := settings.build(plain)).step()
+    other = deepcopy(plain).to(memory_format=torch.channels_last)
+    (second := settings.build(other)).load_state_dict(deepcopy(first.state_dict()))
+    for layer, optimizer in ((plain, first), (other, second)):
+        optimizer.zero_grad()
+        layer(torch.arange(100.0).view(1, 4, 5, 5)).sum().backward()
+        optimizer.step()
+    torch.testing.assert_close(other.weight, plain.weight)
 
 
 def test_warmup_then_cosine():

@@ -101,7 +101,7 @@ def _rotate_hue(images: Tensor, turn: Tensor) -> Tensor:
     """A hue shift keeps each pixel's largest and smallest value, and moves it along the hexagon between them."""
     red, green, blue = images.split(1, dim=1)
     least = images.amin(1, keepdim=True)
-    chroma = images.amax(1, keepdim=True).sub_(least)
+    chroma = images.amax(1, keepdim=True) - least
     # Going from red to cyan, green rises, red falls and blue rises, each by the chroma. The other way round mirrors it.
     path = (chroma - red).add_(green).add_(blue).sub_(least).copysign_(green - blue)
     turns = torch.addcdiv(turn, path, chroma.clamp(min=1e-6), value=1 / 6)

@@ -25,4 +25,4 @@ def jigsaw(view: Tensor) -> Tensor:
     corners = torch.stack([cells // 3, cells % 3]) * cell + gaps
     rows, columns = corners[..., None] + torch.arange(size, device=view.device)  # each (B, 9, P)
     images = torch.arange(count, device=view.device)[:, None, None, None]
-    return view[images, :, rows[..., None], columns[:, :, None]].flatten(0, 1).permute(0, 3, 1, 2)
+    return view[images, :, rows[..., None], columns[:, :, None]].flatten(0, 1).permute(0, 3, 1, 2).contiguous()

@@ -29,8 +29,8 @@ class Operation(AugmentationBase2D):
     def apply_transform(
         self, input: Tensor, params: Params, flags: dict[str, Any], transform: Tensor | None = None
     ) -> Tensor:
-        moved = {name: x.to(input if x.is_floating_point() else input.device) for name, x in params.items()}
-        return self.transform(input, moved)
+        moved = {name: value.to(input.device) for name, value in params.items()}
+        return self.transform(input.float(), moved).to(input.dtype)
 
     def run(self, images: Tensor, coins: Tensor | None = None) -> Tensor:
         """A call without kornia's bookkeeping, which may overwrite `images`. `coins` are (B,) uniform draws."""

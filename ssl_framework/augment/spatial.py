@@ -58,6 +58,7 @@ class ResizedCrop(Operation):
         """It takes uint8 too, and gives floats in [0, 1]."""
         height, width = images.shape[2:]
         if may_branch(images) and max(height, width) > _MAX_MATRIX_SIDE:
+            images = images if images.dtype == torch.uint8 else to_float(images)
             pairs = zip(images.split(1), params["boxes"].int().tolist(), strict=True)
             crops = [resized_crop(image, box, self.size, self.interpolation) for image, box in pairs]
             return to_float(torch.cat(crops).contiguous()).clamp_(0, 1)

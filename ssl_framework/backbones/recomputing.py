@@ -28,8 +28,6 @@ def _recomputed(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     forward = partial(type(block).forward, block)
     if not (torch.is_grad_enabled() and block.training):
         return forward(*args, **kwargs)
-    if torch.compiler.is_compiling():  # the compiler leaves the buffers' updates out of the second pass itself
-        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
     return checkpoint(
         forward, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), _spare_buffers(block)), **kwargs
     )

@@ -111,7 +111,7 @@ def build_backbone(
         if channels != 3 and "channels" not in parameters:
             _refit_first_convolution(net, channels)
         if entry.built_in:  # someone's own network may rely on the usual layout, with a `view`
-            nn.utils.convert_conv2d_weight_memory_format(net, torch.channels_last)
+            _prefer_channels_last(net)
         backbone = Backbone(net, image_size, mean or entry.mean, std or entry.std, channels)
     except InputError:
         raise
@@ -124,6 +124,13 @@ def build_backbone(
         ) from error
     backbone.spec = spec
     return backbone
+
+
+def _prefer_channels_last(net: nn.Module) -> None:
+    """Not with a strided 1x1 convolution of a few channels, such as RepVGG's first: on a CPU it corrupts the heap."""
+    convolutions = (layer for layer in net.modules() if isinstance(layer, nn.Conv2d))
+    if not any(c.kernel_size == (1, 1) and c.stride != (1, 1) and c.in_channels < 8 for c in convolutions):
+        nn.utils.convert_conv2d_weight_memory_format(net, torch.channels_last)
 
 
 def _refit_first_convolution(net: nn.Module, channels: int) -> None:

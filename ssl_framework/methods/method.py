@@ -101,6 +101,8 @@ class Method(LightningModule):
         else:
             self.backbone = trained_backbone(source, name, size, channels, bool(own_statistics))
             self._arguments |= rebuilding_arguments(self.backbone) if "init_from" in self._arguments else {}
+        if checkpoint_activations and compile:  # a break in the graph would have batch norm count each batch twice
+            raise InputError("compile and checkpoint_activations don't work together. Leave out one of them.")
         if checkpoint_activations:
             recompute_blocks(self.backbone.net)
         self._compiles = compile

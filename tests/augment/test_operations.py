@@ -186,6 +186,17 @@ def test_a_view_ignores_its_neighbours(name, channels):
     assert_identical(operation(among_others, params)[0], operation(images, params)[0])
 
 
+@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("side", [32, 140])
+def test_called_by_kornia_an_operation_keeps_the_type_and_passes_gradients(name, dtype, side):
+    images = (photos(2, side, side) / 255).to(dtype).requires_grad_()
+    outputs = OPERATIONS[name]()(images)
+    assert outputs.dtype == dtype
+    if name != "randaugment":  # whose posterising and equalising have none
+        assert torch.autograd.grad(outputs.sum(), images)[0].any()
+
+
 def test_operations_work_inside_kornias_container():
     chain = K.AugmentationSequential(*(make() for make in OPERATIONS.values()), K.RandomVerticalFlip())
     images = photos(6) / 255

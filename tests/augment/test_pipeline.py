@@ -93,6 +93,11 @@ def test_views_are_float32_and_unchanged_under_autocast(dtype):
     assert all(view.dtype == torch.float32 and view.min() >= 0 and view.max() <= 1 for view in expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_large_images_of_any_float_type_give_float32_views(dtype):
+    assert Pipeline([View()], 24)((photos(2, 160, 160) / 255).to(dtype))[0].dtype == torch.float32
+
+
 @pytest.mark.parametrize("count", [8, 700])
 def test_views_are_float32_whatever_the_default_type(count):
     pipeline = Pipeline([View(blur=1.0, shift=1.0, solarize=0.5)], 24)

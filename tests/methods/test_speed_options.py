@@ -48,6 +48,19 @@ def test_checkpointing_keeps_fewer_activations_for_the_same_gradients(name, args
     assert_identical(recomputed.state_dict(), plain.state_dict())
 
 
+def test_checkpointing_and_compiling_are_refused_together():
+    with pytest.raises(InputError, match="don't work together"):
+        tiny("moco-v2", compile=True, checkpoint_activations=True)
+
+
+@pytest.mark.parametrize(("name", "converted"), [("timm/repvgg_a0", False), ("timm/test_resnet", True)])
+def test_channels_last_spares_a_network_that_it_would_crash(name, converted):
+    backbone = build_backbone(name, 64)
+    assert any(not parameter.is_contiguous() for parameter in backbone.parameters()) == converted
+    for _ in range(2):
+        backbone(photos(2, 64, 64) / 255).square().mean().backward()
+
+
 def test_a_network_without_blocks_cannot_be_checkpointed():
     register_backbone("flat", image_size=8)(lambda: torch.nn.Conv2d(3, 4, 3))
     with pytest.raises(InputError, match="needs a backbone with blocks"):
@@ -57,7 +70,7 @@ def test_a_network_without_blocks_cannot_be_checkpointed():
 @pytest.mark.slow
 def test_a_compiled_run_is_the_plain_one_under_the_same_keys():
     settings = {"optimizer": "sgd", "lr": 0.1, "backbone_args": {"widths": [4, 8]}}
-    plain, compiled = tiny("byol", **settings), tiny("byol", compile=True, checkpoint_activations=True, **settings)
+    plain, compiled = tiny("byol", **settings), tiny("byol", compile=True, **settings)
     fit(plain, datamodule=data(16))
     counters.clear()
     fit(compiled, datamodule=data(16))
