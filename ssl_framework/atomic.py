@@ -4,15 +4,19 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from uuid import uuid4
 
 from ssl_framework.errors import InputError
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A path to write to, which takes the place of `path` once the block has ended well."""
-    path = Path(path)
-    partial = path.with_name(f".partial.{path.name}")  # beside it, for only a rename within one disk is atomic
+def replacing(path: str | os.PathLike[str], shared: bool = False) -> Iterator[Path]:
+    """A path to write to, which takes the place of `path` once the block has ended well.
+
+    Its name is fixed, so that what a killed job left is reused, unless others may write a `shared` file at once.
+    """
+    path, mark = Path(path), f"-{uuid4().hex[:8]}" if shared else ""
+    partial = path.with_name(f".partial{mark}.{path.name}")  # only a rename within one disk is atomic
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -29,6 +33,6 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         ) from error
 
 
-def write_atomically(path: str | os.PathLike[str], content: bytes | memoryview | str) -> None:
-    with replacing(path) as partial:
+def write_atomically(path: str | os.PathLike[str], content: bytes | memoryview | str, shared: bool = False) -> None:
+    with replacing(path, shared) as partial:
         partial.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)

@@ -45,7 +45,7 @@ def gradients(variant):
 
 def whole_run(variant, devices=1, **options):
     """The state after four real steps with batch statistics, on views that chance has no part in."""
-    fixed = {"crop_scale": None, "flip": 0, "jitter": 0, "grayscale": 0, "blur": 0}
+    fixed = {"crop_scale": None, "flip": 0, "shift": 0, "jitter": 0, "grayscale": 0, "blur": 0}
     changes = {"backbone": "timm/test_efficientnet", "backbone_args": {}, "image_size": 64} if variant == "byol" else {}
     views = [fixed | {"solarize": 0}, fixed | {"solarize": 1}][: VARIANTS[variant][0].view_count]
     changes |= {} if variant == "linear" else {"optimizer": "lars", "lr": 5.0}

@@ -73,7 +73,7 @@ def index_of(url: str, root: Path) -> tuple[list[str], list[str | None]]:
         is_whole = False
     labels = list(_labels(files))
     if is_whole:
-        write_atomically(file, json.dumps({"names": names, "labels": labels}))
+        write_atomically(file, json.dumps({"names": names, "labels": labels}), shared=True)
     return names, labels
 
 
