@@ -141,7 +141,7 @@ def test_a_bottleneck_resnet_from_safetensors():
     net = models.resnet50().eval()
     save_file(net.state_dict(), "model.safetensors")
     net.fc = nn.Identity()
-    assert_gives(net, "model.safetensors")
+    assert_gives(net.to(memory_format=torch.channels_last), "model.safetensors")  # as ours is, to round alike
 
 
 def test_any_other_network_by_name():

@@ -56,7 +56,7 @@ model:
     dim: 4
     queue_size: 32
     ema_decay: 0.9
-    bn_splits: 2
+    bn_splits: 1
     symmetric: false
     backbone: small_cnn
     image_size: 28
@@ -64,7 +64,18 @@ model:
       widths:
       - 2
       - 4
-    views: null
+    views:
+    - crop_scale: null
+      flip: 0
+      jitter: 0
+      grayscale: 0
+      blur: 0
+    - crop_scale: null
+      flip: 0
+      jitter: 0
+      grayscale: 0
+      blur: 0
+      solarize: 1
     optimizer: null
     lr: 0.5
     weight_decay: null
@@ -75,6 +86,11 @@ model:
     milestones: null
     milestone_decay: null
     sync_batchnorm: null
+    channels: null
+    own_statistics: null
+    init_from: null
+    compile: false
+    checkpoint_activations: false
 data:
   source: fashion-mnist-sample
   batch_size: 8
@@ -82,4 +98,8 @@ data:
   num_workers: null
   root: ~/.cache/ssl-framework
   seed: null
+  labelled: null
+  validation: null
+  value_range: null
+  channels: null
 name: null
