@@ -105,9 +105,8 @@ def _rotate_hue(images: Tensor, turn: Tensor) -> Tensor:
     # Going from red to cyan, green rises, red falls and blue rises, each by the chroma. The other way round mirrors it.
     path = (chroma - red).add_(green).add_(blue).sub_(least).copysign_(green - blue)
     turns = torch.addcdiv(turn, path, chroma.clamp(min=1e-6), value=1 / 6)
-    away = turns - torch.linspace(0, 2 / 3, 3, device=images.device, dtype=images.dtype).view(
-        3, 1, 1
-    )  # from R, G and B
+    primaries = torch.linspace(0, 2 / 3, 3, device=images.device, dtype=images.dtype)  # the hues of R, G and B
+    away = turns - primaries.view(3, 1, 1)
     levels = torch.rsub(away.sub_(away.round()).abs_(), 2, alpha=6).clamp_(0, 1)
     return torch.addcmul(least, levels, chroma)
 

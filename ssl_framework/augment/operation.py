@@ -38,13 +38,10 @@ class Operation(AugmentationBase2D):
         params = self.generate_parameters(images.shape)
         if may_branch(images):
             return self.transform_chosen(images, params, chosen)
-        return self.transform_where(images, params, chosen)
-
-    def transform_where(self, images: Tensor, params: Params, chosen: Tensor) -> Tensor:
         return torch.where(chosen.view(-1, 1, 1, 1), self.transform(images, params), images)
 
     def transform_chosen(self, images: Tensor, params: Params, chosen: Tensor) -> Tensor:
-        """The same in place, with no work spent on the others."""
+        """Transforms the `chosen` images in place, with no work spent on the others."""
         (rows,) = chosen.nonzero(as_tuple=True)
         if not len(rows):
             return images

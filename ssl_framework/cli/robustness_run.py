@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ssl_framework import corruptions
-from ssl_framework.augment import View
+from ssl_framework.augment import UNAUGMENTED, View
 from ssl_framework.backbones import Backbone
 from ssl_framework.cli.classifier import Saved, read_classifier
 from ssl_framework.cli.encoding import choose_device, decoding_for, labelled_splits, loader_for, open_encoder
@@ -30,7 +30,7 @@ from ssl_framework.types import UNLABELLED
 
 _OTHER_PENALTIES = (0.1, 10, 100)  # times the one that is best on clean images
 # Corrupted images are crops already, and resizing them would soften the corruption.
-_UNCROPPED = View(crop_scale=(1, 1), crop_ratio=(1, 1), flip=0, jitter=0, grayscale=0, blur=0)
+_UNCROPPED = replace(UNAUGMENTED, crop_scale=(1, 1), crop_ratio=(1, 1))
 
 
 def measure(options: argparse.Namespace) -> dict[str, Any]:
@@ -129,11 +129,8 @@ class _Subject:
     def _errors(self, split: Split, heads: Sequence[Logistic], view: View | None = None) -> Tensor:
         (split,) = looked_over({"": split.sample(self.limit, labelled=True)}).values()
         view = view and replace(view, size=self.encoder.image_size)
-        batches, wrong, count = (
-            loader_for(self.encoder, split, views=[view] if view else ()),
-            torch.zeros(len(heads)),
-            0,
-        )
+        batches = loader_for(self.encoder, split, views=[view] if view else ())
+        wrong, count = torch.zeros(len(heads)), 0
         for (values, labels), _ in encoded_batches(self.encoder, batches, view):
             wrong += torch.stack([(head(values).argmax(1).cpu() != labels).sum() for head in heads])
             count += len(labels)
@@ -151,8 +148,8 @@ def _clean_images(saved: Saved, options: argparse.Namespace, decoding: Decoding)
         catalog = Catalog({WHOLE: splits.val}, splits.classes)
     elif part is None:
         announce(f"Testing on all of {options.data}, so the classifier must not have learnt from those images.")
-    names = reduce(Split.followed_by, catalog.select(part).values()).labels.unique().tolist()
-    if unknown := {catalog.classes[label] for label in names if label != UNLABELLED} - set(saved.classes):
+    labels = torch.cat([split.labels for split in catalog.select(part).values()]).unique().tolist()
+    if unknown := {catalog.classes[label] for label in labels if label != UNLABELLED} - set(saved.classes):
         raise InputError(f"{options.data} has the class {min(unknown)!r}, which the classifier lacks. Leave it out.")
     clean = reduce(Split.followed_by, catalog.with_classes(saved.classes).select(part).values())
     if not (clean := clean.sample(options.max_samples, labelled=True)):

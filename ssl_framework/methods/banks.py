@@ -17,20 +17,22 @@ def banks_of(method: LightningModule) -> dict[str, MemoryBank]:
 
 
 def size_by_data(method: Any, seed: int) -> None:
-    banks, data = banks_of(method).values(), method.trainer.datamodule
+    banks, data = banks_of(method), method.trainer.datamodule
     if not banks or method.trainer.state.fn == "predict":
         return
-    method._ddp_params_and_buffers_to_ignore = list(banks_of(method))  # or DDP would send them again at every step
-    count = len(method.training_images(data.splits)) if isinstance(data, ImageDataModule) else None
+    method._ddp_params_and_buffers_to_ignore = list(banks)  # or DDP would send them again at every step
+    if not isinstance(data, ImageDataModule):
+        if not all(len(bank.vectors) for bank in banks.values()):
+            raise InputError(
+                "A memory bank needs an ImageDataModule, or bank_size and a loader of (images, labels, indices)."
+            )
+        return
+    count = len(method.training_images(data.splits))
     with seeded(seed):
-        for bank in banks:
-            if not len(bank.vectors) and count is None:
-                raise InputError(
-                    "A memory bank needs an ImageDataModule, or bank_size and a loader of (images, labels, indices)."
-                )
+        for bank in banks.values():
             if not len(bank.vectors):
-                bank.resize(count or 0)
-            elif method.trainer.state.fn == "fit" and len(bank.vectors) < (count or 0):
+                bank.resize(count)
+            elif method.trainer.state.fn == "fit" and len(bank.vectors) < count:
                 raise InputError(f"The bank has {len(bank.vectors):,} slots for {count:,} images. Leave out bank_size.")
 
 
