@@ -27,6 +27,7 @@ def scores(encoder: Backbone, splits: Splits) -> list[str]:
 def train(recipe: str, data: str, seed: int, out: Path) -> tuple[Path, float]:
     """The run's folder, and the minutes that the whole command took."""
     flags = ["--data.source", data, "--seed_everything", str(seed), "--trainer.default_root_dir", str(out)]
+    flags += ["--name", recipe.partition("/")[0]]
     start = time.perf_counter()
     subprocess.run([sys.executable, "-m", "ssl_framework", "fit", "-c", recipe, *flags], check=True, stdout=sys.stderr)
     minutes = (time.perf_counter() - start) / 60
@@ -47,14 +48,23 @@ def main() -> None:
     args = parser.parse_args()
 
     splits = open_source(args.data)
-    print("| Recipe | Untrained | Linear | kNN | Rank | Online probe | Minutes |\n|---|---|---|---|---|---|---|")
+    print("| Recipe | Epochs | Untrained | Linear | kNN | Rank | Online probe | Minutes |\n" + "|---" * 8 + "|")
+    untrained: dict[str, str] = {}
     for recipe in args.recipes:
         run, minutes = train(recipe, args.data, args.seed, args.out)
         spec = read_checkpoint(run)[HEADER]["encoder"]
-        torch.manual_seed(args.seed)  # the weights that the run started from
-        untrained = scores(build_backbone(spec["name"], spec["image_size"], **spec["args"]), splits)[0]
-        probe = f"{last_logged(run, 'val/probe_top1'):.1%}"
-        cells = [f"`{recipe}`", untrained, *scores(load_encoder(run), splits), probe, f"{minutes:.1f}"]
+        if str(spec) not in untrained:
+            torch.manual_seed(args.seed)  # the weights that the run started from
+            untrained[str(spec)] = scores(build_backbone(spec["name"], spec["image_size"], **spec["args"]), splits)[0]
+        epochs, probe = f"{last_logged(run, 'epoch') + 1:.0f}", f"{last_logged(run, 'val/probe_top1'):.1%}"
+        cells = [
+            f"`{recipe}`",
+            epochs,
+            untrained[str(spec)],
+            *scores(load_encoder(run), splits),
+            probe,
+            f"{minutes:.1f}",
+        ]
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

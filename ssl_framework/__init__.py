@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ssl_framework.agents import R2D2
     from ssl_framework.augment import View
     from ssl_framework.backbones import register_backbone
     from ssl_framework.data import ImageDataModule
@@ -40,6 +41,7 @@ __all__ = [
     "CPC",
     "CURL",
     "PIRL",
+    "R2D2",
     "Batch",
     "BigBiGAN",
     "FineTune",
@@ -67,6 +69,7 @@ _HOMES = {
     "ImageDataModule": "data",
     "InputError": "errors",
     "Output": "types",
+    "R2D2": "agents",
     "View": "augment",
     "export_encoder": "encoders",
     "load_encoder": "encoders",

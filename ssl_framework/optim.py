@@ -127,9 +127,7 @@ class Optimization:
             optimizer = build(groups, lr=self.lr, weight_decay=self.weight_decay, **self.optimizer_args)
         except (TypeError, ValueError) as error:
             raise InputError(f"{self.optimizer} refused optimizer_args: {first_line(error)}.") from error
-        optimizer.register_load_state_dict_pre_hook(_keep_present_settings)
-        optimizer.register_load_state_dict_post_hook(_match_layouts)
-        return optimizer
+        return follow_present_settings(optimizer)
 
     def rate(self, step: int, total_steps: float, steps_per_epoch: float, global_batch: int) -> float:
         """The learning rate of optimiser step `step`, counted from 0."""
@@ -144,6 +142,13 @@ class Optimization:
 
 PYCONTRAST = Optimization("sgd", lr=0.03, weight_decay=1e-4, warmup_epochs=0)
 """What PyContrast trains InsDis, CMC, PIRL and InfoMin with."""
+
+
+def follow_present_settings(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """Have `optimizer` take only its moments from a checkpoint."""
+    optimizer.register_load_state_dict_pre_hook(_keep_present_settings)
+    optimizer.register_load_state_dict_post_hook(_match_layouts)
+    return optimizer
 
 
 def _split_parameters(module: nn.Module) -> tuple[list[Tensor], list[Tensor]]:

@@ -16,4 +16,8 @@ data:
 trainer:
   max_epochs: 2
   accelerator: cpu
-  callbacks: [OnlineProbe, KNNMonitor, HealthMonitor]
+  callbacks:
+    - OnlineProbe
+    - class_path: KNNMonitor
+      init_args: {every_n_epochs: 10}
+    - HealthMonitor

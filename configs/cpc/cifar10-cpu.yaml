@@ -1,4 +1,4 @@
-# CPC v2 on CIFAR-10: small_cnn, 2 epochs, minutes on two cores.
+# CPC v2 on CIFAR-10: small_cnn, 1 epoch, minutes on two cores.
 model:
   class_path: ssl_framework.CPC
   init_args:
@@ -16,6 +16,10 @@ data:
   source: cifar10
   batch_size: 32
 trainer:
-  max_epochs: 2
+  max_epochs: 1
   accelerator: cpu
-  callbacks: [OnlineProbe, KNNMonitor, HealthMonitor]
+  callbacks:
+    - OnlineProbe
+    - class_path: KNNMonitor
+      init_args: {every_n_epochs: 10}
+    - HealthMonitor

@@ -1,4 +1,4 @@
-# CURL on CIFAR-10: small_cnn, 4 epochs, minutes on two cores.
+# CURL on CIFAR-10: small_cnn, 2 epochs, minutes on two cores.
 model:
   class_path: ssl_framework.CURL
   init_args:
@@ -16,6 +16,10 @@ data:
   source: cifar10
   batch_size: 128
 trainer:
-  max_epochs: 4
+  max_epochs: 2
   accelerator: cpu
-  callbacks: [OnlineProbe, KNNMonitor, HealthMonitor]
+  callbacks:
+    - OnlineProbe
+    - class_path: KNNMonitor
+      init_args: {every_n_epochs: 10}
+    - HealthMonitor

@@ -1,4 +1,4 @@
-# InfoMin on CIFAR-10: small_cnn, 3 epochs, minutes on two cores.
+# InfoMin on CIFAR-10: small_cnn, 2 epochs, minutes on two cores.
 model:
   class_path: ssl_framework.InfoMin
   init_args:
@@ -18,6 +18,10 @@ data:
   source: cifar10
   batch_size: 128
 trainer:
-  max_epochs: 3
+  max_epochs: 2
   accelerator: cpu
-  callbacks: [OnlineProbe, KNNMonitor, HealthMonitor]
+  callbacks:
+    - OnlineProbe
+    - class_path: KNNMonitor
+      init_args: {every_n_epochs: 10}
+    - HealthMonitor

@@ -1,4 +1,4 @@
-# Instance discrimination on CIFAR-10: small_cnn, 6 epochs, minutes on two cores.
+# Instance discrimination on CIFAR-10: small_cnn, 3 epochs, minutes on two cores.
 model:
   class_path: ssl_framework.InsDis
   init_args:
@@ -7,15 +7,21 @@ model:
     views: {crop_scale: [0.35, 1.0], jitter: 0.8, jitter_strength: [0.4, 0.4, 0.4, 0.1], grayscale: 0.1, blur: 0.0}
     temperature: 0.1
     hidden_dims: [512]
+    head_norm: true
+    warm_bank: true  # from random slots, a run this short ends below the untrained encoder
     negatives: 4096
     optimizer: adamw
-    lr: 0.006
+    lr: 0.003
     weight_decay: 0.05
     warmup_epochs: 0.2
 data:
   source: cifar10
   batch_size: 128
 trainer:
-  max_epochs: 6
+  max_epochs: 3
   accelerator: cpu
-  callbacks: [OnlineProbe, KNNMonitor, HealthMonitor]
+  callbacks:
+    - OnlineProbe
+    - class_path: KNNMonitor
+      init_args: {every_n_epochs: 10}
+    - HealthMonitor

@@ -1,4 +1,4 @@
-# MoCo v3 on CIFAR-10: a small ViT, 3 epochs, minutes on two cores.
+# MoCo v3 on CIFAR-10: a small ViT, 2 epochs, minutes on two cores.
 model:
   class_path: ssl_framework.MoCoV3
   init_args:
@@ -17,6 +17,10 @@ data:
   source: cifar10
   batch_size: 128
 trainer:
-  max_epochs: 3
+  max_epochs: 2
   accelerator: cpu
-  callbacks: [OnlineProbe, KNNMonitor, HealthMonitor]
+  callbacks:
+    - OnlineProbe
+    - class_path: KNNMonitor
+      init_args: {every_n_epochs: 10}
+    - HealthMonitor

@@ -1,4 +1,4 @@
-# Supervised training on CIFAR-10: small_cnn, 5 epochs, minutes on two cores.
+# Supervised training on CIFAR-10: small_cnn, 3 epochs, minutes on two cores.
 model:
   class_path: ssl_framework.Supervised
   init_args:
@@ -12,6 +12,10 @@ data:
   source: cifar10
   batch_size: 128
 trainer:
-  max_epochs: 5
+  max_epochs: 3
   accelerator: cpu
-  callbacks: [OnlineProbe, KNNMonitor, HealthMonitor]
+  callbacks:
+    - OnlineProbe
+    - class_path: KNNMonitor
+      init_args: {every_n_epochs: 10}
+    - HealthMonitor

@@ -1,12 +1,13 @@
 """Views as plain data, and the batched kornia operations that make them."""
 
-from ssl_framework.augment.color import ColorJitter, Grayscale, Solarize
+from ssl_framework.augment.color import ColorJitter, Grayscale, Intensity, Solarize
 from ssl_framework.augment.pipeline import Pipeline, center_view
 from ssl_framework.augment.randaugment import RandAugmentStep
 from ssl_framework.augment.spatial import GaussianBlur, ResizedCrop, Shift
 from ssl_framework.augment.view import (
     BYOL_VIEWS,
     CROP_AND_FLIP,
+    DRQ_VIEW,
     MOCO_V1_VIEW,
     SHIFT_AND_FLIP,
     SIMCLR_VIEWS,
@@ -18,6 +19,7 @@ from ssl_framework.augment.view import (
 __all__ = [
     "BYOL_VIEWS",
     "CROP_AND_FLIP",
+    "DRQ_VIEW",
     "MOCO_V1_VIEW",
     "SHIFT_AND_FLIP",
     "SIMCLR_VIEWS",
@@ -25,6 +27,7 @@ __all__ = [
     "ColorJitter",
     "GaussianBlur",
     "Grayscale",
+    "Intensity",
     "Pipeline",
     "RandAugmentStep",
     "ResizedCrop",

@@ -64,6 +64,21 @@ class Solarize(Operation):
         return torch.minimum(images, 1 - images)
 
 
+class Intensity(Operation):
+    """Multiplies each image by 1 + `scale` x a normal draw clipped to [-2, 2]. As in DrQ, values may then pass 1."""
+
+    def __init__(self, scale: float = 0.1, p: float = 1.0) -> None:
+        super().__init__(p=p)
+        self.scale = scale
+
+    def generate_parameters(self, batch_shape: tuple[int, ...]) -> Params:
+        normal = torch.special.ndtri(self.uniform([(0, 1)], batch_shape[0]))
+        return {"factor": 1 + self.scale * normal.clamp(-2, 2)}
+
+    def transform(self, images: Tensor, params: Params) -> Tensor:
+        return images * params["factor"][..., None, None]
+
+
 def _plan(factors: Tensor, order: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The blends in each image's order, as (B, 3) factors, kinds and whether they precede the hue; and the hue."""
     blend_turns, hue_turn = order.argsort(1).split(3, dim=1)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ssl_framework.augment.boxes import center_box
-from ssl_framework.augment.color import ColorJitter, Grayscale, Solarize
+from ssl_framework.augment.color import ColorJitter, Grayscale, Intensity, Solarize
 from ssl_framework.augment.operation import Operation, may_branch
 from ssl_framework.augment.randaugment import RandAugmentStep
 from ssl_framework.augment.spatial import Flip, GaussianBlur, ResizedCrop, Shift, to_float
@@ -105,7 +105,7 @@ class _Chain:
 
 def _operations(view: View) -> Iterator[Operation]:
     if view.shift:
-        yield Shift(view.shift_pixels, p=view.shift)
+        yield Shift(view.shift_pixels, p=view.shift, fill=view.shift_fill)
     if view.jitter:
         brightness, contrast, saturation, hue = view.jitter_strength
         yield ColorJitter(brightness, contrast, saturation, hue, p=view.jitter)
@@ -117,6 +117,8 @@ def _operations(view: View) -> Iterator[Operation]:
         yield Solarize(p=view.solarize)
     if view.randaugment:
         yield from [RandAugmentStep(view.randaugment_magnitude, p=view.randaugment)] * view.randaugment_steps
+    if view.intensity:
+        yield Intensity(view.intensity_scale, p=view.intensity)
 
 
 def _kornia_operation(description: Mapping[str, Any] | str) -> nn.Module:

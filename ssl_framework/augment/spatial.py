@@ -111,18 +111,18 @@ class GaussianBlur(Operation):
 
 
 class Shift(Operation):
-    """Moves each image by up to `pixels` along each axis, and fills the gap with its reflection."""
+    """Moves each image by up to `pixels` along each axis, and fills the gap as `fill` says: reflect or edge."""
 
-    def __init__(self, pixels: int = 4, p: float = 0.8) -> None:
+    def __init__(self, pixels: int = 4, p: float = 0.8, fill: str = "reflect") -> None:
         super().__init__(p=p)
-        self.pixels = pixels
+        self.pixels, self.fill = pixels, FILLS[fill]
 
     def generate_parameters(self, batch_shape: tuple[int, ...]) -> Params:
         return {"offsets": self.uniform([(0, 2 * self.pixels + 1)] * 2, batch_shape[0]).long() - self.pixels}
 
     def transform(self, images: Tensor, params: Params) -> Tensor:
         rows, columns = (
-            F.one_hot(_reflect(torch.arange(side, device=images.device) + offset[:, None], side), side)
+            F.one_hot(self.fill(torch.arange(side, device=images.device) + offset[:, None], side), side)
             for offset, side in zip(params["offsets"].T, images.shape[2:], strict=True)
         )
         return _mix(rows.to(images.dtype), images, columns.to(images.dtype))
@@ -138,3 +138,10 @@ def _mix(rows: Tensor, images: Tensor, columns: Tensor) -> Tensor:
 def _reflect(positions: Tensor, side: int) -> Tensor:
     last = side - 1
     return last - (positions % max(2 * last, 1) - last).abs()
+
+
+def _edge(positions: Tensor, side: int) -> Tensor:
+    return positions.clamp(0, side - 1)
+
+
+FILLS = {"reflect": _reflect, "edge": _edge}

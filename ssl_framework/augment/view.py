@@ -5,13 +5,13 @@ from dataclasses import dataclass, fields, replace
 from itertools import cycle
 from typing import Any
 
-from ssl_framework.augment.spatial import KERNELS
+from ssl_framework.augment.spatial import FILLS, KERNELS
 from ssl_framework.errors import InputError, require_between, require_known, require_positive
 
-_PROBABILITIES = ("flip", "shift", "jitter", "grayscale", "blur", "solarize", "randaugment")
+_PROBABILITIES = ("flip", "shift", "jitter", "grayscale", "blur", "solarize", "randaugment", "intensity")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class View:
     """One random view of an image. The steps run in this order, and the defaults are SimCLR's.
 
@@ -23,6 +23,7 @@ class View:
         flip: The probability of a horizontal flip.
         shared_flip: Whether an image's views are all flipped or all not.
         shift: The probability of a translation by up to `shift_pixels`.
+        shift_fill: What fills the gap: "reflect", or copies of the "edge".
         jitter: The probability of colour jitter.
         jitter_strength: Its brightness, contrast, saturation and hue.
         grayscale: The probability of turning grey.
@@ -30,6 +31,7 @@ class View:
         solarize: The probability of inverting the values of 0.5 and above.
         randaugment: The probability of each of `randaugment_steps` steps of RandAugment.
         randaugment_magnitude: Their strength, from 0 to 1.
+        intensity: The probability of multiplying by 1 + `intensity_scale` x a normal draw clipped to [-2, 2].
         extra: Operations of `kornia.augmentation` to run last, each as {"name": "RandomErasing", "p": 0.5}.
     """
 
@@ -41,16 +43,19 @@ class View:
     shared_flip: bool = False
     shift: float = 0.0
     shift_pixels: int = 4
+    shift_fill: str = "reflect"
     jitter: float = 0.8
     jitter_strength: Sequence[float] = (0.8, 0.8, 0.8, 0.2)
     grayscale: float = 0.2
     blur: float = 0.5
     blur_sigma: Sequence[float] = (0.1, 2.0)
     solarize: float = 0.0
-    extra: Sequence[Mapping[str, Any] | str] = ()
     randaugment: float = 0.0
     randaugment_steps: int = 2
     randaugment_magnitude: float = 1.0
+    intensity: float = 0.0
+    intensity_scale: float = 0.1
+    extra: Sequence[Mapping[str, Any] | str] = ()
 
     def __post_init__(self) -> None:
         for name in _PROBABILITIES:
@@ -59,7 +64,9 @@ class View:
         require_between(0, 1, randaugment_magnitude=self.randaugment_magnitude)
         if not all(isinstance(n, int) for n in (self.size or 0, self.shift_pixels, self.randaugment_steps)):
             raise InputError("A view's size, shift_pixels and randaugment_steps are whole numbers.")
+        require_between(0, 0.5, intensity_scale=self.intensity_scale)
         require_known("interpolation", self.interpolation, KERNELS)
+        require_known("shift_fill", self.shift_fill, FILLS)
         if self.crop_scale is not None:
             _require_range("crop_scale", self.crop_scale, limit=1)
         _require_range("crop_ratio", self.crop_ratio)
@@ -105,6 +112,7 @@ def _require_range(name: str, ends: Sequence[float], limit: float = 1000) -> Non
 CROP_AND_FLIP = View(jitter=0.0, grayscale=0.0, blur=0.0)
 UNAUGMENTED = replace(CROP_AND_FLIP, crop_scale=None, flip=0.0)
 SHIFT_AND_FLIP = replace(CROP_AND_FLIP, crop_scale=None, shift=1.0)
+DRQ_VIEW = replace(UNAUGMENTED, shift=1.0, shift_fill="edge", intensity=1.0)
 MOCO_V1_VIEW = View(crop_scale=(0.2, 1.0), interpolation="bilinear", jitter=1.0, jitter_strength=(0.4,) * 4, blur=0.0)
 SIMCLR_VIEWS = (View(), View())
 BYOL_VIEWS = (

@@ -1,6 +1,6 @@
 """The backbone registry. Importing it registers the built-in networks."""
 
-from ssl_framework.backbones import amdim, myrtle, resnet, scaled_resnet, small_cnn, wide_resnet
+from ssl_framework.backbones import amdim, atari_cnn, myrtle, resnet, scaled_resnet, small_cnn, wide_resnet
 from ssl_framework.backbones.backbone import Backbone
 from ssl_framework.backbones.recomputing import recompute_blocks
 from ssl_framework.backbones.registry import backbone_names, build_backbone, register_backbone
@@ -8,6 +8,7 @@ from ssl_framework.backbones.registry import backbone_names, build_backbone, reg
 __all__ = [
     "Backbone",
     "amdim",
+    "atari_cnn",
     "backbone_names",
     "build_backbone",
     "myrtle",

@@ -1,7 +1,7 @@
 """The wrapper that gives every network the same interface."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -73,16 +73,9 @@ class Backbone(nn.Module):
                 f"The backbone can't take {size} px views: {first_line(error)}. Change their size."
             ) from error
 
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def evaluating(self) -> AbstractContextManager[None]:
         """Evaluation mode for a while. Each layer then returns to the mode it had."""
-        modes = [(module, module.training) for module in self.modules()]
-        self.eval()
-        try:
-            yield
-        finally:
-            for module, training in modes:
-                module.training = training
+        return evaluating(self)
 
     def normalize(self, images: Tensor) -> Tensor:
         if not images.is_floating_point():
@@ -93,6 +86,17 @@ class Backbone(nn.Module):
         side = size or self.image_size
         with torch.no_grad(), self.evaluating():
             return forward(self.mean.new_zeros(2, self.channels, side, side))
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in network.modules()]
+    network.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
 
 
 @compilable()

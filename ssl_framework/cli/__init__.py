@@ -11,7 +11,7 @@ from ssl_framework.errors import InputError, require_known
 
 # name: (the module whose `run(command, args)` carries it out, its line in --help)
 COMMANDS = {
-    "fit": ("training", "Pretrain, linearly evaluate or fine-tune an encoder from a recipe."),
+    "fit": ("training", "Train an encoder, a classifier or an agent from a recipe."),
     "validate": ("training", "Measure a checkpoint on the validation split."),
     "evaluate": ("evaluate", "Score a frozen encoder: linear, kNN, few labels, geometry."),
     "predict": ("predict", "Label images with a classifier from evaluate or fit."),

@@ -2,13 +2,17 @@
 
 import argparse
 import json
+import pkgutil
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from ssl_framework.agents.player import Player
 from ssl_framework.checkpoint import HEADER, RUN, checkpoint_file, read_checkpoint
 from ssl_framework.cli.config_files import read_config
 from ssl_framework.cli.imports import import_users_module
@@ -17,8 +21,8 @@ from ssl_framework.cli.runs import DEFAULT_ROOT_DIR, folder_of, last_checkpoints
 from ssl_framework.console import announce
 from ssl_framework.encoders.load import is_timm_name
 from ssl_framework.errors import InputError
-from ssl_framework.methods import Method
 from ssl_framework.methods.start import REBUILDING
+from ssl_framework.trainable import Trainable
 
 
 @dataclass
@@ -51,6 +55,7 @@ class Arguments:
     modules: list[str]
     saved: Saved | None
     wants_last: bool
+    for_agent: bool
 
 
 def arrange(args: Sequence[str], may_start_afresh: bool = True) -> Arguments:
@@ -73,18 +78,19 @@ def arrange(args: Sequence[str], may_start_afresh: bool = True) -> Arguments:
         file = None if ours["ckpt_path"] is None else checkpoint_file(ours["ckpt_path"])
     if file is not None:
         saved = Saved.read(file)
-        is_complete = any(map(_names_a_method, configs)) or "--model" in {flag.partition("=")[0] for flag in flags}
+        is_complete = any(map(_model_named, configs)) or "--model" in {flag.partition("=")[0] for flag in flags}
         # A job that finds a checkpoint must mean what it would have meant without one.
         if not (wants_last and is_complete and may_start_afresh):
             if ours["seed_everything"] not in (None, saved.global_seed):
                 raise InputError("A checkpoint brings its own random streams, so leave out --seed_everything.")
-            configs = [*_own_configs(saved, with_folders=not any(map(_names_a_method, configs))), *configs]
+            configs = [*_own_configs(saved, with_folders=not any(map(_model_named, configs))), *configs]
         if _has_lost_its_start(saved):
             flags.append(
                 f"--config={json.dumps({'model': {'init_args': {k: saved.arguments[k] for k in REBUILDING}}})}"
             )
             saved.settings = {k: v for k, v in saved.settings.items() if k.removeprefix("model.") not in REBUILDING}
-    return Arguments(args, [f"--config={text}" for text in configs] + flags, ours["modules"], saved, wants_last)
+    for_lightning = [f"--config={text}" for text in configs] + flags
+    return Arguments(args, for_lightning, ours["modules"], saved, wants_last, _is_for_an_agent(configs, flags))
 
 
 def _take(args: Sequence[str], *options: str) -> tuple[dict[str, Any], list[str]]:
@@ -133,10 +139,20 @@ def _has_lost_its_start(saved: Saved) -> bool:
     return bool(start) and not is_timm_name(start) and not Path(start).expanduser().exists()
 
 
-def _names_a_method(config: str) -> bool:
-    """Whether this is a recipe, and not an overlay for one."""
+def _model_named(config: str) -> str | None:
+    """The class of a recipe. An overlay has none."""
     model = yaml.load(config, yaml.BaseLoader).get("model", {})
-    return isinstance(model, str) or "class_path" in model
+    return model if isinstance(model, str) else model.get("class_path") if isinstance(model, dict) else None
+
+
+def _is_for_an_agent(configs: list[str], flags: list[str]) -> bool:
+    """An agent has no `data` section, and the parser must know that beforehand."""
+    words = [word for flag in flags for word in flag.split("=", 1)]
+    by_flag = [name for flag, name in pairwise(words) if flag in ("--model", "--model.class_path", "--model.help")]
+    name = str(next(filter(None, reversed([*map(_model_named, configs), *by_flag])), ""))
+    with suppress(ImportError, AttributeError, ValueError):  # the parser explains these
+        pkgutil.resolve_name(name.rpartition(".")[0])
+    return name.rpartition(".")[2] in {agent.__name__ for agent in subclasses(Player)}
 
 
 def _own_configs(saved: Saved, with_folders: bool) -> Iterator[str]:
@@ -160,6 +176,6 @@ def subclasses(parent: type[Any]) -> Iterator[type[Any]]:
 
 def _find_method(class_path: str) -> str | None:
     """A checkpoint never causes an import. A class from a notebook is found by its name in an imported module."""
-    paths = [f"{method.__module__}.{method.__qualname__}" for method in subclasses(Method)]
+    paths = [f"{method.__module__}.{method.__qualname__}" for method in subclasses(Trainable)]
     namesakes = (path for path in paths if path.rpartition(".")[2] == class_path.rpartition(".")[2])
     return class_path if class_path in paths else next(namesakes, None)

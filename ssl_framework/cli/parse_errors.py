@@ -9,7 +9,7 @@ from pytorch_lightning import Callback, Trainer
 from ssl_framework.cli.arguments import Arguments, subclasses
 from ssl_framework.data import ImageDataModule
 from ssl_framework.errors import InputError, did_you_mean, first_line
-from ssl_framework.methods import Method
+from ssl_framework.trainable import Trainable
 
 _SEE_HELP = "--help lists the options, and --model.help NAME a method's."
 _KINDS = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text", "dict": "a dict"}
@@ -22,6 +22,8 @@ def explain(error: Exception, arguments: Arguments) -> str:
             return str(cause)
     text = str(error)
     keys = re.findall(r'Parser key "(.+?)"', text)
+    if arguments.for_agent and re.search(r"arguments: --data\b|Option 'data\b", text):
+        return "An agent plays for its data, so it has no data settings. Use --model.game and --model.batch_size."
     if found := re.search(r"arguments are required: (.*)", text):
         return _missing(found[1], arguments)
     if found := re.search(r"class_path '(.+?)':\s+Option '(.+?)' is not accepted", text):
@@ -34,7 +36,7 @@ def explain(error: Exception, arguments: Arguments) -> str:
     if found := re.search(
         r"import path string: (\S+)|class_path '(.+?)':\s+(?:No module|module .* no attribute)", text
     ):
-        return _unknown_class(found[1] or found[2], Method if keys[:1] == ["model"] else Callback)
+        return _unknown_class(found[1] or found[2], Trainable if keys[:1] == ["model"] else Callback)
     if keys and (kinds := _expected_kinds(text)):
         value = re.search(r"(?:Got|Given) value: (.*)", text)
         return f"{'.'.join(keys)} must be {' or '.join(kinds)}" + (f", but is {value[1][:80]}." if value else ".")
@@ -63,7 +65,7 @@ def _unknown_option(flag: str) -> str:
     known += [f"trainer.{name}" for name in _arguments(Trainer)] + [
         f"data.{name}" for name in _arguments(ImageDataModule)
     ]
-    known += [f"model.{name}" for method in subclasses(Method) for name in _arguments(method)]
+    known += [f"model.{name}" for method in subclasses(Trainable) for name in _arguments(method)]
     name = flag.lstrip("-")
     dashes = flag.removesuffix(name)
     # The right name in the wrong section, or in none, as in --lr or --epochs.
@@ -86,7 +88,7 @@ def _expected_kinds(text: str) -> list[str]:
 
 
 def _options_of(class_name: str) -> list[str]:
-    classes = (cls for base in (Method, Callback) for cls in subclasses(base) if cls.__name__ == class_name)
+    classes = (cls for base in (Trainable, Callback) for cls in subclasses(base) if cls.__name__ == class_name)
     return [name for cls in classes for name in _arguments(cls)]
 
 

@@ -12,6 +12,8 @@ def on_screen(name: str, value: float) -> str:
     """A metric as people read it: accuracies in percent."""
     if name.endswith(("top1", "top5")):
         return f"{value:.1%}"
+    if name.endswith("human_normalized"):
+        return f"{value:.1f}%"
     if name.endswith("_lr"):
         return f"{value:g}"
     return f"{value:.1f}" if name.endswith("rank") else f"{value:.3f}"

@@ -15,11 +15,13 @@ from ssl_framework.cli.options import (
 )
 from ssl_framework.errors import InputError, require_positive
 
-_SETTINGS: dict[str, tuple[type, str]] = {
+_NOISE: dict[str, tuple[type, str]] = {
     "eta": (float, "the share of labels to corrupt (0.05)"),
     "trials": (int, "the number of noisy trials (20)"),
     "noise": (str, "'other' moves a label to another class (the default); 'uniform' draws from all classes"),
     "seed": (int, "decides the noise and the augmentations (0)"),
+}
+_CLASSIFIER: dict[str, tuple[type, str]] = {
     "classifier": (str, "ridge (the default), linear or mlp"),
     "penalty": (float, "ridge: the penalty for each sample, on standardised features (1e-4)"),
     "optimizer": (str, "linear and mlp: adam (the default) or sgd"),
@@ -44,14 +46,17 @@ def _parser() -> Parser:
     group = parser.add_argument_group("what to audit (several are shown side by side)")
     group.add_argument("--encoder", metavar="E", help=ENCODERS, **MANY)
     group.add_argument("--features", metavar="F.npz", help="files of {train,test}_{features,labels}", **MANY)
+    group.add_argument(
+        "--recipe", metavar="R", help="a supervised or finetune recipe or file, trained again for each trial", **MANY
+    )
     group.add_argument("--out", metavar="DIR", help="for rrm.json and report.html (a new folder in runs/rrm)")
-    group = parser.add_argument_group("for --encoder")
+    group = parser.add_argument_group("for --encoder and --recipe")
     group.add_argument("--data", metavar="D", help=f"labelled images: {SOURCES}")
     group.add_argument("--max_samples", type=int, help="the most images from each split (all)")
     add_encoder_options(group)
     add_data_options(group)
     group = parser.add_argument_group("the audit")
-    for name, (kind, text) in _SETTINGS.items():
+    for name, (kind, text) in (_NOISE | _CLASSIFIER).items():
         how: dict[str, Any] = {"action": "store_const", "const": True} if kind is bool else {"type": kind}
         group.add_argument(f"--{name}", help=text, **how)
     group = parser.add_argument_group("the paper's experiments")
@@ -71,27 +76,24 @@ def run(command: str, args: Sequence[str]) -> None:
     _check_sources(options)
     # Imported only now, so that --help and a mistyped flag answer at once.
     from ssl_framework.cli.encoding import choose_device
-    from ssl_framework.cli.rrm_inputs import inputs
+    from ssl_framework.cli.rrm_inputs import planned_audits
     from ssl_framework.cli.rrm_summary import print_audits
-    from ssl_framework.evaluation.rrm.audit import plan, rrm_audit
+    from ssl_framework.evaluation.rrm.audit import plan
     from ssl_framework.evaluation.rrm.report import write_report
 
     settings = plan(
         options.sweep_eta,
         options.copies,
         options.margin or options.refit,
-        **{n: getattr(options, n) for n in _SETTINGS},
+        **{n: getattr(options, n) for n in _NOISE | _CLASSIFIER},
     )
     device, out = choose_device(options.device), out_folder(options.out, command)
-    experiments = {name: getattr(options, name) for name in (*_SWITCHES, "sweep_eta", "copies")}
     audits = {}
-    for name, read in inputs(options, settings, device).items():
-        arrays = read()
+    for name, audit in planned_audits(options, settings, device).items():
         try:
-            audits[name] = rrm_audit(**arrays, device=device, **experiments, **settings.recorded())
+            audits[name] = audit()
         except InputError as error:
             raise InputError(f"{name}: {error}") from error
-        del arrays  # before the next are read
         write_report(audits, out)  # each time, so that a failure further on loses nothing
     print_audits(audits)
     print(f"Wrote {out / 'rrm.json'} and {out / 'report.html'}")
@@ -99,12 +101,22 @@ def run(command: str, args: Sequence[str]) -> None:
 
 def _check_sources(options: argparse.Namespace) -> None:
     require_positive(image_size=options.image_size, max_samples=options.max_samples)
-    if not options.encoder and not options.features:
-        raise InputError("There is nothing to audit. Give --encoder E --data D, or --features F.npz.")
-    if options.encoder and not options.data:
-        raise InputError("--encoder needs labelled images. Add --data with a dataset's name or a folder.")
+    has_images, has_features = options.encoder or options.recipe, options.encoder or options.features
+    if not has_images and not has_features:
+        raise InputError(
+            "There is nothing to audit. Give --features F.npz, or --data D with --encoder E or --recipe R."
+        )
+    if has_images and not options.data:
+        flag = "--encoder" if options.encoder else "--recipe"
+        raise InputError(f"{flag} needs labelled images. Add --data with a dataset's name or a folder.")
     if options.copies and options.features:
         raise InputError("--copies augments images, and a features file has none. Use --encoder and --data.")
-    for name in ("data", "image_size", "max_samples", "backbone", "value_range"):
-        if getattr(options, name) and not options.encoder:
+    for name in ("data", "max_samples", "value_range"):
+        if getattr(options, name) and not has_images:
             raise InputError(f"--{name} goes with --encoder, and does nothing for a features file. Leave it out.")
+    for name in ("image_size", "backbone", "copies"):
+        if getattr(options, name) and not options.encoder:
+            raise InputError(f"--{name} goes with --encoder, and does nothing without one. Leave it out.")
+    for name in (*_CLASSIFIER, "margin", "refit"):
+        if getattr(options, name) and not has_features:
+            raise InputError(f"--{name} is for classifiers on frozen features. A recipe has its own settings.")

@@ -1,4 +1,4 @@
-"""From the `rrm` command's encoders and files to the arguments of `rrm_audit`."""
+"""From the `rrm` command's encoders, files and recipes to their audits."""
 
 import argparse
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from ssl_framework.backbones import Backbone
 from ssl_framework.cli.encoding import decoding_for, labelled_splits, loader_for, open_encoder
 from ssl_framework.console import announce
 from ssl_framework.encoders import training_views
-from ssl_framework.evaluation import encode
+from ssl_framework.evaluation import Audit, encode, rrm_audit, rrm_audit_procedure
 from ssl_framework.evaluation.rrm.settings import Settings
 from ssl_framework.evaluation.rrm.trials import require_size
 from ssl_framework.evaluation.task import ARRAYS, read_features_file, require_features_file
@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from ssl_framework.data import Splits
 
 
-def inputs(
+def planned_audits(
     options: argparse.Namespace, settings: Settings, device: torch.device
-) -> dict[str, Callable[[], dict[str, Any]]]:
-    """By name, a function that reads or encodes each input. What is quick to check is checked first, for all."""
+) -> dict[str, Callable[[], Audit]]:
+    """By name, a function that audits each input. What is quick to check is checked first, for all."""
     for path in options.features:
         require_features_file(path)
     encoders = {source: open_encoder(source, options) for source in options.encoder}
@@ -39,7 +39,23 @@ def inputs(
         readers[source] = partial(
             _encoded, source, encoder, splits, max(options.copies, default=0), settings.seed, device
         )
-    return readers | {path: partial(read_features_file, path) for path in options.features}
+    readers |= {path: partial(read_features_file, path) for path in options.features}
+    shared = {name: getattr(options, name) for name in ("sweep_eta", "convergence", "random_labels")}
+
+    def of_features(read: Callable[[], dict[str, Any]]) -> Audit:
+        own = {name: getattr(options, name) for name in ("copies", "margin", "refit")}
+        return rrm_audit(**read(), device=device, **shared, **own, **settings.recorded())
+
+    audits: dict[str, Callable[[], Audit]] = {name: partial(of_features, read) for name, read in readers.items()}
+    for recipe in options.recipe:
+        from ssl_framework.cli.rrm_recipe import recipe_procedure  # it brings in Lightning
+
+        procedure, splits = recipe_procedure(recipe, options, splits_by, settings.seed, device)
+        require_size(len(splits.train), len(splits.classes), settings, options.sweep_eta, ())
+        noise = {name: getattr(settings, name) for name in ("eta", "trials", "noise", "seed")}
+        own = {"class_names": splits.classes} | noise | shared
+        audits[recipe] = partial(rrm_audit_procedure, procedure, splits.train.labels, splits.val.labels, **own)
+    return audits
 
 
 def _encoded(

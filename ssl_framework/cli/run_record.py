@@ -32,8 +32,8 @@ class RunRecord(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         steps = min(steps_per_epoch(trainer), trainer.estimated_stepping_batches)
         trainer.log_every_n_steps = int(min(trainer.log_every_n_steps, steps))  # type: ignore[attr-defined]
-        if trainer.world_size > 1:
-            batch = trainer.datamodule.batch_size * trainer.world_size  # type: ignore[attr-defined]
+        if trainer.world_size > 1 and (data := trainer.datamodule):  # type: ignore[attr-defined]
+            batch = data.batch_size * trainer.world_size
             norm = "spans them all" if pl_module.sync_batchnorm else "is each one's own"
             announce(f"{trainer.world_size} processes make a global batch of {batch:,}. Batch norm {norm}.")
 

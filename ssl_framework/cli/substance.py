@@ -6,7 +6,7 @@ from typing import Any
 
 LENGTH = {"trainer.max_epochs", "trainer.max_steps"}
 
-_TRAINER = (
+TRAINING = (
     "max_epochs",
     "max_steps",
     "limit_train_batches",
@@ -17,18 +17,19 @@ _TRAINER = (
     "precision",
     "sync_batchnorm",
 )
-_INCIDENTAL_MODEL = ("compile", "checkpoint_activations")
+_INCIDENTAL_MODEL = ("compile", "checkpoint_activations", "replay_budget_gb")
 _INCIDENTAL_DATA = ("batch_size", "num_workers", "root")
 
 
 def substance(config: Mapping[str, Any], method: type, devices: int) -> dict[str, Any]:
     """The settings of a parsed config that a resumed run must share with its checkpoint, by their flags' names."""
-    model, data, trainer = config["model"], config["data"], config["trainer"]
+    model, data, trainer = config["model"], config.get("data", {}), config["trainer"]
     settings = {"model": method.__name__, "seed_everything": config["seed_everything"]}
     settings |= {f"model.{name}": value for name, value in _arguments(model).items() if name not in _INCIDENTAL_MODEL}
     settings |= {f"data.{name}": value for name, value in data.items() if name not in _INCIDENTAL_DATA}
-    settings |= {f"trainer.{name}": trainer[name] for name in _TRAINER}
-    settings |= {"data.batch_size x devices": data["batch_size"] * devices, "EMAUpdate.decay": None}
+    settings |= {f"trainer.{name}": trainer[name] for name in TRAINING}
+    settings |= {"data.batch_size x devices": data["batch_size"] * devices} if data else {"devices": devices}
+    settings["EMAUpdate.decay"] = None
     callbacks = trainer["callbacks"] or []
     for callback in callbacks if isinstance(callbacks, list) else [callbacks]:
         kind = callback["class_path"].rpartition(".")[2]

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from pytorch_lightning import Trainer
+from pytorch_lightning import LightningModule, Trainer
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -14,6 +14,7 @@ from rich.text import Text
 from ssl_framework.callbacks import BeforeAfter, RRMGaps
 from ssl_framework.cli.progress import on_screen
 from ssl_framework.cli.rrm_summary import BRIEF, print_audits
+from ssl_framework.methods import Classifier, Method
 
 _TITLES = {
     "top1": "Top-1",
@@ -26,6 +27,8 @@ _TITLES = {
     "rank": "Effective rank (RankMe)",
     "spread": "Spread",
     "loss": "Loss",
+    "return": "Mean return",
+    "human_normalized": "Human-normalised score",
 }
 
 
@@ -53,7 +56,7 @@ def print_audit(trainer: Trainer) -> None:
             print_audits({"Why it generalises (RRM audit; figures are in report.html)": callback.audit}, BRIEF)
 
 
-def print_files(folder: Path, imports: list[str], has_classifier: bool) -> None:
+def print_files(folder: Path, imports: list[str], model: LightningModule) -> None:
     shown = Path(os.path.relpath(folder)) if folder.absolute().is_relative_to(Path.cwd()) else folder
     print(f"Files are in {shown}: {', '.join(sorted(path.name for path in folder.glob('[!.]*')))}")
     if (folder / "last.ckpt").is_file():
@@ -67,11 +70,11 @@ def print_files(folder: Path, imports: list[str], has_classifier: bool) -> None:
             "Use it in Python": f"encoder = ssl_framework.load_encoder({checkpoint!r})",
             "Export it": command("export", "--encoder", checkpoint, "--out", "encoder"),
         }
-        if has_classifier:
+        if isinstance(model, Classifier):
             steps["Label images"] = command(
                 "predict", "--classifier", checkpoint, "--data", "FOLDER", "--out", "labels.csv"
             )
-        else:
+        elif isinstance(model, Method):
             steps["Train on your own"] = "ssl-framework fit -c relic/folder --data.source FOLDER"
         steps["See what else"] = "ssl-framework recipes"
         print("\nNext:", *(f"  {title:18}  {step}" for title, step in steps.items()), sep="\n")

@@ -106,9 +106,9 @@ class ImageDataModule(LightningDataModule):
         # In a fixed random order: sorted by class, a batch's negatives would all be of its positives' class.
         return self._loader(self.splits.val, shuffle=True)
 
-    def plain_loader(self, split: Split) -> Loader:
-        """The unaugmented images of `split`, in order."""
-        return self._loader(split, views=())
+    def plain_loader(self, split: Split, image_size: int = 224) -> Loader:
+        """The unaugmented images of `split`, in order. In a run, photos are cut to the method's size."""
+        return self._loader(split, image_size, views=())
 
     def state_dict(self) -> dict[str, Any]:
         return {"seed": self.seed}
@@ -117,9 +117,10 @@ class ImageDataModule(LightningDataModule):
         if not self._seed_is_explicit:
             self.seed = state_dict["seed"]
 
-    def _loader(self, split: Split, **options: Any) -> Loader:
+    def _loader(self, split: Split, image_size: int = 224, **options: Any) -> Loader:
         if (trainer := self._running_trainer()) is None:  # no method is there to say what it needs
-            return Loader(split, self.batch_size, 224, seed=self.seed, num_workers=self.num_workers or 0, **options)
+            workers = self.num_workers or 0
+            return Loader(split, self.batch_size, image_size, seed=self.seed, num_workers=workers, **options)
         method: Any = trainer.lightning_module
         options.setdefault("views", list(method.views))
         return Loader(

@@ -1,11 +1,13 @@
-"""A method's memory banks have a slot for each training image, so their size comes from the data."""
+"""A method's memory banks have a slot for each training image, so their size and their start come from the data."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor
 
+from ssl_framework.console import progress
 from ssl_framework.data import ImageDataModule
 from ssl_framework.errors import InputError
 from ssl_framework.nn import MemoryBank
@@ -34,6 +36,20 @@ def size_by_data(method: Any, seed: int) -> None:
                 bank.resize(count)
             elif method.trainer.state.fn == "fit" and len(bank.vectors) < count:
                 raise InputError(f"The bank has {len(bank.vectors):,} slots for {count:,} images. Leave out bank_size.")
+
+
+@torch.no_grad()
+def fill_if_empty(method: Any) -> None:
+    """Run the objective once over the training images, learning nothing, so that it writes their slots."""
+    if all(bank.vectors.any() for bank in banks_of(method).values()):
+        return
+    trainer = method.trainer
+    if not isinstance(trainer.datamodule, ImageDataModule):
+        raise InputError("Filling a memory bank needs an ImageDataModule. Leave out warm_bank.")
+    loader = trainer.datamodule.train_dataloader()
+    for number, batch in zip(progress(range(trainer.num_training_batches), "Filling the bank"), loader, strict=False):
+        with trainer.precision_plugin.train_step_context():
+            method._run_objective(trainer.strategy.batch_to_device(batch), 0, 0, number)
 
 
 def size_by_checkpoint(method: LightningModule, state: Mapping[str, Tensor]) -> None:

@@ -21,9 +21,11 @@ class CMC(Method):
         backbone: Each of the two gets one. `backbone_args` also takes `color_space`: lab, ydbdr or none.
         temperature: Divides the cosines.
         hidden_dims: The heads' hidden widths. By default they are linear.
+        head_norm: Give the heads batch norm, which keeps the embeddings from drifting away from the bank together.
         dim: The width of their outputs.
         negatives: How many slots are drawn from each bank at each step.
         bank_momentum: The share of a slot that an update keeps.
+        warm_bank: Start from the untrained network's embeddings. The paper's random slots make the first epoch noise.
         bank_size: The number of training images, if they don't come from an `ImageDataModule`.
     """
 
@@ -35,9 +37,11 @@ class CMC(Method):
         backbone: str = "resnet50",
         temperature: float = 0.07,
         hidden_dims: Sequence[int] = (),
+        head_norm: bool = False,
         dim: int = 128,
         negatives: int = 65536,
         bank_momentum: float = 0.5,
+        warm_bank: bool = False,
         bank_size: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -48,16 +52,20 @@ class CMC(Method):
         if kwargs.get("own_statistics") and self.backbone.net.color_space != "none":
             raise InputError("A colour space has statistics of its own. Leave out own_statistics.")
         self.temperature, self.negatives = temperature, negatives
-        self.heads = nn.ModuleList(MLP(self.backbone.dim // 2, *hidden_dims, dim, norm=False) for _ in range(2))
-        self.lightness_bank, self.color_bank = (MemoryBank(bank_size, dim, bank_momentum) for _ in range(2))
+        self.heads = nn.ModuleList(
+            MLP(self.backbone.dim // 2, *hidden_dims, dim, norm=head_norm, output_norm=head_norm) for _ in range(2)
+        )
+        self.lightness_bank, self.color_bank = (
+            MemoryBank(bank_size, dim, bank_momentum, empty=warm_bank) for _ in range(2)
+        )
 
     def objective(self, batch: Batch) -> Output:
         features = self.backbone(batch.views[0])
-        (lightness, color), banks = self._embed(features), (self.lightness_bank, self.color_bank)
-        # A validation image has no slots, so its unaugmented self stands in.
-        slots = (
-            [bank.vectors[batch.indices] for bank in banks] if self.training else self._embed(self.predict_step(batch))
-        )
+        lightness, color = self._embed(features)
+        if self.training:
+            slots = [self.lightness_bank.vectors[batch.indices], self.color_bank.vectors[batch.indices]]
+        else:  # a validation image has no slots, so its unaugmented self stands in
+            slots = self._embed(self.predict_step(batch))
         terms = {
             "lightness": moco_loss(lightness, slots[1], self.color_bank.sample(self.negatives), self.temperature),
             "color": moco_loss(color, slots[0], self.lightness_bank.sample(self.negatives), self.temperature),

@@ -40,7 +40,7 @@ class CURL(Method):
         return Output(curl_loss(self.projector(features), self.target(key_view), self.critic, self.scale), features)
 
     def default_views(self) -> Sequence[View]:
-        return [UNAUGMENTED.edit({"shift": 1.0})] * 2
+        return [UNAUGMENTED.edit({"shift": 1.0, "shift_fill": "edge"})] * 2
 
     def default_optimization(self) -> Optimization:
         return Optimization("adam", lr=1e-4, weight_decay=0.0, lr_scaling="none", warmup_epochs=0, milestones=[1.0])

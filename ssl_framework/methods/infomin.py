@@ -7,7 +7,7 @@ from ssl_framework.distributed import shuffled
 from ssl_framework.errors import require_between, require_positive
 from ssl_framework.losses import moco_loss
 from ssl_framework.methods.method import Method
-from ssl_framework.methods.queues import announce_long_queue, share_out_batch_norm_groups
+from ssl_framework.methods.queues import share_out_batch_norm_groups
 from ssl_framework.nn import MLP, JigsawHead, Queue, Target, split_batch_norms
 from ssl_framework.optim import PYCONTRAST, Optimization
 from ssl_framework.types import Batch, Output
@@ -62,10 +62,6 @@ class InfoMin(Method):
 
     def setup(self, stage: str) -> None:
         share_out_batch_norm_groups(self, self.bn_splits)
-
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        announce_long_queue(self, self.queue)
 
     def default_views(self) -> Sequence[View]:
         view = View(crop_scale=(0.2, 1.0), interpolation="bilinear", randaugment=0.5)

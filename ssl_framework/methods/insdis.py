@@ -16,9 +16,11 @@ class InsDis(Method):
     Args:
         temperature: Divides the cosines.
         hidden_dims: The head's hidden widths. By default it is linear.
+        head_norm: Give the head batch norm, which keeps the embeddings from drifting away from the bank together.
         dim: The width of its output.
         negatives: How many slots are drawn at each step.
         bank_momentum: The share of a slot that an update keeps.
+        warm_bank: Start from the untrained network's embeddings. The paper's random slots make the first epoch noise.
         bank_size: The number of training images, if they don't come from an `ImageDataModule`.
     """
 
@@ -29,17 +31,19 @@ class InsDis(Method):
         self,
         temperature: float = 0.07,
         hidden_dims: Sequence[int] = (),
+        head_norm: bool = False,
         dim: int = 128,
         negatives: int = 65536,
         bank_momentum: float = 0.5,
+        warm_bank: bool = False,
         bank_size: int | None = None,
         **kwargs: Any,
     ) -> None:
         require_positive(temperature=temperature, negatives=negatives)
         super().__init__(**kwargs)
         self.temperature, self.negatives = temperature, negatives
-        self.projector = MLP(self.backbone.dim, *hidden_dims, dim, norm=False)
-        self.bank = MemoryBank(bank_size, dim, bank_momentum)
+        self.projector = MLP(self.backbone.dim, *hidden_dims, dim, norm=head_norm, output_norm=head_norm)
+        self.bank = MemoryBank(bank_size, dim, bank_momentum, empty=warm_bank)
 
     def objective(self, batch: Batch) -> Output:
         features = self.backbone(batch.views[0])

@@ -1,41 +1,33 @@
-import os
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
-from typing import Any, Self
+from typing import Any
 
 import torch
-from pytorch_lightning import Callback, LightningModule
-from pytorch_lightning.utilities.parsing import collect_init_args
+from pytorch_lightning import Callback
 from torch import Tensor, nn
 
 from ssl_framework.augment import SIMCLR_VIEWS, Pipeline, View, center_view, edit_views
 from ssl_framework.backbones import recompute_blocks
-from ssl_framework.callbacks import (
-    DataStatistics,
-    DivergenceGuard,
-    EMAUpdate,
-    MemoryReuse,
-    OverflowRepair,
-    SafeCheckpoints,
-)
+from ssl_framework.callbacks import DataStatistics
 from ssl_framework.callbacks.bar import show_in_bar
-from ssl_framework.checkpoint import FORMAT, HEADER, as_plain, read_header, require_fit
+from ssl_framework.checkpoint import HEADER, as_plain, read_header
 from ssl_framework.compilation import compiling
 from ssl_framework.data import Split, Splits
 from ssl_framework.distributed import copy_from_first_rank, world_size
 from ssl_framework.errors import InputError
 from ssl_framework.methods import banks
+from ssl_framework.methods.queues import announce_long_queues
 from ssl_framework.methods.run_length import learning_rate, require_same_epochs, steps_per_epoch
 from ssl_framework.methods.start import new_backbone, rebuilding_arguments, trained_backbone
 from ssl_framework.methods.sync_norm import take_over_request
-from ssl_framework.nn import Target, synchronise_batch_norms
+from ssl_framework.nn import synchronise_batch_norms
 from ssl_framework.optim import Optimization
 from ssl_framework.seeding import seeded
+from ssl_framework.trainable import Trainable
 from ssl_framework.types import Batch, Output, as_batch
 
 
-class Method(LightningModule):
+class Method(Trainable):
     """A self-supervised method: a backbone, views of each image, and an `objective` that a subclass defines.
 
     Whatever is left as None follows the method's paper. Another optimiser brings its own `lr` and `weight_decay`.
@@ -91,10 +83,6 @@ class Method(LightningModule):
         checkpoint_activations: bool = False,
     ) -> None:
         super().__init__()
-        self.save_hyperparameters()  # a subclass's arguments too
-        self.hparams.update(as_plain(dict(self.hparams)))
-        # What rebuilds this object. `hparams` wouldn't: it also has what a subclass passes up to its parent.
-        self._arguments = as_plain(collect_init_args(sys._getframe(), [], classes=(Method,))[-1])
         name, size, args, source = as_plain([backbone, image_size, backbone_args or {}, init_from], "backbone")
         if source is None:
             self.backbone = new_backbone(name, size, args, as_plain(channels), bool(own_statistics))
@@ -191,14 +179,8 @@ class Method(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.optimization.build(self, self.lr_factors())
 
-    def configure_callbacks(self) -> list[Callback]:
-        needed: list[type[Callback]] = [DivergenceGuard, MemoryReuse, OverflowRepair, SafeCheckpoints]
-        if any(isinstance(module, Target) for module in self.modules()):
-            needed.append(EMAUpdate)
-        if self._measures_data:
-            needed.append(DataStatistics)
-        present = self.trainer.callbacks if self._trainer else []  # type: ignore[attr-defined]
-        return [kind() for kind in needed if not any(isinstance(callback, kind) for callback in present)]
+    def _needed_callbacks(self) -> Iterable[type[Callback]]:
+        return [*super()._needed_callbacks(), *[DataStatistics] * self._measures_data]
 
     def configure_model(self) -> None:
         if self._trainer:
@@ -208,14 +190,15 @@ class Method(LightningModule):
             synchronise_batch_norms(self)
 
     def on_fit_start(self) -> None:
-        if not self.training:  # Lightning would train it like that, with batch norm and queues frozen
-            self.train()
+        super().on_fit_start()
         copy_from_first_rank(bank.vectors for bank in banks.banks_of(self).values())
 
     def on_train_start(self) -> None:
+        announce_long_queues(self)
         saved, self._resumed_steps_per_epoch = self._resumed_steps_per_epoch, None
         if saved is not None:
             require_same_epochs(saved, self.trainer)
+        banks.fill_if_empty(self)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         # A subclass that configures its own optimiser keeps its own rates.
@@ -227,23 +210,11 @@ class Method(LightningModule):
 
     # Checkpoints
 
-    @classmethod
-    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
-        """Lightning's, which would unpickle anything that comes from a URL."""
-        kwargs.setdefault("weights_only", True)
-        return super().load_from_checkpoint(*args, **kwargs)
-
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = self._arguments
-        checkpoint[HEADER] = {
-            "format": FORMAT,
-            "method": f"{type(self).__module__}.{type(self).__qualname__}",
-            "seed": self._seed,
-            "global_seed": os.environ.get("PL_GLOBAL_SEED"),
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[HEADER] |= {
             "steps_per_epoch": steps_per_epoch(self.trainer),
             "optimizer": self.optimization.optimizer,
-            "encoder": self.backbone.spec,
-            "value_range": self.backbone.value_range,
             "views": as_plain(list(self.views)),
         }
 
@@ -252,8 +223,7 @@ class Method(LightningModule):
         is_fitting = self._trainer is not None and self.trainer.state.fn == "fit"
         if not is_fitting:
             banks.size_by_checkpoint(self, checkpoint["state_dict"])
-        if self.strict_loading:
-            require_fit(self, checkpoint["state_dict"], "Use the method and sizes that it was trained with.")
+        super().on_load_checkpoint(checkpoint)
         if is_fitting:
             if header["optimizer"] != self.optimization.optimizer:
                 raise InputError(
@@ -261,8 +231,6 @@ class Method(LightningModule):
                     f"{self.optimization.optimizer}. Keep its optimizer, or start a new run."
                 )
             self._resumed_steps_per_epoch = header["steps_per_epoch"]
-        self._seed = header["seed"]
-        self.backbone.value_range = self.backbone.value_range or header.get("value_range")
 
 
 def for_callbacks(batch: Batch, features: Tensor) -> dict[str, Tensor]:

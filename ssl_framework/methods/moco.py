@@ -8,7 +8,7 @@ from ssl_framework.distributed import shuffled
 from ssl_framework.errors import InputError, require_positive
 from ssl_framework.losses import moco_loss
 from ssl_framework.methods.method import Method
-from ssl_framework.methods.queues import announce_long_queue, share_out_batch_norm_groups
+from ssl_framework.methods.queues import share_out_batch_norm_groups
 from ssl_framework.nn import MLP, Queue, Target, split_batch_norms
 from ssl_framework.optim import Optimization
 from ssl_framework.types import Batch, Output
@@ -70,10 +70,6 @@ class MoCo(Method):
 
     def setup(self, stage: str) -> None:
         share_out_batch_norm_groups(self, self.bn_splits)
-
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        announce_long_queue(self, self.queue)
 
     def default_views(self) -> Sequence[View]:
         view = MOCO_V1_VIEW

@@ -18,9 +18,11 @@ class PIRL(Method):
         temperature: Divides the cosines.
         jigsaw_weight: The jigsaw's share of the loss.
         hidden_dims: The heads' hidden widths. By default they are linear.
+        head_norm: Give the image's head batch norm, which keeps the embeddings from drifting away from the bank together.
         dim: The width of their outputs.
         negatives: How many slots are drawn at each step.
         bank_momentum: The share of a slot that an update keeps.
+        warm_bank: Start from the untrained network's embeddings. The paper's random slots make the first epoch noise.
         bank_size: The number of training images, if they don't come from an `ImageDataModule`.
     """
 
@@ -32,9 +34,11 @@ class PIRL(Method):
         temperature: float = 0.07,
         jigsaw_weight: float = 0.5,
         hidden_dims: Sequence[int] = (),
+        head_norm: bool = False,
         dim: int = 128,
         negatives: int = 65536,
         bank_momentum: float = 0.5,
+        warm_bank: bool = False,
         bank_size: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -43,9 +47,9 @@ class PIRL(Method):
         super().__init__(**kwargs)
         self.temperature, self.jigsaw_weight, self.negatives = temperature, jigsaw_weight, negatives
         self.backbone.require_size(piece_size(self.views[1].size))
-        self.projector = MLP(self.backbone.dim, *hidden_dims, dim, norm=False)
+        self.projector = MLP(self.backbone.dim, *hidden_dims, dim, norm=head_norm, output_norm=head_norm)
         self.jigsaw_head = JigsawHead(PIECES, self.backbone.dim, *hidden_dims, dim)
-        self.bank = MemoryBank(bank_size, dim, bank_momentum)
+        self.bank = MemoryBank(bank_size, dim, bank_momentum, empty=warm_bank)
 
     def objective(self, batch: Batch) -> Output:
         whole, to_cut = batch.views

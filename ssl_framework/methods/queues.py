@@ -16,10 +16,11 @@ def share_out_batch_norm_groups(method: LightningModule, groups: int) -> None:
     split_batch_norms(method, math.ceil(groups / method.trainer.world_size))
 
 
-def announce_long_queue(method: LightningModule, queue: Queue) -> None:
+def announce_long_queues(method: LightningModule) -> None:
     images = getattr(method.trainer.train_dataloader, "split", None)
-    if images is not None and len(queue.vectors) > len(images):
+    longest = max((len(module.vectors) for module in method.modules() if isinstance(module, Queue)), default=0)
+    if images is not None and longest > len(images):
         announce(
-            f"The queue ({len(queue.vectors):,}) is longer than the data ({len(images):,} images), so each image is "
-            "among its own negatives. Lower queue_size."
+            f"The queue ({longest:,}) is longer than the data ({len(images):,} images), so each image is among its "
+            "own negatives. Lower queue_size."
         )

@@ -39,17 +39,19 @@ class Queue(_Memory):
 class MemoryBank(_Memory):
     """One unit vector for each of `size` training images, in `vectors`. An update keeps `momentum` of the old one.
 
-    A `Method` sets a `size` of None from its data.
+    A `Method` sets a `size` of None from its data. The slots start random, or if `empty` as zeros, which a
+    `Method` fills by one pass over the data before it trains.
     """
 
-    def __init__(self, size: int | None, dim: int, momentum: float = 0.5) -> None:
+    def __init__(self, size: int | None, dim: int, momentum: float = 0.5, empty: bool = False) -> None:
         super().__init__(size, dim)
         require_between(0, 1, momentum=momentum)
-        self.momentum = momentum
+        self.momentum, self.empty = momentum, empty
+        self.vectors *= not empty
 
     def resize(self, size: int) -> None:
-        """Start again with that many random slots."""
-        self.vectors = F.normalize(torch.randn(size, self.vectors.shape[1])).to(self.vectors)
+        """Start again with that many slots."""
+        self.vectors = F.normalize(torch.randn(size, self.vectors.shape[1])).to(self.vectors) * (not self.empty)
 
     def sample(self, count: int) -> Tensor:
         """Slots drawn uniformly, with replacement."""

@@ -11,7 +11,16 @@ from scipy.stats import ks_2samp
 from torchvision.transforms import InterpolationMode, RandomResizedCrop
 from torchvision.transforms.v2 import functional as TF
 
-from ssl_framework.augment import ColorJitter, GaussianBlur, Grayscale, RandAugmentStep, ResizedCrop, Shift, Solarize
+from ssl_framework.augment import (
+    ColorJitter,
+    GaussianBlur,
+    Grayscale,
+    Intensity,
+    RandAugmentStep,
+    ResizedCrop,
+    Shift,
+    Solarize,
+)
 from ssl_framework.augment.boxes import random_box, random_boxes
 from ssl_framework.augment.jigsaw import jigsaw
 from tests.helpers import assert_identical, photos
@@ -24,6 +33,7 @@ OPERATIONS = {
     "solarize": lambda: Solarize(p=1.0),
     "randaugment": lambda: RandAugmentStep(p=1.0),
     "shift": lambda: Shift(p=1.0),
+    "intensity": Intensity,
 }
 
 
@@ -119,10 +129,19 @@ def test_grey_and_solarize_match_torchvision():
     assert_each_matches(Solarize(p=1.0)(images), TF.solarize(images, 0.5))
 
 
-def test_shift_is_a_crop_of_the_reflected_image():
-    images, shift = photos(200, 12, 14) / 255, Shift(4, p=1.0)
+def test_intensity_multiplies_by_a_clipped_normal():
+    factors = Intensity().run(torch.ones(20_000, 2, 1, 1)).flatten(1)
+    expected = 1 + 0.1 * torch.randn(200_000).clamp(-2, 2)
+    shares = torch.linspace(0, 1, 41)
+    torch.testing.assert_close(factors[:, 0].quantile(shares), expected.quantile(shares), atol=0.005, rtol=0)
+    assert_identical(factors[:, 0], factors[:, 1])
+
+
+@pytest.mark.parametrize("fill", ["reflect", "edge"])
+def test_shift_is_a_crop_of_the_padded_image(fill):
+    images, shift = photos(200, 12, 14) / 255, Shift(4, p=1.0, fill=fill)
     outputs, offsets = shift(images), shift._params["offsets"]
-    pairs = zip(TF.pad(images, [4], padding_mode="reflect"), offsets.tolist(), strict=True)
+    pairs = zip(TF.pad(images, [4], padding_mode=fill), offsets.tolist(), strict=True)
     assert_each_matches(outputs, (TF.crop(image, 4 + down, 4 + right, 12, 14) for image, (down, right) in pairs))
     assert offsets.unique().tolist() == list(range(-4, 5))
 

@@ -189,7 +189,7 @@ def shrunk(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", recipes())
+@pytest.mark.parametrize("name", [name for name in recipes() if not name.startswith("r2d2/")])
 def test_every_recipe_runs_and_so_does_its_saved_config(cli, small_folder, name):
     cli(f"fit -c {name} --data.source {small_folder} {shrunk(name)}")
     (run,) = Path("runs").glob("*/version_0")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 from ssl_framework.callbacks import LastCheckpoint
 from ssl_framework.evaluation import rrm_audit
@@ -80,6 +81,24 @@ def test_every_experiment_on_several_encoders(cli, request, folder):
     assert all(link.startswith("data:image/svg+xml") for link in page.links)
 
 
+def test_a_recipe_is_trained_again_for_each_trial_beside_an_encoder(cli, small_folder):
+    fit(tiny("simclr"), LastCheckpoint())
+    recipe = yaml.safe_load(cli("recipes supervised/cifar10-memorize"))
+    recipe["model"]["init_args"] |= {"image_size": 8, "lr": 0.1}
+    recipe["data"]["batch_size"], recipe["trainer"]["max_epochs"] = 48, 40
+    Path("mine.yaml").write_text(yaml.dump(recipe))
+    flags = f"--data {small_folder} --eta 0.2 --trials 2 --random_labels --out out"
+    printed = cli(f"rrm --encoder last.ckpt --recipe mine.yaml {flags}")
+    frozen, whole = written("out")["encoders"]
+    assert "Training 4 of 4." in printed
+    assert "learns most wrong labels by heart" in " ".join(printed.split())
+    assert (whole["train"], whole["ntrain_eta"], whole["experiments"]["random_labels"]["train"]) == (1, 0, 1)
+    assert (whole["classifier"], whole["dim"], whole["classes"]) == ("end-to-end", None, frozen["classes"])
+    assert whole["memorization_gap"] > 0.7 > 0.4 > frozen["memorization_gap"]
+    assert Page("out/report.html").tags.count("img") == 2 + 2 * 2
+    assert {path.name for path in Path().iterdir()} == {"last.ckpt", "mine.yaml", "out"}
+
+
 @pytest.mark.slow
 def test_a_console_without_unicode():
     save()
@@ -117,6 +136,14 @@ def test_a_later_failure_keeps_the_earlier_audit(refusal):
         ("--encoder nowhere.ckpt --data cifar10", "no checkpoint nowhere.ckpt"),
         ("--features f.npz --data cifar10", "--data goes with --encoder"),
         ("--features f.npz --copies 2", "a features file has none"),
+        ("--recipe supervised/cifar10-cpu", "--recipe needs labelled images"),
+        ("--recipe supervized/cifar10-cpu --data cifar10", "Did you mean 'supervised/cifar10-cpu'"),
+        ("--recipe simclr/cifar10-cpu --data cifar10", "SimCLR doesn't train a network on labels"),
+        ("--recipe r2d2/recall-cpu --data cifar10", "R2D2 doesn't train a network on labels"),
+        ("--recipe finetune/cifar10-cpu --data cifar10", "Set label_share to 1"),
+        ("--recipe supervised/cifar10-cpu --data cifar10 --epochs 3", "A recipe has its own settings"),
+        ("--recipe supervised/cifar10-cpu --data cifar10 --copies 2", "--copies goes with --encoder"),
+        ("--features f.npz --classifier end-to-end", "Unknown classifier"),
         ("--features f.npz --eta 5", "must be in (0, 1)"),
         ("--features f.npz --eta much", "invalid float value: 'much'"),
         ("--features f.npz --trails 3", "Did you mean '--trials'"),

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from ssl_framework import InputError, export_encoder, load_encoder
 from ssl_framework.backbones import build_backbone
 from ssl_framework.data import Decoding, Loader, open_source
+from ssl_framework.encoders.instructions import plain_constructor
 from ssl_framework.evaluation import encode
 from ssl_framework.nn import split_batch_norms
 from tests.helpers import assert_identical, photos
@@ -57,6 +58,8 @@ def test_each_kind_loads_without_our_package_and_gives_our_features():
         "torchvision": (trained("torchvision/mobilenet_v3_small", 32), {}, 1),
         "timm": (trained("timm/test_vit", 32), {"onnx": True}, 2),
         "ours": (trained("small_cnn", 32, widths=[4, 8]), {"onnx": True}, 2),
+        "pair": (trained("cmc/small_cnn", 32, widths=[4, 8]), {}, 1),
+        "patches": (trained("cpc/resnet18", 32, patch_size=16, stride=16), {}, 1),
     }
     split_batch_norms(encoders["resnet"][0], 2)  # as MoCo leaves it
     code = {}
@@ -80,6 +83,14 @@ def test_a_resnet_also_loads_in_timm_and_back_in_ours():
     torch.testing.assert_close(theirs((images - encoder.mean) / encoder.std), encoder(images))
     for source in ("out", "out/model.safetensors"):
         assert_identical((load_encoder(source)(images), load_encoder(source).image_size), (encoder(images), 32))
+
+
+@pytest.mark.parametrize("name", ["cmc/resnet18", "cpc/timm/test_resnet"])
+def test_a_wrapped_library_network_is_not_passed_off_as_the_librarys(name):
+    encoder, images = trained(name, 32), photos(2) / 255
+    export_encoder(encoder, "out", program=False)
+    assert plain_constructor(encoder) is None
+    assert_identical(load_encoder("out")(images), encoder(images))
 
 
 def test_a_transformer_loads_at_another_size():

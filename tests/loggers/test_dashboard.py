@@ -16,6 +16,7 @@ import wandb
 import yaml
 from PIL import Image
 
+from tests.agents.tiny import TINY
 from tests.commands import RUN, checkpoint, command, free_port, rows, signalled
 from tests.loggers.wandb_files import offline_runs
 
@@ -35,6 +36,15 @@ def no_account(monkeypatch, tmp_path):
 def synced_by(printed):
     (paths,) = re.findall(r"To upload it to W&B: wandb sync (.*)", printed)
     return [Path(path).absolute() for path in shlex.split(paths)]
+
+
+def test_an_agents_episode_is_logged_as_a_video(cli):
+    Path("tiny.yaml").write_text(yaml.dump({"model": {"init_args": TINY}}))
+    cli("fit -c r2d2/recall-cpu -c tiny.yaml -c wandb --trainer.max_epochs 1")
+    (part,) = offline_runs(Path("runs"))
+    (film,) = part.files.rglob("*.gif")
+    assert film.read_bytes() == Path("runs/r2d2/version_0/episode.gif").read_bytes()
+    assert list(part.curves["val/return"]) == [3]
 
 
 def test_everything_is_logged_offline_without_a_login(cli, tiny_fit, plots):

@@ -7,10 +7,11 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from ssl_framework import Batch
 from ssl_framework.nn import Target
+from tests.agents.tiny import OBJECTIVES, agent, experience
 from tests.helpers import VARIANTS, ready, tiny
 
 pytestmark = pytest.mark.skipif(
@@ -80,6 +81,17 @@ def test_views_objective_and_ema_stay_on_the_device_and_never_wait_for_it(varian
     method = ready(variant, views={"blur": 0.5, "solarize": 0.2, "shift": 0.5})
     with on_fake_cuda(method):
         assert {result.device.type for result in step(method, photos)} == {"cuda"}
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_so_do_an_agents_losses(objective):
+    player = agent(objective)
+    sample = experience(player)
+    with on_fake_cuda(player):
+        sample = tree_map(lambda x: torch.empty(x.shape, dtype=x.dtype, device="cuda"), sample)
+        player.losses(sample)
+        with NoUploads(), NoTransfers():
+            assert {result.device.type for result in tensors(player.losses(sample))} == {"cuda"}
 
 
 @pytest.mark.parametrize(

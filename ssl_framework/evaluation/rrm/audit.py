@@ -1,4 +1,4 @@
-"""The audit: the one function behind the `RRMGaps` callback and the `rrm` command."""
+"""The audit, of frozen features or of a whole procedure. The `RRMGaps` callback and the `rrm` command call it."""
 
 import math
 from collections.abc import Sequence
@@ -11,24 +11,29 @@ from ssl_framework.errors import InputError, require_between
 from ssl_framework.evaluation.ridge import Ridge
 from ssl_framework.evaluation.rrm import experiments
 from ssl_framework.evaluation.rrm.gaps import Gaps
-from ssl_framework.evaluation.rrm.settings import Settings
-from ssl_framework.evaluation.rrm.trials import Trials, build_classifier, require_size
+from ssl_framework.evaluation.rrm.learners import Procedure, as_classes, build_classifier, end_to_end, on_features
+from ssl_framework.evaluation.rrm.settings import END_TO_END, Settings
+from ssl_framework.evaluation.rrm.trials import Trials, require_size
 from ssl_framework.evaluation.task import Task
 
 
 @dataclass(frozen=True)
 class Audit:
-    """An audit's result. `as_dict` is what rrm.json holds."""
+    """An audit's result. `as_dict` is what rrm.json holds. `dim` and `classifier_bits` are None for a procedure."""
 
     gaps: Gaps
     settings: Settings
     train_samples: int
     test_samples: int
-    dim: int
+    dim: int | None
     classes: list[Any]
-    classifier_bits: int
+    classifier_bits: float | None
     by_class: dict[str, list[float]]
     experiments: dict[str, Any]
+
+    @property
+    def is_end_to_end(self) -> bool:
+        return self.settings.classifier == END_TO_END
 
     @property
     def test_se(self) -> float:
@@ -101,23 +106,78 @@ def rrm_audit(
     require_size(count, len(classes), chosen, sweep_eta, copies)
 
     classifier = build_classifier(task, chosen, device)
-    trials = Trials.run(task, classifier, chosen)
-    gaps, results = trials.gaps(), dict[str, Any]()
-    if sweep_eta:
-        results["sweep_eta"] = experiments.sweep_eta(task, classifier, chosen, sweep_eta)
+    learner = on_features(task, classifier)
+    trials = Trials.run(learner, chosen)
+    results = _experiments(trials, chosen, sweep_eta, convergence, random_runs=5 * random_labels)
     if copies:
         results["copies"] = experiments.sweep_copies(task, chosen, augmented, copies, device)
-    if convergence:
-        results["convergence"] = experiments.sweep_trials(trials)
-    if random_labels:
-        results["random_labels"] = experiments.fit_random_labels(task, classifier, chosen.seed)
     if margin and isinstance(classifier, Ridge):
         results["margin"] = experiments.margin_bound(task, classifier, trials.eta)
     if refit and isinstance(classifier, Ridge):
         results["refit"] = experiments.refit_with_each_test_point(task, classifier, trials.labelings[1:])
 
     test_count = len(task.test.labels)
-    return Audit(gaps, chosen, count, test_count, dim, classes, trials.classifier_bits, trials.by_class(), results)
+    return Audit(trials.gaps(), chosen, count, test_count, dim, classes, learner.bits, trials.by_class(), results)
+
+
+def rrm_audit_procedure(
+    procedure: Procedure,
+    train_labels: Any,
+    test_labels: Any,
+    *,
+    class_names: Sequence[str] | None = None,
+    eta: float = 0.05,
+    trials: int = 20,
+    noise: str = "other",
+    seed: int = 0,
+    sweep_eta: Sequence[float] = (),
+    convergence: bool = False,
+    random_labels: bool = False,
+) -> Audit:
+    """The audit of an end-to-end training procedure, which runs once on the true labels and again for each trial.
+
+    Args:
+        procedure: Takes a tensor of (n,) labels, trains on them from the start, and returns its (n,) predictions for
+            the training samples and (m,) for the test samples. `ssl_framework.methods.retraining` makes one.
+        train_labels: (n,) classes, counted from 0.
+        test_labels: (m,).
+        class_names: Their names.
+        eta: The share of labels to corrupt.
+        trials: The number of noisy trials.
+        noise: "other" moves a label to another class, and "uniform" draws from all.
+        seed: Decides the noise. It is the same as `rrm_audit` draws for these labels.
+        sweep_eta: Repeat the audit at these noise levels.
+        convergence: Record the bounds as trials accumulate.
+        random_labels: Train once more, on fully random labels.
+    """
+    sweep_eta = [float(level) for level in sweep_eta]
+    chosen = replace(plan(sweep_eta, (), False, eta=eta, trials=trials, noise=noise, seed=seed), classifier=END_TO_END)
+    most = math.inf if class_names is None else len(class_names)
+    labels, test = as_classes("train_labels", train_labels, most), as_classes("test_labels", test_labels, most)
+    if len(labels.unique()) < 2:
+        raise InputError("The training labels have only one class. At least two are needed.")
+    count = int(max(labels.max(), test.max())) + 1
+    classes: list[Any] = list(range(count)) if class_names is None else [str(name) for name in class_names]
+    require_size(len(labels), len(classes), chosen, sweep_eta, ())
+
+    trainings = (1 + chosen.trials) * (1 + len(set(sweep_eta))) + random_labels
+    done = Trials.run(end_to_end(procedure, labels, test, len(classes), trainings), chosen)
+    results = _experiments(done, chosen, sweep_eta, convergence, random_runs=int(random_labels))
+    return Audit(done.gaps(), chosen, len(labels), len(test), None, classes, None, done.by_class(), results)
+
+
+def _experiments(
+    trials: Trials, settings: Settings, etas: Sequence[float], convergence: bool, random_runs: int
+) -> dict[str, Any]:
+    """Those that any learner allows."""
+    results: dict[str, Any] = {}
+    if etas:
+        results["sweep_eta"] = experiments.sweep_eta(trials.learner, settings, etas)
+    if convergence:
+        results["convergence"] = experiments.sweep_trials(trials)
+    if random_runs:
+        results["random_labels"] = experiments.fit_random_labels(trials.learner, settings.seed, random_runs)
+    return results
 
 
 def plan(sweep_eta: Sequence[float], copies: Sequence[int], needs_ridge: bool, **settings: Any) -> Settings:

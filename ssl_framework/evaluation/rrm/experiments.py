@@ -10,18 +10,19 @@ from torch import Tensor
 from ssl_framework.console import progress
 from ssl_framework.evaluation.features import Features
 from ssl_framework.evaluation.ridge import Ridge
+from ssl_framework.evaluation.rrm.learners import Learner, build_classifier, on_features
 from ssl_framework.evaluation.rrm.settings import Settings
-from ssl_framework.evaluation.rrm.trials import Classifier, Trials, build_classifier, corrupt
-from ssl_framework.evaluation.streaming import predict, row_chunks, score_chunks
+from ssl_framework.evaluation.rrm.trials import Trials, corrupt
+from ssl_framework.evaluation.streaming import row_chunks, score_chunks
 from ssl_framework.evaluation.task import Task
 
 Rows = list[dict[str, Any]]
 
 
-def sweep_eta(task: Task, classifier: Classifier, settings: Settings, etas: Sequence[float]) -> Rows:
+def sweep_eta(learner: Learner, settings: Settings, etas: Sequence[float]) -> Rows:
     """Figure D.1: the gaps and bounds at each noise level."""
     return [
-        {"eta": eta, **asdict(Trials.run(task, classifier, replace(settings, eta=eta)).gaps())}
+        {"eta": eta, **asdict(Trials.run(learner, replace(settings, eta=eta)).gaps())}
         for eta in progress(sorted(set(etas)), "Noise levels")
     ]
 
@@ -33,7 +34,7 @@ def sweep_copies(
     rows = []
     for count in progress(sorted(set(counts)), "Augmented copies"):
         larger = replace(task, train=Features(augmented[:count].flatten(0, 1), task.train.labels.repeat(count)))
-        gaps = Trials.run(larger, build_classifier(larger, settings, device), settings).gaps()
+        gaps = Trials.run(on_features(larger, build_classifier(larger, settings, device)), settings).gaps()
         rows.append({"copies": count, **asdict(gaps)})
     return rows
 
@@ -48,15 +49,14 @@ def sweep_trials(trials: Trials) -> Rows:
     ]
 
 
-def fit_random_labels(task: Task, classifier: Classifier, seed: int, runs: int = 5) -> dict[str, float]:
+def fit_random_labels(learner: Learner, seed: int, runs: int) -> dict[str, float]:
     """Table D.1: how much of a random labeling the classifier fits, and its accuracy on the real test labels."""
-    labelings = corrupt(task.train.labels, len(task.classes), 1.0, "uniform", seed, runs)
-    groups = [(predict(s, task.train.values), predict(s, task.test.values)) for s in classifier.fit(labelings)]
-    train, test = (torch.cat(predictions) for predictions in zip(*groups, strict=True))
+    labelings = corrupt(learner.labels, learner.classes, 1.0, "uniform", seed, runs)
+    train, test = learner.fit(labelings, runs)
     return {
         "train": (train == labelings).double().mean().item(),
-        "test": (test == task.test.labels).double().mean().item(),
-        "chance": 1 / len(task.classes),
+        "test": (test == learner.test_labels).double().mean().item(),
+        "chance": 1 / learner.classes,
         "runs": runs,
     }
 

@@ -1,6 +1,6 @@
 """The audit's figures. Users' text stays out of them: encoders go by number, and a table names them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -93,40 +93,51 @@ def margin(audit: Audit) -> Figure:
     return _with_legend(figure)
 
 
-def bounds_by_encoder(audits: Sequence[Audit]) -> Figure:
-    """Figure 1."""
+def bounds_by_encoder(audits: Mapping[str, Audit]) -> Figure:
+    """Figure 1, with each audit marked by its key. As there, frozen encoders leave no room for whole networks."""
     figure, (left, right) = _canvas(2)
-    rows = [asdict(audit.gaps) for audit in audits]
+    audits = {mark: audit for mark, audit in audits.items() if not audit.is_end_to_end} or audits
+    rows = [asdict(audit.gaps) for audit in audits.values()]
     x = _column(rows, "generalization_gap")
     low, high = min(x.min(), 0), max(x.max(), 0.001)
     _stack(left, x, rows, width=(high - low) / 40)
     right.plot(x, _column(rows, "generalization_bound"), "o", color=_BLUE, label="Generalization bound")
     for axes, top, title in ((left, "rrm_bound", "RRM bound"), (right, "generalization_bound", "With Theorem II")):
         axes.plot([0, high], [0, high], "--", color=_GREY, lw=1)
-        for number, point in enumerate(zip(x, _column(rows, top), strict=True), start=1):
-            axes.annotate(str(number), point, (0, 5), textcoords="offset points", ha="center")
+        _mark(axes, audits, x, _column(rows, top))
         axes.set(xlabel="Generalization gap", title=title)
         axes.margins(0.1)
         axes.xaxis.set_major_formatter(_PERCENT)
     return _with_legend(figure)
 
 
-def gaps_by_encoder(audits: Sequence[Audit]) -> Figure:
+def gaps_by_encoder(audits: Mapping[str, Audit]) -> Figure:
     """Figure 2."""
-    figure, panels = _canvas(3, sharey=True)
-    rows, numbers = [asdict(audit.gaps) for audit in audits], [str(number + 1) for number in range(len(audits))]
+    figure, panels = _canvas(3)
+    rows = [asdict(audit.gaps) for audit in audits.values()]
+    whole, x = np.array([audit.is_end_to_end for audit in audits.values()]), _column(rows, "test")
+    kinds = {"Frozen encoder, simple classifier": (~whole, _BLUE), "End to end": (whole, _COLORS["memorization_gap"])}
     for axes, name in zip(panels, GAPS, strict=True):
-        axes.bar(
-            numbers, _column(rows, name), 0.6, yerr=np.nan_to_num(_column(rows, f"{name}_se")), color=_COLORS[name]
-        )
-        axes.set(xlabel="Encoder", title=ROWS[name][0])
-    panels[0].set_ylim(bottom=0)
-    return figure
+        y, errors = _column(rows, name), np.nan_to_num(_column(rows, f"{name}_se"))
+        for kind, (chosen, color) in kinds.items():
+            if chosen.any():
+                label = kind if axes is panels[0] else None
+                axes.errorbar(x[chosen], y[chosen], errors[chosen], fmt="o", ms=4, lw=0.6, color=color, label=label)
+        _mark(axes, audits, x, y)
+        axes.set(xlabel="Test accuracy", title=ROWS[name][0])
+        axes.margins(0.1)
+        axes.xaxis.set_major_formatter(_PERCENT)
+    return _with_legend(figure)
 
 
-def _canvas(panels: int, sharey: bool = False) -> tuple[Figure, Any]:
+def _mark(axes: Any, marks: Iterable[str], x: np.ndarray, y: np.ndarray) -> None:
+    for mark, point in zip(marks, zip(x, y, strict=True), strict=True):
+        axes.annotate(mark, point, (0, 5), textcoords="offset points", ha="center", fontsize=8)
+
+
+def _canvas(panels: int) -> tuple[Figure, Any]:
     figure = Figure(figsize=(8.5, 3.3), layout="constrained")  # not pyplot, which would touch a notebook's state
-    row = figure.subplots(1, panels, squeeze=False, sharey=sharey)[0]
+    row = figure.subplots(1, panels, squeeze=False)[0]
     for axes in row:
         axes.spines[["top", "right"]].set_visible(False)
         axes.yaxis.set_major_formatter(_PERCENT)

@@ -35,9 +35,9 @@ def write_report(audits: Mapping[str, Audit], folder: str | os.PathLike[str]) ->
 def _body(audits: Mapping[str, Audit]) -> Iterator[str]:
     yield page.text(
         "p",
-        "A simple classifier is fitted to an encoder's frozen features, once with the true labels and again in trials "
-        "where a share η of them is wrong. Its generalization gap is at most the sum of three gaps: robustness, "
-        "rationality and memorization.",
+        "A classifier is fitted once with the true labels, and again in trials where a share η of them is wrong: a "
+        "simple one on an encoder's frozen features, or a whole network end to end. Its generalization gap is at most "
+        "the sum of three gaps: robustness, rationality and memorization.",
     )
     named = {f"{number}. {name}" if len(audits) > 1 else name: a for number, (name, a) in enumerate(audits.items(), 1)}
     if len(named) > 1:
@@ -62,10 +62,9 @@ def _comparison(audits: Mapping[str, Audit]) -> Iterator[str]:
     }
     rows = ([name, *(wording.cell(audit, field) for field in columns)] for name, audit in audits.items())
     yield page.table(["Encoder", *columns.values()], rows)
-    yield page.image(
-        figures.bounds_by_encoder(list(audits.values())), "Each encoder's bounds against its generalization gap"
-    )
-    yield page.image(figures.gaps_by_encoder(list(audits.values())), "Each encoder's three gaps")
+    numbered = {str(number): audit for number, audit in enumerate(audits.values(), 1)}
+    yield page.image(figures.bounds_by_encoder(numbered), "Each encoder's bounds against its generalization gap")
+    yield page.image(figures.gaps_by_encoder(numbered), "Each one's three gaps against its test accuracy")
 
 
 def _section(name: str, audit: Audit) -> Iterator[str]:

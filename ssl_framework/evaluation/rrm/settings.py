@@ -10,6 +10,8 @@ from ssl_framework.evaluation.descent import Training
 from ssl_framework.evaluation.rrm.gaps import require_eta
 
 MAX_TRIALS = 10_000
+END_TO_END = "end-to-end"
+"""The `classifier` of a procedure that is trained again for each trial."""
 _TRAINING = [field.name for field in fields(Training)]
 _OPTIONS_OF = {"ridge": ["penalty"], "linear": _TRAINING, "mlp": [*_TRAINING, "hidden_dim"]}
 
@@ -33,7 +35,6 @@ class Settings:
         require_between(0, seed=self.seed)
         require_positive(penalty=self.penalty, hidden_dim=self.hidden_dim)
         require_known("noise", self.noise, ("other", "uniform"))
-        require_known("classifier", self.classifier, _OPTIONS_OF)
 
     @classmethod
     def of(cls, **options: Any) -> "Settings":
@@ -43,6 +44,7 @@ class Settings:
             require_known("audit setting", name, [*(f.name for f in fields(cls) if f.name != "training"), *_TRAINING])
         training = Training(**{name: given[name] for name in _TRAINING if name in given})
         settings = cls(training=training, **{name: value for name, value in given.items() if name not in _TRAINING})
+        require_known("classifier", settings.classifier, _OPTIONS_OF)
         for name in given.keys() - settings.recorded().keys():
             takers = " or ".join(classifier for classifier, taken in _OPTIONS_OF.items() if name in taken)
             raise InputError(
@@ -53,9 +55,8 @@ class Settings:
     def recorded(self) -> dict[str, Any]:
         """The settings that bear on the result, flat."""
         flat = asdict(self) | asdict(self.training)
-        return {
-            name: flat[name] for name in ("eta", "trials", "noise", "seed", "classifier", *_OPTIONS_OF[self.classifier])
-        }
+        options = _OPTIONS_OF.get(self.classifier, [])
+        return {name: flat[name] for name in ("eta", "trials", "noise", "seed", "classifier", *options)}
 
     def change_probability(self, classes: int) -> float:
         """How likely a label is to change. Uniform noise sometimes draws the label that was there."""

@@ -32,7 +32,7 @@ _ADVICE = {
         "splits, or an encoder that treats the images it was pretrained on differently."
     ),
     "memorization_gap": (
-        "the classifier fits individual labels. More labelled images, fewer dimensions or more regularisation would "
+        "the classifier fits individual labels. More labelled images, fewer parameters or more regularisation would "
         "narrow it."
     ),
 }
@@ -50,10 +50,9 @@ def cell(audit: Audit, name: str) -> str:
 
 def setup(audit: Audit) -> str:
     settings = ", ".join(f"{name} {value}" for name, value in audit.settings.recorded().items() if value is not None)
-    return (
-        f"{audit.train_samples:,} training and {audit.test_samples:,} test samples, {audit.dim:,} dimensions, "
-        f"{len(audit.classes):,} classes; {settings}"
-    )
+    dim = f"{audit.dim:,} dimensions, " if audit.dim else ""
+    samples = f"{audit.train_samples:,} training and {audit.test_samples:,} test samples"
+    return f"{samples}, {dim}{len(audit.classes):,} classes; {settings}"
 
 
 def findings(audit: Audit) -> list[str]:
@@ -114,6 +113,11 @@ def _dominant_gap(audit: Audit) -> str:
         return (
             f"The {title} {verb}, but all three are small. What limits accuracy is the fit to the training set "
             f"({gaps.train:.1%}): try a better encoder, less regularisation or a larger classifier."
+        )
+    if audit.is_end_to_end and first == "memorization_gap" and value > 0.5:
+        return (
+            f"The {title} {verb}: the network learns most wrong labels by heart, so its training accuracy says "
+            "nothing of its test accuracy."
         )
     return f"The {title} {verb}: {_ADVICE[first]}"
 

@@ -1,0 +1,18 @@
+# A small Myrtle-5 without augmentation or decay, which learns a few thousand images by heart: for `rrm --recipe`.
+model:
+  class_path: ssl_framework.Supervised
+  init_args:
+    backbone: myrtle5
+    image_size: 32
+    backbone_args: {width: 16}
+    views: {shift: 0.0, flip: 0.0}
+    optimizer: adamw
+    lr: 0.016
+    weight_decay: 0.0
+    warmup_epochs: 1
+data:
+  source: cifar10
+  batch_size: 64
+trainer:
+  max_epochs: 16
+  accelerator: cpu

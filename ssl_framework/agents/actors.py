@@ -1,0 +1,85 @@
+"""Playing: many environments in step, each with its own epsilon."""
+
+from collections.abc import Callable
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ssl_framework.agents.steps import Steps
+from ssl_framework.console import progress
+
+Policy = Callable[[Tensor, Steps, Tensor], tuple[Tensor, Tensor]]
+"""(N, stack, H, W) uint8 observations, (N,) steps and LSTM states to (N, actions) values and the next states."""
+
+
+class Move(NamedTuple):
+    """What each actor saw and knew when it acted. `values` are (N, 2): of its action, and of the best one."""
+
+    frames: Tensor
+    steps: Steps
+    states: Tensor
+    values: Tensor
+
+
+def epsilon_ladder(actors: int) -> Tensor:
+    """From 0.4 down to 0.4 ** 8."""
+    return 0.4 ** torch.linspace(1, 8, actors)
+
+
+class Actors:
+    """Drives a gymnasium vector environment of grey uint8 frames that resets on the step after an episode's end.
+
+    Attributes:
+        returns: What each has earned so far in its episode.
+    """
+
+    def __init__(self, environments: Any, epsilons: Tensor, stack: int, width: int, seed: int) -> None:
+        self.environments, self.epsilons = environments, epsilons
+        frames, _ = environments.reset(seed=seed % 2**30)  # the emulator adds each one's number, in 32 bits
+        self.observations = _as_frames(frames).repeat(1, stack, 1, 1)
+        self.steps, self.states = Steps.zeros(len(epsilons)), torch.zeros(len(epsilons), 2, width)
+        self.returns = torch.zeros(len(epsilons), dtype=torch.float64)
+
+    def act(self, policy: Policy) -> Move:
+        q, states = policy(self.observations, self.steps, self.states)
+        q = q.float().cpu()
+        actions = torch.where(torch.rand(len(q)) < self.epsilons, torch.randint(q.shape[1], [len(q)]), q.argmax(1))
+        values = torch.stack([q.gather(1, actions[:, None])[:, 0], q.amax(1)], 1)
+        move = Move(self.observations[:, -1], self.steps, self.states, values)
+
+        frames, *outcome, _ = self.environments.step(actions.numpy())
+        rewards, terminated, truncated = map(torch.tensor, outcome)
+        frames, begins = _as_frames(frames), self.steps.last
+        shifted = torch.cat([self.observations[:, 1:], frames], 1)
+        self.observations, self.states = torch.where(begins.view(-1, 1, 1, 1), frames, shifted), states
+        age = (self.steps.age + 1).masked_fill(begins, 0)
+        self.steps = Steps(actions, rewards.float(), age, terminated, terminated | truncated)
+        self.returns = self.returns.masked_fill(begins, 0) + rewards
+        return move
+
+    def play_episodes(self, policy: Policy, filmed: int) -> tuple[Tensor, Tensor]:
+        """The return of each one's first episode, and up to `filmed` frames of the first actor's.
+
+        The first few episodes to end, whoever plays them, would favour short ones.
+        """
+        returns, playing = torch.zeros_like(self.returns), torch.ones_like(self.steps.last)
+        film = [self.observations[0, -1].clone()]
+        for _ in progress(count(), "Playing"):
+            if not playing.any():
+                break
+            self.act(policy)
+            if playing[0] and len(film) < filmed:
+                film.append(self.observations[0, -1].clone())
+            returns = torch.where(playing, self.returns, returns)
+            playing &= ~self.steps.last
+        return returns, torch.stack(film)
+
+    def close(self) -> None:
+        self.environments.close()
+
+
+def _as_frames(frames: Any) -> Tensor:
+    """(N, 1, H, W), copied: an environment may reuse its buffer."""
+    return torch.tensor(frames).view(len(frames), 1, *frames.shape[-2:])

@@ -1,0 +1,200 @@
+"""The half of an agent that plays: its environments, its replay, and its evaluation episodes."""
+
+import math
+from collections import deque
+from statistics import fmean
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback
+from torch import Tensor
+
+from ssl_framework.agents.actors import Actors, epsilon_ladder
+from ssl_framework.agents.games import ACTION_REPEAT, make_game
+from ssl_framework.agents.memory_budget import require_room
+from ssl_framework.agents.replay import Layout, Replay
+from ssl_framework.agents.scores import has_baselines, human_normalized
+from ssl_framework.agents.steps import Steps
+from ssl_framework.agents.ticks import Ticks
+from ssl_framework.callbacks import BeforeAfter, FeatureMonitor, OnlineProbe, Pictures, RRMGaps, Throughput
+from ssl_framework.checkpoint import HEADER, read_header
+from ssl_framework.console import announce, progress
+from ssl_framework.distributed import gather, own_rows
+from ssl_framework.errors import InputError, require_between, require_positive
+from ssl_framework.loggers import publish_film
+from ssl_framework.seeding import derive_seed, seeded
+from ssl_framework.trainable import Trainable
+
+_FILLING, _EVALUATING = 1, 2  # random streams apart from the updates'
+_FOR_IMAGES = (BeforeAfter, FeatureMonitor, OnlineProbe, Pictures, RRMGaps, Throughput)
+_FILMED_STEPS = 450  # half a minute of Atari
+
+
+class Player(Trainable):
+    """Plays a game with a subclass's `policy`, and keeps what happened for it to learn from.
+
+    Args:
+        game: An Atari game such as pong or ms_pacman, or recall, a small test of memory.
+        image_size: The side of the grey frames.
+        frame_stack: How many make an observation.
+        full_action_space: All 18 actions, or only those that matter in the game.
+        max_episode_frames: An Atari episode's time limit.
+        actors: Environments in each process.
+        actor_steps: How many steps each of them takes before each update.
+        burn_in: Steps that only warm up the LSTM, from the state that the actor stored.
+        sequence_length: Steps after them that are trained on.
+        overlap: Steps that a sequence shares with the one before. By default `burn_in`, so each is trained on once.
+        n_step: Rewards in a return before it bootstraps.
+        discount: For each step.
+        lstm_width: Of the LSTM, and of the heads' hidden layers.
+        replay_size: Sequences that each process keeps.
+        replay_budget_gb: The most memory that they may take. A larger replay is refused at the start.
+        min_replay_size: How many it gathers before learning, also after resuming.
+        updates_per_epoch: Lightning saves and validates by epochs.
+        eval_episodes: Played by each validation, over all processes.
+        eval_epsilon: Their share of random actions.
+
+    Attributes:
+        agent_steps: Taken so far by the actors of all processes. An Atari step is four frames.
+    """
+
+    def __init__(
+        self,
+        game: str = "pong",
+        image_size: int = 84,
+        frame_stack: int = 4,
+        full_action_space: bool = True,
+        max_episode_frames: int = 108_000,
+        actors: int = 256,
+        actor_steps: int = 25,
+        burn_in: int = 40,
+        sequence_length: int = 80,
+        overlap: int | None = None,
+        n_step: int = 5,
+        discount: float = 0.997,
+        lstm_width: int = 512,
+        replay_size: int = 100_000,
+        replay_budget_gb: float = 64.0,
+        min_replay_size: int = 5000,
+        updates_per_epoch: int = 2500,
+        eval_episodes: int = 16,
+        eval_epsilon: float = 0.001,
+    ) -> None:
+        super().__init__()
+        require_positive(frame_stack=frame_stack, actors=actors, actor_steps=actor_steps, lstm_width=lstm_width)
+        require_positive(sequence_length=sequence_length, n_step=n_step, replay_budget_gb=replay_budget_gb)
+        require_positive(updates_per_epoch=updates_per_epoch, eval_episodes=eval_episodes)
+        require_between(0, 1, discount=discount, eval_epsilon=eval_epsilon)
+        require_between(0, burn_in=burn_in)
+        require_between(0, burn_in + sequence_length - 1, overlap=overlap)
+        require_between(1, 2**24 - actors, replay_size=replay_size)  # torch samples from at most 2 ** 24
+        require_between(1, min_replay_size=min_replay_size)
+        require_between(9, image_size=image_size)
+        require_between(100, max_episode_frames=max_episode_frames)
+        if min_replay_size > replay_size:
+            raise InputError(f"min_replay_size ({min_replay_size:,}) is over replay_size ({replay_size:,}). Lower it.")
+        period = burn_in + sequence_length - (burn_in if overlap is None else overlap)
+        self.layout = Layout(burn_in, sequence_length, n_step, period, frame_stack)
+        self.agent_steps = 0
+        self._seed = int(torch.randint(2**31, (), device="cpu"))
+        self._recent_returns: deque[float] = deque(maxlen=100)
+        trial = self.make_environments(1)
+        self.actions = int(trial.single_action_space.n)
+        trial.close()
+
+    def make_environments(self, count: int) -> Any:
+        """A gymnasium vector environment of (image_size, image_size) uint8 frames. Override it for another game."""
+        names = "image_size", "max_episode_frames", "full_action_space"
+        return make_game(self.hparams["game"], count, *(self.hparams[name] for name in names))
+
+    def policy(self, observations: Tensor, steps: Steps, states: Tensor) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+    # Gathering experience
+
+    def train_dataloader(self) -> Ticks:
+        progress = self.trainer.fit_loop.epoch_loop.batch_progress
+        return Ticks(self.hparams["updates_per_epoch"], lambda: progress.current.ready)
+
+    def require_room(self, processes: int = 1) -> None:
+        """Refuse a replay that is over its budget, or over the memory of a machine with that many processes."""
+        with torch.device("meta"):
+            nbytes = self._new_replay().nbytes
+        require_room(nbytes, self.hparams["replay_size"], self.hparams["replay_budget_gb"], processes)
+
+    def configure_callbacks(self) -> list[Callback]:
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, _FOR_IMAGES):
+                name = type(callback).__name__
+                raise InputError(f"{name} reads batches of images, and an agent has none. Leave it out.")
+        return super().configure_callbacks()
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            self.require_room(self.trainer.num_devices)
+
+    def on_train_start(self) -> None:
+        self.replay, least = self._new_replay(), self.hparams["min_replay_size"]
+        # Dealt out in turn, so that every rank's replay has both bold and careful play.
+        ladder = epsilon_ladder(self.hparams["actors"] * self.trainer.world_size)
+        position = self._seed, self.global_rank, self.agent_steps, _FILLING
+        self.actors = self._new_actors(ladder[self.global_rank :: self.trainer.world_size], derive_seed(*position))
+        again = "The replay isn't in checkpoints, so it starts empty. " if self.agent_steps else ""
+        announce(f"{again}Gathering {least:,} sequences for a replay of up to {self.replay.nbytes / 1e9:.2g} GB.")
+        with seeded(*position, device=self.device):
+            for _ in progress(range(self.replay.steps_until(least)), "Filling the replay"):
+                self.act()
+
+    def act(self) -> None:
+        """One step of every actor, into the replay."""
+        self.replay.add(*self.actors.act(self.policy))
+        self._recent_returns.extend(self.actors.returns[self.actors.steps.last].tolist())
+        self.agent_steps += self.hparams["actors"] * self.trainer.world_size
+
+    def log_play(self) -> None:
+        self.log("train/agent_steps", torch.tensor(float(self.agent_steps)))
+        if self._recent_returns:
+            self.log("train/return", torch.tensor(fmean(self._recent_returns)))
+
+    def on_train_end(self) -> None:
+        self.actors.close()
+        del self.actors, self.replay
+
+    def _new_replay(self) -> Replay:
+        sizes = (self.hparams[name] for name in ("replay_size", "actors", "image_size", "lstm_width"))
+        return Replay(*sizes, self.layout, self.hparams["discount"])  # type: ignore[call-arg]
+
+    def _new_actors(self, epsilons: Tensor, seed: int) -> Actors:
+        environments = self.make_environments(len(epsilons))
+        return Actors(environments, epsilons, self.layout.stack, self.hparams["lstm_width"], seed)
+
+    # Evaluation
+
+    def val_dataloader(self) -> Ticks:
+        return Ticks(1)
+
+    def validation_step(self, *_: Any) -> None:
+        episodes, ranks, game = self.hparams["eval_episodes"], self.trainer.world_size, self.hparams["game"]
+        epsilons = own_rows(torch.full([math.ceil(episodes / ranks) * ranks], float(self.hparams["eval_epsilon"])))
+        position = self._seed, self.global_rank, 0, _EVALUATING  # the same starts each time, so that returns compare
+        actors = self._new_actors(epsilons, derive_seed(*position))
+        with seeded(*position, device=self.device):
+            returns, film = actors.play_episodes(self.policy, _FILMED_STEPS)
+        actors.close()
+        scores = {"val/return": gather(returns.float().to(self.device))[:episodes].mean().item()}
+        if has_baselines(game):
+            scores["val/human_normalized"] = human_normalized(game, scores["val/return"])
+        self.log_dict(scores, batch_size=1, sync_dist=True)
+        self.log("val return", scores["val/return"], batch_size=1, sync_dist=True, prog_bar=True, logger=False)
+        if self.trainer.is_global_zero and not self.trainer.sanity_checking:
+            publish_film(self.trainer, "episode", film, frames_per_second=60 / ACTION_REPEAT)
+
+    # Checkpoints
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[HEADER]["agent_steps"] = self.agent_steps
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self.agent_steps = read_header(checkpoint)["agent_steps"]

@@ -1,0 +1,108 @@
+"""Prioritised replay of overlapping sequences, with each frame kept once."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ssl_framework.agents.q_learning import priorities, td_errors
+from ssl_framework.agents.steps import Steps
+
+_LEAST_PRIORITY = 1e-6  # so that every sequence can be drawn
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Every `period` starts a sequence: `burn_in` steps, `length` to train on, and `n_step` for their returns."""
+
+    burn_in: int
+    length: int
+    n_step: int
+    period: int
+    stack: int
+
+    @property
+    def span(self) -> int:
+        return self.burn_in + self.length + self.n_step
+
+
+class Sample(NamedTuple):
+    """(B, stack - 1 + span, H, W) frames, (B, span) steps, the LSTM states before them, and (B,) weights and keys."""
+
+    frames: Tensor
+    steps: Steps
+    states: Tensor
+    weights: Tensor
+    keys: Tensor
+
+    def to(self, device: torch.device) -> "Sample":
+        return Sample(*(part.to(device) for part in self[:-1]), self.keys)  # type: ignore[arg-type, call-arg]
+
+
+class Replay:
+    """Each actor's stream of steps in a ring. A sequence is a window on it, which may span episodes.
+
+    The ring is just long enough that a window is replaced before any of its frames is overwritten.
+    """
+
+    def __init__(self, sequences: int, actors: int, image_size: int, width: int, layout: Layout, discount: float):
+        self.layout, self.discount, self.actors = layout, discount, actors
+        self.time = 0
+        windows = math.ceil(sequences / actors)
+        ring = windows * layout.period + layout.span + layout.stack - 2
+        self.frames = torch.empty(ring, actors, image_size, image_size, dtype=torch.uint8)
+        self.steps = Steps.zeros(ring, actors)
+        self.values = torch.zeros(ring, actors, 2)  # the actor's own, of its action and of the best
+        self.states = torch.empty(windows + layout.span // layout.period + 1, actors, 2, width)
+        self.priorities = torch.zeros(windows, actors)
+        self.numbers = torch.zeros(windows, dtype=torch.long)  # which window of the stream each row holds
+
+    def __len__(self) -> int:
+        done = max(0, (self.time - self.layout.span) // self.layout.period + 1)
+        return min(done, len(self.priorities)) * self.actors
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in (self.frames, *self.steps, self.values, self.states, self.priorities))
+
+    def steps_until(self, sequences: int) -> int:
+        """How many more steps of each actor it takes to hold that many."""
+        return max(0, (math.ceil(sequences / self.actors) - 1) * self.layout.period + self.layout.span - self.time)
+
+    def add(self, frames: Tensor, steps: Steps, states: Tensor, values: Tensor) -> None:
+        """One step of every actor, with its LSTM state before the frame."""
+        row, period = self.time % len(self.frames), self.layout.period
+        for ring, new in zip((self.frames, self.values, *self.steps), (frames, values, *steps), strict=True):
+            ring[row] = new
+        if self.time % period == 0:
+            self.states[self.time // period % len(self.states)] = states
+        self.time += 1
+        number, rest = divmod(self.time - self.layout.span, period)
+        if number >= 0 and not rest:
+            self._admit(number)
+
+    def sample(self, count: int, exponent: float, importance_exponent: float) -> Sample:
+        """Drawn in proportion to priority ** `exponent`. The weights that undo it are at most 1."""
+        chances = self.priorities.flatten()[: len(self)].double().clamp(min=_LEAST_PRIORITY) ** exponent
+        keys = torch.multinomial(chances, count, replacement=True)
+        weights = (chances[keys].min() / chances[keys]) ** importance_exponent
+        numbers, actors, lead = self.numbers[keys // self.actors], keys % self.actors, self.layout.stack - 1
+        rows = (numbers[:, None] * self.layout.period + torch.arange(-lead, self.layout.span)) % len(self.frames)
+        steps = Steps(*(ring[rows[:, lead:], actors[:, None]] for ring in self.steps))
+        states = self.states[numbers % len(self.states), actors]
+        return Sample(self.frames[rows, actors[:, None]], steps, states, weights.float(), keys)
+
+    def update(self, keys: Tensor, errors: Tensor) -> None:
+        """Give the sequences just sampled the priorities of their (B, length) errors."""
+        self.priorities.view(-1)[keys] = priorities(errors).float().cpu().nan_to_num(0, 0)
+
+    def _admit(self, number: int) -> None:
+        """A new sequence's priority comes from the values that its actor computed anyway."""
+        layout, row = self.layout, number % len(self.numbers)
+        rows = (number * layout.period + torch.arange(layout.burn_in, layout.span)) % len(self.frames)
+        steps, (taken, best) = Steps(*(ring[rows].T for ring in self.steps)), self.values[rows].permute(2, 1, 0)
+        self.numbers[row] = number
+        errors = td_errors(taken, best, steps, self.discount, layout.n_step)
+        self.update(row * self.actors + torch.arange(self.actors), errors)

@@ -1,0 +1,105 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ssl_framework import InputError
+from ssl_framework.agents import memory_budget
+from ssl_framework.agents.actors import epsilon_ladder
+from ssl_framework.agents.q_learning import priorities
+from ssl_framework.agents.replay import Layout, Replay
+from ssl_framework.agents.steps import Steps, stacked
+from tests.agents.tiny import agent
+from tests.helpers import trainer
+
+
+def add(replay):
+    """Every field says which time and actor it is of."""
+    marks = torch.arange(replay.actors) + replay.time * replay.actors
+    frames = (marks % 251).byte().view(-1, 1, 1)
+    steps = Steps.zeros(replay.actors)._replace(previous_action=marks, age=torch.full_like(marks, replay.time))
+    replay.add(frames, steps, marks.float().view(-1, 1, 1).expand(-1, 2, 1), torch.zeros(replay.actors, 2))
+
+
+@given(*[st.integers(1, 5)] * 5, st.integers(0, 4), st.integers(1, 9))
+def test_a_sequence_is_never_overwritten_while_it_can_be_drawn(actors, length, n, period, stack, burn_in, size):
+    layout = Layout(burn_in, length, n, min(period, burn_in + length), stack)
+    replay = Replay(size, actors, 1, 1, layout, 0.9)
+    for _ in range(replay.steps_until(1)):
+        assert not len(replay)
+        add(replay)
+    for _ in range(2 * len(replay.frames)):
+        frames, steps, states, _, _ = replay.sample(200, 0, 0)
+        first = steps.previous_action[:, :1]
+        assert torch.equal(steps.previous_action, first + actors * torch.arange(layout.span))
+        assert torch.equal(states[:, 0], first.float())
+        assert not (first // actors % layout.period).any()
+        assert len(first.unique()) == len(replay)
+        assert first.max() // actors > replay.time - layout.span - layout.period  # the newest is there
+        back = torch.arange(stack - 1, -1, -1).minimum(steps.age[..., None])
+        assert torch.equal(
+            stacked(frames, steps.age)[..., 0, 0], ((steps.previous_action[..., None] - actors * back) % 251).byte()
+        )
+        add(replay)
+    assert size <= len(replay) < size + actors
+
+
+def test_draws_follow_the_priorities_and_weights_undo_them():
+    replay = Replay(4, 2, 1, 1, Layout(0, 2, 1, 2, 1), 0.9)
+    for _ in range(replay.steps_until(4)):
+        add(replay)
+    sizes = torch.tensor([1.0, 2.0, 4.0, 8.0])
+    replay.update(torch.arange(4), sizes[:, None])
+    sample = replay.sample(20_000, 0.9, 0.6)
+    chances = sizes**0.9 / (sizes**0.9).sum()
+    torch.testing.assert_close(sample.keys.bincount() / 20_000, chances, atol=0.01, rtol=0)
+    weights = (4 * chances) ** -0.6
+    torch.testing.assert_close(sample.weights, (weights / weights.max())[sample.keys])
+
+
+def test_the_learner_sees_what_the_actors_saw():
+    """Stacks, stored states and burn-in all line up, so before any update its errors are the actors' own."""
+    player = agent(replay_size=9, sequence_length=10)
+    replay, actors, seen = player._new_replay(), player._new_actors(torch.full([3], 0.5), seed=0), []
+    for _ in range(70):
+        seen.append(actors.observations)
+        replay.add(*actors.act(player.policy))
+    sample = replay.sample(16, 0, 0)
+    for observations, key in zip(stacked(sample.frames, sample.steps.age), sample.keys, strict=True):
+        start = replay.numbers[key // 3] * player.layout.period
+        assert torch.equal(observations, torch.stack(seen)[start : start + player.layout.span, key % 3])
+    _, errors = player.losses(sample)
+    torch.testing.assert_close(priorities(errors), replay.priorities.flatten()[sample.keys])
+    assert not torch.allclose(player.losses(sample._replace(states=sample.states + 1))[1], errors)
+
+
+def test_epsilons_are_the_papers():
+    torch.testing.assert_close(epsilon_ladder(8), torch.tensor([0.4 ** (1 + 7 * i / 7) for i in range(8)]))
+    assert epsilon_ladder(1).tolist() == pytest.approx([0.4])
+
+
+def test_the_papers_replay_keeps_each_frame_once():
+    with torch.device("meta"):
+        replay = Replay(100_000, 256, 84, 512, Layout(40, 80, 5, 80, 4), 0.997)
+    assert replay.frames.dtype == torch.uint8
+    assert 1 < replay.nbytes / (100_000 * 80 * 84 * 84) < 1.02
+
+
+def test_a_replay_over_its_budget_or_the_machine_is_refused_with_a_size_that_fits(monkeypatch):
+    with pytest.raises(
+        InputError, match=r"needs 1\.\d+ GB, over replay_budget_gb \(0.1\).* about 8,[0-9]00\."
+    ) as refusal:
+        trainer().fit(agent(replay_size=100_000, replay_budget_gb=0.1))
+    agent(replay_size=int(str(refusal.value)[-6:-1].replace(",", "")), replay_budget_gb=0.1).require_room()
+    monkeypatch.setattr(memory_budget, "machine_memory", lambda: 2e9)
+    agent(replay_size=100_000).require_room(processes=1)
+    with pytest.raises(InputError, match="in each of 2 processes, and this machine allows 2 GB"):
+        agent(replay_size=100_000).require_room(processes=2)
+
+
+def test_a_containers_limit_counts(monkeypatch, tmp_path):
+    monkeypatch.setattr(memory_budget, "_CGROUPS", tmp_path)
+    (tmp_path / "memory.max").write_text("max\n")
+    assert 1e8 < memory_budget.machine_memory() < 1e14
+    (tmp_path / "memory.max").write_text("12345\n")
+    assert memory_budget.machine_memory() == 12345
