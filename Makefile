@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install quickstart test test-quick lint format bench bench-recipes bench-gpu
+.PHONY: install quickstart test test-quick lint format docs notebooks check-release bench bench-recipes bench-gpu
 
 install: $(READY)
 
@@ -29,6 +29,15 @@ lint: $(READY)
 format: $(READY)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
+
+notebooks: $(READY)
+	$(BIN)/python scripts/run_notebooks.py
+
+check-release: $(READY)
+	scripts/check_release.sh
 
 # DATA is CIFAR-10 by name, or a folder with train/ and test/. PHOTOS is a folder of full-size photos.
 DATA ?= cifar10

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ssl_framework.augment import View
-from ssl_framework.errors import InputError
+from ssl_framework.errors import InputError, require_format
 
 FORMAT = 1
 HEADER = "ssl_framework"
@@ -46,8 +46,7 @@ def read_header(checkpoint: Any, name: str = "The checkpoint") -> dict[str, Any]
     if not isinstance(checkpoint, dict) or HEADER not in checkpoint:
         raise InputError(f"{name} wasn't written by ssl-framework. Use one that `fit` wrote.")
     header = checkpoint[HEADER]
-    if header["format"] > FORMAT:
-        raise InputError(f"{name} has format {header['format']}, and this version reads up to {FORMAT}. Upgrade it.")
+    require_format(name, header["format"], FORMAT)
     return header
 
 

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+__all__ = ["gather", "own_positions", "own_rows", "rank", "shuffled", "world_size"]
+
 T = TypeVar("T")
 
 

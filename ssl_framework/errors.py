@@ -44,6 +44,12 @@ def require_between(low: float, high: float = math.inf, /, **values: float | Non
             raise InputError(f"{name} must be a number {allowed}, but is {value!r}.")
 
 
+def require_format(what: object, found: int, newest: int) -> None:
+    """Refuse a file that a later release wrote."""
+    if found > newest:
+        raise InputError(f"{what} has format {found}, and this version reads up to {newest}. Upgrade it.")
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in ours."""
     lines = str(error).strip().splitlines()

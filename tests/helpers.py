@@ -53,6 +53,7 @@ VARIANTS = {
     "curl": (CURL, {"dim": 8}),
     "insdis": (InsDis, BANK),
     "cmc": (CMC, BANK),
+    "insdis-warm": (InsDis, BANK | {"warm_bank": True, "head_norm": True}),
     "pirl": (PIRL, BANK | {"image_size": 28}),
     "infomin": (InfoMin, {"image_size": 28, "dim": 8, "queue_size": 20, "bn_splits": 2}),
     "cpc": (CPC, {"backbone_args": GRID, "context_width": 8, "context_blocks": 1, "dim": 8, "offsets": [1, 2]}),

@@ -4,11 +4,11 @@ model:
   init_args:
     game: pong
     objective: relic  # or simclr, curl, byol, augmentation, none
-    # These five are for each process. With N of them, divide by N to keep the papers' totals.
+    # These five are for each process: with N of them, divide by N. docs/atari.md says which values are our own.
     actors: 256
     batch_size: 64
     encoder_batch_size: 512
-    replay_size: 100000  # 58 GB
+    replay_size: 100000  # 57.5 GB
     min_replay_size: 5000
     replay_budget_gb: 64
     actor_steps: 25

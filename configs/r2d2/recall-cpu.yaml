@@ -4,6 +4,7 @@ model:
   init_args:
     game: recall
     objective: relic
+    feed_action: false  # or repeating an action would do for a memory
     image_size: 36
     backbone_args: {widths: [16, 32, 64], dim: 64}
     lstm_width: 64

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ssl_framework.agents.steps import Steps
 from ssl_framework.console import progress
+from ssl_framework.errors import InputError
 
 Policy = Callable[[Tensor, Steps, Tensor], tuple[Tensor, Tensor]]
 """(N, stack, H, W) uint8 observations, (N,) steps and LSTM states to (N, actions) values and the next states."""
@@ -26,6 +27,22 @@ class Move(NamedTuple):
 def epsilon_ladder(actors: int) -> Tensor:
     """From 0.4 down to 0.4 ** 8."""
     return 0.4 ** torch.linspace(1, 8, actors)
+
+
+def count_actions(environments: Any, image_size: int) -> int:
+    """Of a vector environment, which is refused unless `Actors` can drive it."""
+    frames, mode = environments.single_observation_space, environments.metadata.get("autoreset_mode", "NextStep")
+    if frames.shape not in ((image_size, image_size), (1, image_size, image_size)) or frames.dtype != "uint8":
+        raise InputError(
+            f"A game must give single grey frames, ({image_size}, {image_size}) uint8, not {frames.shape} "
+            f"{frames.dtype}. Wrap it in gymnasium's GrayscaleObservation and ResizeObservation."
+        )
+    if getattr(mode, "value", mode) != "NextStep":
+        raise InputError("A game must reset on the step after an episode's end. Leave autoreset_mode at its default.")
+    actions = environments.single_action_space
+    if actions.shape != () or getattr(actions, "start", None) != 0:
+        raise InputError(f"Q-learning needs Discrete actions that count from 0, not {actions}.")
+    return int(actions.n)
 
 
 class Actors:

@@ -2,29 +2,32 @@
 
 import math
 import os
+from bisect import bisect_right
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from ssl_framework.errors import InputError
 
 _GB = 1e9
+_SHARE_OF_MEMORY = 0.8  # that a suggested replay takes
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
-def require_room(nbytes: int, sequences: int, budget_gb: float, processes: int) -> None:
-    """For a replay of `nbytes` in each of a machine's `processes`."""
-    needs = f"A replay of {sequences:,} sequences needs {nbytes / _GB:.3g} GB"
-    if nbytes > budget_gb * _GB:
-        fitting = _round_down(sequences * budget_gb * _GB / nbytes)
-        raise InputError(
-            f"{needs}, over replay_budget_gb ({budget_gb:g}). Raise that, or lower replay_size to about {fitting:,}."
-        )
-    if nbytes * processes > (memory := machine_memory()):
+def require_room(nbytes_of: Callable[[int], int], size: int, least: int, budget_gb: float, processes: int) -> None:
+    """For a replay of `size` sequences, and no fewer than `least`, in each of a machine's `processes`."""
+    budget, memory = budget_gb * _GB, machine_memory()
+    if nbytes_of(size) > budget:
+        problem = f", over replay_budget_gb ({budget_gb:g}). Raise that, or"
+    elif nbytes_of(size) * processes > memory:
         each = f" in each of {processes} processes" if processes > 1 else ""
-        fitting = _round_down(0.8 * sequences * memory / processes / nbytes)
-        raise InputError(
-            f"{needs}{each}, and this machine allows {memory / _GB:.3g} GB. Lower replay_size to about {fitting:,}."
-        )
+        problem = f"{each}, and this machine allows {memory / _GB:.3g} GB. Use a larger one, or"
+    else:
+        return
+    fitting = bisect_right(range(1, size), min(budget, _SHARE_OF_MEMORY * memory / processes), key=nbytes_of)
+    names = "replay_size" if fitting >= least else "replay_size and min_replay_size"
+    fix = f"lower {names} to {fitting}" if fitting else "lower actors and replay_size"
+    raise InputError(f"A replay of {size:,} sequences needs {nbytes_of(size) / _GB:.3g} GB{problem} {fix}.")
 
 
 def machine_memory() -> float:
@@ -40,8 +43,3 @@ def machine_memory() -> float:
                     with suppress(OSError, ValueError):  # no such version of cgroups, or "max"
                         limits.append(int(file.read_text()))
     return min(limits)
-
-
-def _round_down(count: float) -> int:
-    unit = 10 ** max(0, len(str(int(count))) - 2)
-    return int(count // unit * unit)

@@ -12,9 +12,9 @@ from ssl_framework.nn import MLP
 class RecurrentHead(nn.Module):
     """From features to action values: an LSTM that also sees the last action and reward, and duelling heads."""
 
-    def __init__(self, features: int, actions: int, width: int) -> None:
+    def __init__(self, features: int, actions: int, width: int, feed_action: bool = True) -> None:
         super().__init__()
-        self.actions, self.width = actions, width
+        self.actions, self.feed_action = actions, feed_action
         self.lstm = nn.LSTMCell(features + actions + 1, width)
         self.value, self.advantage = MLP(width, width, 1, norm=False), MLP(width, width, actions, norm=False)
 
@@ -22,7 +22,8 @@ class RecurrentHead(nn.Module):
         """(B, T, features) and the (B, 2, width) state before them to (B, T, actions) and the state after."""
         with no_autocast(features):  # half precision would round away the differences between actions
             goes_on = (steps.age > 0)[..., None].to(self.lstm.weight_ih.dtype)
-            before = torch.cat([F.one_hot(steps.previous_action, self.actions), steps.reward[..., None]], 2) * goes_on
+            action = F.one_hot(steps.previous_action, self.actions) * self.feed_action
+            before = torch.cat([action, steps.reward[..., None]], 2).to(goes_on) * goes_on
             (hidden, cell), outputs = state.to(goes_on).unbind(1), []
             for x, kept in zip(torch.cat([features, before], 2).unbind(1), goes_on.unbind(1), strict=True):
                 hidden, cell = self.lstm(x, (hidden * kept, cell * kept))

@@ -2,14 +2,15 @@
 
 import math
 from collections import deque
+from contextlib import closing
 from statistics import fmean
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback
+from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 
-from ssl_framework.agents.actors import Actors, epsilon_ladder
+from ssl_framework.agents.actors import Actors, count_actions, epsilon_ladder
 from ssl_framework.agents.games import ACTION_REPEAT, make_game
 from ssl_framework.agents.memory_budget import require_room
 from ssl_framework.agents.replay import Layout, Replay
@@ -98,12 +99,16 @@ class Player(Trainable):
         self.agent_steps = 0
         self._seed = int(torch.randint(2**31, (), device="cpu"))
         self._recent_returns: deque[float] = deque(maxlen=100)
-        trial = self.make_environments(1)
-        self.actions = int(trial.single_action_space.n)
-        trial.close()
+        self._is_named_game = False
+        with closing(self.make_environments(1)) as trial:
+            self.actions = count_actions(trial, image_size)
 
     def make_environments(self, count: int) -> Any:
-        """A gymnasium vector environment of (image_size, image_size) uint8 frames. Override it for another game."""
+        """A gymnasium vector environment of (image_size, image_size) uint8 frames. Override it for another game.
+
+        The constructor already calls it.
+        """
+        self._is_named_game = True
         names = "image_size", "max_episode_frames", "full_action_space"
         return make_game(self.hparams["game"], count, *(self.hparams[name] for name in names))
 
@@ -118,22 +123,28 @@ class Player(Trainable):
 
     def require_room(self, processes: int = 1) -> None:
         """Refuse a replay that is over its budget, or over the memory of a machine with that many processes."""
-        with torch.device("meta"):
-            nbytes = self._new_replay().nbytes
-        require_room(nbytes, self.hparams["replay_size"], self.hparams["replay_budget_gb"], processes)
+
+        def nbytes_of(size: int) -> int:
+            with torch.device("meta"):
+                return self._new_replay(size).nbytes
+
+        given = self.hparams
+        require_room(nbytes_of, given["replay_size"], given["min_replay_size"], given["replay_budget_gb"], processes)
 
     def configure_callbacks(self) -> list[Callback]:
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, _FOR_IMAGES):
                 name = type(callback).__name__
                 raise InputError(f"{name} reads batches of images, and an agent has none. Leave it out.")
-        return super().configure_callbacks()
+        return [*super().configure_callbacks(), _Release()]
 
     def setup(self, stage: str) -> None:
         if stage == "fit":
             self.require_room(self.trainer.num_devices)
 
-    def on_train_start(self) -> None:
+    def on_fit_start(self) -> None:
+        """This early, a signal still ends the process at once. There is nothing to save yet."""
+        super().on_fit_start()
         self.replay, least = self._new_replay(), self.hparams["min_replay_size"]
         # Dealt out in turn, so that every rank's replay has both bold and careful play.
         ladder = epsilon_ladder(self.hparams["actors"] * self.trainer.world_size)
@@ -144,6 +155,10 @@ class Player(Trainable):
         with seeded(*position, device=self.device):
             for _ in progress(range(self.replay.steps_until(least)), "Filling the replay"):
                 self.act()
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        # After some stops Lightning would log each later step one too low.
+        self.trainer.fit_loop.epoch_loop._batches_that_stepped = self.global_step
 
     def act(self) -> None:
         """One step of every actor, into the replay."""
@@ -156,13 +171,16 @@ class Player(Trainable):
         if self._recent_returns:
             self.log("train/return", torch.tensor(fmean(self._recent_returns)))
 
-    def on_train_end(self) -> None:
-        self.actors.close()
-        del self.actors, self.replay
+    def release(self) -> None:
+        """Let go of the emulators and of the replay's memory."""
+        vars(self).pop("replay", None)
+        if actors := vars(self).pop("actors", None):
+            actors.close()
 
-    def _new_replay(self) -> Replay:
-        sizes = (self.hparams[name] for name in ("replay_size", "actors", "image_size", "lstm_width"))
-        return Replay(*sizes, self.layout, self.hparams["discount"])  # type: ignore[call-arg]
+    def _new_replay(self, size: int | None = None) -> Replay:
+        given = self.hparams
+        sizes = size or given["replay_size"], given["actors"], given["image_size"], given["lstm_width"]
+        return Replay(*sizes, self.layout, given["discount"])
 
     def _new_actors(self, epsilons: Tensor, seed: int) -> Actors:
         environments = self.make_environments(len(epsilons))
@@ -174,19 +192,22 @@ class Player(Trainable):
         return Ticks(1)
 
     def validation_step(self, *_: Any) -> None:
+        if self.trainer.sanity_checking:  # which could take an untrained agent many minutes
+            return
         episodes, ranks, game = self.hparams["eval_episodes"], self.trainer.world_size, self.hparams["game"]
         epsilons = own_rows(torch.full([math.ceil(episodes / ranks) * ranks], float(self.hparams["eval_epsilon"])))
         position = self._seed, self.global_rank, 0, _EVALUATING  # the same starts each time, so that returns compare
-        actors = self._new_actors(epsilons, derive_seed(*position))
-        with seeded(*position, device=self.device):
+        with (
+            closing(self._new_actors(epsilons, derive_seed(*position))) as actors,
+            seeded(*position, device=self.device),
+        ):
             returns, film = actors.play_episodes(self.policy, _FILMED_STEPS)
-        actors.close()
         scores = {"val/return": gather(returns.float().to(self.device))[:episodes].mean().item()}
-        if has_baselines(game):
+        if self._is_named_game and has_baselines(game):
             scores["val/human_normalized"] = human_normalized(game, scores["val/return"])
         self.log_dict(scores, batch_size=1, sync_dist=True)
         self.log("val return", scores["val/return"], batch_size=1, sync_dist=True, prog_bar=True, logger=False)
-        if self.trainer.is_global_zero and not self.trainer.sanity_checking:
+        if self.trainer.is_global_zero:
             publish_film(self.trainer, "episode", film, frames_per_second=60 / ACTION_REPEAT)
 
     # Checkpoints
@@ -198,3 +219,13 @@ class Player(Trainable):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self.agent_steps = read_header(checkpoint)["agent_steps"]
+
+
+class _Release(Callback):
+    """A module has no hook of its own for a run that ends in an exception."""
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        pl_module.release()
+
+    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+        pl_module.release()

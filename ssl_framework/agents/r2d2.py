@@ -1,8 +1,10 @@
 import inspect
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
+from pytorch_lightning import Callback
 from torch import Tensor, nn
 
 from ssl_framework.agents.network import QNetwork, RecurrentHead
@@ -15,7 +17,8 @@ from ssl_framework.augment import DRQ_VIEW, Pipeline, edit_views
 from ssl_framework.backbones import Backbone, build_backbone
 from ssl_framework.backbones.backbone import evaluating
 from ssl_framework.callbacks.bar import show_in_bar
-from ssl_framework.errors import require_between, require_known, require_positive
+from ssl_framework.errors import InputError, require_between, require_known, require_positive
+from ssl_framework.losses.numerics import no_autocast
 from ssl_framework.optim import follow_present_settings
 from ssl_framework.seeding import seeded
 
@@ -34,6 +37,7 @@ class R2D2(Player):
         views: A dict that edits the augmentation.
         backbone: The network of the torso and of the second encoder.
         backbone_args: Passed to its builder.
+        feed_action: Whether the LSTM sees the previous action, which an agent can also use as a memory.
         batch_size: Sequences in each process's update.
         lr: Adam's rate for Q-learning.
         adam_epsilon: Its epsilon.
@@ -55,6 +59,7 @@ class R2D2(Player):
         views: dict[str, Any] | None = None,
         backbone: str = "atari_cnn",
         backbone_args: dict[str, Any] | None = None,
+        feed_action: bool = True,
         batch_size: int = 64,
         lr: float = 1e-4,
         adam_epsilon: float = 1e-3,
@@ -80,7 +85,7 @@ class R2D2(Player):
         encoders = [build_backbone(backbone, size, channels=self.layout.stack, **args) for _ in range(count)]
         self.backbone = encoders[-1]
         self.objective = _build_objective(objective, self.backbone, objective_args or {})
-        head = RecurrentHead(count * self.backbone.dim, self.actions, self.hparams["lstm_width"])
+        head = RecurrentHead(count * self.backbone.dim, self.actions, self.hparams["lstm_width"], feed_action)
         self.online = QNetwork(encoders if self.objective is None else encoders[:1], head)
         self.target = deepcopy(self.online).requires_grad_(False)
 
@@ -140,7 +145,8 @@ class R2D2(Player):
             losses, errors = self.losses(sample.to(self.device))
         self.replay.update(sample.keys, errors)
         total = torch.stack(list(losses.values())).sum()  # the two share no parameter, so one pass serves both
-        self._descend(total)
+        with no_autocast(total):  # a backward pass under autocast would round what the forward pass kept exact
+            self._descend(total)
         if self.global_step % self.hparams["target_period"] == 0:
             self.target.load_state_dict(self.online.state_dict())
         self.log_dict({f"train/{name}": loss for name, loss in losses.items()})
@@ -165,6 +171,11 @@ class R2D2(Player):
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         nn.utils.clip_grad_norm_(self.online.parameters(), self.hparams["max_grad_norm"])
 
+    def configure_callbacks(self) -> list[Callback]:
+        if self.trainer.gradient_clip_val or self.trainer.accumulate_grad_batches != 1:
+            raise InputError("An agent clips and steps by itself. Set its max_grad_norm or batch_size instead.")
+        return super().configure_callbacks()
+
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         optimizers = [torch.optim.Adam(self.online.parameters(), self.hparams["lr"], eps=self.hparams["adam_epsilon"])]
         if self.objective is not None:
@@ -179,5 +190,7 @@ def _build_objective(name: str, encoder: Backbone, args: dict[str, Any]) -> Any:
     known = list(inspect.signature(kind).parameters)[1:] if kind else []
     for key, value in args.items():
         require_known(f"argument of {name}", key, known, "" if known else "It takes none, so leave out objective_args.")
-        require_between(0, **{key: value}) if key in ("alpha", "ema_decay") else require_positive(**{key: value})
+        (partial(require_between, 0) if key in ("alpha", "ema_decay") else require_positive)(**{key: value})
+        if key.endswith("dim") and not isinstance(value, int):
+            raise InputError(f"{key} must be a whole number, but is {value!r}.")
     return kind(encoder, **args) if kind else None

@@ -1,9 +1,11 @@
 """Colour operations, with torchvision's arithmetic and parameters drawn for each image."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from ssl_framework.augment.operation import Operation, Params
+from ssl_framework.augment.operation import Operation, Params, in_place
 from ssl_framework.compilation import compilable
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
@@ -37,10 +39,9 @@ class ColorJitter(Operation):
         factors, kinds, early, hue = _plan(params["factors"], params["order"])
         shares, hue_turns, weights = _shares(factors, kinds), early.sum(1), luma(self, images)
         for turn in range(4):
-            (rows,) = (chosen & (hue_turns == turn)).nonzero(as_tuple=True)
-            if len(rows):
-                some = _jitter(images.index_select(0, rows), shares[rows], hue[rows], turn, weights)
-                images.index_copy_(0, rows, some)
+            in_place(
+                images, chosen & (hue_turns == turn), partial(_jitter, hue_turn=turn, weights=weights), shares, hue
+            )
         return images
 
 

@@ -3,14 +3,16 @@
 import torch
 from torch import Tensor
 
-from ssl_framework.augment.view import View
+from ssl_framework.augment.view import CROP_AND_FLIP, View
 
 PIECES = 9
 
 
-def jigsaw_view(like: View, image_size: int) -> View:
+def jigsaw_view(image_size: int) -> View:
     """In the same proportions beside a view of `image_size`, as 255 is to 224."""
-    return like.edit({"size": 3 * round(image_size * 85 / 224), "crop_scale": (0.6, 1.0)})
+    return CROP_AND_FLIP.edit(
+        {"interpolation": "bilinear", "size": 3 * round(image_size * 85 / 224), "crop_scale": (0.6, 1.0)}
+    )
 
 
 def piece_size(view_size: int) -> int:

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,14 @@ Params = dict[str, Tensor]
 def may_branch(images: Tensor) -> bool:
     """Whether the work may depend on the random draws. On a GPU, finding out how would stall it."""
     return images.is_cpu
+
+
+def in_place(images: Tensor, chosen: Tensor, transform: Callable[..., Tensor], *params: Tensor) -> Tensor:
+    """Overwrite the `chosen` images with their `transform`, which gets their rows of `params`."""
+    (rows,) = chosen.nonzero(as_tuple=True)
+    if len(rows):
+        images.index_copy_(0, rows, transform(images.index_select(0, rows), *(value[rows] for value in params)))
+    return images
 
 
 class Operation(AugmentationBase2D):
@@ -42,11 +50,11 @@ class Operation(AugmentationBase2D):
 
     def transform_chosen(self, images: Tensor, params: Params, chosen: Tensor) -> Tensor:
         """Transforms the `chosen` images in place, with no work spent on the others."""
-        (rows,) = chosen.nonzero(as_tuple=True)
-        if not len(rows):
-            return images
-        some = self.transform(images.index_select(0, rows), {name: value[rows] for name, value in params.items()})
-        return images.index_copy_(0, rows, some)
+
+        def transform(some: Tensor, *values: Tensor) -> Tensor:
+            return self.transform(some, dict(zip(params, values, strict=True)))
+
+        return in_place(images, chosen, transform, *params.values())
 
     def per_channel(self, values: tuple[float, ...], images: Tensor) -> Tensor:
         """A (C, 1, 1) constant. It is filled in on the device, as a copy from the host would stall a GPU."""

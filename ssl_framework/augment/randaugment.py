@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ssl_framework.augment.color import grey, luma
-from ssl_framework.augment.operation import Operation, Params
+from ssl_framework.augment.operation import Operation, Params, in_place
 
 Step = Callable[[Tensor, Tensor], Tensor]
 """From images and (B, 1, 1, 1) magnitudes between -1 and 1."""
@@ -51,9 +51,7 @@ class RandAugmentStep(Operation):
 
     def transform_chosen(self, images: Tensor, params: Params, chosen: Tensor) -> Tensor:
         for kind, step in enumerate(self.steps.values()):
-            (rows,) = (chosen & (params["kinds"].view(-1) == kind)).nonzero(as_tuple=True)
-            if len(rows):
-                images.index_copy_(0, rows, step(images.index_select(0, rows), params["magnitudes"][rows]))
+            in_place(images, chosen & (params["kinds"].view(-1) == kind), step, params["magnitudes"])
         return images
 
 

@@ -1,6 +1,5 @@
 """AMDIM's own encoder. It never pads, so a location sees a limited patch and can't tell where it lies."""
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -67,7 +66,6 @@ class AMDIMEncoder(nn.Module):
         self.to_7 = nn.Sequential(*layers, nn.BatchNorm2d(top) if batch_norm else nn.Identity())
         self.to_5 = block(top, top, 3, 1)
         self.to_1 = nn.Sequential(block(top, top, 3, 1), _Unit(top, dim, 3, 1, batch_norm), nn.BatchNorm2d(dim))
-        self.to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.forward_maps(x)[0]

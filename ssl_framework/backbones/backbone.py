@@ -64,6 +64,14 @@ class Backbone(nn.Module):
         """The channel count of each map of `forward_maps`."""
         return [m.shape[1] for m in self._dry_run(self.forward_maps)[1]]
 
+    def parameters_after_maps(self) -> list[str]:
+        """The names of those on which the last map doesn't depend."""
+        named = {name: parameter for name, parameter in self.net.named_parameters() if parameter.requires_grad}
+        with torch.enable_grad(), self.evaluating():
+            _, maps = self.forward_maps(self.mean.new_zeros(1, self.channels, self.image_size, self.image_size))
+            gradients = torch.autograd.grad(maps[-1].sum(), list(named.values()), allow_unused=True)
+        return [name for name, gradient in zip(named, gradients, strict=True) if gradient is None]
+
     def require_size(self, size: int) -> None:
         """Refuse views of a size that the network can't take."""
         try:

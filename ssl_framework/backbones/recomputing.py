@@ -28,14 +28,14 @@ def _recomputed(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     forward = partial(type(block).forward, block)
     if not (torch.is_grad_enabled() and block.training):
         return forward(*args, **kwargs)
-    return checkpoint(
-        forward, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), _spare_buffers(block)), **kwargs
+    return checkpoint(  # the second pass mustn't count the batch again
+        forward, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), spare_buffers(block)), **kwargs
     )
 
 
 @contextmanager
-def _spare_buffers(block: nn.Module) -> Iterator[None]:
-    """Or batch norm would count each batch twice."""
+def spare_buffers(block: nn.Module) -> Iterator[None]:
+    """Inside, a pass leaves no trace in batch norm's running statistics."""
     buffers = [(module, *named) for module in block.modules() for named in module.named_buffers(recurse=False)]
     for module, name, buffer in buffers:
         setattr(module, name, buffer.clone())

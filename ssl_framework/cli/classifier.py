@@ -12,7 +12,7 @@ from ssl_framework.atomic import write_atomically
 from ssl_framework.backbones import Backbone
 from ssl_framework.checkpoint import HEADER, RUN, checkpoint_file, read_checkpoint
 from ssl_framework.encoders import export_encoder
-from ssl_framework.errors import InputError
+from ssl_framework.errors import InputError, require_format
 from ssl_framework.evaluation.logistic import Logistic
 
 FORMAT = 1
@@ -47,10 +47,7 @@ def read_classifier(given: str) -> Saved:
     try:
         with safe_open(folder / HEAD, "pt") as file:
             about = file.metadata()
-            if int(about["format"]) > FORMAT:
-                raise InputError(
-                    f"{folder} has format {about['format']}, and this version reads up to {FORMAT}. Upgrade it."
-                )
+            require_format(folder, int(about["format"]), FORMAT)
             head = Logistic(file.get_tensor("weight"), file.get_tensor("bias"), float(about["penalty"]))
             return Saved(folder, [head], json.loads(about["classes"]), json.loads(about["data"]))
     except (OSError, SafetensorError, LookupError, TypeError) as error:

@@ -18,7 +18,7 @@ from ssl_framework.cli.classifier import Saved, read_classifier
 from ssl_framework.cli.encoding import choose_device, decoding_for, labelled_splits, loader_for, open_encoder
 from ssl_framework.console import announce, progress
 from ssl_framework.corruptions import Cell
-from ssl_framework.data import Decoding, Split, corrupted
+from ssl_framework.data import Decoding, Split, corrupted, corrupting
 from ssl_framework.data.catalog import WHOLE, Catalog, number_labels
 from ssl_framework.data.reading import looked_over
 from ssl_framework.data.sources import DEFAULT_ROOT, anchored, catalog_of
@@ -89,7 +89,7 @@ class _Subject:
         if options.corrupted:
             cells = corrupted.downloaded(options.corrupted, classes, decoding)
         elif options.generate:
-            cells = corrupted.generated(clean, encoder.image_size, options.seed)
+            cells = corrupting.generated(clean, encoder.image_size, options.seed)
         if options.select and not any(name in corruptions.VALIDATION for name, _ in cells):
             raise InputError(
                 f"--select needs {', '.join(corruptions.VALIDATION)}, and {options.corrupted} has none of them."

@@ -1,7 +1,9 @@
 """The `rrm` command."""
 
 import argparse
+import re
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 from ssl_framework.cli.options import (
@@ -46,9 +48,10 @@ def _parser() -> Parser:
     group = parser.add_argument_group("what to audit (several are shown side by side)")
     group.add_argument("--encoder", metavar="E", help=ENCODERS, **MANY)
     group.add_argument("--features", metavar="F.npz", help="files of {train,test}_{features,labels}", **MANY)
-    group.add_argument(
-        "--recipe", metavar="R", help="a supervised or finetune recipe or file, trained again for each trial", **MANY
+    about = (
+        "a supervised or finetune recipe, trained again for each trial; --model.*, --trainer.* and --data.batch_size"
     )
+    group.add_argument("--recipe", metavar="R", help=f"{about} edit it", **MANY)
     group.add_argument("--out", metavar="DIR", help="for rrm.json and report.html (a new folder in runs/rrm)")
     group = parser.add_argument_group("for --encoder and --recipe")
     group.add_argument("--data", metavar="D", help=f"labelled images: {SOURCES}")
@@ -72,7 +75,8 @@ def _parser() -> Parser:
 
 
 def run(command: str, args: Sequence[str]) -> None:
-    options = _parser().parse_args(args)
+    own, recipe_flags = _set_recipe_flags_apart(args)
+    options = _parser().parse_args(own, argparse.Namespace(recipe_flags=recipe_flags))
     _check_sources(options)
     # Imported only now, so that --help and a mistyped flag answer at once.
     from ssl_framework.cli.encoding import choose_device
@@ -99,7 +103,21 @@ def run(command: str, args: Sequence[str]) -> None:
     print(f"Wrote {out / 'rrm.json'} and {out / 'report.html'}")
 
 
+def _set_recipe_flags_apart(args: Sequence[str]) -> tuple[list[str], list[str]]:
+    own: list[str] = []
+    theirs: list[str] = []
+    words = iter(args)
+    for word in words:
+        if re.match(r"--(model\.|trainer\.|data\.(batch_size|num_workers))", word):
+            theirs += [word] if "=" in word else [word, *islice(words, 1)]
+        else:
+            own.append(word)
+    return own, theirs
+
+
 def _check_sources(options: argparse.Namespace) -> None:
+    if options.recipe_flags and not options.recipe:
+        raise InputError(f"{options.recipe_flags[0]} goes with --recipe, and does nothing without one. Leave it out.")
     require_positive(image_size=options.image_size, max_samples=options.max_samples)
     has_images, has_features = options.encoder or options.recipe, options.encoder or options.features
     if not has_images and not has_features:

@@ -53,7 +53,7 @@ def planned_audits(
         procedure, splits = recipe_procedure(recipe, options, splits_by, settings.seed, device)
         require_size(len(splits.train), len(splits.classes), settings, options.sweep_eta, ())
         noise = {name: getattr(settings, name) for name in ("eta", "trials", "noise", "seed")}
-        own = {"class_names": splits.classes} | noise | shared
+        own: dict[str, Any] = {"class_names": splits.classes} | noise | shared
         audits[recipe] = partial(rrm_audit_procedure, procedure, splits.train.labels, splits.val.labels, **own)
     return audits
 

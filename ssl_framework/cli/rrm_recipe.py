@@ -3,7 +3,6 @@
 import argparse
 import json
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,9 +16,12 @@ from ssl_framework.cli.parsing import RecipeCLI
 from ssl_framework.cli.progress import ProgressBar
 from ssl_framework.cli.quiet import quiet_console
 from ssl_framework.cli.substance import TRAINING
-from ssl_framework.data import Decoding, ImageDataModule, Splits
+from ssl_framework.console import progress
+from ssl_framework.data import Decoding, ImageDataModule, Split, Splits
+from ssl_framework.data.loader import default_workers
 from ssl_framework.evaluation.rrm.learners import Procedure
 from ssl_framework.methods.retraining import require_retrainable, retraining
+from ssl_framework.types import PADDING
 
 
 class _WithoutTrainer(RecipeCLI):
@@ -31,7 +33,7 @@ def recipe_procedure(
     recipe: str, options: argparse.Namespace, splits_by: Callable[[Decoding], Splits], seed: int, device: torch.device
 ) -> tuple[Procedure, Splits]:
     """The recipe gives the method, the batch size and how long to train. The command gives the images and device."""
-    flags = [f"--config={recipe}", *(f"--import={module}" for module in options.modules)]
+    flags = [f"--config={recipe}", *(f"--import={module}" for module in options.modules), *options.recipe_flags]
     arguments = arrange(flags)
     if not arguments.for_agent:
         arguments.for_lightning.append(f"--config={json.dumps({'data': {'source': options.data}})}")
@@ -40,8 +42,11 @@ def recipe_procedure(
     method = require_retrainable(cli.model)
     given = cli.config.data
     decoding = decoding_for(method.backbone, options)
-    data = ImageDataModule(options.data, given.batch_size, num_workers=given.num_workers, seed=seed)
-    data.decoding, data.splits = decoding, replace(splits_by(decoding), labelled=None)
+    workers = default_workers(devices=1) if given.num_workers is None else given.num_workers
+    data = ImageDataModule(options.data, given.batch_size, num_workers=workers, seed=seed)
+    splits = splits_by(decoding)
+    data.decoding = decoding
+    data.splits = Splits(_readable(splits.train, data), _readable(splits.val, data), splits.classes)
     data.training_images(method, devices=1)
     trainer_args = {name: cli.config.trainer[name] for name in TRAINING} | {"accelerator": device.type}
     trainer_args["devices"] = 1 if device.index is None else [device.index]
@@ -54,3 +59,11 @@ def recipe_procedure(
             return train(labels)
 
     return procedure, data.splits
+
+
+def _readable(split: Split, data: ImageDataModule) -> Split:
+    """Every label needs its prediction, so damaged photos are found before the first training."""
+    if isinstance(split.images, Tensor):
+        return split
+    indices = torch.cat([batch.indices for batch in progress(data.plain_loader(split, 8), "Checking")])
+    return split.subset(indices[indices != PADDING].sort().values)

@@ -45,8 +45,7 @@ class RunRecord(Callback):
             trainer.check_val_every_n_epoch = 1
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint.get("callbacks", {}).pop(
-            "Timer", None
-        )  # max_time is for each job, or a resumed one would do nothing
+        # max_time is for each job, or a resumed one would do nothing.
+        checkpoint.get("callbacks", {}).pop("Timer", None)
         ids = (logger.version for logger in trainer.loggers if isinstance(logger, WandbLogger))
         checkpoint[RUN] = {"settings": self.settings, "wandb_id": next(ids, self.wandb_id)}

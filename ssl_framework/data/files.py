@@ -17,33 +17,8 @@ from ssl_framework.data.deep import TIFF_MARKS, on_white, tiff_bands
 from ssl_framework.data.pixels import MAX_PIXELS, TOO_LARGE, Decoding, Picture, to_tensor
 from ssl_framework.errors import InputError, first_line
 
-EXTENSIONS = frozenset(
-    [
-        ".avif",
-        ".bmp",
-        ".dib",
-        ".gif",
-        ".j2k",
-        ".jfif",
-        ".jp2",
-        ".jpe",
-        ".jpeg",
-        ".jpg",
-        ".mpo",
-        ".pbm",
-        ".pcx",
-        ".pgm",
-        ".png",
-        ".pnm",
-        ".ppm",
-        ".psd",
-        ".qoi",
-        ".tga",
-        ".tif",
-        ".tiff",
-        ".webp",
-    ]
-)
+_KINDS = "avif bmp dib gif j2k jfif jp2 jpe jpeg jpg mpo pbm pcx pgm png pnm ppm psd qoi tga tif tiff webp"
+EXTENSIONS = frozenset(f".{kind}" for kind in _KINDS.split())
 # Not all that Pillow knows: some of its formats are stubs, and one starts Ghostscript.
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "PPM", "AVIF", "JPEG2000", "PSD", "QOI", "DIB", "PCX", "TGA")
 

@@ -48,11 +48,9 @@ class PhotoCrops(IterableDataset[Crops | InputError]):
 
     def __iter__(self) -> Iterator[Crops | InputError]:
         worker = get_worker_info()
-        batches = (
-            self.order.split(self.batch_size)[worker.id :: worker.num_workers]
-            if worker
-            else self.order.split(self.batch_size)
-        )
+        batches = self.order.split(self.batch_size)
+        if worker:
+            batches = batches[worker.id :: worker.num_workers]
         read = self.store.shrinkable_to(_side_needed(self.views)).reader(torch.cat(batches))
         try:
             for batch in batches:

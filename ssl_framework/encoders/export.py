@@ -18,7 +18,7 @@ from ssl_framework.backbones import Backbone
 from ssl_framework.encoders.instructions import instructions, plain_constructor
 from ssl_framework.encoders.plain_data import read_plain_data
 from ssl_framework.encoders.trained import Trained
-from ssl_framework.errors import InputError, first_line
+from ssl_framework.errors import InputError, first_line, require_format
 
 FORMAT = 1
 CONFIG, WEIGHTS, PROGRAM, ONNX, README = FILES = (
@@ -62,9 +62,10 @@ def export_encoder(
             (new / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
             (new / README).write_text(instructions(config, constructor, program, onnx), encoding="utf-8")
             for name in FILES:
-                (new / name).replace(folder / name) if (new / name).exists() else (folder / name).unlink(
-                    missing_ok=True
-                )
+                if (new / name).exists():
+                    (new / name).replace(folder / name)
+                else:
+                    (folder / name).unlink(missing_ok=True)
     except OSError as error:
         raise InputError(
             f"Can't write to {folder}: {error.strerror}. Check the free space and the permissions."
@@ -84,8 +85,7 @@ def export_folder(source: str | os.PathLike[str]) -> Path | None:
 
 def read_export(folder: Path) -> Trained:
     config = json.loads((folder / CONFIG).read_bytes())
-    if config[_MARK] > FORMAT:
-        raise InputError(f"{folder} has format {config[_MARK]}, and this version reads up to {FORMAT}. Upgrade it.")
+    require_format(folder, config[_MARK], FORMAT)
     args = config["backbone_args"] | {name: config[name] for name in ("mean", "std")}
     return Trained(
         config["backbone"], config["image_size"], args, read_plain_data(folder / WEIGHTS), config["value_range"]

@@ -21,9 +21,8 @@ class Trained:
     def build(self, image_size: int | None, fix: str) -> Backbone:
         encoder = build_backbone(self.name, image_size or self.image_size, **self.args)
         own = encoder.net.state_dict()
-        counters = {
-            key: value for key, value in own.items() if key.endswith("num_batches_tracked")
-        }  # old files lack them
+        # Old files lack these.
+        counters = {key: value for key, value in own.items() if key.endswith("num_batches_tracked")}
         weights = counters | self.weights
         if "pos_embed" in own.keys() & weights.keys() and hasattr(encoder.net, "num_prefix_tokens"):
             weights["pos_embed"] = _resized(weights["pos_embed"], own["pos_embed"], encoder.net)

@@ -21,7 +21,7 @@ class CMC(Method):
         backbone: Each of the two gets one. `backbone_args` also takes `color_space`: lab, ydbdr or none.
         temperature: Divides the cosines.
         hidden_dims: The heads' hidden widths. By default they are linear.
-        head_norm: Give the heads batch norm, which keeps the embeddings from drifting away from the bank together.
+        head_norm: Give the heads batch norm, which centres the embeddings.
         dim: The width of their outputs.
         negatives: How many slots are drawn from each bank at each step.
         bank_momentum: The share of a slot that an update keeps.

@@ -3,6 +3,7 @@ from typing import Any
 
 from ssl_framework.augment import View
 from ssl_framework.augment.jigsaw import PIECES, jigsaw, jigsaw_view, piece_size
+from ssl_framework.backbones.recomputing import spare_buffers
 from ssl_framework.distributed import shuffled
 from ssl_framework.errors import require_between, require_positive
 from ssl_framework.losses import moco_loss
@@ -54,7 +55,9 @@ class InfoMin(Method):
     def objective(self, batch: Batch) -> Output:
         query_view, key_view, to_cut = batch.views
         features = self.backbone(query_view)
-        queries = self.projector(features), self.jigsaw_head(self.backbone(jigsaw(to_cut)))
+        with spare_buffers(self.backbone):  # the statistics that evaluation uses are to be whole images'
+            of_pieces = self.backbone(jigsaw(to_cut))
+        queries = self.projector(features), self.jigsaw_head(of_pieces)
         keys = shuffled(self.target, key_view)
         image, pieces = (moco_loss(query, keys, self.queue.vectors, self.temperature) for query in queries)
         self.queue.push(keys)
@@ -65,7 +68,7 @@ class InfoMin(Method):
 
     def default_views(self) -> Sequence[View]:
         view = View(crop_scale=(0.2, 1.0), interpolation="bilinear", randaugment=0.5)
-        return view, view, jigsaw_view(view, self.image_size)
+        return view, view, jigsaw_view(self.image_size)
 
     def default_optimization(self) -> Optimization:
         return PYCONTRAST

@@ -16,7 +16,7 @@ class InsDis(Method):
     Args:
         temperature: Divides the cosines.
         hidden_dims: The head's hidden widths. By default it is linear.
-        head_norm: Give the head batch norm, which keeps the embeddings from drifting away from the bank together.
+        head_norm: Give the head batch norm, which centres the embeddings.
         dim: The width of its output.
         negatives: How many slots are drawn at each step.
         bank_momentum: The share of a slot that an update keeps.

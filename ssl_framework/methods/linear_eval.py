@@ -68,16 +68,22 @@ class LinearEval(Classifier):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        if stage == "fit" and len(self.heads) > 1 and not isinstance(self.trainer.datamodule, ImageDataModule):  # type: ignore[attr-defined]
-            raise InputError("Choosing among lrs needs an ImageDataModule to hold images out of. Set one lr instead.")
+        if stage == "fit" and len(self.heads) > 1:
+            if not isinstance(data := self.trainer.datamodule, ImageDataModule):  # type: ignore[attr-defined]
+                raise InputError(
+                    "Choosing among lrs needs an ImageDataModule to hold images out of. Set one lr instead."
+                )
+            _, self._held_out = self._hold_out(data.splits)
 
     def training_images(self, splits: Splits) -> Split:
+        return self._hold_out(splits)[0] if len(self.head_rates()) > 1 else super().training_images(splits)
+
+    def _hold_out(self, splits: Splits) -> tuple[Split, Split]:
         images = super().training_images(splits)
-        if len(self.head_rates()) > 1:
-            images, self._held_out = images.hold_out(one_in=max(10, math.ceil(len(images) / MAX_HELD_OUT)))
-            if not self._held_out:
-                raise InputError("No class has a second label with which to choose among lrs. Set one lr instead.")
-        return images
+        rest, held = images.hold_out(one_in=max(10, math.ceil(len(images) / MAX_HELD_OUT)))
+        if not held:
+            raise InputError("No class has a second label with which to choose among lrs. Set one lr instead.")
+        return rest, held
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         """The choice is made here, so that it is in whatever a callback saves after the step."""

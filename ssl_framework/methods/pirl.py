@@ -3,6 +3,7 @@ from typing import Any
 
 from ssl_framework.augment import MOCO_V1_VIEW, View
 from ssl_framework.augment.jigsaw import PIECES, jigsaw, jigsaw_view, piece_size
+from ssl_framework.backbones.recomputing import spare_buffers
 from ssl_framework.errors import require_between, require_positive
 from ssl_framework.losses import moco_loss
 from ssl_framework.methods.method import Method
@@ -18,7 +19,7 @@ class PIRL(Method):
         temperature: Divides the cosines.
         jigsaw_weight: The jigsaw's share of the loss.
         hidden_dims: The heads' hidden widths. By default they are linear.
-        head_norm: Give the image's head batch norm, which keeps the embeddings from drifting away from the bank together.
+        head_norm: Give the image's head batch norm, which centres the embeddings.
         dim: The width of their outputs.
         negatives: How many slots are drawn at each step.
         bank_momentum: The share of a slot that an update keeps.
@@ -54,7 +55,9 @@ class PIRL(Method):
     def objective(self, batch: Batch) -> Output:
         whole, to_cut = batch.views
         features = self.backbone(whole)
-        z, z_jigsaw = self.projector(features), self.jigsaw_head(self.backbone(jigsaw(to_cut)))
+        with spare_buffers(self.backbone):  # the statistics that evaluation uses are to be whole images'
+            of_pieces = self.backbone(jigsaw(to_cut))
+        z, z_jigsaw = self.projector(features), self.jigsaw_head(of_pieces)
         # A validation image has no slot, so its unaugmented self stands in.
         slots = self.bank.vectors[batch.indices] if self.training else self.projector(self.predict_step(batch))
         negatives = self.bank.sample(self.negatives)
@@ -63,7 +66,7 @@ class PIRL(Method):
         return Output(image.lerp(pieces, self.jigsaw_weight), features, {"image": image, "jigsaw": pieces})
 
     def default_views(self) -> Sequence[View]:
-        return MOCO_V1_VIEW.edit({"crop_scale": (0.08, 1.0)}), jigsaw_view(MOCO_V1_VIEW, self.image_size)
+        return MOCO_V1_VIEW.edit({"crop_scale": (0.08, 1.0)}), jigsaw_view(self.image_size)
 
     def default_optimization(self) -> Optimization:
         return PYCONTRAST

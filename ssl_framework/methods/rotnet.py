@@ -30,6 +30,11 @@ class RotNet(Method):
         widths = [*self.backbone.map_widths()[-1:], *head_widths] if head_widths else [self.backbone.dim]
         if len(widths) == len(head_widths) or min(widths) < 1:
             raise InputError("head_widths needs positive widths, and a backbone with a feature map. Or set it to [].")
+        if head_widths and (beyond := self.backbone.parameters_after_maps()):
+            raise InputError(
+                f"At {self.image_size} px the backbone goes on after its last feature map, so {beyond[0]} would never "
+                "learn. Set head_widths to [], or choose a backbone that ends in a map."
+            )
         self.head = nn.Sequential()
         for inputs, outputs in pairwise(widths):
             self.head.extend([nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()])

@@ -8,10 +8,11 @@ import torch
 import yaml
 from PIL import Image
 
+from ssl_framework import R2D2
 from ssl_framework.cli.recipes import recipes
 from tests.agents.tiny import TINY
 from tests.commands import checkpoint, command, logged, rows, signalled
-from tests.helpers import assert_identical
+from tests.helpers import assert_identical, trainer
 
 RUN = Path("runs/r2d2/version_0")
 
@@ -28,8 +29,12 @@ def test_it_learns_a_game_that_needs_memory(cli, objective):
     flags = f"-c r2d2/recall-cpu --model.objective {objective}"
     cli(f"validate {flags}")
     assert logged(Path("runs/r2d2-validate/version_0"))["val/return"] < 0.35
-    cli(f"fit {flags}")
+    cli(f"fit {flags} --trainer.max_epochs 3")
     assert logged(RUN)["val/return"] >= 0.95
+
+    player = R2D2.load_from_checkpoint(RUN / "last.ckpt")
+    player.policy = lambda observations, steps, states, own=player.policy: own(observations, steps, 0 * states)
+    assert trainer().validate(player, verbose=False)[0]["val/return"] < 0.35, "it must have used its memory"
 
 
 @pytest.mark.parametrize("name", [name for name in recipes() if name.startswith("r2d2/") and "recall" not in name])
@@ -74,6 +79,12 @@ def test_a_signal_saves_and_the_run_goes_on_from_that_update(cli, line, monkeypa
     assert last["ssl_framework"]["agent_steps"] == first["ssl_framework"]["agent_steps"] + 3 * (22 + 2 * 2)
 
 
+def test_steps_are_numbered_on_after_a_stop_within_an_epoch(cli, line):
+    cli(f"{line} --trainer.log_every_n_steps 1 --trainer.max_steps 6")
+    cli(f"fit --ckpt_path {RUN} --trainer.max_steps -1")
+    assert [row["step"] for row in rows(RUN.with_name("version_1")) if "train/loss" in row] == list(range(8))
+
+
 def test_a_flag_wins_over_the_saved_optimisers(cli, line):
     cli(line)
     cli(f"fit --ckpt_path {RUN} --trainer.max_epochs 3 --model.lr 0 --model.encoder_lr 0")
@@ -96,6 +107,7 @@ class Recorder(Callback):
 @pytest.mark.slow
 def test_two_ranks_play_apart_and_learn_together(line):
     Path("recorder.py").write_text(RECORDER)
+    line += " --model.eval_episodes 41"
     result = command(f"{line} -c ddp --trainer.devices 2 --import recorder.py --trainer.callbacks+ Recorder")
     assert result.returncode == 0, result.stderr
     weights, frames, epsilons = zip(torch.load("0.pt"), torch.load("1.pt"), strict=True)
@@ -103,7 +115,9 @@ def test_two_ranks_play_apart_and_learn_together(line):
     assert not torch.equal(*frames)
     torch.testing.assert_close(torch.stack(epsilons, 1).flatten(), 0.4 ** (1 + 7 * torch.arange(6) / 5))
     assert logged(RUN)["train/agent_steps"] == 6 * (22 + 8 * 2)
-    assert logged(RUN)["val/return"] * 5 == pytest.approx(round(logged(RUN)["val/return"] * 5))
+    wins = logged(RUN)["val/return"] * 41  # of 41 episodes, which two ranks can't share evenly
+    assert wins == pytest.approx(round(wins), abs=1e-4)
+    assert 0 < wins < 41
 
 
 @pytest.mark.parametrize(
@@ -114,7 +128,7 @@ def test_two_ranks_play_apart_and_learn_together(line):
         ("--data.source cifar10", "Use --model.game"),
         ("--model.replay_size 10000000", "over replay_budget_gb"),
         ("-c probe", "OnlineProbe reads batches of images"),
-        ("--trainer.gradient_clip_val 1", "--trainer"),
+        ("--trainer.gradient_clip_val 1", "Set its max_grad_norm"),
     ],
 )
 def test_bad_commands(refusal, line, flags, message):

@@ -1,11 +1,15 @@
+from functools import partial
+
+import gymnasium
 import pytest
 import torch
 from pytorch_lightning.plugins import MixedPrecision
 
 from ssl_framework import R2D2, InputError, load_encoder
+from ssl_framework.agents.recall import Recall
 from ssl_framework.agents.steps import stacked
 from ssl_framework.callbacks import LastCheckpoint, OnlineProbe
-from tests.agents.tiny import OBJECTIVES, agent, experience
+from tests.agents.tiny import OBJECTIVES, TINY, agent, experience
 from tests.helpers import Hook, assert_identical, state, trainer
 from tests.losses import reference
 
@@ -152,7 +156,7 @@ def test_a_backbone_with_batch_norm_learns_no_statistics_from_playing():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("objective", OBJECTIVES)
-@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
 def test_on_a_gpu(objective, precision):
     fitted = trainer(accelerator="gpu", devices=1, precision=precision)
     fitted.fit(agent(objective))
@@ -169,6 +173,7 @@ def test_on_a_gpu(objective, precision):
         ({"min_replay_size": 31}, "is over replay_size"),
         ({"overlap": 11}, "overlap must be a number from 0 to 10"),
         ({"image_size": 32}, "at least 36 px"),
+        ({"objective": "byol", "objective_args": {"dim": 2.5}}, "whole number"),
         ({"discount": 99}, "discount must be"),
     ],
 )
@@ -180,3 +185,38 @@ def test_bad_arguments(changes, message):
 def test_a_callback_for_images_is_refused():
     with pytest.raises(InputError, match="OnlineProbe reads batches of images"):
         trainer(OnlineProbe()).fit(agent())
+
+
+def test_the_backward_pass_is_outside_autocast():
+    player, modes = agent(), []
+    player.online.head.lstm.weight_hh.register_hook(lambda _: modes.append(torch.is_autocast_enabled("cpu")))
+    trainer(max_steps=1, precision="bf16-mixed").fit(player)
+    assert modes == [False]
+
+
+def test_a_run_that_fails_lets_go_of_its_replay():
+    player = agent()
+    with pytest.raises(ZeroDivisionError):
+        trainer(Hook(on_train_batch_end=lambda *_: len(player.replay) / 0)).fit(player)
+    assert not {"replay", "actors"} & vars(player).keys()
+
+
+def own_game(game, **options):
+    class Own(R2D2):
+        def make_environments(self, count):
+            return gymnasium.vector.SyncVectorEnv([game] * count, **options)
+
+    return Own(**TINY | {"game": "pong"})
+
+
+def test_a_game_of_ones_own_is_not_scored_as_pong():
+    fitted = trainer(num_sanity_val_steps=2)
+    fitted.fit(own_game(partial(Recall, 36)))
+    assert {name for name in fitted.callback_metrics if name.startswith("val/")} == {"val/return"}
+
+
+def test_a_game_that_the_actors_would_misread_is_refused():
+    with pytest.raises(InputError, match="single grey frames"):
+        own_game(partial(gymnasium.make, "CartPole-v1"))
+    with pytest.raises(InputError, match="autoreset_mode"):
+        own_game(partial(Recall, 36), autoreset_mode="SameStep")

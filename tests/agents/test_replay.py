@@ -85,12 +85,18 @@ def test_the_papers_replay_keeps_each_frame_once():
     assert 1 < replay.nbytes / (100_000 * 80 * 84 * 84) < 1.02
 
 
-def test_a_replay_over_its_budget_or_the_machine_is_refused_with_a_size_that_fits(monkeypatch):
-    with pytest.raises(
-        InputError, match=r"needs 1\.\d+ GB, over replay_budget_gb \(0.1\).* about 8,[0-9]00\."
-    ) as refusal:
-        trainer().fit(agent(replay_size=100_000, replay_budget_gb=0.1))
-    agent(replay_size=int(str(refusal.value)[-6:-1].replace(",", "")), replay_budget_gb=0.1).require_room()
+@pytest.mark.parametrize("budget", [1, 4])
+def test_a_replay_over_its_budget_is_refused_with_the_largest_size_that_fits(budget):
+    papers = {"image_size": 84, "actors": 256, "burn_in": 40, "sequence_length": 80, "replay_budget_gb": budget}
+    with pytest.raises(InputError, match=rf"needs 57 GB, over replay_budget_gb \({budget}\)") as refusal:
+        trainer().fit(agent(replay_size=100_000, **papers))
+    size = int(str(refusal.value).split()[-1].rstrip("."))
+    agent(replay_size=size, **papers).require_room()
+    with pytest.raises(InputError, match=f"lower replay_size and min_replay_size to {size}"):
+        agent(replay_size=size + 1, min_replay_size=size + 1, **papers).require_room()
+
+
+def test_so_is_one_over_the_machines_memory(monkeypatch):
     monkeypatch.setattr(memory_budget, "machine_memory", lambda: 2e9)
     agent(replay_size=100_000).require_room(processes=1)
     with pytest.raises(InputError, match="in each of 2 processes, and this machine allows 2 GB"):

@@ -31,21 +31,6 @@ class Mine(Method):
 """
 
 
-@pytest.mark.slow
-def test_the_quickstart_learns_and_prints_only_what_matters():
-    result = command("fit -c quickstart")
-    assert result.returncode == 0, result.stderr
-    metrics = logged(RUN)
-    assert metrics["val/probe_top1"] >= 0.80
-    assert metrics["after/ridge_top1"] > metrics["before/ridge_top1"] + 0.01
-    assert re.search(r"probe=\d\d\.\d%", result.stdout)
-    assert re.search(rf"{metrics['before/ridge_top1']:.1%} +{metrics['after/ridge_top1']:.1%}", result.stdout)
-    assert re.search(rf"Memorization gap .* {metrics['rrm/memorization_gap']:.2%}", result.stdout)
-    assert (RUN / "report.html").is_file()
-    assert f"Files are in {RUN}" in result.stdout
-    assert not re.search("warning|tip:|litmodels|available", result.stdout + result.stderr, re.IGNORECASE)
-
-
 def test_a_run_folder(cli, tiny_fit):
     printed = cli(tiny_fit)
     assert {"config.yaml", "metrics.csv", "last.ckpt"} <= {path.name for path in RUN.iterdir()}

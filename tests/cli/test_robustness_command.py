@@ -13,7 +13,7 @@ from ssl_framework import export_encoder, load_encoder
 from ssl_framework.callbacks import LastCheckpoint
 from ssl_framework.cli.classifier import save_classifier
 from ssl_framework.corruptions import ALL, SEVERITIES
-from ssl_framework.data import Loader, Split, corrupted, open_source
+from ssl_framework.data import Loader, Split, corrupting, open_source
 from ssl_framework.evaluation import Logistic
 from tests.helpers import assert_identical, fit, photos, tiny
 
@@ -165,7 +165,7 @@ def test_generated_corruptions_repeat_under_a_seed_and_are_labelled(robustness, 
     first, again, other = (
         {
             cell: next(iter(Loader(open_cell(), 2, 32))).images
-            for cell, open_cell in corrupted.generated(clean, 32, seed).items()
+            for cell, open_cell in corrupting.generated(clean, 32, seed).items()
         }
         for seed in (0, 0, 1)
     )

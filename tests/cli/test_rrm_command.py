@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import yaml
 
 from ssl_framework.callbacks import LastCheckpoint
 from ssl_framework.evaluation import rrm_audit
@@ -83,20 +83,26 @@ def test_every_experiment_on_several_encoders(cli, request, folder):
 
 def test_a_recipe_is_trained_again_for_each_trial_beside_an_encoder(cli, small_folder):
     fit(tiny("simclr"), LastCheckpoint())
-    recipe = yaml.safe_load(cli("recipes supervised/cifar10-memorize"))
-    recipe["model"]["init_args"] |= {"image_size": 8, "lr": 0.1}
-    recipe["data"]["batch_size"], recipe["trainer"]["max_epochs"] = 48, 40
-    Path("mine.yaml").write_text(yaml.dump(recipe))
-    flags = f"--data {small_folder} --eta 0.2 --trials 2 --random_labels --out out"
-    printed = cli(f"rrm --encoder last.ckpt --recipe mine.yaml {flags}")
+    recipe = "--recipe supervised/cifar10-memorize --model.image_size 8 --model.lr=0.1 --data.batch_size 48"
+    flags = f"--trainer.max_epochs 40 --data {small_folder} --eta 0.2 --trials 2 --sweep_eta 0.2 --random_labels"
+    printed = cli(f"rrm --encoder last.ckpt {recipe} {flags} --out out")
     frozen, whole = written("out")["encoders"]
-    assert "Training 4 of 4." in printed
+    assert re.findall(r"Training (\d) of 4\.", printed) == list("1234")
     assert "learns most wrong labels by heart" in " ".join(printed.split())
     assert (whole["train"], whole["ntrain_eta"], whole["experiments"]["random_labels"]["train"]) == (1, 0, 1)
     assert (whole["classifier"], whole["dim"], whole["classes"]) == ("end-to-end", None, frozen["classes"])
     assert whole["memorization_gap"] > 0.7 > 0.4 > frozen["memorization_gap"]
-    assert Page("out/report.html").tags.count("img") == 2 + 2 * 2
-    assert {path.name for path in Path().iterdir()} == {"last.ckpt", "mine.yaml", "out"}
+    assert Page("out/report.html").tags.count("img") == 2 + 2 * 3
+    assert {path.name for path in Path().iterdir()} == {"last.ckpt", "out"}
+
+
+def test_fine_tuning_on_photos_of_which_one_is_damaged(cli, photo_folder):
+    fit(tiny("simclr"), LastCheckpoint())
+    shutil.copytree(photo_folder, "photos")
+    Path("photos/val/a/0.png").write_bytes(Path("photos/val/a/0.png").read_bytes()[:200])
+    recipe = "--recipe finetune/folder --model.init_from last.ckpt --model.image_size 16 --data.batch_size 16"
+    cli(f"rrm {recipe} --data.num_workers 0 --trainer.max_epochs 1 --data photos --eta 0.2 --trials 1 --out out")
+    assert (written("out")["train_samples"], written("out")["test_samples"]) == (48, 17)
 
 
 @pytest.mark.slow
@@ -144,6 +150,7 @@ def test_a_later_failure_keeps_the_earlier_audit(refusal):
         ("--recipe supervised/cifar10-cpu --data cifar10 --epochs 3", "A recipe has its own settings"),
         ("--recipe supervised/cifar10-cpu --data cifar10 --copies 2", "--copies goes with --encoder"),
         ("--features f.npz --classifier end-to-end", "Unknown classifier"),
+        ("--features f.npz --model.lr 1", "--model.lr goes with --recipe"),
         ("--features f.npz --eta 5", "must be in (0, 1)"),
         ("--features f.npz --eta much", "invalid float value: 'much'"),
         ("--features f.npz --trails 3", "Did you mean '--trials'"),

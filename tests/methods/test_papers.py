@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from ssl_framework import AMDIM, BYOL, Batch, MoCo, ReLIC, SimCLR
+from ssl_framework import AMDIM, BYOL, Batch, InputError, MoCo, ReLIC, SimCLR
 from ssl_framework.nn import MaskedContext, MemoryBank, SplitBatchNorm
-from tests.helpers import fit, photos, ready, tiny
+from tests.helpers import Hook, assert_identical, data, fit, photos, ready, state, tiny
 from tests.losses import reference
 
 
@@ -197,6 +197,39 @@ def test_cmc_scores_each_half_against_the_others_bank(draws):
     assert output.loss.item() == pytest.approx(against(banks[1], lightness) + against(banks[0], color), rel=1e-4)
     assert_updated(m.lightness_bank, banks[0], lightness)
     assert_updated(m.color_bank, banks[1], color)
+
+
+@pytest.mark.parametrize("variant", ["insdis", "pirl", "cmc"])
+def test_a_warm_bank_starts_from_the_untrained_networks_embeddings(variant):
+    method, seen = tiny(variant, warm_bank=True), []
+    head, bank = (method.heads[1], method.color_bank) if variant == "cmc" else (method.projector, method.bank)
+    weights, images = state(head), data()
+    head.register_forward_hook(lambda _, __, z: seen.append(z))
+
+    def check(trainer, _):
+        order = torch.cat([batch.indices for batch in images.train_dataloader()])
+        torch.testing.assert_close(bank.vectors[order], nn.functional.normalize(torch.cat(seen)))
+        assert_identical(state(head), weights)
+
+    fit(method, Hook(on_train_epoch_start=check), datamodule=images)
+    assert len(seen) > 8  # four steps to fill it, and four to train
+
+
+@pytest.mark.parametrize("variant", ["pirl", "infomin"])
+def test_jigsaw_pieces_are_only_cropped_and_stay_out_of_the_running_statistics(variant):
+    method = ready(variant)
+    alone, view = deepcopy(method.backbone), method.views[-1]
+    views = method.views(photos(6))
+    method.objective(Batch(None, torch.zeros(6), torch.arange(6), views=views)).loss.backward()
+    alone(views[0])
+    assert_identical(state(method.backbone), state(alone))
+    assert (view.jitter, view.grayscale, view.blur, view.randaugment) == (0, 0, 0, 0)
+
+
+@pytest.mark.parametrize("backbone", ["resnet18", "timm/test_vit"])
+def test_rotnet_refuses_a_backbone_whose_end_its_head_would_miss(backbone):
+    with pytest.raises(InputError, match=r"would never learn. Set head_widths to \[\]"):
+        tiny("rotnet", backbone=backbone, backbone_args={}, image_size=32)
 
 
 def test_rotnet():

@@ -131,16 +131,10 @@ def _channels_last(load: Load, title: str, channels: int) -> Load:
         raise InputError(
             f"{title} is {shape} of {load().dtype}, so it isn't images. Save (N, H, W) or (N, H, W, C) numbers."
         )
-    axis = (
-        None
-        if len(shape) == 3
-        else 3
-        if shape[3] == channels
-        else 1
-        if shape[1] == channels or shape[1] < shape[3]
-        else 3
-    )
-    return partial(_moved, load, axis)
+    if len(shape) == 3:
+        return partial(_moved, load, None)
+    is_first = shape[3] != channels and (shape[1] == channels or shape[1] < shape[3])
+    return partial(_moved, load, 1 if is_first else 3)
 
 
 def _moved(load: Load, channel_axis: int | None) -> np.ndarray:

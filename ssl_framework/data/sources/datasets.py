@@ -61,16 +61,11 @@ def _imagenet(root: Path) -> Catalog:
             "ImageNet can't be downloaded without an account. Get the ILSVRC2012 devkit, train and val archives from "
             f"image-net.org and put them in {root / 'imagenet'}, or give --data.source a folder with train/ and val/."
         ) from error
-    files = {
-        name: Files.of([path for path, _ in d.samples], Decoding()) for name, d in (("train", train), ("val", val))
-    }
-    return Catalog(
-        {
-            "train": Split(files["train"], torch.tensor(train.targets)),
-            "val": Split(files["val"], torch.tensor(val.targets)),
-        },
-        train.wnids,
-    )
+
+    def listed(part: Any) -> Split:
+        return Split(Files.of([path for path, _ in part.samples], Decoding()), torch.tensor(part.targets))
+
+    return Catalog({"train": listed(train), "val": listed(val)}, train.wnids)
 
 
 def _fashion_mnist_sample(root: Path) -> Catalog:

@@ -94,9 +94,8 @@ def _parts(root: Path) -> dict[str, _Listing]:
             if listing.paths:
                 parts[part if part and part not in parts else listing.root.name] = listing
         splits = parts.keys() & PARTS.values()
-        is_a_class = (
-            splits == {"train"} and len(parts) > 1 and not any(parts["train"].top_folders)
-        )  # bus/, car/, train/
+        # As in bus/, car/, train/.
+        is_a_class = splits == {"train"} and len(parts) > 1 and not any(parts["train"].top_folders)
         if ("train" in parts or (parts and all(named))) and not is_a_class:
             return parts | ({"loose files": _Listing(root, loose, [""] * len(loose))} if loose else {})
     whole = _Listing.of(root)

@@ -160,7 +160,7 @@ def rrm_audit_procedure(
     classes: list[Any] = list(range(count)) if class_names is None else [str(name) for name in class_names]
     require_size(len(labels), len(classes), chosen, sweep_eta, ())
 
-    trainings = (1 + chosen.trials) * (1 + len(set(sweep_eta))) + random_labels
+    trainings = 1 + chosen.trials * len({chosen.eta, *sweep_eta}) + random_labels
     done = Trials.run(end_to_end(procedure, labels, test, len(classes), trainings), chosen)
     results = _experiments(done, chosen, sweep_eta, convergence, random_runs=int(random_labels))
     return Audit(done.gaps(), chosen, len(labels), len(test), None, classes, None, done.by_class(), results)

@@ -39,9 +39,7 @@ def _summed_row_entropy(codes: Tensor) -> Tensor:
     """With c the counts of a row's R values, its entropy is log R - sum(c log c) / R. A trial left out lowers one c."""
     rows, trials = codes.shape
     ordered = codes.sort(1).values
-    counts = torch.searchsorted(ordered, codes, right=True) - torch.searchsorted(
-        ordered, codes
-    )  # of each entry's value
+    counts = torch.searchsorted(ordered, codes, right=True) - torch.searchsorted(ordered, codes)  # of each entry
     c = torch.arange(trials + 1, dtype=torch.float64)
     whole = c.log()[counts].sum()
     losses = torch.xlogy(c, c).diff()[counts - 1].sum(0)

@@ -58,19 +58,20 @@ def on_features(task: Task, classifier: Ridge | Descent) -> Learner:
 
 def end_to_end(procedure: Procedure, labels: Tensor, test_labels: Tensor, classes: int, trainings: int) -> Learner:
     """`trainings` is how many are planned, for the notes on progress."""
-    done = 0
+    done: dict[bytes, tuple[Tensor, Tensor]] = {}  # a sweep asks for the true labels again and again
 
     def train(labeling: Tensor) -> tuple[Tensor, Tensor]:
-        nonlocal done
-        done += 1
-        announce(f"Training {done} of {trainings}.")
+        if (key := labeling.numpy().tobytes()) in done:
+            return done[key]
+        announce(f"Training {len(done) + 1} of {trainings}.")
         result = procedure(labeling.clone())
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise InputError("The procedure must return two arrays: its training and its test predictions.")
-        return (
+        done[key] = (
             as_classes("The procedure's training predictions", result[0], classes, len(labels)),
             as_classes("The procedure's test predictions", result[1], classes, len(test_labels)),
         )
+        return done[key]
 
     def fit(labelings: Tensor, tested: int) -> tuple[Tensor, Tensor]:
         on_train, on_test = zip(*map(train, labelings), strict=True)
@@ -90,4 +91,4 @@ def as_classes(name: str, values: Any, classes: float = math.inf, count: int | N
     if (numbers != numbers.long()).any() or not 0 <= numbers.min().item() <= numbers.max().item() < classes:
         top = "" if math.isinf(classes) else f" to {classes - 1}"
         raise InputError(f"{name} must be whole numbers from 0{top}. Renumber them.")
-    return numbers.long()
+    return numbers.to(torch.long, copy=True)

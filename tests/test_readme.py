@@ -1,0 +1,64 @@
+"""The README's commands and the manual's examples run as they are printed, only for fewer steps."""
+
+import re
+import shlex
+import subprocess
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+import pytorch_lightning as pl
+
+from ssl_framework.cli.recipes import find_config
+from tests.helpers import fit, write_folder
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+BRIEFLY = "--model.image_size 32 --data.batch_size 8 --data.num_workers 0 --trainer.max_steps 1"
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def commands(page, program):
+    lines = (
+        shlex.split(line, comments=True)
+        for block in blocks(page, "sh")
+        for line in block.replace("\\\n", "").splitlines()
+    )
+    return [words[1:] for words in lines if words[:1] == [program]]
+
+
+@pytest.mark.slow
+def test_the_readmes_commands(cli):
+    write_folder(Path("my_photos"), 20, classes="a", enlarge=True)
+    write_folder(Path("my_labelled_photos"), 12, classes="ab")
+    for words in commands(ROOT / "README.md", "ssl-framework"):
+        cli(f"{shlex.join(words)} {BRIEFLY * (words[0] == 'fit')}")
+    results = ("scores/evaluation.json", "audit/report.html", "features.npz", "encoder/model.safetensors")
+    assert [result for result in results if not Path(result).is_file()] == []
+
+
+def test_the_readmes_python(monkeypatch):
+    monkeypatch.setattr(pl, "Trainer", partial(pl.Trainer, max_steps=1, limit_val_batches=1))
+    (example,), names = blocks(ROOT / "README.md", "python"), {}
+    exec(example, names)
+    assert names["encoder"].dim == 256
+
+
+def test_the_method_in_the_manual_trains():
+    names = {}
+    for example in blocks(ROOT / "docs/writing-a-method.md", "python"):
+        exec(example, names)
+    assert fit(names["MyBYOL"](backbone="my_net", image_size=16)).callback_metrics["val/loss"] < 4
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_make_target_and_recipe_that_a_page_names_exists(page):
+    for words in commands(page, "make"):
+        subprocess.run(["make", "--dry-run", *words], cwd=ROOT, check=True, capture_output=True)
+    for words in commands(page, "ssl-framework"):
+        for flag, name in pairwise(words):
+            assert flag not in ("-c", "--recipe") or name.endswith(".yaml") or find_config(name).is_file()
