@@ -36,7 +36,9 @@ def audit_supervised(splits: Splits, rows: torch.Tensor, trials: int) -> Audit:
     recipe = yaml.safe_load(recipes()[SUPERVISED].read_text())
     data = ImageDataModule("cifar10", recipe["data"]["batch_size"])
     data.splits = Splits(splits.train.subset(rows), splits.val, splits.classes)
-    procedure = retraining(lambda: Supervised(**recipe["model"]["init_args"]), data, **recipe["trainer"])
+    procedure = retraining(
+        lambda: Supervised(**recipe["model"]["init_args"]), data, enable_progress_bar=False, **recipe["trainer"]
+    )
     with quiet_console():
         labels = data.splits.train.labels, splits.val.labels
         return rrm_audit_procedure(procedure, *labels, trials=trials, random_labels=True)

@@ -4,8 +4,12 @@ model:
   init_args:
     game: pong
     objective: relic
+    # With the paper's shift, temperature and epsilon, the representation loss stays at chance in a run this short.
+    views: {shift_pixels: 1}
+    objective_args: {temperature: 0.1}
+    encoder_epsilon: 1.0e-8
     full_action_space: false
-    backbone_args: {widths: [16, 32, 32], dim: 128}
+    backbone_args: {widths: [16, 32, 32], dim: 128, mean: [0.34], std: [0.1]}  # the mean is the grey of the field
     lstm_width: 128
     actors: 16
     actor_steps: 4

@@ -22,7 +22,7 @@ from ssl_framework.losses.numerics import no_autocast
 from ssl_framework.optim import follow_present_settings
 from ssl_framework.seeding import seeded
 
-_ENCODER_CLIP, _ENCODER_EPSILON = 40.0, 0.01
+_ENCODER_CLIP = 40.0
 
 
 class R2D2(Player):
@@ -33,6 +33,7 @@ class R2D2(Player):
             trains both encoders on augmented observations. With none there is no second one.
         objective_args: The objective's `ema_decay`, and its `temperature`, `alpha`, `dim`, `hidden_dim` or `scale`.
         encoder_lr: The second encoder's rate. By default 5e-4, or 1e-3 for curl.
+        encoder_epsilon: The epsilon of its Adam.
         encoder_batch_size: How many of an update's observations it learns from.
         views: A dict that edits the augmentation.
         backbone: The network of the torso and of the second encoder.
@@ -55,6 +56,7 @@ class R2D2(Player):
         objective: str = "relic",
         objective_args: dict[str, Any] | None = None,
         encoder_lr: float | None = None,
+        encoder_epsilon: float = 0.01,
         encoder_batch_size: int = 512,
         views: dict[str, Any] | None = None,
         backbone: str = "atari_cnn",
@@ -71,7 +73,7 @@ class R2D2(Player):
     ) -> None:
         require_known("objective", objective, [*OBJECTIVES, "augmentation", "none"])
         require_positive(batch_size=batch_size, adam_epsilon=adam_epsilon, max_grad_norm=max_grad_norm)
-        require_positive(target_period=target_period)
+        require_positive(target_period=target_period, encoder_epsilon=encoder_epsilon)
         require_between(0, lr=lr, encoder_lr=encoder_lr)
         require_between(0, 1, priority_exponent=priority_exponent, importance_exponent=importance_exponent)
         require_between(2, encoder_batch_size=encoder_batch_size)
@@ -181,7 +183,7 @@ class R2D2(Player):
         if self.objective is not None:
             own = [p for part in (self.backbone, self.objective) for p in part.parameters() if p.requires_grad]
             rate = self.objective.lr if self.hparams["encoder_lr"] is None else self.hparams["encoder_lr"]
-            optimizers.append(torch.optim.Adam(own, rate, eps=_ENCODER_EPSILON))
+            optimizers.append(torch.optim.Adam(own, rate, eps=self.hparams["encoder_epsilon"]))
         return list(map(follow_present_settings, optimizers))
 
 

@@ -34,7 +34,9 @@ class Generator(nn.Module):
     def __init__(self, dim: int, size: int, channels: int, width: int) -> None:
         super().__init__()
         self.size, widths = size, _widths(size, width)[::-1]
-        self.layers = nn.Sequential(nn.Linear(dim, 16 * widths[0]), nn.Unflatten(1, (-1, 4, 4)))
+        first = nn.Linear(dim, 16 * widths[0])
+        nn.init.zeros_(first.bias)  # beside a normalised weight, a random bias would drown the latent
+        self.layers = nn.Sequential(first, nn.Unflatten(1, (-1, 4, 4)))
         for a, b in pairwise(widths):
             layers = [nn.BatchNorm2d(a), nn.ReLU(), nn.Upsample(scale_factor=2), _conv(a, b, bias=False)]
             shortcut = nn.Sequential(nn.Conv2d(a, b, 1, bias=False), nn.Upsample(scale_factor=2))

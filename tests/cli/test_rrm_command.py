@@ -83,7 +83,7 @@ def test_every_experiment_on_several_encoders(cli, request, folder):
 
 def test_a_recipe_is_trained_again_for_each_trial_beside_an_encoder(cli, small_folder):
     fit(tiny("simclr"), LastCheckpoint())
-    recipe = "--recipe supervised/cifar10-memorize --model.image_size 8 --model.lr=0.1 --data.batch_size 48"
+    recipe = "--recipe supervised/cifar10-memorize --model.image_size 8 --model.lr=0.02 --data.batch_size 48"
     flags = f"--trainer.max_epochs 40 --data {small_folder} --eta 0.2 --trials 2 --sweep_eta 0.2 --random_labels"
     printed = cli(f"rrm --encoder last.ckpt {recipe} {flags} --out out")
     frozen, whole = written("out")["encoders"]

@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from ssl_framework import AMDIM, BYOL, Batch, InputError, MoCo, ReLIC, SimCLR
+from ssl_framework import AMDIM, BYOL, Batch, BigBiGAN, InputError, MoCo, ReLIC, SimCLR
+from ssl_framework.backbones.backbone import evaluating
 from ssl_framework.nn import MaskedContext, MemoryBank, SplitBatchNorm
-from tests.helpers import Hook, assert_identical, data, fit, photos, ready, state, tiny
+from tests.helpers import Hook, assert_identical, data, fit, photos, ready, state, tiny, trainer
 from tests.losses import reference
 
 
@@ -230,6 +231,26 @@ def test_jigsaw_pieces_are_only_cropped_and_stay_out_of_the_running_statistics(v
 def test_rotnet_refuses_a_backbone_whose_end_its_head_would_miss(backbone):
     with pytest.raises(InputError, match=r"would never learn. Set head_widths to \[\]"):
         tiny("rotnet", backbone=backbone, backbone_args={}, image_size=32)
+
+
+@pytest.mark.slow
+def test_bigbigans_encoder_learns_to_invert_its_generator():
+    """On images of one blob, G(E(x)) comes far closer to x than G(z) does."""
+    sizes = {"image_size": 8, "backbone_args": {"widths": [8, 16, 32]}, "dim": 2, "width": 8, "hidden_dim": 32}
+    m = BigBiGAN(backbone="small_cnn", blocks=1, lr=5e-4, encoder_lr_factor=1, discriminator_lr_factor=8, **sizes)
+    rows, columns = (-((torch.arange(8) - 1.5 - 4 * torch.rand(2, 6400, 1)) ** 2) / 3).exp()
+    blobs, errors = (rows[:, :, None] * columns[:, None])[:, None].expand(-1, 3, -1, -1), []
+
+    @torch.no_grad()
+    def measure(trainer, _):
+        with evaluating(m):
+            x = blobs[:512]
+            own, other = (m.generator(z) - x for z in (m.head(m.backbone(x))[:, :2], torch.randn(512, 2)))
+        errors.append(own.square().mean() / other.square().mean())
+        trainer.should_stop = bool(errors[-1] < 0.5)
+
+    trainer(Hook(on_train_epoch_end=measure), max_epochs=9).fit(m, torch.utils.data.DataLoader(blobs, 32))
+    assert errors[-1] < 0.5
 
 
 def test_rotnet():
