@@ -74,10 +74,10 @@ def main() -> None:
     rows = Split(numbers, numbers).sample(args.subset).labels  # the images that `rrm --max_samples` takes
 
     whole, subset = {}, {}
-    for number, (name, file) in enumerate(checkpoints.items(), 1):
-        whole[f"{number}. {name}"], subset[f"{number}. {name}"] = audit_encoder(file, splits, rows)
+    for name, file in checkpoints.items():
+        whole[name], subset[name] = audit_encoder(file, splits, rows)
     print_table(whole)
-    subset["S. supervised"] = audit_supervised(splits, rows, args.trials)
+    subset["supervised"] = audit_supervised(splits, rows, args.trials)
     print_table(subset)
 
     args.out.mkdir(parents=True, exist_ok=True)
@@ -85,7 +85,7 @@ def main() -> None:
         ("rrm-1.png", figures.bounds_by_encoder, whole),
         ("rrm-2.png", figures.gaps_by_encoder, subset),
     ):
-        draw({name.partition(".")[0]: audit for name, audit in audits.items()}).savefig(args.out / file, dpi=130)
+        draw(audits).savefig(args.out / file, dpi=130)
 
 
 if __name__ == "__main__":

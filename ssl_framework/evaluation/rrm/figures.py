@@ -15,6 +15,7 @@ Rows = Sequence[Mapping[str, Any]]
 
 _COLORS = dict(zip(GAPS, ("#009e73", "#f0c442", "#d55e00"), strict=True))  # the paper's hues, safe for colour blindness
 _BLUE, _GREY = "#0072b2", "#777777"
+_MAX_MARKS = 8  # more would cover each other
 _PERCENT = FuncFormatter(lambda value, _: f"{100 * value:.3g}%")
 
 
@@ -100,7 +101,7 @@ def bounds_by_encoder(audits: Mapping[str, Audit]) -> Figure:
     rows = [asdict(audit.gaps) for audit in audits.values()]
     x = _column(rows, "generalization_gap")
     low, high = min(x.min(), 0), max(x.max(), 0.001)
-    _stack(left, x, rows, width=(high - low) / 40)
+    _stack(left, x, rows, width=(high - low) / max(40, 8 * len(x)))
     right.plot(x, _column(rows, "generalization_bound"), "o", color=_BLUE, label="Generalization bound")
     for axes, top, title in ((left, "rrm_bound", "RRM bound"), (right, "generalization_bound", "With Theorem II")):
         axes.plot([0, high], [0, high], "--", color=_GREY, lw=1)
@@ -131,6 +132,8 @@ def gaps_by_encoder(audits: Mapping[str, Audit]) -> Figure:
 
 
 def _mark(axes: Any, marks: Iterable[str], x: np.ndarray, y: np.ndarray) -> None:
+    if len(x) > _MAX_MARKS:
+        return
     for mark, point in zip(marks, zip(x, y, strict=True), strict=True):
         axes.annotate(mark, point, (0, 5), textcoords="offset points", ha="center", fontsize=8)
 
