@@ -7,7 +7,7 @@ import pytest
 from nbclient import NotebookClient
 
 NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
-SMALLER = "EPOCHS = SUPERVISED_EPOCHS = 1; SHARE = 2; IMAGES = SAMPLE = 256; FEW = 100"
+SMALLER = "EPOCHS = SUPERVISED_EPOCHS = 1; SHARE = 5; IMAGES = SAMPLE = 256; FEW = 100"
 
 
 def pictures(notebook):

@@ -9,9 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from ssl_framework.callbacks import LastCheckpoint
 from ssl_framework.evaluation import rrm_audit
+from ssl_framework.evaluation.rrm.trials import corrupt
 from ssl_framework.evaluation.task import ARRAYS
 from tests.helpers import fit, pixel_features, tiny, write_folder
 
@@ -91,7 +93,9 @@ def test_a_recipe_is_trained_again_for_each_trial_beside_an_encoder(cli, small_f
     assert "learns most wrong labels by heart" in " ".join(printed.split())
     assert (whole["train"], whole["ntrain_eta"], whole["experiments"]["random_labels"]["train"]) == (1, 0, 1)
     assert (whole["classifier"], whole["dim"], whole["classes"]) == ("end-to-end", None, frozen["classes"])
-    assert whole["memorization_gap"] > 0.7 > 0.4 > frozen["memorization_gap"]
+    changed = (corrupt(torch.arange(48) // 8, 6, 0.2, "other", 0, 2) != torch.arange(48) // 8).double().mean().item()
+    assert (whole["robustness_gap"], whole["memorization_gap"]) == pytest.approx((changed, 1 - changed))
+    assert frozen["memorization_gap"] < whole["memorization_gap"]
     assert Page("out/report.html").tags.count("img") == 2 + 2 * 3
     assert {path.name for path in Path().iterdir()} == {"last.ckpt", "out"}
 

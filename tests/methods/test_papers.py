@@ -237,6 +237,7 @@ def test_rotnet_refuses_a_backbone_whose_end_its_head_would_miss(backbone):
 def test_bigbigans_encoder_learns_to_invert_its_generator():
     """On images of one blob, G(E(x)) comes far closer to x than G(z) does."""
     sizes = {"image_size": 8, "backbone_args": {"widths": [8, 16, 32]}, "dim": 2, "width": 8, "hidden_dim": 32}
+    sizes["views"] = {"shift": 0, "flip": 0}
     m = BigBiGAN(backbone="small_cnn", blocks=1, lr=5e-4, encoder_lr_factor=1, discriminator_lr_factor=8, **sizes)
     rows, columns = (-((torch.arange(8) - 1.5 - 4 * torch.rand(2, 6400, 1)) ** 2) / 3).exp()
     blobs, errors = (rows[:, :, None] * columns[:, None])[:, None].expand(-1, 3, -1, -1), []
