@@ -20,7 +20,7 @@ from ssl_framework.console import progress
 from ssl_framework.data import Decoding, ImageDataModule, Split, Splits
 from ssl_framework.data.loader import default_workers
 from ssl_framework.evaluation.rrm.learners import Procedure
-from ssl_framework.methods.retraining import require_retrainable, retraining
+from ssl_framework.methods.procedure import require_retrainable, retraining
 from ssl_framework.types import PADDING
 
 

@@ -15,8 +15,8 @@ from ssl_framework.methods.method import Method
 from ssl_framework.methods.moco import MoCo
 from ssl_framework.methods.moco_v3 import MoCoV3
 from ssl_framework.methods.pirl import PIRL
+from ssl_framework.methods.procedure import retraining
 from ssl_framework.methods.relic import ReLIC
-from ssl_framework.methods.retraining import retraining
 from ssl_framework.methods.rotnet import RotNet
 from ssl_framework.methods.simclr import SimCLR
 from ssl_framework.methods.supervised import Supervised
