@@ -1,4 +1,4 @@
-"""The README's commands and the manual's examples run as they are printed, only for fewer steps."""
+"""The README's examples, and the method in the manual, run as they are printed, only for fewer steps."""
 
 import re
 import shlex
@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import pytorch_lightning as pl
 
-from ssl_framework.cli.recipes import find_config
-from tests.helpers import fit, write_folder
+from ssl_framework.cli.recipes import overlays, presets, recipes
+from tests.helpers import data, fit, trainer, write_folder
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -52,13 +52,15 @@ def test_the_method_in_the_manual_trains():
     names = {}
     for example in blocks(ROOT / "docs/writing-a-method.md", "python"):
         exec(example, names)
-    assert fit(names["MyBYOL"](backbone="my_net", image_size=16)).callback_metrics["val/loss"] < 4
+    method = names["MyBYOL"](backbone="my_net", image_size=16, lr=0.03)
+    (before,) = trainer().validate(method, data(), verbose=False)
+    assert fit(method, max_epochs=2).callback_metrics["val/loss"] < 0.75 * before["val/loss"]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_make_target_and_recipe_that_a_page_names_exists(page):
-    for words in commands(page, "make"):
-        subprocess.run(["make", "--dry-run", *words], cwd=ROOT, check=True, capture_output=True)
-    for words in commands(page, "ssl-framework"):
-        for flag, name in pairwise(words):
-            assert flag not in ("-c", "--recipe") or name.endswith(".yaml") or find_config(name).is_file()
+def test_every_make_target_and_recipe_that_a_page_names_exists():
+    targets = {words[0] for page in PAGES for words in commands(page, "make")}
+    subprocess.run(["make", "--dry-run", *targets], cwd=ROOT, check=True, capture_output=True)
+    pairs = (pair for page in PAGES for words in commands(page, "ssl-framework") for pair in pairwise(words))
+    named = {name for flag, name in pairs if flag in ("-c", "--recipe") and not name.endswith(".yaml")}
+    assert {"quickstart", "test"} <= targets
+    assert {"quickstart", "r2d2/atari"} <= named <= (recipes() | overlays() | presets()).keys()

@@ -11,11 +11,15 @@ from ssl_framework.evaluation import knn_accuracy, rankme, ridge_accuracy, sprea
 class BeforeAfter(Callback):
     """Scores the frozen encoder before its first step and after its last, to show what training added.
 
-    The scores are a ridge classifier's and kNN's accuracy, RankMe and spread, on the validation split. They are kept
-    in `before` and `after`, and logged as `before/NAME` and `after/NAME`.
+    The scores are a ridge classifier's and kNN's accuracy, RankMe and spread, on the validation split. They are logged
+    as `before/NAME` and `after/NAME`.
 
     Args:
         max_samples: The most training images that the classifiers learn from. None takes them all.
+
+    Attributes:
+        before: The untrained encoder's scores, by name.
+        after: The trained one's.
     """
 
     def __init__(self, max_samples: int | None = 50_000) -> None:

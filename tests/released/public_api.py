@@ -17,7 +17,7 @@ from ssl_framework.cli.recipes import overlays, presets, recipes
 
 PINNED = Path(__file__).with_suffix(".json")
 MODULES = ("", "agents", "augment", "backbones", "callbacks", "data", "distributed", "encoders", "evaluation")
-MODULES += ("loggers", "losses", "methods", "nn", "optim")
+MODULES += ("loggers", "losses", "methods", "nn", "optim", "evaluation.rrm.figures", "evaluation.rrm.wording")
 
 
 def present():
@@ -48,14 +48,17 @@ def _members(name, value):
     for kind in (kind for kind in ours if kind is value or kind.__name__ == "Player"):  # the others are listed apart
         for member, function in vars(kind).items():
             if member == "__init__" or not (member.startswith("_") or member in theirs):
-                if isinstance(function, property):
-                    yield f"{name}.{member}"
-                elif inspect.isfunction(function):
+                function = getattr(function, "__func__", function)  # of a class method
+                if inspect.isfunction(function):
                     yield from _arguments(f"{kind.__name__}.{member}".removesuffix(".__init__"), function)
+                else:
+                    yield f"{name}.{member}"
+        documented = (kind.__doc__ or "").partition("Attributes:")[2]
+        yield from (f"{name}.{attribute}" for attribute in re.findall(r"^ {4,8}(\w+): ", documented, re.MULTILINE))
 
 
 def _arguments(name, function):
-    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in ("self", "cls")]
     yield f"{name}()"
     for place, p in enumerate(parameters):
         if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD):

@@ -11,6 +11,8 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from ssl_framework.evaluation.rrm.audit import Audit
 from ssl_framework.evaluation.rrm.wording import GAPS, ROWS
 
+__all__ = ["bounds_by_encoder", "convergence", "gaps_by_encoder", "overview"]
+
 Rows = Sequence[Mapping[str, Any]]
 
 _COLORS = dict(zip(GAPS, ("#009e73", "#f0c442", "#d55e00"), strict=True))  # the paper's hues, safe for colour blindness
@@ -20,6 +22,7 @@ _PERCENT = FuncFormatter(lambda value, _: f"{100 * value:.3g}%")
 
 
 def overview(audit: Audit) -> Figure:
+    """The four accuracies, and the three gaps between them."""
     figure, (left, right) = _canvas(2)
     gaps, names = asdict(audit.gaps), ["train", "train_eta", "ntrain_eta", "test"]
     errors = [0, gaps["train_eta_se"], gaps["ntrain_eta_se"], audit.test_se]

@@ -4,6 +4,8 @@ import math
 
 from ssl_framework.evaluation.rrm.audit import Audit
 
+__all__ = ["GAPS", "ROWS", "cell", "experiment_findings", "findings"]
+
 ROWS = {
     "train": ("Train", "clean classifier, training set"),
     "test": ("Test", "clean classifier, test set"),
