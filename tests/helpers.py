@@ -72,8 +72,9 @@ def tiny(variant, **changes):
 
 
 def ready(variant, **changes):
-    """For use without a trainer, which would size the memory banks."""
-    return tiny(variant, **({"bank_size": 20} if "negatives" in VARIANTS[variant][1] else {}) | changes)
+    """For use without a trainer, which would size and fill the memory banks."""
+    banks = {"bank_size": 20, "warm_bank": False} if "negatives" in VARIANTS[variant][1] else {}
+    return tiny(variant, **banks | changes)
 
 
 def any_classes(variant):

@@ -33,7 +33,8 @@ def evaluators():
 
 
 def test_no_method_escapes_these_tests():
-    assert {method.__name__ for method, _ in VARIANTS.values()} == set(methods.__all__) - {"Method", "Classifier"}
+    others = {"Method", "Classifier", "retraining"}
+    assert {method.__name__ for method, _ in VARIANTS.values()} == set(methods.__all__) - others
 
 
 @every_method
