@@ -8,7 +8,7 @@ model:
     actors: 256
     batch_size: 64
     encoder_batch_size: 512
-    replay_size: 100000  # 57.5 GB
+    replay_size: 100000  # 57.4 GB
     min_replay_size: 5000
     replay_budget_gb: 64
     actor_steps: 25
