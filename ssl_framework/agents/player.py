@@ -118,8 +118,8 @@ class Player(Trainable):
     # Gathering experience
 
     def train_dataloader(self) -> Ticks:
-        progress = self.trainer.fit_loop.epoch_loop.batch_progress
-        return Ticks(self.hparams["updates_per_epoch"], lambda: progress.current.ready)
+        batches = self.trainer.fit_loop.epoch_loop.batch_progress
+        return Ticks(self.hparams["updates_per_epoch"], lambda: batches.current.ready)
 
     def require_room(self, processes: int = 1) -> None:
         """Refuse a replay that is over its budget, or over the memory of a machine with that many processes."""

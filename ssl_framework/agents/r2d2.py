@@ -1,6 +1,5 @@
 import inspect
 from copy import deepcopy
-from functools import partial
 from typing import Any
 
 import torch
@@ -159,16 +158,20 @@ class R2D2(Player):
     def _descend(self, loss: Tensor) -> None:
         self.zero_grad()
         self.manual_backward(loss)
-        if (
-            self.objective is not None
-        ):  # stepped behind Lightning's back, or `global_step` would count each update twice
-            optimizer = self.trainer.optimizers[1]
-            scaler = getattr(self.trainer.precision_plugin, "scaler", None) or torch.GradScaler(enabled=False)
-            scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], _ENCODER_CLIP)
-            scaler.step(optimizer)
         optimizers: Any = self.optimizers()
-        (optimizers if self.objective is None else optimizers[0]).step()
+        if self.objective is None:
+            optimizers.step()
+        else:
+            self._step_encoder()  # first, as the other step updates the loss scale
+            optimizers[0].step()
+
+    def _step_encoder(self) -> None:
+        """Behind Lightning's back, or `global_step` would count each update twice."""
+        optimizer = self.trainer.optimizers[1]
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None) or torch.GradScaler(enabled=False)
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], _ENCODER_CLIP)
+        scaler.step(optimizer)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         nn.utils.clip_grad_norm_(self.online.parameters(), self.hparams["max_grad_norm"])
@@ -192,7 +195,10 @@ def _build_objective(name: str, encoder: Backbone, args: dict[str, Any]) -> Any:
     known = list(inspect.signature(kind).parameters)[1:] if kind else []
     for key, value in args.items():
         require_known(f"argument of {name}", key, known, "" if known else "It takes none, so leave out objective_args.")
-        (partial(require_between, 0) if key in ("alpha", "ema_decay") else require_positive)(**{key: value})
+        if key in ("alpha", "ema_decay"):
+            require_between(0, **{key: value})
+        else:
+            require_positive(**{key: value})
         if key.endswith("dim") and not isinstance(value, int):
             raise InputError(f"{key} must be a whole number, but is {value!r}.")
     return kind(encoder, **args) if kind else None

@@ -1,6 +1,7 @@
 """The convolutional torso of DQN and R2D2."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from torch import nn
 
@@ -16,7 +17,7 @@ def atari_cnn(image_size: int, channels: int, widths: Sequence[int] = (32, 64, 6
     if len(widths) != 3 or image_size < 36:
         raise InputError(f"atari_cnn takes three widths and at least 36 px, not {list(widths)} and {image_size} px.")
     net, side = nn.Sequential(), image_size
-    for inputs, outputs, (kernel, stride) in zip([channels, *widths], widths, _KERNELS_AND_STRIDES, strict=False):
+    for (inputs, outputs), (kernel, stride) in zip(pairwise([channels, *widths]), _KERNELS_AND_STRIDES, strict=True):
         net.append(nn.Sequential(nn.Conv2d(inputs, outputs, kernel, stride), nn.ReLU()))
         side = (side - kernel) // stride + 1
     net.append(nn.Sequential(nn.Flatten(), nn.Linear(widths[-1] * side**2, dim), nn.ReLU()))
