@@ -33,6 +33,7 @@ from ssl_framework.data import Splits, open_source
 TINY = {"backbone": "small_cnn", "backbone_args": {"widths": [4, 8, 8, 16]}, "image_size": 16, "optimizer": "adamw"}
 BANK = {"dim": 8, "negatives": 20}
 GRID = TINY["backbone_args"] | {"patch_size": 8, "stride": 4}
+VIT = {"backbone": "timm/test_vit", "backbone_args": {"patch_size": 4, "embed_dim": 16, "depth": 2}, "lr": 0.02}
 
 # Every test that holds for all methods runs over these. test_methods.py checks that none is missing.
 VARIANTS = {
@@ -50,6 +51,7 @@ VARIANTS = {
     "amdim": (AMDIM, {"backbone": "amdim", "image_size": 32, "backbone_args": {"width": 2, "dim": 16, "depth": 2}}),
     "amdim-cnn": (AMDIM, {"dim": 8}),
     "moco-v3": (MoCoV3, {"hidden_dim": 16, "dim": 8}),
+    "moco-v3-vit": (MoCoV3, VIT | {"hidden_dim": 16, "dim": 8}),
     "curl": (CURL, {"dim": 8}),
     "insdis": (InsDis, BANK),
     "cmc": (CMC, BANK),

@@ -17,7 +17,8 @@ from ssl_framework.distributed import own_rows, rank, shuffled, world_size
 from ssl_framework.nn import MemoryBank
 from tests.helpers import VARIANTS, data, fit, photos, ready, tiny, trainer
 
-SYNCHRONISED = ("relic", "relic-one-network", "simclr", "byol", "moco-v3", "curl", "rotnet", "linear", "finetune")
+SYNCHRONISED = ("relic", "relic-one-network", "simclr", "byol", "moco-v3", "moco-v3-vit", "curl", "rotnet")
+SYNCHRONISED += ("linear", "finetune")
 
 
 def gradients(variant):

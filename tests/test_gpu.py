@@ -1,6 +1,9 @@
-"""On real GPUs. `make bench-gpu` runs these. Without one, methods/test_fake_cuda.py stands in."""
+"""On real GPUs, which `make bench-gpu` runs. Each test also runs on the CPU, so that it can't break unnoticed."""
 
+import json
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,48 +11,81 @@ import torch
 from ssl_framework import Batch, ImageDataModule, load_encoder
 from ssl_framework.callbacks import HealthMonitor, KNNMonitor, LastCheckpoint, OnlineProbe, Pictures, RRMGaps
 from tests.commands import RUN, command, logged
-from tests.helpers import VARIANTS, fit, photos, stop_at, tiny
+from tests.helpers import VARIANTS, any_classes, fit, photos, ready, stop_at, tiny
 
-pytestmark = pytest.mark.gpu
 every_method = pytest.mark.parametrize("variant", VARIANTS)
+every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
-@every_method
-def test_the_objective_agrees_with_the_cpu(variant, monkeypatch):
-    monkeypatch.setattr(
-        torch, "randint", lambda high, shape, device: torch.zeros(shape, dtype=torch.long, device=device)
-    )
-    monkeypatch.setattr(torch, "randperm", torch.arange)
-    views, losses = tiny(variant).views(photos(8)), []
-    for device in ("cpu", "cuda"):
-        batch = Batch(None, None, None, views=[view.to(device, torch.float64) for view in views])
-        losses.append(tiny(variant).to(device, torch.float64).objective(batch).loss.item())
-    assert losses[1] == pytest.approx(losses[0], rel=1e-6)
+@contextmanager
+def drawn_on_the_cpu():
+    """A GPU's generator gives other numbers for the same seed."""
+
+    def on_the_cpu(draw):
+        return lambda *args, device=None, **kwargs: draw(*args, **kwargs).to(device)
+
+    draws = {name: on_the_cpu(getattr(torch, name)) for name in ("rand", "randint", "randperm", "randn")}
+    torch.manual_seed(0)
+    with patch.multiple(torch, **draws, randn_like=lambda x: draws["randn"](x.shape).to(x)):
+        yield
 
 
-@every_method
-def test_a_step_never_waits_for_the_device(variant):
-    method, images = tiny(variant).to("cuda"), photos(8).to("cuda")
-    optimizer = method.configure_optimizers()
+@contextmanager
+def waiting_forbidden(device):
+    if device == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
     try:
-        for mode in ("default", "error"):
-            torch.cuda.set_sync_debug_mode(mode)
-            loss = method.objective(Batch(images, None, None, views=method.views(images))).loss
-            loss.backward()
-            optimizer.step()
+        yield
     finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert loss.isfinite()
+        if device == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
 
 
 @every_method
+@every_device
+def test_the_objective_agrees_with_the_cpu(variant, device):
+    def loss_on(device):
+        method, numbers = ready(variant).to(device, torch.float64), torch.arange(8, device=device)
+        if hasattr(method, "patch_views"):  # a GPU augments every patch, and a CPU only the chosen ones
+            method.patch_views = lambda patches: [patches]
+        batch = Batch(None, numbers, numbers, views=[view.to(device, torch.float64) for view in views])
+        with drawn_on_the_cpu():
+            return method.objective(batch).loss.item()
+
+    views = ready(variant).views(photos(8))
+    assert loss_on(device) == pytest.approx(loss_on("cpu"), rel=1e-6)
+
+
+@every_method
+@every_device
+def test_a_step_never_waits_for_the_device(variant, device):
+    method, images, numbers = ready(variant).to(device), photos(8).to(device), torch.arange(8, device=device)
+    optimizer = method.configure_optimizers()
+
+    def step():
+        loss = method.objective(Batch(images, numbers, numbers, views=method.views(images))).loss
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    first = step()  # moves the augmentations to the device
+    with waiting_forbidden(device):
+        second = step()
+    assert second.isfinite()
+    assert second != first
+
+
+@pytest.mark.slow
+@every_method
+@every_device
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
-def test_a_run_with_every_callback_resumes_and_opens_on_a_cpu(variant, precision, photo_folder):
+@pytest.mark.filterwarnings("ignore:.*AMP with fp16 is not supported on CPU")
+def test_a_run_with_every_callback_resumes_and_opens_on_a_cpu(variant, device, precision, photo_folder):
     def run(*more, ckpt_path=None):
         callbacks = OnlineProbe(), KNNMonitor(), HealthMonitor(), RRMGaps(trials=2), Pictures(), LastCheckpoint()
-        options = {"accelerator": "cuda", "devices": 1, "precision": precision, "max_epochs": 2, "ckpt_path": ckpt_path}
-        datamodule = ImageDataModule(photo_folder, 16, num_workers=0)
-        return fit(tiny(variant), *callbacks, *more, datamodule=datamodule, **options)
+        options = {"accelerator": device, "devices": 1, "precision": precision, "max_epochs": 2, "ckpt_path": ckpt_path}
+        datamodule = ImageDataModule(photo_folder, 14, num_workers=0)
+        return fit(tiny(variant, **any_classes(variant)), *callbacks, *more, datamodule=datamodule, **options)
 
     run(stop_at(2))
     resumed = run(ckpt_path="last.ckpt")
@@ -58,9 +94,13 @@ def test_a_run_with_every_callback_resumes_and_opens_on_a_cpu(variant, precision
     assert load_encoder("last.ckpt")(photos(2) / 255).isfinite().all()
 
 
-@pytest.mark.gpu(count=2)
-def test_two_gpus_learn_with_synchronised_batch_norm():
-    result = command("fit -c quickstart -c ddp --trainer.accelerator cuda --trainer.devices 2 --data.batch_size 64")
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("device", "length"), [("cpu", {"max_epochs": 2}), pytest.param("cuda", {}, marks=pytest.mark.gpu(count=2))]
+)
+def test_two_devices_learn_with_synchronised_batch_norm(device, length):
+    trainer = json.dumps({"accelerator": device, "devices": 2} | length)
+    result = command(f"fit -c quickstart -c ddp --trainer '{trainer}' --data.batch_size 64")
     assert result.returncode == 0, result.stderr
     assert (list(Path("runs/relic").iterdir()), "Batch norm spans them all" in result.stderr) == ([RUN], True)
     assert logged(RUN)["after/ridge_top1"] > logged(RUN)["before/ridge_top1"] + 0.01

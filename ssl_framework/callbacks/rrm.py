@@ -69,6 +69,8 @@ class RRMGaps(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if is_due(trainer, self.every_n_epochs):
             pl_module.log_dict(self._measure(pl_module), sync_dist=True)
+            # Reading the metrics reduces them now, on every rank. A progress bar would do it on the first alone, and hang.
+            _ = trainer.callback_metrics
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Early stopping decides after the hook above, and `log` isn't allowed in this one.

@@ -42,7 +42,8 @@ def test_every_parameter_learns(variant):
     method = tiny(variant, weight_decay=0.0)
     before = state(method)
     fit(method)
-    frozen = [f"backbone.{name}" for name, _ in method.backbone.named_parameters() if variant == "linear"]
+    part = {"linear": "backbone.", "moco-v3-vit": ".patch_embed."}.get(variant)
+    frozen = [name for name, _ in method.named_parameters() if part and part in name]
     assert [name for name, parameter in method.named_parameters() if torch.equal(parameter, before[name])] == frozen
 
 

@@ -2,6 +2,8 @@
 
 format-1.ckpt is the run of format-1.yaml, stopped by SIGTERM after step 6 of 12. export-1/ is its export, less the
 files that we never read. Its views leave nothing to chance, so that a release may draw its random numbers otherwise.
+head-1.safetensors is the head that `evaluate` fitted to that export. bank-1.ckpt is the tiny PIRL after step 3 of 4,
+and agent-1.ckpt is the run of agent-1.yaml after step 6 of 8.
 """
 
 import shutil
@@ -10,9 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from ssl_framework import MoCo, load_encoder
+from ssl_framework import PIRL, R2D2, MoCo, load_encoder
 from tests.commands import checkpoint, logged
-from tests.helpers import assert_identical, fashion
+from tests.helpers import assert_identical, data, fashion, fit, tiny
 
 HERE = Path(__file__).parent
 FEATURES = [0.17788, 0.17107, 0.07356, 0.08277]
@@ -32,12 +34,46 @@ def test_its_export_gives_them_too():
     )
 
 
-def test_it_resumes_with_its_config_to_where_the_unbroken_run_ended(cli):
+def resume(cli, name):
     run = Path("runs/old/version_0")
     run.mkdir(parents=True)
-    shutil.copy(HERE / "format-1.ckpt", run / "last.ckpt")
-    shutil.copy(HERE / "format-1.yaml", run / "config.yaml")
+    shutil.copy(HERE / f"{name}.ckpt", run / "last.ckpt")
+    shutil.copy(HERE / f"{name}.yaml", run / "config.yaml")
     cli("fit --name old --ckpt_path last")
+    return run
+
+
+def test_it_resumes_with_its_config_to_where_the_unbroken_run_ended(cli):
+    run = resume(cli, "format-1")
     resumed = checkpoint(run)
     assert resumed["global_step"] == resumed["callbacks"]["OnlineProbe"]["head"]["norm.num_batches_tracked"] == 12
     assert logged(run)["train/loss"] == pytest.approx(FINAL_LOSS, rel=1e-3)
+
+
+def test_its_classifier_gives_the_labels_that_it_gave(cli):
+    shutil.copytree(HERE / "export-1", "classifier")
+    shutil.copy(HERE / "head-1.safetensors", "classifier/head.safetensors")
+    cli("predict --classifier classifier --data fashion-mnist-sample --split test --out labels.csv")
+    _, classes, confidences = zip(
+        *(row.split(",") for row in Path("labels.csv").read_text().splitlines()[1:4]), strict=True
+    )
+    assert classes == ("Bag", "Coat", "Trouser")
+    assert list(map(float, confidences)) == pytest.approx([0.5755, 0.6438, 0.9160], abs=1e-3)
+
+
+def test_a_memory_bank_opens_and_resumes():
+    saved = torch.load(HERE / "bank-1.ckpt", weights_only=True)["state_dict"]
+    assert_identical(PIRL.load_from_checkpoint(HERE / "bank-1.ckpt").state_dict(), saved)
+    fit(method := tiny("pirl"), datamodule=data(16), max_epochs=2, ckpt_path=HERE / "bank-1.ckpt")
+    assert (method.bank.vectors != saved["bank.vectors"]).any(1).sum() == 8  # the last batch's slots
+
+
+def test_an_agent_opens_and_resumes(cli):
+    saved = torch.load(HERE / "agent-1.ckpt", weights_only=True)
+    assert_identical(R2D2.load_from_checkpoint(HERE / "agent-1.ckpt").state_dict(), saved["state_dict"])
+    frames = fashion().val.images[:4, 0].repeat(1, 2, 2)[None, :, :36, :36] / 255
+    features = load_encoder(HERE / "agent-1.ckpt")(frames)[0].tolist()
+    assert features == pytest.approx([0.3451, 1.9480, 0, 1.5738, 0, 0, 2.1684, 0.1594], abs=1e-3)
+    resumed = checkpoint(resume(cli, "agent-1"))
+    assert [optimizer["state"][0]["step"] for optimizer in resumed["optimizer_states"]] == [8, 8]
+    assert resumed["ssl_framework"]["agent_steps"] > saved["ssl_framework"]["agent_steps"]

@@ -1,0 +1,88 @@
+# pytorch_lightning==2.6.6
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 2
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: 10
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: runs
+  enable_autolog_hparams: false
+  model_registry: null
+model:
+  class_path: ssl_framework.R2D2
+  init_args:
+    objective: relic
+    objective_args: null
+    encoder_lr: null
+    encoder_epsilon: 0.01
+    encoder_batch_size: 6
+    views: null
+    backbone: atari_cnn
+    backbone_args:
+      dim: 8
+      widths:
+      - 4
+      - 4
+      - 8
+    feed_action: false
+    batch_size: 4
+    lr: 0.01
+    adam_epsilon: 1.0e-06
+    max_grad_norm: 80.0
+    target_period: 3
+    priority_exponent: 0.9
+    importance_exponent: 0.6
+    game: recall
+    image_size: 36
+    frame_stack: 4
+    full_action_space: true
+    max_episode_frames: 108000
+    actors: 3
+    actor_steps: 2
+    burn_in: 2
+    sequence_length: 9
+    overlap: null
+    n_step: 2
+    discount: 0.9
+    lstm_width: 8
+    replay_size: 30
+    replay_budget_gb: 0.1
+    min_replay_size: 6
+    updates_per_epoch: 4
+    eval_episodes: 5
+    eval_epsilon: 0.001
+name: old
