@@ -17,7 +17,7 @@ import ssl_framework
 from ssl_framework import ImageDataModule
 from ssl_framework.augment import SIMCLR_VIEWS, Pipeline, center_view
 from ssl_framework.callbacks import OnlineProbe
-from ssl_framework.cli.recipes import recipes
+from ssl_framework.runs.recipes import recipes
 
 ROUNDS = 4  # the first warms up
 

@@ -13,13 +13,13 @@ import yaml
 
 from ssl_framework import ImageDataModule, Supervised, load_encoder
 from ssl_framework.checkpoint import HEADER, read_checkpoint
-from ssl_framework.cli.quiet import quiet_console
-from ssl_framework.cli.recipes import recipes
-from ssl_framework.cli.runs import last_checkpoints
 from ssl_framework.data import Loader, Split, Splits, open_source
 from ssl_framework.evaluation import Audit, encode, rrm_audit, rrm_audit_procedure
 from ssl_framework.evaluation.rrm import figures
 from ssl_framework.methods import retraining
+from ssl_framework.runs.environment import quiet_console
+from ssl_framework.runs.folder import last_checkpoints
+from ssl_framework.runs.recipes import recipes
 
 SUPERVISED = "supervised/cifar10-memorize"
 FIELDS = ("train", "test", "robustness_gap", "rationality_gap", "memorization_gap", "memorization_bound")

@@ -10,15 +10,27 @@ from ssl_framework.errors import InputError
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str], shared: bool = False) -> Iterator[Path]:
-    """A path to write to, which takes the place of `path` once the block has ended well.
+def writing(path: Path) -> Iterator[None]:
+    """Make the folder of `path`, and report a failure to write there as an `InputError`."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        kept = "The earlier file is whole. " if path.is_file() else ""
+        raise InputError(
+            f"Can't write {path}: {error.strerror or error}. {kept}Check the free space and the permissions there."
+        ) from error
 
-    Its name is fixed, so that what a killed job left is reused, unless others may write a `shared` file at once.
+
+@contextmanager
+def replacing(path: str | os.PathLike[str], shared: bool = False) -> Iterator[Path]:
+    """A temporary path to write to, which replaces `path` if the block ends without an error.
+
+    Its name is fixed, so that a killed job's leftover is reused. With `shared`, each writer gets a name of its own.
     """
     path, mark = Path(path), f"-{uuid4().hex[:8]}" if shared else ""
     partial = path.with_name(f".partial{mark}.{path.name}")  # only a rename within one disk is atomic
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    with writing(path):
         try:
             yield partial
             with partial.open("r+b") as file:
@@ -26,11 +38,6 @@ def replacing(path: str | os.PathLike[str], shared: bool = False) -> Iterator[Pa
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-    except OSError as error:
-        kept = "The earlier file is whole. " if path.is_file() else ""
-        raise InputError(
-            f"Can't write {path}: {error.strerror or error}. {kept}Check the free space and the permissions there."
-        ) from error
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes | memoryview | str, shared: bool = False) -> None:

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from ssl_framework.augment import View
+from ssl_framework.backbones import Backbone
 from ssl_framework.errors import InputError, require_format
 
 FORMAT = 1
 HEADER = "ssl_framework"
-RUN = "ssl_framework_run"  # what the command line adds
+RUN = "ssl_framework_run"  # what `pretrain` adds, to check a resumed run's settings
 
 
 def checkpoint_file(path: str | os.PathLike[str]) -> Path:
@@ -42,6 +43,23 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     return checkpoint
 
 
+def write_header(checkpoint: dict[str, Any], kind: type, arguments: Any, seed: int, backbone: Backbone) -> None:
+    """Record what rebuilds the method and its encoder, beside whatever callbacks have put in the header."""
+    checkpoint["hyper_parameters"] = arguments
+    checkpoint[HEADER] = checkpoint.get(HEADER, {}) | {
+        "format": FORMAT,
+        "method": class_path(kind),
+        "seed": seed,
+        "global_seed": os.environ.get("PL_GLOBAL_SEED"),
+        "encoder": backbone.spec,
+        "value_range": backbone.value_range,
+    }
+
+
+def class_path(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
 def read_header(checkpoint: Any, name: str = "The checkpoint") -> dict[str, Any]:
     if not isinstance(checkpoint, dict) or HEADER not in checkpoint:
         raise InputError(f"{name} wasn't written by ssl-framework. Use one that `fit` wrote.")
@@ -63,7 +81,7 @@ def require_fit(module: nn.Module, weights: Mapping[str, Tensor], fix: str) -> N
 
 
 def as_plain(value: Any, name: str = "") -> Any:
-    """A copy of an argument as data that loads with `weights_only=True`. What has no such form is refused."""
+    """A copy of an argument as data that loads with `weights_only=True`. Other objects are refused."""
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     if isinstance(value, os.PathLike):

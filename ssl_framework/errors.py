@@ -5,6 +5,8 @@ import math
 import textwrap
 from collections.abc import Collection, Iterable
 from numbers import Real
+from pathlib import Path
+from typing import ClassVar
 
 
 class InputError(ValueError):
@@ -13,6 +15,32 @@ class InputError(ValueError):
 
 class DivergenceError(InputError):
     """Training has produced NaN or infinity and can't recover."""
+
+
+class Spelling:
+    """How a message spells what the user should type. This is Python's spelling; the command line has its own."""
+
+    current: ClassVar["Spelling"]
+
+    def setting(self, name: str, value: str = "") -> str:
+        return f"`{name}={value}`" if value else f"`{name}`"
+
+    def help(self) -> str:
+        return "The options are the arguments of the method, of ImageDataModule and of Lightning's Trainer."
+
+    def importing(self) -> str:
+        return "import the module that defines it"
+
+    def resuming(self, checkpoint: Path) -> str:
+        return f"call pretrain again with ckpt_path={str(checkpoint)!r}"
+
+
+Spelling.current = Spelling()
+
+
+def setting(name: str, value: str = "") -> str:
+    """A setting's name for a message: an argument in Python, and a flag on the command line."""
+    return Spelling.current.setting(name, value)
 
 
 def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:

@@ -1,8 +1,8 @@
-"""The settings that choose and schedule an optimiser."""
+"""Optimisers, and the settings that choose and schedule one."""
 
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,10 +11,43 @@ import torch
 from torch import Tensor, nn
 
 from ssl_framework.errors import InputError, first_line, require_between, require_known, require_positive
-from ssl_framework.lars import LARS
 from ssl_framework.schedules import warmup_cosine, warmup_staircase
 
 __all__ = ["LARS", "Optimization"]
+
+
+class LARS(torch.optim.Optimizer):
+    """SGD with momentum whose step for each tensor is in proportion to that tensor's norm (You et al., 2017).
+
+    A group with `adapt=False` takes plain momentum steps.
+    """
+
+    def __init__(
+        self, params: Iterable[Any], lr: float, weight_decay: float = 0.0, momentum: float = 0.9, trust: float = 0.001
+    ) -> None:
+        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "trust": trust, "adapt": True}
+        super().__init__(params, defaults)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            if not (weights := [weight for weight in group["params"] if weight.grad is not None]):
+                continue
+            updates = torch._foreach_add([weight.grad for weight in weights], weights, alpha=group["weight_decay"])
+            if group["adapt"]:
+                weight_norms, update_norms = (torch.stack(torch._foreach_norm(each)) for each in (weights, updates))
+                ratios = group["trust"] * weight_norms / update_norms
+                torch._foreach_mul_(updates, ratios.where((weight_norms > 0) & (update_norms > 0), 1.0).unbind())
+            for weight in weights:
+                if not self.state[weight]:
+                    self.state[weight]["velocity"] = torch.zeros_like(weight)
+            velocities = [self.state[weight]["velocity"] for weight in weights]
+            torch._foreach_mul_(velocities, group["momentum"])
+            torch._foreach_add_(velocities, updates)
+            torch._foreach_sub_(weights, velocities, alpha=group["lr"])
+        return loss
 
 
 class _Kind(NamedTuple):

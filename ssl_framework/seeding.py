@@ -8,6 +8,10 @@ import torch
 from torch import Tensor
 
 
+def draw_seed() -> int:
+    return int(torch.randint(2**31, (), device="cpu"))
+
+
 def derive_seed(*position: int) -> int:
     """A seed that depends on every number of `position`, such as (run's seed, epoch, batch, rank)."""
     # The length goes in too, because SeedSequence ignores trailing zeros.
@@ -35,17 +39,13 @@ def share_of_each_class(labels: Tensor, share: float, seed: int = 0) -> Tensor:
 
 @contextmanager
 def seeded(*position: int, device: torch.device | None = None) -> Iterator[None]:
-    """Inside, torch draws numbers that depend on `position` alone. Its generators are put back afterwards."""
-    generators = [torch.default_generator]
-    if device is not None and device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index or 0])
-    elif device is not None and device.type == "mps":
-        generators.append(torch.mps._get_default_mps_generator())
-    states = [generator.get_state() for generator in generators]
-    for generator in generators:
-        generator.manual_seed(derive_seed(*position))
-    try:
+    """Within this block, torch's random numbers depend only on `position`. Its generators are restored afterwards."""
+    kind, index = (device.type, device.index or 0) if device else ("cpu", 0)
+    seed, has_generator = derive_seed(*position), kind in ("cuda", "mps")
+    with torch.random.fork_rng([index] * has_generator, device_type=kind if has_generator else "cpu"):
+        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` would also seed GPUs that aren't restored
+        if kind == "cuda":
+            torch.cuda.default_generators[index].manual_seed(seed)
+        elif kind == "mps":
+            torch.mps.manual_seed(seed)
         yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)

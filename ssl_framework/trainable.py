@@ -1,6 +1,5 @@
-"""What a method and an agent share: plain-data arguments, our checkpoint header, and the callbacks that guard a run."""
+"""What a method and an agent share: plain-data arguments, our checkpoint header, and the callbacks that they need."""
 
-import os
 import sys
 from collections.abc import Iterable
 from typing import Any, Self
@@ -9,13 +8,13 @@ from pytorch_lightning import Callback, LightningModule
 from pytorch_lightning.utilities.parsing import collect_init_args
 
 from ssl_framework.backbones import Backbone
-from ssl_framework.callbacks import DivergenceGuard, EMAUpdate, MemoryReuse, OverflowRepair, SafeCheckpoints
-from ssl_framework.checkpoint import FORMAT, HEADER, as_plain, read_header, require_fit
-from ssl_framework.nn import Target
+from ssl_framework.callbacks import DivergenceGuard, MemoryReuse, OverflowRepair, SafeCheckpoints
+from ssl_framework.callbacks.upkeep import missing_callbacks, upkeep_of
+from ssl_framework.checkpoint import as_plain, read_header, require_fit, write_header
 
 
 class Trainable(LightningModule):
-    """A subclass sets `backbone`, which `load_encoder` returns, and `_seed`, from which all its chance derives."""
+    """A subclass sets `backbone`, which `load_encoder` returns, and `_seed`, which seeds every random draw."""
 
     backbone: Backbone
     _seed: int
@@ -24,38 +23,27 @@ class Trainable(LightningModule):
         super().__init__()
         self.save_hyperparameters()  # every subclass's arguments
         self.hparams.update(as_plain(dict(self.hparams)))
-        # What rebuilds this object. `hparams` wouldn't: it also has what a subclass passes up to its parent.
+        # Only the outermost constructor's arguments rebuild this object. `hparams` also holds its parents'.
         self._arguments = as_plain(collect_init_args(sys._getframe(), [], classes=(Trainable,))[-1])
 
     def configure_callbacks(self) -> list[Callback]:
-        present = self.trainer.callbacks if self._trainer else []  # type: ignore[attr-defined]
-        return [kind() for kind in self._needed_callbacks() if not any(isinstance(c, kind) for c in present)]
+        return missing_callbacks(self, self._needed_callbacks())
 
     def _needed_callbacks(self) -> Iterable[type[Callback]]:
-        yield from (DivergenceGuard, MemoryReuse, OverflowRepair, SafeCheckpoints)
-        if any(isinstance(module, Target) for module in self.modules()):
-            yield EMAUpdate
+        return DivergenceGuard, MemoryReuse, OverflowRepair, SafeCheckpoints, *upkeep_of(self)
 
     def on_fit_start(self) -> None:
-        if not self.training:  # Lightning would train it like that, with batch norm and queues frozen
+        if not self.training:  # Lightning would leave it in evaluation mode, with batch norm and queues frozen
             self.train()
 
     @classmethod
     def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
-        """Lightning's, which would unpickle anything that comes from a URL."""
+        """Load with `weights_only=True`, so that a downloaded checkpoint can't run code."""
         kwargs.setdefault("weights_only", True)
         return super().load_from_checkpoint(*args, **kwargs)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = self._arguments
-        checkpoint[HEADER] = {
-            "format": FORMAT,
-            "method": f"{type(self).__module__}.{type(self).__qualname__}",
-            "seed": self._seed,
-            "global_seed": os.environ.get("PL_GLOBAL_SEED"),
-            "encoder": self.backbone.spec,
-            "value_range": self.backbone.value_range,
-        }
+        write_header(checkpoint, type(self), self._arguments, self._seed, self.backbone)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         header = read_header(checkpoint)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from ssl_framework.cli.recipes import overlays, presets, recipes
+from ssl_framework.runs.recipes import overlays, presets, recipes
 from tests.commands import RUN, logged
 
 ROOT = Path(__file__).parents[1]
@@ -22,7 +22,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("package")]
 def wheel(tmp_path_factory):
     source = tmp_path_factory.mktemp("build") / "source"
     # Without a leftover egg-info, which would supply files that the settings forget.
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", "runs", "site"))
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", "version_*", "site"))
     subprocess.run([sys.executable, "-m", "build", "--no-isolation"], cwd=source, check=True, capture_output=True)
     (file,) = source.glob("dist/*.whl")
     return file

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import pytorch_lightning as pl
 
-from ssl_framework.cli.recipes import overlays, presets, recipes
+from ssl_framework.runs.recipes import overlays, presets, recipes
 from tests.helpers import data, fit, trainer, write_folder
 
 ROOT = Path(__file__).parents[1]

@@ -12,8 +12,8 @@ from torch import Tensor
 from benchmarks.speed.clock import Clock, repeated
 from benchmarks.speed.settings import BATCH, PHOTO_BATCH, Data
 from ssl_framework.augment import Pipeline, View, center_view
-from ssl_framework.compilation import compiling
 from ssl_framework.data import read_image
+from ssl_framework.parallel import compiling
 
 
 def _ours(images: Tensor, size: int, blur: float) -> Callable[[], Any]:

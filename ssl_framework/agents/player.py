@@ -2,7 +2,9 @@
 
 import math
 from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
@@ -16,19 +18,40 @@ from ssl_framework.agents.memory_budget import require_room
 from ssl_framework.agents.replay import Layout, Replay
 from ssl_framework.agents.scores import has_baselines, human_normalized
 from ssl_framework.agents.steps import Steps
-from ssl_framework.agents.ticks import Ticks
 from ssl_framework.callbacks import BeforeAfter, FeatureMonitor, OnlineProbe, Pictures, RRMGaps, Throughput
 from ssl_framework.checkpoint import HEADER, read_header
 from ssl_framework.console import announce, progress
 from ssl_framework.distributed import gather, own_rows
 from ssl_framework.errors import InputError, require_between, require_positive
+from ssl_framework.lightning_internals import batches_done, callbacks_of, number_logs_from
 from ssl_framework.loggers import publish_film
-from ssl_framework.seeding import derive_seed, seeded
+from ssl_framework.seeding import derive_seed, draw_seed, seeded
 from ssl_framework.trainable import Trainable
 
 _FILLING, _EVALUATING = 1, 2  # random streams apart from the updates'
 _FOR_IMAGES = (BeforeAfter, FeatureMonitor, OnlineProbe, Pictures, RRMGaps, Throughput)
 _FILMED_STEPS = 450  # half a minute of Atari
+
+
+@dataclass(eq=False)
+class Ticks:
+    """A loader of bare numbers, as an agent makes its own data. `done` gives the number to resume an epoch at."""
+
+    count: int
+    done: Callable[[], int] = lambda: 0
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[int]:
+        yield from range(self.done(), self.count)
+
+    # Lightning resumes within an epoch only if the loader has these two methods.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
 
 
 class Player(Trainable):
@@ -97,7 +120,7 @@ class Player(Trainable):
         period = burn_in + sequence_length - (burn_in if overlap is None else overlap)
         self.layout = Layout(burn_in, sequence_length, n_step, period, frame_stack)
         self.agent_steps = 0
-        self._seed = int(torch.randint(2**31, (), device="cpu"))
+        self._seed = draw_seed()
         self._recent_returns: deque[float] = deque(maxlen=100)
         self._is_named_game = False
         with closing(self.make_environments(1)) as trial:
@@ -118,8 +141,7 @@ class Player(Trainable):
     # Gathering experience
 
     def train_dataloader(self) -> Ticks:
-        batches = self.trainer.fit_loop.epoch_loop.batch_progress
-        return Ticks(self.hparams["updates_per_epoch"], lambda: batches.current.ready)
+        return Ticks(self.hparams["updates_per_epoch"], lambda: batches_done(self.trainer))
 
     def require_room(self, processes: int = 1) -> None:
         """Refuse a replay that is over its budget, or over the memory of a machine with that many processes."""
@@ -132,7 +154,7 @@ class Player(Trainable):
         require_room(nbytes_of, given["replay_size"], given["min_replay_size"], given["replay_budget_gb"], processes)
 
     def configure_callbacks(self) -> list[Callback]:
-        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+        for callback in callbacks_of(self.trainer):
             if isinstance(callback, _FOR_IMAGES):
                 name = type(callback).__name__
                 raise InputError(f"{name} reads batches of images, and an agent has none. Leave it out.")
@@ -157,8 +179,7 @@ class Player(Trainable):
                 self.act()
 
     def on_train_batch_start(self, *_: Any) -> None:
-        # After some stops Lightning would log each later step one too low.
-        self.trainer.fit_loop.epoch_loop._batches_that_stepped = self.global_step
+        number_logs_from(self.trainer, self.global_step)
 
     def act(self) -> None:
         """One step of every actor, into the replay."""

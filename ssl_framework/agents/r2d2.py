@@ -15,7 +15,7 @@ from ssl_framework.agents.steps import Steps, stacked
 from ssl_framework.augment import DRQ_VIEW, Pipeline, edit_views
 from ssl_framework.backbones import Backbone, build_backbone
 from ssl_framework.backbones.backbone import evaluating
-from ssl_framework.callbacks.bar import show_in_bar
+from ssl_framework.callbacks.progress import show_in_bar
 from ssl_framework.errors import InputError, require_between, require_known, require_positive
 from ssl_framework.losses.numerics import no_autocast
 from ssl_framework.optim import follow_present_settings

@@ -1,9 +1,10 @@
 """The jigsaw of PIRL and InfoMin: a view of 255 px gives 3 x 3 cells of 85, and a patch of 64 from each."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ssl_framework.augment.view import CROP_AND_FLIP, View
+from ssl_framework.parallel import spare_buffers
 
 PIECES = 9
 
@@ -28,3 +29,9 @@ def jigsaw(view: Tensor) -> Tensor:
     rows, columns = corners[..., None] + torch.arange(size, device=view.device)  # each (B, 9, P)
     images = torch.arange(count, device=view.device)[:, None, None, None]
     return view[images, :, rows[..., None], columns[:, :, None]].flatten(0, 1).permute(0, 3, 1, 2).contiguous()
+
+
+def encode_jigsaw(backbone: nn.Module, view: Tensor) -> Tensor:
+    """The features of the pieces. They stay out of batch norm's running statistics, which evaluation uses."""
+    with spare_buffers(backbone):
+        return backbone(jigsaw(view))

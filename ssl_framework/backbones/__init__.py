@@ -2,8 +2,8 @@
 
 from ssl_framework.backbones import amdim, atari_cnn, myrtle, resnet, scaled_resnet, small_cnn, wide_resnet
 from ssl_framework.backbones.backbone import Backbone
-from ssl_framework.backbones.recomputing import recompute_blocks
 from ssl_framework.backbones.registry import backbone_names, build_backbone, register_backbone
+from ssl_framework.parallel import recompute_blocks
 
 __all__ = [
     "Backbone",

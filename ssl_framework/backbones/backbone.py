@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ssl_framework.compilation import compilable
 from ssl_framework.errors import InputError, first_line
+from ssl_framework.parallel import compilable
 
 T = TypeVar("T")
 

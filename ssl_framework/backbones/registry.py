@@ -12,7 +12,7 @@ from ssl_framework.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD, Backbo
 from ssl_framework.backbones.libraries import is_timm_model, timm_network, torchvision_network
 from ssl_framework.backbones.patch_grid import PatchGrid
 from ssl_framework.backbones.two_encoders import TwoEncoders
-from ssl_framework.errors import InputError, did_you_mean, first_line, require_known, require_positive
+from ssl_framework.errors import InputError, Spelling, did_you_mean, first_line, require_known, require_positive
 
 Builder = TypeVar("Builder", bound=Callable[..., nn.Module])
 
@@ -126,6 +126,11 @@ def build_backbone(
     return backbone
 
 
+def wrapped(wrapper: str, name: Any) -> Any:
+    """A backbone's name with the prefix `cmc/` or `cpc/`, if it doesn't have it yet."""
+    return f"{wrapper}/{name.removeprefix(wrapper + '/')}" if isinstance(name, str) else name
+
+
 def _prefer_channels_last(net: nn.Module) -> None:
     """Not with a strided 1x1 convolution of a few channels, such as RepVGG's first: on a CPU it corrupts the heap."""
     convolutions = (layer for layer in net.modules() if isinstance(layer, nn.Conv2d))
@@ -134,6 +139,7 @@ def _prefer_channels_last(net: nn.Module) -> None:
 
 
 def _refit_first_convolution(net: nn.Module, channels: int) -> None:
+    """Keeps the variance of the layer's output. timm's `adapt_input_conv` lowers it, to a quarter for 12 channels."""
     first = next((layer for layer in net.modules() if isinstance(layer, nn.Conv2d) and layer.in_channels == 3), None)
     if first is None:
         raise InputError(
@@ -167,6 +173,6 @@ def _find(name: str) -> _Entry:
             near = f" Did you mean 'timm/{name}'?"
         raise InputError(
             f"Unknown backbone {name!r}.{near} timm/NAME and torchvision/NAME reach those libraries; "
-            "for one of your own, import the module that registers it (--import MODULE)."
+            f"for one of your own, {Spelling.current.importing()}."
         )
     return _REGISTRY[name]

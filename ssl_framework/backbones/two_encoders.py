@@ -55,6 +55,7 @@ class TwoEncoders(nn.Module):
         return torch.cat([pool(self.encoder1(first)), pool(self.encoder2(second))], dim=1)
 
     def convert(self, images: Tensor) -> Tensor:
+        """kornia's `rgb_to_lab` would wait for the GPU at every call, and lose accuracy under autocast."""
         if self.color_space == "none":
             return images
         is_lab = self.color_space == "lab"

@@ -2,7 +2,7 @@ from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from ssl_framework.callbacks.labels import encode_labelled, labelled_data
+from ssl_framework.callbacks.measuring import encode_labelled, labelled_data
 from ssl_framework.data import ImageDataModule
 from ssl_framework.errors import require_positive
 from ssl_framework.evaluation import knn_accuracy, rankme, ridge_accuracy, spread

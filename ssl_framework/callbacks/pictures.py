@@ -4,7 +4,7 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from ssl_framework.callbacks.cadence import is_due
+from ssl_framework.callbacks.measuring import is_due
 from ssl_framework.errors import require_positive
 from ssl_framework.evaluation import Features, pictures
 from ssl_framework.loggers import publish

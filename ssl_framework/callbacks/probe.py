@@ -8,8 +8,8 @@ from torch.nn import functional as F
 from torchmetrics import MetricCollection
 from torchmetrics.classification import MulticlassAccuracy
 
-from ssl_framework.callbacks.bar import show_in_bar
-from ssl_framework.callbacks.labels import encode_labelled, labelled_data
+from ssl_framework.callbacks.measuring import encode_labelled, labelled_data
+from ssl_framework.callbacks.progress import show_in_bar
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule
 from ssl_framework.distributed import gather

@@ -3,8 +3,7 @@ from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from ssl_framework.callbacks.cadence import is_due
-from ssl_framework.callbacks.labels import encode_labelled, labelled_data
+from ssl_framework.callbacks.measuring import encode_labelled, is_due, labelled_data
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule
 from ssl_framework.errors import InputError, require_positive
@@ -69,7 +68,7 @@ class RRMGaps(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if is_due(trainer, self.every_n_epochs):
             pl_module.log_dict(self._measure(pl_module), sync_dist=True)
-            # Reading the metrics reduces them now, on every rank. A progress bar would do it on the first alone, and hang.
+            # Reading the metrics reduces them on every rank. A progress bar would do that on one rank only, and hang.
             _ = trainer.callback_metrics
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -1,25 +1,26 @@
-"""The `ssl-framework` command. Nothing heavy is imported until a command needs it."""
+"""The `ssl-framework` command: flags in, tables and short errors out. torch is imported only when it is needed."""
 
 import argparse
 import io
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 
 from ssl_framework import __version__
+from ssl_framework.cli import commands
+from ssl_framework.cli.spelling import as_flags
 from ssl_framework.errors import InputError, require_known
 
-# name: (the module whose `run(command, args)` carries it out, its line in --help)
+# name: (the function that carries it out, its line in the help)
 COMMANDS = {
-    "fit": ("training", "Train an encoder, a classifier or an agent from a recipe."),
-    "validate": ("training", "Measure a checkpoint on the validation split."),
-    "evaluate": ("evaluate", "Score a frozen encoder: linear, kNN, few labels, geometry."),
-    "predict": ("predict", "Label images with a classifier from evaluate or fit."),
-    "robustness": ("robustness", "Measure errors on corrupted images and renditions."),
-    "rrm": ("rrm", "Audit why an encoder's classifier generalises."),
-    "embed": ("embed", "Write the features of images to a .npz or .csv file."),
-    "export": ("export", "Write an encoder for plain timm, torchvision, torch or ONNX."),
-    "recipes": ("recipes", "List the bundled recipes and callback presets."),
+    "fit": (commands.train, "Train an encoder, a classifier or an agent from a recipe."),
+    "validate": (commands.train, "Measure a checkpoint on the validation split."),
+    "evaluate": (commands.evaluate, "Score a frozen encoder: linear, kNN, few labels, geometry."),
+    "predict": (commands.predict, "Label images with a classifier from evaluate or fit."),
+    "robustness": (commands.robustness, "Measure errors on corrupted images and renditions."),
+    "rrm": (commands.audit, "Audit why an encoder's classifier generalises."),
+    "embed": (commands.embed, "Write the features of images to a .npz or .csv file."),
+    "export": (commands.export, "Write an encoder for plain timm, torchvision, torch or ONNX."),
+    "recipes": (commands.list_recipes, "List the bundled recipes and callback presets."),
 }
 
 
@@ -31,7 +32,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         _parser().parse_args([command])
     try:
         require_known("command", command, COMMANDS)
-        import_module(f"{__name__}.{COMMANDS[command][0]}").run(command, args)
+        with as_flags(command, args):
+            COMMANDS[command][0](command, args)
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None

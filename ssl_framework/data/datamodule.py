@@ -1,19 +1,43 @@
 import os
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
 from typing import Any
 
 from pytorch_lightning import LightningDataModule, Trainer
+from pytorch_lightning.callbacks import BatchSizeFinder
 
+from ssl_framework.augment import View
 from ssl_framework.backbones import Backbone
 from ssl_framework.console import announce
+from ssl_framework.data.inspection import looked_over
 from ssl_framework.data.loader import Loader, default_workers
 from ssl_framework.data.pixels import Decoding
-from ssl_framework.data.sources import DEFAULT_ROOT, Source, title_of
+from ssl_framework.data.sources import DEFAULT_ROOT, Source, catalog_of, title_of
 from ssl_framework.data.splits import Split, Splits
-from ssl_framework.data.splitting import open_source
+from ssl_framework.data.train_val import open_source
 from ssl_framework.distributed import world_size
-from ssl_framework.errors import InputError, require_between, require_positive
+from ssl_framework.errors import InputError, require_between, require_positive, setting
+from ssl_framework.lightning_internals import batches_done, callbacks_of
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """All that the data knows of a method.
+
+    Attributes:
+        views: The views for which workers cut crops from photos.
+        image_size: The side of the unaugmented images.
+        channels: How many the images are read with.
+        value_range: Black and white in deep images, unless the data sets its own.
+        training_images: Chooses the images to train on.
+    """
+
+    views: Sequence[View]
+    image_size: int
+    channels: int
+    value_range: Sequence[float] | None
+    training_images: Callable[[Splits], Split]
 
 
 class ImageDataModule(LightningDataModule):
@@ -21,7 +45,8 @@ class ImageDataModule(LightningDataModule):
 
     Args:
         source: A folder; a .csv, .tsv, .npy or .npz file; tar shards; or one of cifar10, cifar100, stl10,
-            fashion-mnist, fashion-mnist-sample, imagenette and imagenet. In Python, also a `Dataset`.
+            fashion-mnist, fashion-mnist-sample, imagenette and imagenet. In Python, also a `Dataset`, an array of
+            images, (images, labels), or a dict with the keys of an .npz file.
         batch_size: Images on each device.
         labels: Whether a folder's subfolders are classes. By default its layout decides. False ignores all labels.
         num_workers: Processes that decode photos, for each device. By default the CPUs are shared out.
@@ -53,13 +78,18 @@ class ImageDataModule(LightningDataModule):
         self.batch_size, self.labels, self.channels = batch_size, labels, channels
         self.decoding = Decoding(channels or 3, value_range)
         self.num_workers, self.root = num_workers, os.fspath(root)
-        self._seed_is_explicit, self._passes = seed is not None, 0
+        self._seed_is_explicit, self._passes, self._is_being_tuned = seed is not None, 0, False
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
 
     @cached_property
     def splits(self) -> Splits:
         others: dict[str, Any] = {"labelled": self.labelled, "validation": self.validation}
         return open_source(self.source, self.root, self.labels, **others, decoding=self.decoding)
+
+    @cached_property
+    def _everything(self) -> Split:
+        parts = catalog_of(self.source, self.root, self.labels, self.decoding).parts
+        return reduce(Split.followed_by, looked_over(parts).values())
 
     @property
     def classes(self) -> Sequence[str]:
@@ -69,42 +99,51 @@ class ImageDataModule(LightningDataModule):
     def title(self) -> str:
         return title_of(self.source)
 
-    def read_for(self, backbone: Backbone) -> None:
-        """Read images with the channels that `backbone` takes, and in its range of values unless we have one."""
+    def read_for(self, backbone: Backbone | InputSpec) -> None:
+        """Read images with the channels that `backbone` takes, and with its `value_range` unless the data has one."""
         if self.channels not in (None, backbone.channels):
             raise InputError(
-                f"The data has {self.channels} channels and the method {backbone.channels}. Set --model.channels too."
+                f"The data has {self.channels} channels and the method {backbone.channels}. "
+                f"Set {setting('model.channels')} too."
             )
         decoding = Decoding(backbone.channels, self.decoding.value_range or backbone.value_range)
-        backbone.value_range = list(decoding.value_range or ()) or None  # for its checkpoints
         if decoding != self.decoding:
             self.decoding = decoding
-            vars(self).pop("splits", None)
+            for cached in ("splits", "_everything"):
+                vars(self).pop(cached, None)
 
     def setup(self, stage: str) -> None:
         if self.trainer is None:
             return
-        self.read_for(self.trainer.lightning_module.backbone)  # type: ignore[arg-type]
+        self.read_for(_spec(self.trainer))
+        self._is_being_tuned = any(isinstance(c, BatchSizeFinder) for c in callbacks_of(self.trainer))
         # One process downloads. Then one on each node, which finds the files there if the disk is shared.
         for its_turn in (self.trainer.is_global_zero, self.trainer.local_rank == 0):
             if its_turn:
-                _ = self.splits
+                _ = self._everything if stage == "predict" else self.splits
             self.trainer.strategy.barrier("download")
-        if self.splits.val_part == "train":
+        if stage != "predict" and self.splits.val_part == "train":
             count = len(self.splits.val)
             announce(f"There is no validation split, so val/loss and val/rank use {count:,} of the training images.")
 
     def teardown(self, stage: str) -> None:
-        self.splits.train.skipped.share()
+        (self._everything if stage == "predict" else self.splits.train).skipped.share()
 
     def train_dataloader(self) -> Loader:
         trainer = self._running_trainer()
-        images = self.training_images(trainer and trainer.lightning_module, world_size())
+        images = self.splits.train if trainer is None else _spec(trainer).training_images(self.splits)
+        if self._is_being_tuned:  # the finder doubles the batch until it has passed the number of images
+            self.batch_size = min(self.batch_size, len(images) // world_size())
+        self._require_batch_size(len(images), world_size())
         return self._loader(images, training=True, shuffle=True, position=self._position)
 
     def val_dataloader(self) -> Loader:
         # In a fixed random order: sorted by class, a batch's negatives would all be of its positives' class.
         return self._loader(self.splits.val, shuffle=True)
+
+    def predict_dataloader(self) -> Loader:
+        """Every image of the source, from all of its splits."""
+        return self.plain_loader(self._everything)
 
     def plain_loader(self, split: Split, image_size: int = 224) -> Loader:
         """The unaugmented images of `split`, in order. In a run, photos are cut to the method's size."""
@@ -121,12 +160,12 @@ class ImageDataModule(LightningDataModule):
         if (trainer := self._running_trainer()) is None:  # no method is there to say what it needs
             workers = self.num_workers or 0
             return Loader(split, self.batch_size, image_size, seed=self.seed, num_workers=workers, **options)
-        method: Any = trainer.lightning_module
-        options.setdefault("views", list(method.views))
+        spec = _spec(trainer)
+        options.setdefault("views", spec.views)
         return Loader(
             split,
             self.batch_size,
-            method.image_size,
+            spec.image_size,
             seed=self.seed,
             num_workers=default_workers(trainer.num_devices) if self.num_workers is None else self.num_workers,
             pin_memory=trainer.strategy.root_device.type == "cuda",
@@ -141,11 +180,11 @@ class ImageDataModule(LightningDataModule):
         if (trainer := self._running_trainer()) is None:  # the loader is being used on its own
             self._passes += 1
             return self._passes - 1, 0
-        return trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        return trainer.current_epoch, batches_done(trainer)
 
     def training_images(self, method: Any, devices: int) -> Split:
-        """What `method`, if there is one, trains on. It refuses a batch size that is too large for them."""
-        images = self.splits.train if method is None else method.training_images(self.splits)
+        """The images that `method` trains on, or with None all training images. Refuses too large a batch size."""
+        images = self.splits.train if method is None else method.input_spec.training_images(self.splits)
         self._require_batch_size(len(images), devices)
         return images
 
@@ -159,5 +198,15 @@ class ImageDataModule(LightningDataModule):
             batch = f"{self.batch_size:,}" + (f" on each of {devices} devices" if devices > 1 else "")
             raise InputError(
                 f"The batch size ({batch}) is larger than the {images:,} training images of {self.title}. "
-                f"Set --data.batch_size to {images // devices} or less."
+                f"Set {setting('data.batch_size')} to {images // devices} or less."
             )
+
+
+def image_data(trainer: Trainer) -> ImageDataModule | None:
+    """The trainer's data, unless it comes from other loaders."""
+    data = getattr(trainer, "datamodule", None)
+    return data if isinstance(data, ImageDataModule) else None
+
+
+def _spec(trainer: Trainer) -> InputSpec:
+    return trainer.lightning_module.input_spec  # type: ignore[return-value]

@@ -7,25 +7,24 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from pytorch_lightning.utilities import suggested_max_num_workers
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
 from ssl_framework.augment import View
-from ssl_framework.data.photos import Crops, PhotoCrops
+from ssl_framework.data.photos import Crops, PhotoCrops, leave_signals_to_the_parent
 from ssl_framework.data.splits import Split
-from ssl_framework.data.stores import Array, Store, Stream
-from ssl_framework.data.streaming import interleaved, shuffled_shards, workers_for_lanes
+from ssl_framework.data.stores import LANES, WINDOW, Array, Store, Stream
 from ssl_framework.distributed import own_rows, world_size
 from ssl_framework.errors import InputError
 from ssl_framework.seeding import seeded_permutation
-from ssl_framework.signals import leave_signals_to_the_parent
 from ssl_framework.types import PADDING, UNLABELLED, Batch
 
 
 def default_workers(devices: int) -> int:
     """Each device's share of the CPUs, up to 16."""
+    from pytorch_lightning.utilities import suggested_max_num_workers  # slow to import, and an export doesn't need it
+
     if int(os.environ.get("SLURM_NTASKS", 1)) > 1 and "SLURM_CPUS_PER_TASK" in os.environ:
         return min(max(1, int(os.environ["SLURM_CPUS_PER_TASK"]) - 1), 16)  # srun has shared them out already
     return min(suggested_max_num_workers(devices), 16)
@@ -56,6 +55,11 @@ class Loader:
     pin_memory: bool = False
     position: Callable[[], tuple[int, int]] = lambda: (0, 0)
 
+    @property
+    def dataset(self) -> Split:
+        """`split`, under the name that Lightning's batch-size finder looks for."""
+        return self.split
+
     def __len__(self) -> int:
         batches = len(self.split) / (self.batch_size * world_size())
         return math.floor(batches) if self.training else math.ceil(batches)
@@ -70,7 +74,7 @@ class Loader:
         else:
             yield from self._photo_batches(images, order, epoch)
 
-    # Lightning takes a loader with these two to be resumable. `position` does the work.
+    # Lightning resumes within an epoch only if the loader has these two methods. `position` does the actual work.
     def state_dict(self) -> dict[str, Any]:
         return {}
 
@@ -130,3 +134,31 @@ class Loader:
         else:
             indices = torch.cat([crops.indices, torch.full((size - good,), PADDING)])
         return indices, [view[repeats] for view in crops.views]
+
+
+def shuffled_shards(shard_of: Tensor, *position: int) -> Tensor:
+    """All positions, shard by shard in a random order."""
+    turns = seeded_permutation(int(shard_of.max()) + 1, *position)
+    return turns[shard_of].argsort(stable=True)
+
+
+def interleaved(stretch: Tensor, batch_size: int, shuffle_by: tuple[int, ...] | None) -> Tensor:
+    """One rank's `stretch` of the stream, reordered so that its batches come from `LANES` runs of it in turn.
+
+    A worker that makes every n-th batch then follows whole runs if n divides `LANES`, and the order is the same for any
+    n. With `shuffle_by`, each run is shuffled within windows.
+    """
+    whole = len(stretch) // batch_size
+    batches = stretch[: whole * batch_size].view(whole, batch_size)
+    order = stretch.clone()
+    for lane, run in enumerate(batches.tensor_split(LANES)):
+        flat = run.flatten()
+        if shuffle_by is not None:
+            noise = seeded_permutation(len(flat), *shuffle_by, lane)
+            flat = flat[noise[(noise // WINDOW).argsort(stable=True)]]
+        order[: whole * batch_size].view(whole, batch_size)[lane::LANES] = flat.view_as(run)
+    return order
+
+
+def workers_for_lanes(workers: int) -> int:
+    return max(n for n in range(workers + 1) if n == 0 or LANES % n == 0)

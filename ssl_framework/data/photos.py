@@ -1,6 +1,9 @@
 """The workers' share of a batch of photos: decode each once, and cut every view's crop from it."""
 
 import math
+import os
+import signal
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
@@ -26,7 +29,7 @@ from ssl_framework.types import PADDING
 class Crops(NamedTuple):
     """One uint8 (B, C, S, S) tensor per view, of the readable photos `indices`.
 
-    Where a batch has none, it is of the next readable one, whose index is `stand_in`.
+    If no image of the batch is readable, the crops come from the next readable image. `stand_in` is its index.
     """
 
     views: list[Tensor]
@@ -105,3 +108,18 @@ def _cut(photo: Picture, views: Sequence[View], draws: Random) -> Iterator[Tenso
                 pixels = torch.from_numpy(np.dstack([np.asarray(plane) for plane in photo]))[None].permute(0, 3, 1, 2)
             box = random_box(draws, height, width, view.crop_scale, view.crop_ratio)
             yield resized_crop(pixels, box, view.size, view.interpolation).contiguous()
+
+
+def leave_signals_to_the_parent(_: int = 0) -> None:
+    """Make a worker ignore a scheduler's signals, so that the main process can finish its step and save."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo"):
+        signals = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+        signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+        threading.Thread(target=_exit_when_the_parent_asks, args=[signals], daemon=True).start()
+
+
+def _exit_when_the_parent_asks(signals: set[int]) -> None:
+    while signal.sigwaitinfo(signals).si_pid != os.getppid():
+        pass
+    os._exit(0)

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ssl_framework.errors import InputError, require_positive
+from ssl_framework.errors import InputError, require_positive, setting
 
 MAX_PIXELS = 2**27
 TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels. Cut it into tiles, or shrink it"
@@ -86,7 +86,8 @@ class Decoding:
             return pixels.repeat(3, -1)
         if (bands, self.channels) == (3, 1):
             return (pixels @ np.array([[0.299], [0.587], [0.114]], np.float32)).round().astype(np.uint8)
-        raise InputError(f"it has {bands} channels, not {self.channels}. To train on it, set --model.channels {bands}")
+        fix = f"To train on it, set {setting('model.channels', str(bands))}"
+        raise InputError(f"it has {bands} channels, not {self.channels}. {fix}")
 
 
 def usual_white(values: np.ndarray) -> float:

@@ -1,6 +1,6 @@
 """Images that are read when they are needed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -12,10 +12,27 @@ from torch import Tensor
 
 from ssl_framework.data.files import Decoded, UnreadableImage, as_picture, decode
 from ssl_framework.data.pixels import Decoding, Picture
-from ssl_framework.data.strings import Strings
 from ssl_framework.errors import InputError
 
 MAX_SMALL_SIDE = 128
+LANES = 8  # how many stretches of a stream are read side by side
+WINDOW = 1024  # how many neighbouring rows of a stream are shuffled together
+
+
+class Strings:
+    """Many strings in two tensors, so that a loader's workers share them. Each worker would copy a Python list."""
+
+    def __init__(self, strings: Iterable[str]) -> None:
+        packed = np.frombuffer(bytearray("\0".join([*strings, ""]).encode(errors="surrogatepass")), np.uint8)
+        self._bytes = torch.from_numpy(packed)
+        self._starts = torch.from_numpy(np.concatenate([[0], np.flatnonzero(packed == 0) + 1]))
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, index: int) -> str:
+        start, after = self._starts.numpy()[index : index + 2]
+        return self._bytes.numpy()[start : after - 1].tobytes().decode(errors="surrogatepass")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -10,7 +10,7 @@ from ssl_framework.backbones import build_backbone
 from ssl_framework.backbones.scaled_resnet import STAGES
 from ssl_framework.encoders.plain_data import FEATURES_FILE
 from ssl_framework.encoders.trained import Trained
-from ssl_framework.errors import InputError
+from ssl_framework.errors import InputError, setting
 
 # By the blocks in the third stage, and the shape of the first block's second convolution.
 _RESNETS = {
@@ -42,7 +42,7 @@ def recognise(weights: dict[str, Tensor], title: str, backbone: str | None) -> T
     found = f"such as {next(iter(weights))}" if weights else "of which there are none"
     raise InputError(
         f"The backbone weights of {title}, {found}, aren't those of a whole ResNet or ViT. If they are of another "
-        f"network, name it, as in --backbone timm/NAME. {FEATURES_FILE}"
+        f"network, name it, as in {setting('backbone', 'timm/NAME')}. {FEATURES_FILE}"
     )
 
 

@@ -1,6 +1,9 @@
 import os
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from ssl_framework.backbones import Backbone, build_backbone
 from ssl_framework.checkpoint import HEADER, checkpoint_file, read_header
@@ -47,9 +50,21 @@ def _read(source: str | os.PathLike[str], backbone: str | None) -> Trained:
     content = read_plain_data(file)
     if HEADER not in content:
         return read_foreign(content, str(file), backbone)
-    header, state = read_header(content, str(file)), content["state_dict"]
-    spec, prefix = header["encoder"], "backbone.net."
+    header = read_header(content, str(file))
+    state = {k.removeprefix("backbone."): v for k, v in content["state_dict"].items() if k.startswith("backbone.")}
+    return _from_state(header["encoder"], state, header.get("value_range"))
+
+
+def copy_encoder(encoder: Backbone, image_size: int | None = None) -> Backbone:
+    """A copy in evaluation mode, on the CPU. At another `image_size` it is rebuilt, as `load_encoder` would."""
+    if image_size in (None, encoder.image_size):
+        return deepcopy(encoder).to("cpu", torch.float32).eval()
+    trained = _from_state(encoder.spec, encoder.state_dict(), encoder.value_range)
+    return trained.build(image_size, "Keep the image size that it was built for.")
+
+
+def _from_state(spec: dict[str, Any], state: dict[str, Any], value_range: list[float] | None) -> Trained:
     args = {name: value for name, value in spec["args"].items() if name not in ("pretrained", "weights")}  # no download
-    args |= {name: state[f"backbone.{name}"].flatten().tolist() for name in ("mean", "std")}
-    weights = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-    return Trained(spec["name"], spec["image_size"], args, weights, header.get("value_range"))
+    args |= {name: state[name].flatten().tolist() for name in ("mean", "std")}
+    weights = {key.removeprefix("net."): value for key, value in state.items() if key.startswith("net.")}
+    return Trained(spec["name"], spec["image_size"], args, weights, value_range)

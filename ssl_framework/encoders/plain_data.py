@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from ssl_framework.errors import InputError
 
-FEATURES_FILE = "To audit any other model, save its features and use `rrm --features`."
+FEATURES_FILE = "To audit any other model, save its features in an .npz file and audit that."
 _MAX_KINDS = 50
 
 

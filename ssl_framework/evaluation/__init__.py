@@ -1,12 +1,12 @@
 """Measures of frozen features."""
 
 from ssl_framework.evaluation.features import Features, encode
+from ssl_framework.evaluation.geometry import rankme, spread
 from ssl_framework.evaluation.knn import knn_accuracy, knn_predict
 from ssl_framework.evaluation.logistic import Logistic, fit_logistic
 from ssl_framework.evaluation.ridge import Ridge, ridge_accuracy
 from ssl_framework.evaluation.rrm import Audit, Gaps, rrm_audit, rrm_audit_procedure, rrm_gaps
 from ssl_framework.evaluation.scores import Evaluation, evaluate_features
-from ssl_framework.evaluation.spectrum import rankme, spread
 
 __all__ = [
     "Audit",

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from ssl_framework.console import progress
 from ssl_framework.errors import InputError, require_between, require_known, require_positive
-from ssl_framework.evaluation.streaming import WEIGHTS_AT_ONCE, Scorer, Standardizer
+from ssl_framework.evaluation.chunks import WEIGHTS_AT_ONCE, Scorer, Standardizer
 from ssl_framework.seeding import seeded, seeded_permutation
 
 _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {

@@ -1,17 +1,36 @@
-"""How classes lie in feature space, as ReLIC measures it. On unit-length features, so that encoders compare."""
+"""How features lie in their space: the room that they use, and how far apart the classes are."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ssl_framework.evaluation.chunks import row_chunks
 from ssl_framework.evaluation.features import Features
-from ssl_framework.evaluation.streaming import row_chunks
+
+
+def rankme(features: Tensor) -> float:
+    """RankMe (Garrido et al., 2023): exp of the entropy of the singular values, from 1 (collapsed) to min(N, dim)."""
+    if not features.isfinite().all():
+        return math.nan
+    x = features.double()
+    gram = x.T @ x if len(x) > x.shape[1] else x @ x.T
+    singular_values = torch.linalg.eigvalsh(gram).clamp(min=0).sqrt()
+    return torch.special.entr(F.normalize(singular_values, p=1, dim=0)).sum().exp().item()
+
+
+def spread(features: Tensor) -> float:
+    """The root-mean-square distance of the unit-length features from their mean, from 0 (collapsed) to 1."""
+    return F.normalize(features.double()).var(0, correction=0).sum().sqrt().item()
 
 
 class Classes(NamedTuple):
-    """Each class's size, mean, and unbiased variance summed over the dimensions. Too small a class has NaN."""
+    """Each class's size, mean, and unbiased variance summed over the dimensions. Too small a class has NaN.
+
+    The features are scaled to unit length first, so that encoders can be compared.
+    """
 
     counts: Tensor
     means: Tensor

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ssl_framework.evaluation.chunks import NUMBERS_AT_ONCE, Standardizer
 from ssl_framework.evaluation.features import Features
-from ssl_framework.evaluation.streaming import NUMBERS_AT_ONCE, Standardizer
 from ssl_framework.seeding import turns_in_class
 
 PENALTIES = tuple(10 ** (-exponent / 2) for exponent in range(-2, 13))

@@ -42,7 +42,7 @@ def neighbours(features: Tensor, images: Tensor, queries: int = 8, count: int = 
     return grid([images[:queries], *images[nearest.T]], set_apart=1)
 
 
-def embedding(features: Features, classes: Sequence[str] = ()) -> Figure:
+def embedding(features: Features, classes: Sequence[str] = (), kind: str = "validation images") -> Figure:
     """The first two principal components of the unit-length features, coloured by class."""
     unit = F.normalize(features.values.double())
     left, lengths, _ = torch.linalg.svd(unit - unit.mean(0), full_matrices=False)
@@ -51,7 +51,7 @@ def embedding(features: Features, classes: Sequence[str] = ()) -> Figure:
     shares = lengths**2 / (lengths**2).sum().clamp(min=1e-30)
 
     figure = Figure(figsize=(7.5, 5.5), layout="constrained")
-    axes = figure.add_subplot(xticks=[], yticks=[], title=f"Features of {len(unit):,} validation images")
+    axes = figure.add_subplot(xticks=[], yticks=[], title=f"Features of {len(unit):,} {kind}")
     axes.set(xlabel=f"First component ({shares[0]:.0%} of the variance)", ylabel=f"Second ({shares[1]:.0%})")
     labels = features.labels.unique().tolist()
     palette = colormaps["tab10" if len(labels) <= 10 else "tab20"]

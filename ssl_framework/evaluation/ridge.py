@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ssl_framework.errors import InputError, require_positive
+from ssl_framework.evaluation.chunks import WEIGHTS_AT_ONCE, Scorer, Standardizer, predict, row_chunks
 from ssl_framework.evaluation.features import Features
-from ssl_framework.evaluation.streaming import WEIGHTS_AT_ONCE, Scorer, Standardizer, predict, row_chunks
 
 MAX_SIDE = 16_384
 """The solver holds a float64 matrix of dim x min(dim, samples), and this squared is its largest size: 2 GiB."""

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from ssl_framework.console import announce
 from ssl_framework.errors import InputError, first_line
+from ssl_framework.evaluation.chunks import row_chunks
 from ssl_framework.evaluation.features import Features
-from ssl_framework.evaluation.streaming import row_chunks
 from ssl_framework.types import UNLABELLED
 
 ARRAYS = ("train_features", "train_labels", "test_features", "test_labels")

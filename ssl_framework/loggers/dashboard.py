@@ -52,24 +52,36 @@ class DashboardLogger(WandbLogger):
         save_dir: str | None = None,
     ) -> None:
         project = project or os.environ.get("WANDB_PROJECT", "ssl-framework")
-        super().__init__(name, save_dir, project=project, id=id, entity=entity, group=group, tags=tags, notes=notes)  # type: ignore[arg-type]
-        del self._wandb_init["anonymous"]  # which W&B warns of
+        super().__init__(name, save_dir, project=project, id=id)  # type: ignore[arg-type]
+        self._arguments: dict[str, Any] = {
+            "project": project,
+            "entity": entity,
+            "name": name,
+            "id": id,
+            "dir": save_dir,
+        }
+        self._arguments |= {"group": group, "tags": tags, "notes": notes, "resume": "allow"}
+        self._wandb_run: Any = None
         self.offline, self.log_model = offline, log_model
         self._has_failed = False
 
     def suggest(self, **settings: str | None) -> None:
         """Set those arguments of `wandb.init` that neither the user nor a WANDB_ variable has."""
         for key, value in settings.items():
-            if self._wandb_init.get(key) is None and f"WANDB_{key.replace('id', 'run_id').upper()}" not in os.environ:
-                self._wandb_init[key] = value
+            if self._arguments.get(key) is None and f"WANDB_{key.replace('id', 'run_id').upper()}" not in os.environ:
+                self._arguments[key] = value
+
+    @property
+    def version(self) -> str | None:
+        return self._wandb_run.id if self._wandb_run else super().version
 
     @property
     @rank_zero_experiment
     def experiment(self) -> Any:
-        if self._experiment is None:
-            self._experiment = self._start()
-            self._experiment.define_metric("*", step_metric="trainer/global_step", step_sync=True)
-        return self._experiment
+        if self._wandb_run is None:
+            self._wandb_run = self._start()
+            self._wandb_run.define_metric("*", step_metric="trainer/global_step", step_sync=True)
+        return self._wandb_run
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
@@ -86,7 +98,7 @@ class DashboardLogger(WandbLogger):
     @rank_zero_only
     def finish(self, exit_code: int = 0, hint: bool = True) -> None:
         """End the W&B run. Lightning leaves it open, for a `validate` that follows a `fit`."""
-        run, self._experiment = self._experiment, None
+        run, self._wandb_run = self._wandb_run, None
         if run is not None:
             parts = _unsynced_parts(Path(run.dir).parents[1], run.id)
             with self._surviving():
@@ -102,14 +114,14 @@ class DashboardLogger(WandbLogger):
         if not self.offline and wandb.setup().settings.mode not in ("offline", "dryrun", "disabled"):
             try:
                 if (obstacle := _obstacle()) is None:
-                    return wandb.init(**self._wandb_init, settings={"init_timeout": _START_SECONDS})
+                    return wandb.init(**self._arguments, settings={"init_timeout": _START_SECONDS})
             except (wandb.Error, TimeoutError) as error:
                 obstacle = f"it answered: {first_line(error)}"
             announce(f"W&B is logging offline, as {obstacle}. `wandb login` and `wandb sync` upload the run later.")
         mode = "disabled" if wandb.setup().settings.mode == "disabled" else "offline"
         # Syncing joins the parts that share an id, so there is nothing to resume.
-        self._wandb_init.update(mode=mode, resume=None)
-        return wandb.init(**self._wandb_init, settings={"silent": True})
+        self._arguments.update(mode=mode, resume=None)
+        return wandb.init(**self._arguments, settings={"silent": True})
 
     @contextmanager
     def _surviving(self) -> Iterator[None]:

@@ -28,12 +28,20 @@ class FolderLogger(CSVLogger):
 
     def __init__(self, save_dir: str | os.PathLike = "runs", name: str = "") -> None:
         super().__init__(os.fspath(save_dir), name)
+        self._folder_name: str | None = None
         self._earlier: list[Mapping[str, Any]] = []
         self._drawn_at, self._has_news = time.monotonic(), False
 
     def continue_in(self, version: str | None, earlier: Iterable[Mapping[str, Any]]) -> None:
         """Use the folder `version`, or a new one for None, and start metrics.csv with the rows `earlier`."""
-        self._version, self._earlier = version, list(earlier)
+        self._folder_name, self._earlier = version, list(earlier)
+
+    @property
+    def version(self) -> int | str:
+        """The N of the folder version_N, which is claimed the first time that this is asked."""
+        self._folder_name = self._folder_name or f"version_{self._claim_version()}"
+        number = self._folder_name.removeprefix("version_")
+        return int(number) if self._folder_name == f"version_{number}" and number.isdecimal() else self._folder_name
 
     @property
     def experiment(self) -> None:
@@ -68,9 +76,9 @@ class FolderLogger(CSVLogger):
             write_atomically(Path(self.log_dir, "curves.png"), as_png(figure))
         self._drawn_at, self._has_news = time.monotonic(), False
 
-    def _get_next_version(self) -> int:
-        numbers = count(super()._get_next_version())
-        if rank_zero_only.rank > 0:  # type: ignore[attr-defined]  # the trainer tells these the first rank's folder
+    def _claim_version(self) -> int:
+        numbers = count(int(CSVLogger(self.save_dir, self.name).version))
+        if rank_zero_only.rank > 0:  # type: ignore[attr-defined]  # the trainer tells other ranks the folder
             return next(numbers)
         return next(number for number in numbers if _claim(Path(self.root_dir, f"version_{number}")))
 

@@ -1,27 +1,33 @@
 import io
 import warnings
 
+import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 from pytorch_lightning import Trainer
-from pytorch_lightning.loggers import CSVLogger, WandbLogger
+from pytorch_lightning.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from torch import Tensor
 
 from ssl_framework.atomic import write_atomically
 
 
 def publish(trainer: Trainer, name: str, picture: Image.Image | Figure) -> None:
-    """Write NAME.png to the CSV logger's folder, and log it to W&B as pictures/NAME. Call it on the first rank."""
-    png = as_png(picture)
+    """Write NAME.png to the run's folder, and log pictures/NAME to W&B, TensorBoard and MLflow. Call it on rank 0."""
+    png, step = as_png(picture), max(trainer.global_step - 1, 0)
+    image = Image.open(io.BytesIO(png))
     for logger in trainer.loggers:
         if isinstance(logger, CSVLogger):
             write_atomically(f"{logger.log_dir}/{name}.png", png)
         elif isinstance(logger, WandbLogger):
-            logger.log_image(f"pictures/{name}", [Image.open(io.BytesIO(png))], max(trainer.global_step - 1, 0))
+            logger.log_image(f"pictures/{name}", [image], step)
+        elif isinstance(logger, TensorBoardLogger):
+            logger.experiment.add_image(f"pictures/{name}", np.asarray(image), step, dataformats="HWC")
+        elif isinstance(logger, MLFlowLogger):
+            logger.experiment.log_image(logger.run_id, image, f"pictures/{name}.png")
 
 
 def publish_film(trainer: Trainer, name: str, frames: Tensor, frames_per_second: float) -> None:
-    """The same for (T, H, W) uint8 frames, as NAME.gif."""
+    """Write (T, H, W) uint8 frames to the run's folder as NAME.gif, and log them to W&B."""
     first, *rest = (Image.fromarray(frame) for frame in frames.cpu().numpy())
     gif = io.BytesIO()
     first.save(gif, "gif", save_all=True, append_images=rest, duration=round(1000 / frames_per_second, -1), loop=0)

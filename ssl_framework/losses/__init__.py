@@ -3,13 +3,16 @@
 Those with negatives from the batch draw them from every rank, so under DDP all ranks must call them together.
 """
 
-from ssl_framework.losses.amdim import amdim_loss, amdim_terms
-from ssl_framework.losses.bigbigan import discriminator_loss, encoder_generator_loss
-from ssl_framework.losses.byol import byol_loss
-from ssl_framework.losses.cpc import cpc_loss
-from ssl_framework.losses.info_nce import curl_loss, info_nce_loss
-from ssl_framework.losses.moco import moco_loss
-from ssl_framework.losses.nt_xent import nt_xent_loss
+from ssl_framework.losses.contrastive import (
+    amdim_loss,
+    amdim_terms,
+    cpc_loss,
+    curl_loss,
+    info_nce_loss,
+    moco_loss,
+    nt_xent_loss,
+)
+from ssl_framework.losses.non_contrastive import byol_loss, discriminator_loss, encoder_generator_loss
 from ssl_framework.losses.relic import euclidean_penalty, relic_loss, relic_terms
 
 __all__ = [

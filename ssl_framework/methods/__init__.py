@@ -1,5 +1,8 @@
 """The methods. Each is a constructor and an objective on top of `Method`."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from ssl_framework.methods.amdim import AMDIM
 from ssl_framework.methods.bigbigan import BigBiGAN
 from ssl_framework.methods.byol import BYOL
@@ -15,11 +18,13 @@ from ssl_framework.methods.method import Method
 from ssl_framework.methods.moco import MoCo
 from ssl_framework.methods.moco_v3 import MoCoV3
 from ssl_framework.methods.pirl import PIRL
-from ssl_framework.methods.procedure import retraining
 from ssl_framework.methods.relic import ReLIC
 from ssl_framework.methods.rotnet import RotNet
 from ssl_framework.methods.simclr import SimCLR
 from ssl_framework.methods.supervised import Supervised
+
+if TYPE_CHECKING:
+    from ssl_framework.runs.retraining import retraining
 
 __all__ = [
     "AMDIM",
@@ -43,3 +48,9 @@ __all__ = [
     "Supervised",
     "retraining",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "retraining":  # it starts trainers, so it lives in runs/, but its public name is here
+        return import_module("ssl_framework.runs.retraining").retraining
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,9 +9,10 @@ from torch.nn import functional as F
 from ssl_framework.augment import CROP_AND_FLIP, View
 from ssl_framework.checkpoint import HEADER, read_header
 from ssl_framework.console import announce
-from ssl_framework.data import ImageDataModule, Split, Splits
+from ssl_framework.data import Split, Splits
+from ssl_framework.data.datamodule import image_data
 from ssl_framework.distributed import gather
-from ssl_framework.errors import InputError, require_between, require_positive
+from ssl_framework.errors import InputError, require_between, require_positive, setting
 from ssl_framework.losses.numerics import no_autocast
 from ssl_framework.methods.method import Method, for_callbacks
 from ssl_framework.seeding import seeded, share_of_each_class
@@ -19,15 +20,16 @@ from ssl_framework.types import UNLABELLED, Batch, Output, as_batch
 
 
 class Classifier(Method):
-    """What the methods share that learn from labels: linear heads on the backbone, and their accuracy.
+    """The base of the methods that learn from labels: linear heads on the backbone, and their accuracy.
 
     Args:
         label_share: The share of each class's labelled images to train on, and at least one.
-        label_seed: Draws them. They are those of `evaluate --seed`.
+        label_seed: Chooses those images. They are the ones that `evaluate` chooses with the same seed.
         num_classes: Only for data that doesn't come from an `ImageDataModule`.
     """
 
     view_count = 1
+    _expects_trained_encoder = False
 
     def __init__(
         self, label_share: float = 1.0, label_seed: int = 0, num_classes: int | None = None, **kwargs: Any
@@ -78,8 +80,7 @@ class Classifier(Method):
     # The data
 
     def setup(self, stage: str) -> None:
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
-        if isinstance(data, ImageDataModule):
+        if data := image_data(self.trainer):
             if stage != "predict":
                 self._take_classes(self._require_labels(data.splits))
         elif not self.classes or self.label_share < 1:
@@ -96,7 +97,7 @@ class Classifier(Method):
         if not splits.classes:
             raise InputError(
                 f"{type(self).__name__} learns from labels, and the data has none. Sort the images into class "
-                "folders, or add --data.labelled FOLDER."
+                f"folders, or add {setting('data.labelled', 'FOLDER')}."
             )
         return splits.classes
 
@@ -115,13 +116,18 @@ class Classifier(Method):
             how = f"only one of them has {odd[0]!r}" if odd else "their order differs"
             raise InputError(
                 f"The data's classes aren't the classifier's: {how}. Use data with the same classes, or start a new "
-                "run from this one with --model.init_from."
+                f"run from this one with {setting('model.init_from')}."
             )
 
     # Steps
 
     def on_train_start(self) -> None:
         super().on_train_start()
+        args = self.hparams["backbone_args"] or {}
+        is_trained = self.hparams["init_from"] or args.get("pretrained") or args.get("weights")
+        if self._expects_trained_encoder and not (is_trained or self.trainer.ckpt_path or self.global_step):
+            fix = f"To use a trained one, add {setting('model.init_from', 'ENCODER')}."
+            announce(f"The encoder is untrained, as for a baseline. {fix}")
         images = getattr(self.trainer.train_dataloader, "split", None)
         if images is not None:
             announce(f"Learning {len(self.classes):,} classes from {len(images):,} labelled images.")
@@ -158,7 +164,8 @@ class Classifier(Method):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if "heads" not in (header := read_header(checkpoint)):
-            raise InputError("That checkpoint has no classifier. To train one on its encoder, use --model.init_from.")
+            fix = f"To train one on its encoder, use {setting('model.init_from')}."
+            raise InputError(f"That checkpoint has no classifier. {fix}")
         self._take_classes(header["heads"]["classes"])
         super().on_load_checkpoint(checkpoint)
 

@@ -1,14 +1,15 @@
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
 
 from ssl_framework.augment import View
+from ssl_framework.backbones.registry import wrapped
 from ssl_framework.backbones.two_encoders import TwoEncoders
 from ssl_framework.errors import InputError, require_positive
 from ssl_framework.losses import moco_loss
 from ssl_framework.methods.method import Method
-from ssl_framework.methods.start import wrapped
 from ssl_framework.nn import MLP, MemoryBank
 from ssl_framework.optim import PYCONTRAST, Optimization
 from ssl_framework.types import Batch, Output
@@ -17,16 +18,10 @@ from ssl_framework.types import Batch, Output
 class CMC(Method):
     """CMC (Tian et al., 2020): an image's lightness picks its colour in a memory bank, and the other way round.
 
+    It is `InsDis` with two encoders, heads and banks, and its other arguments are described there.
+
     Args:
-        backbone: Each of the two gets one. `backbone_args` also takes `color_space`: lab, ydbdr or none.
-        temperature: Divides the cosines.
-        hidden_dims: The heads' hidden widths. By default they are linear.
-        head_norm: Give the heads batch norm, which centres the embeddings.
-        dim: The width of their outputs.
-        negatives: How many slots are drawn from each bank at each step.
-        bank_momentum: The share of a slot that an update keeps.
-        warm_bank: Start from the untrained network's embeddings. The paper's random slots make the first epoch noise.
-        bank_size: The number of training images, if they don't come from an `ImageDataModule`.
+        backbone: The network of each encoder. `backbone_args` also takes `color_space`: lab, ydbdr or none.
     """
 
     view_count = 1
@@ -62,13 +57,12 @@ class CMC(Method):
     def objective(self, batch: Batch) -> Output:
         features = self.backbone(batch.views[0])
         lightness, color = self._embed(features)
-        if self.training:
-            slots = [self.lightness_bank.vectors[batch.indices], self.color_bank.vectors[batch.indices]]
-        else:  # a validation image has no slots, so its unaugmented self stands in
-            slots = self._embed(self.predict_step(batch))
+        unaugmented = cache(lambda: self._embed(self.predict_step(batch)))
+        color_keys = self.color_bank.contrast(batch.indices, self.negatives, lambda: unaugmented()[1])
+        lightness_keys = self.lightness_bank.contrast(batch.indices, self.negatives, lambda: unaugmented()[0])
         terms = {
-            "lightness": moco_loss(lightness, slots[1], self.color_bank.sample(self.negatives), self.temperature),
-            "color": moco_loss(color, slots[0], self.lightness_bank.sample(self.negatives), self.temperature),
+            "lightness": moco_loss(lightness, *color_keys, self.temperature),
+            "color": moco_loss(color, *lightness_keys, self.temperature),
         }
         self.lightness_bank.update(batch.indices, lightness)
         self.color_bank.update(batch.indices, color)

@@ -7,10 +7,10 @@ from torch import nn
 
 from ssl_framework.augment import CROP_AND_FLIP, Pipeline, View
 from ssl_framework.backbones.patch_grid import PatchGrid
+from ssl_framework.backbones.registry import wrapped
 from ssl_framework.errors import InputError, require_between, require_positive
 from ssl_framework.losses import cpc_loss
 from ssl_framework.methods.method import Method
-from ssl_framework.methods.start import wrapped
 from ssl_framework.nn import MaskedContext
 from ssl_framework.optim import Optimization
 from ssl_framework.types import Batch, Output

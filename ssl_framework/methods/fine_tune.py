@@ -5,7 +5,6 @@ from torch import nn
 
 from ssl_framework.errors import require_positive
 from ssl_framework.methods.classifier import Classifier
-from ssl_framework.methods.start import announce_if_untrained
 from ssl_framework.optim import Optimization
 
 
@@ -15,6 +14,8 @@ class FineTune(Classifier):
     Args:
         head_lr_factor: The head's learning rate over the encoder's.
     """
+
+    _expects_trained_encoder = True
 
     def __init__(self, head_lr_factor: float = 1.0, **kwargs: Any) -> None:
         require_positive(head_lr_factor=head_lr_factor)
@@ -26,7 +27,3 @@ class FineTune(Classifier):
 
     def lr_factors(self) -> Mapping[nn.Module, float]:
         return {self.heads: self.head_lr_factor}
-
-    def on_fit_start(self) -> None:
-        super().on_fit_start()
-        announce_if_untrained(self)

@@ -2,13 +2,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ssl_framework.augment import View
-from ssl_framework.augment.jigsaw import PIECES, jigsaw, jigsaw_view, piece_size
-from ssl_framework.backbones.recomputing import spare_buffers
+from ssl_framework.augment.jigsaw import PIECES, encode_jigsaw, jigsaw_view, piece_size
 from ssl_framework.distributed import shuffled
 from ssl_framework.errors import require_between, require_positive
 from ssl_framework.losses import moco_loss
 from ssl_framework.methods.method import Method
-from ssl_framework.methods.queues import share_out_batch_norm_groups
 from ssl_framework.nn import MLP, JigsawHead, Queue, Target, split_batch_norms
 from ssl_framework.optim import PYCONTRAST, Optimization
 from ssl_framework.types import Batch, Output
@@ -50,21 +48,16 @@ class InfoMin(Method):
         self.projector, self.jigsaw_head = MLP(*widths, norm=False), JigsawHead(PIECES, *widths)
         self.target = Target(self.backbone, self.projector, decay=ema_decay)
         self.queue = Queue(queue_size, dim)
-        split_batch_norms(self, bn_splits)
+        split_batch_norms(self, bn_splits, across_ranks=True)
 
     def objective(self, batch: Batch) -> Output:
         query_view, key_view, to_cut = batch.views
         features = self.backbone(query_view)
-        with spare_buffers(self.backbone):  # the statistics that evaluation uses are to be whole images'
-            of_pieces = self.backbone(jigsaw(to_cut))
-        queries = self.projector(features), self.jigsaw_head(of_pieces)
+        queries = self.projector(features), self.jigsaw_head(encode_jigsaw(self.backbone, to_cut))
         keys = shuffled(self.target, key_view)
         image, pieces = (moco_loss(query, keys, self.queue.vectors, self.temperature) for query in queries)
         self.queue.push(keys)
         return Output(image.lerp(pieces, self.jigsaw_weight), features, {"image": image, "jigsaw": pieces})
-
-    def setup(self, stage: str) -> None:
-        share_out_batch_norm_groups(self, self.bn_splits)
 
     def default_views(self) -> Sequence[View]:
         view = View(crop_scale=(0.2, 1.0), interpolation="bilinear", randaugment=0.5)

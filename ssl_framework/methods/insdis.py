@@ -48,9 +48,8 @@ class InsDis(Method):
     def objective(self, batch: Batch) -> Output:
         features = self.backbone(batch.views[0])
         z = self.projector(features)
-        # A validation image has no slot, so its unaugmented self stands in.
-        slots = self.bank.vectors[batch.indices] if self.training else self.projector(self.predict_step(batch))
-        loss = moco_loss(z, slots, self.bank.sample(self.negatives), self.temperature)
+        keys = self.bank.contrast(batch.indices, self.negatives, lambda: self.projector(self.predict_step(batch)))
+        loss = moco_loss(z, *keys, self.temperature)
         self.bank.update(batch.indices, z)
         return Output(loss, features)
 

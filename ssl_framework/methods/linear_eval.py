@@ -3,13 +3,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from pytorch_lightning.callbacks import LearningRateFinder
 from torch import Tensor, nn
 
-from ssl_framework.callbacks.labels import encode_labelled
-from ssl_framework.data import ImageDataModule, Split, Splits
+from ssl_framework.callbacks.measuring import encode_labelled
+from ssl_framework.checkpoint import as_plain
+from ssl_framework.data import Split, Splits
+from ssl_framework.data.datamodule import image_data
 from ssl_framework.errors import InputError, require_positive
+from ssl_framework.lightning_internals import callbacks_of
 from ssl_framework.methods.classifier import Classifier
-from ssl_framework.methods.start import announce_if_untrained
 from ssl_framework.optim import Optimization
 from ssl_framework.types import Batch, Output
 
@@ -26,6 +29,7 @@ class LinearEval(Classifier):
     """
 
     sync_batchnorm = False
+    _expects_trained_encoder = True
     held_out_top1: Tensor
 
     def __init__(self, lrs: Sequence[float] | None = None, **kwargs: Any) -> None:
@@ -51,14 +55,11 @@ class LinearEval(Classifier):
         top = max(self.head_rates())
         return Optimization("sgd", lr=top, weight_decay=0.0, optimizer_args={"nesterov": True}, warmup_epochs=0)
 
-    def on_fit_start(self) -> None:
-        super().on_fit_start()
-        announce_if_untrained(self)
-
     # The sweep
 
     def head_rates(self) -> Sequence[float]:
-        return self.hparams["lrs"] or (RATES if self.hparams["lr"] is None else [self.hparams["lr"]])
+        given = as_plain(dict(self.hparams_initial))  # `Tuner.lr_find` changes `hparams`
+        return given["lrs"] or (RATES if given["lr"] is None else [given["lr"]])
 
     def lr_factors(self) -> Mapping[nn.Module, float]:
         return {head: rate / self.optimization.lr for head, rate in zip(self.heads, self.head_rates(), strict=True)}
@@ -69,7 +70,9 @@ class LinearEval(Classifier):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if stage == "fit" and len(self.heads) > 1:
-            if not isinstance(data := self.trainer.datamodule, ImageDataModule):  # type: ignore[attr-defined]
+            if any(isinstance(callback, LearningRateFinder) for callback in callbacks_of(self.trainer)):
+                raise InputError("LinearEval already compares several lrs. To use lr_find instead, set one lr.")
+            if (data := image_data(self.trainer)) is None:
                 raise InputError(
                     "Choosing among lrs needs an ImageDataModule to hold images out of. Set one lr instead."
                 )
@@ -86,7 +89,7 @@ class LinearEval(Classifier):
         return rest, held
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        """The choice is made here, so that it is in whatever a callback saves after the step."""
+        """Choose the best head here, so that a checkpoint saved after this step includes the choice."""
         super().optimizer_step(*args, **kwargs)
         if self.trainer.is_last_batch or self.global_step + 1 == self.trainer.max_steps:
             self._choose(self.global_step + 1)
@@ -98,8 +101,8 @@ class LinearEval(Classifier):
 
     @torch.no_grad()
     def _choose(self, step: int) -> None:
-        if self._held_out:
-            held_out = encode_labelled(self, self.trainer.datamodule, self._held_out, None)  # type: ignore[attr-defined]
+        if self._held_out and (data := image_data(self.trainer)):
+            held_out = encode_labelled(self, data, self._held_out, None)
             self.held_out_top1.copy_(self.scores(*held_out.to(self.device))[1].mean(1))
             self._chosen_at = step
 

@@ -7,24 +7,23 @@ from pytorch_lightning import Callback
 from torch import Tensor, nn
 
 from ssl_framework.augment import SIMCLR_VIEWS, Pipeline, View, center_view, edit_views
-from ssl_framework.backbones import recompute_blocks
 from ssl_framework.callbacks import DataStatistics
-from ssl_framework.callbacks.bar import show_in_bar
-from ssl_framework.checkpoint import HEADER, as_plain, read_header
-from ssl_framework.compilation import compiling
+from ssl_framework.callbacks.progress import show_in_bar
+from ssl_framework.callbacks.schedule import RateSchedule
+from ssl_framework.callbacks.upkeep import MemoryUpkeep, missing_callbacks, put_back, upkeep_of
+from ssl_framework.checkpoint import HEADER, as_plain
 from ssl_framework.data import Split, Splits
-from ssl_framework.distributed import copy_from_first_rank, world_size
+from ssl_framework.data.datamodule import InputSpec, image_data
+from ssl_framework.encoders.start import rebuilding_arguments, starting_backbone
 from ssl_framework.errors import InputError
-from ssl_framework.methods import banks
-from ssl_framework.methods.queues import announce_long_queues
-from ssl_framework.methods.run_length import learning_rate, require_same_epochs, steps_per_epoch
-from ssl_framework.methods.start import new_backbone, rebuilding_arguments, trained_backbone
-from ssl_framework.methods.sync_norm import take_over_request
-from ssl_framework.nn import synchronise_batch_norms
+from ssl_framework.lightning_internals import attached_trainer, take_over_sync_batchnorm
+from ssl_framework.nn.batch_norms import synchronise_across
+from ssl_framework.nn.memory import resize_banks
 from ssl_framework.optim import Optimization
-from ssl_framework.seeding import seeded
+from ssl_framework.parallel import compiling, recompute_blocks
+from ssl_framework.seeding import draw_seed, seeded
 from ssl_framework.trainable import Trainable
-from ssl_framework.types import Batch, Output, as_batch
+from ssl_framework.types import PADDING, Batch, Output, as_batch
 
 
 class Method(Trainable):
@@ -83,17 +82,14 @@ class Method(Trainable):
         checkpoint_activations: bool = False,
     ) -> None:
         super().__init__()
-        name, size, args, source = as_plain([backbone, image_size, backbone_args or {}, init_from], "backbone")
-        if source is None:
-            self.backbone = new_backbone(name, size, args, as_plain(channels), bool(own_statistics))
-        else:
-            self.backbone = trained_backbone(source, name, size, channels, bool(own_statistics))
-            self._arguments |= rebuilding_arguments(self.backbone) if "init_from" in self._arguments else {}
+        start = as_plain([backbone, image_size, backbone_args, channels, init_from], "backbone")
+        self.backbone = starting_backbone(*start, measured=bool(own_statistics))  # type: ignore[misc]
+        if init_from is not None and "init_from" in self._arguments:
+            self._arguments |= rebuilding_arguments(self.backbone)
         if checkpoint_activations and compile:  # a break in the graph would have batch norm count each batch twice
             raise InputError("compile and checkpoint_activations don't work together. Leave out one of them.")
         if checkpoint_activations:
             recompute_blocks(self.backbone.net)
-        self._compiles = compile
         self._measures_data = self.backbone.channels != 3 if own_statistics is None else own_statistics
         self.image_size = self.backbone.image_size
         self.set_views(edit_views(self.default_views(), as_plain(views)))
@@ -103,15 +99,18 @@ class Method(Trainable):
         given = locals()
         settings = as_plain({field.name: given[field.name] for field in fields(Optimization)})
         self.optimization = self.default_optimization().edit(**settings)
-        if sync_batchnorm is not None:
-            self.sync_batchnorm = sync_batchnorm
-        self._seed = int(torch.randint(2**31, (), device="cpu"))
-        self._resumed_steps_per_epoch: float | None = None
+        self.sync_batchnorm = self.sync_batchnorm if sync_batchnorm is None else sync_batchnorm
+        self._seed, self._compiles = draw_seed(), compile
 
     def set_views(self, views: Sequence[View]) -> None:
         self.views = Pipeline(views, self.image_size)
         for size in {view.size or self.image_size for view in views} - {self.image_size}:
             self.backbone.require_size(size)
+
+    @property
+    def input_spec(self) -> InputSpec:
+        channels, value_range = self.backbone.channels, self.backbone.value_range
+        return InputSpec(tuple(self.views), self.image_size, channels, value_range, self.training_images)
 
     # What a subclass defines. The two `default_` ones may read `self.hparams` and `self.image_size`.
 
@@ -141,9 +140,7 @@ class Method(Trainable):
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
         batch = as_batch(batch, self.backbone.channels, check_range=self.global_step == 0)
         if len(batch.labels) < 2:
-            raise InputError(
-                "Training compares the images of a batch, and this one has 1. Give the loader drop_last=True."
-            )
+            raise InputError("Training needs at least 2 images in a batch. Give the loader drop_last=True.")
         with compiling(self.device, self._compiles):
             output = self._run_objective(batch, self.current_epoch, batch_idx)
         self.log("train/loss", output.loss)
@@ -160,77 +157,48 @@ class Method(Trainable):
 
     def predict_step(self, batch: Any) -> Tensor:
         """The features of the unaugmented images."""
-        images = as_batch(batch, self.backbone.channels).images
+        images, _, indices, *_ = as_batch(batch, self.backbone.channels)
         assert images is not None
-        return self(center_view(images, self.image_size).to(self.dtype))
+        features = self(center_view(images, self.image_size).to(self.dtype))
+        return features[indices != PADDING] if attached_trainer(self) and self.trainer.predicting else features
 
     def _run_objective(self, batch: Batch, *position: int) -> Output:
         with seeded(self._seed, self.global_rank, *position, device=self.device):
             views = [view.to(self.dtype) for view in self.views(batch.images, batch.crops)]
             output = self.objective(batch._replace(views=views))
         if not isinstance(output, Output) or output.features.shape != (len(batch.labels), self.backbone.dim):
-            raise InputError(
-                "objective() must return Output(loss, features), with the backbone's features of one view."
-            )
+            raise InputError("objective() must return Output(loss, features), with one view's backbone features.")
         return output
 
-    # Optimisation
+    # Lightning's hooks
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.optimization.build(self, self.lr_factors())
 
     def _needed_callbacks(self) -> Iterable[type[Callback]]:
-        return [*super()._needed_callbacks(), *[DataStatistics] * self._measures_data]
+        return RateSchedule, *super()._needed_callbacks(), *[DataStatistics] * self._measures_data
 
     def configure_model(self) -> None:
-        if self._trainer:
-            self.sync_batchnorm |= take_over_request(self.trainer)
-            banks.size_by_data(self, self._seed)
-        if self.sync_batchnorm and world_size() > 1:
-            synchronise_batch_norms(self)
-
-    def on_fit_start(self) -> None:
-        super().on_fit_start()
-        copy_from_first_rank(bank.vectors for bank in banks.banks_of(self).values())
+        if trainer := attached_trainer(self):
+            put_back(self, [RateSchedule, MemoryUpkeep], "setup", trainer.state.fn)  # if a subclass left them out
+            self.sync_batchnorm |= take_over_sync_batchnorm(trainer)
+            if self.sync_batchnorm:
+                synchronise_across(self, trainer.world_size)
+            if data := image_data(trainer):
+                self.backbone.value_range = list(data.decoding.value_range or ()) or None
 
     def on_train_start(self) -> None:
-        announce_long_queues(self)
-        saved, self._resumed_steps_per_epoch = self._resumed_steps_per_epoch, None
-        if saved is not None:
-            require_same_epochs(saved, self.trainer)
-        banks.fill_if_empty(self)
-
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        # A subclass that configures its own optimiser keeps its own rates.
-        if groups := [group for group in optimizer.param_groups if group.get("scheduled")]:
-            rate = learning_rate(self.optimization, self.trainer)
-            for group in groups:
-                group["lr"] = rate * group.get("lr_factor", 1)
-            self.log("train/lr", torch.tensor(rate))  # a float would be copied to the device
-
-    # Checkpoints
+        if missing_callbacks(self, [RateSchedule]):  # Lightning's `Tuner` removes all callbacks while it searches
+            put_back(self, [RateSchedule, *upkeep_of(self)], "on_train_start")
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[HEADER] |= {
-            "steps_per_epoch": steps_per_epoch(self.trainer),
-            "optimizer": self.optimization.optimizer,
-            "views": as_plain(list(self.views)),
-        }
+        checkpoint[HEADER]["views"] = as_plain(list(self.views))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        header = read_header(checkpoint)
-        is_fitting = self._trainer is not None and self.trainer.state.fn == "fit"
-        if not is_fitting:
-            banks.size_by_checkpoint(self, checkpoint["state_dict"])
+        if not attached_trainer(self) or self.trainer.state.fn != "fit":  # when fitting, the data decides their size
+            resize_banks(self, checkpoint["state_dict"])
         super().on_load_checkpoint(checkpoint)
-        if is_fitting:
-            if header["optimizer"] != self.optimization.optimizer:
-                raise InputError(
-                    f"The checkpoint holds the state of {header['optimizer']}, so the run can't resume with "
-                    f"{self.optimization.optimizer}. Keep its optimizer, or start a new run."
-                )
-            self._resumed_steps_per_epoch = header["steps_per_epoch"]
 
 
 def for_callbacks(batch: Batch, features: Tensor) -> dict[str, Tensor]:

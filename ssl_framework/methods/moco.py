@@ -8,7 +8,6 @@ from ssl_framework.distributed import shuffled
 from ssl_framework.errors import InputError, require_positive
 from ssl_framework.losses import moco_loss
 from ssl_framework.methods.method import Method
-from ssl_framework.methods.queues import share_out_batch_norm_groups
 from ssl_framework.nn import MLP, Queue, Target, split_batch_norms
 from ssl_framework.optim import Optimization
 from ssl_framework.types import Batch, Output
@@ -56,7 +55,7 @@ class MoCo(Method):
         self.projector = MLP(self.backbone.dim, *hidden, dim, norm=False)
         self.target = Target(self.backbone, self.projector, decay=ema_decay)
         self.queue = Queue(queue_size, dim)
-        split_batch_norms(self, bn_splits)
+        split_batch_norms(self, bn_splits, across_ranks=True)
 
     def objective(self, batch: Batch) -> Output:
         a, b = batch.views
@@ -67,9 +66,6 @@ class MoCo(Method):
         loss = len(pairs) * moco_loss(queries, keys, self.queue.vectors, self.temperature)
         self.queue.push(keys)
         return Output(loss, features[0])
-
-    def setup(self, stage: str) -> None:
-        share_out_batch_norm_groups(self, self.bn_splits)
 
     def default_views(self) -> Sequence[View]:
         view = MOCO_V1_VIEW

@@ -2,8 +2,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ssl_framework.augment import MOCO_V1_VIEW, View
-from ssl_framework.augment.jigsaw import PIECES, jigsaw, jigsaw_view, piece_size
-from ssl_framework.backbones.recomputing import spare_buffers
+from ssl_framework.augment.jigsaw import PIECES, encode_jigsaw, jigsaw_view, piece_size
 from ssl_framework.errors import require_between, require_positive
 from ssl_framework.losses import moco_loss
 from ssl_framework.methods.method import Method
@@ -15,16 +14,10 @@ from ssl_framework.types import Batch, Output
 class PIRL(Method):
     """PIRL (Misra and van der Maaten, 2020): an image and its shuffled pieces both pick its slot in a memory bank.
 
+    It is `InsDis` with a jigsaw, and its other arguments are described there.
+
     Args:
-        temperature: Divides the cosines.
         jigsaw_weight: The jigsaw's share of the loss.
-        hidden_dims: The heads' hidden widths. By default they are linear.
-        head_norm: Give the image's head batch norm, which centres the embeddings.
-        dim: The width of their outputs.
-        negatives: How many slots are drawn at each step.
-        bank_momentum: The share of a slot that an update keeps.
-        warm_bank: Start from the untrained network's embeddings. The paper's random slots make the first epoch noise.
-        bank_size: The number of training images, if they don't come from an `ImageDataModule`.
     """
 
     view_count = 2
@@ -55,13 +48,9 @@ class PIRL(Method):
     def objective(self, batch: Batch) -> Output:
         whole, to_cut = batch.views
         features = self.backbone(whole)
-        with spare_buffers(self.backbone):  # the statistics that evaluation uses are to be whole images'
-            of_pieces = self.backbone(jigsaw(to_cut))
-        z, z_jigsaw = self.projector(features), self.jigsaw_head(of_pieces)
-        # A validation image has no slot, so its unaugmented self stands in.
-        slots = self.bank.vectors[batch.indices] if self.training else self.projector(self.predict_step(batch))
-        negatives = self.bank.sample(self.negatives)
-        image, pieces = (moco_loss(query, slots, negatives, self.temperature) for query in (z, z_jigsaw))
+        z, z_jigsaw = self.projector(features), self.jigsaw_head(encode_jigsaw(self.backbone, to_cut))
+        keys = self.bank.contrast(batch.indices, self.negatives, lambda: self.projector(self.predict_step(batch)))
+        image, pieces = (moco_loss(query, *keys, self.temperature) for query in (z, z_jigsaw))
         self.bank.update(batch.indices, z)
         return Output(image.lerp(pieces, self.jigsaw_weight), features, {"image": image, "jigsaw": pieces})
 

@@ -1,8 +1,10 @@
 """Embeddings remembered from earlier batches. Both kinds are equal on all ranks and change only in training.
 
-A change makes a new tensor, since the step's backward pass may still need the old one. An embedding
-that has overflowed is left out.
+A change makes a new tensor, because the step's backward pass may still need the old one. Embeddings that have
+overflowed are left out. A `Method` that owns either kind gets the `MemoryUpkeep` callback.
 """
+
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -39,8 +41,8 @@ class Queue(_Memory):
 class MemoryBank(_Memory):
     """One unit vector for each of `size` training images, in `vectors`. An update keeps `momentum` of the old one.
 
-    A `Method` sets a `size` of None from its data. The slots start random, or if `empty` as zeros, which a
-    `Method` fills by one pass over the data before it trains.
+    With a `size` of None, the training data decides it. The slots start random. With `empty` they start as zeros, and
+    one pass over the data fills them before training.
     """
 
     def __init__(self, size: int | None, dim: int, momentum: float = 0.5, empty: bool = False) -> None:
@@ -57,6 +59,13 @@ class MemoryBank(_Memory):
         """Slots drawn uniformly, with replacement."""
         return self.vectors[torch.randint(len(self.vectors), (count,), device=self.vectors.device)]
 
+    def contrast(self, indices: Tensor, negatives: int, unaugmented: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
+        """The positives and negatives for a batch: its images' slots, and a random sample of all slots.
+
+        Validation images have no slots, so their positives are the embeddings that `unaugmented` computes.
+        """
+        return self.vectors[indices] if self.training else unaugmented(), self.sample(negatives)
+
     @torch.no_grad()
     def update(self, indices: Tensor, embeddings: Tensor) -> None:
         """Move the slots of the images `indices` towards their (B, dim) embeddings."""
@@ -65,6 +74,18 @@ class MemoryBank(_Memory):
             old = self.vectors[indices]
             mixed = _finite_or(self._from_all_ranks(embeddings), old).lerp(old, self.momentum)
             self.vectors = self.vectors.index_copy(0, indices, F.normalize(mixed).to(self.vectors.dtype))
+
+
+def banks_of(module: nn.Module) -> dict[str, MemoryBank]:
+    """The memory banks inside `module`, by the key of their vectors in its state dict."""
+    return {f"{name}.vectors": part for name, part in module.named_modules() if isinstance(part, MemoryBank)}
+
+
+def resize_banks(module: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Give each bank as many slots as it has in `state`, which is about to be loaded."""
+    for key, bank in banks_of(module).items():
+        if key in state:
+            bank.resize(len(state[key]))
 
 
 def _finite_or(new: Tensor, old: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import yaml
 from PIL import Image
 
 from ssl_framework import R2D2
-from ssl_framework.cli.recipes import recipes
+from ssl_framework.runs.recipes import recipes
 from tests.agents.tiny import TINY
 from tests.commands import checkpoint, command, logged, rows, signalled
 from tests.helpers import assert_identical, trainer

@@ -6,7 +6,7 @@ import pytest
 import torch
 import yaml
 
-from ssl_framework.cli.recipes import presets, recipes
+from ssl_framework.runs.recipes import presets, recipes
 from tests.commands import RUN, checkpoint, command, logged
 from tests.helpers import assert_identical
 

@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from ssl_framework import Batch, load_encoder
+from ssl_framework import embed, load_encoder
 from ssl_framework.callbacks import LastCheckpoint
 from ssl_framework.data import read_image
-from ssl_framework.evaluation.embeddings import write_embeddings
 from tests.helpers import fashion, fit, tiny, write_folder, write_shards
 
 EMBED = "embed --encoder last.ckpt"
@@ -63,17 +62,21 @@ def test_a_csv_holds_the_same_numbers_and_its_names_stay_text(cli):
 
 
 def test_features_are_not_held_in_memory():
-    wide = tiny("simclr", backbone_args={"widths": [2048]}, image_size=1).backbone
-    batches = (Batch(torch.zeros(50, 3, 1, 1), indices * 0, indices) for indices in torch.arange(5000).split(50))
-    alive = []
-    wide.register_forward_hook(lambda _, __, output: alive.append(weakref.ref(output.untyped_storage())))
+    wide, alive, most = tiny("simclr", backbone_args={"widths": [2048]}, image_size=1).backbone, [], []
+
+    def note(_, __, output):
+        alive.append(weakref.ref(output.untyped_storage()))
+        most.append(sum(storage() is not None for storage in alive))
+
+    wide.register_forward_hook(note)
+    images = np.zeros((5000, 4, 4, 3), np.uint8)
+    embed(wide, images[:2])  # so that imports don't count
     tracemalloc.start()
-    write_embeddings(
-        Path("out.npz"), wide, [((b for b in batches if sum(r() is not None for r in alive) < 3), str)], ["a"]
-    )
+    embed(wide, images, out="out.npz")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert np.load("out.npz")["features"].nbytes == 5000 * 2048 * 4 > 10 * peak
+    assert (len(alive) > 30, max(most) <= 3) == (True, True)
 
 
 @pytest.mark.parametrize(

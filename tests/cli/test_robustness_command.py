@@ -11,10 +11,10 @@ from PIL import Image
 
 from ssl_framework import export_encoder, load_encoder
 from ssl_framework.callbacks import LastCheckpoint
-from ssl_framework.cli.classifier import save_classifier
-from ssl_framework.corruptions import ALL, SEVERITIES
-from ssl_framework.data import Loader, Split, corrupting, open_source
+from ssl_framework.data import Loader, Split, corruptions, open_source
+from ssl_framework.data.corruptions import ALL, SEVERITIES
 from ssl_framework.evaluation import Logistic
+from ssl_framework.evaluation.saved_classifier import save_classifier
 from tests.helpers import assert_identical, fit, photos, tiny
 
 
@@ -101,7 +101,7 @@ def test_selection_follows_the_validation_corruptions_alone(robustness, small_fo
         """The head with a hundred times the penalty answers b, and the others a."""
         return Logistic(torch.zeros(classes, 16), torch.eye(classes)[int(penalty == 100)], penalty)
 
-    monkeypatch.setattr("ssl_framework.cli.robustness_run.fit_logistic", always)
+    monkeypatch.setattr("ssl_framework.api.robustness_subject.fit_logistic", always)
     for name, answer in (("spatter", "b"), ("fog", "a"), ("snow", "a")):
         shutil.copytree(small_folder / "test" / answer, f"c/extra/{name}/1/{answer}")
     result = robustness(f"--encoder last.ckpt --data {small_folder} --corrupted c --select")
@@ -165,7 +165,7 @@ def test_generated_corruptions_repeat_under_a_seed_and_are_labelled(robustness, 
     first, again, other = (
         {
             cell: next(iter(Loader(open_cell(), 2, 32))).images
-            for cell, open_cell in corrupting.generated(clean, 32, seed).items()
+            for cell, open_cell in corruptions.generated(clean, 32, seed).items()
         }
         for seed in (0, 0, 1)
     )
@@ -181,7 +181,9 @@ def test_generated_corruptions_repeat_under_a_seed_and_are_labelled(robustness, 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("", "nothing to test on"),
+        ("--classifier fitted", "either --encoder or --classifier"),
+        ("--corrupted c --generate", "and not both"),
+        ("", "pip install imagecorruptions-imaug"),
         ("--corrupted nowhere", "no folder nowhere"),
         ("--corrupted c/fog", "has no corruptions"),
         ("--corrupted c", "has the class 'z', which the classifier lacks"),

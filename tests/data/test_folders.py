@@ -8,8 +8,7 @@ from PIL import Image
 
 from ssl_framework import InputError
 from ssl_framework.data import Split, catalog_of, open_source, read_image
-from ssl_framework.data.stores import Files
-from ssl_framework.data.strings import Strings
+from ssl_framework.data.stores import Files, Strings
 from tests.helpers import assert_identical, write_folder
 
 

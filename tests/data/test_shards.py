@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from ssl_framework import ImageDataModule, InputError
 from ssl_framework.data import Loader, catalog_of, open_source
+from ssl_framework.data.loader import LANES, interleaved
 from ssl_framework.data.sources import shards
-from ssl_framework.data.streaming import LANES, interleaved
 from ssl_framework.evaluation import encode
 from tests.helpers import assert_identical, fashion, tiny, write_shards
 from tests.methods.test_methods import assert_resumes_exactly

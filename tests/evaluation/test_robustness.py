@@ -1,6 +1,6 @@
 import pytest
 
-from ssl_framework.corruptions import ALL, SEVERITIES, TEST, VALIDATION
+from ssl_framework.data.corruptions import ALL, SEVERITIES, TEST, VALIDATION
 from ssl_framework.evaluation.robustness import ALEXNET, Errors, summarize
 
 # The ReLIC appendix's Table 7: relative CE for each corruption, and their mean.

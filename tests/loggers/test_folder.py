@@ -46,7 +46,7 @@ def test_every_row_is_on_disk_at_once_and_a_cut_one_is_dropped(logged):
 
 def test_throughput_leaves_out_validation(monkeypatch):
     now, seen = [0.0], []
-    monkeypatch.setattr("ssl_framework.callbacks.throughput.perf_counter", lambda: now[0])
+    monkeypatch.setattr("ssl_framework.callbacks.progress.perf_counter", lambda: now[0])
     clock = Hook(
         on_train_batch_start=lambda *_: now.append(now.pop() + 0.5),
         on_validation_batch_start=lambda *_: now.append(now.pop() + 100),

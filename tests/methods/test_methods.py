@@ -261,7 +261,7 @@ def test_moco_refuses_synchronised_batch_norm(changes, options):
     method = tiny("moco-v2", **changes)
     method.trainer = trainer(devices=2, strategy="ddp", **options)
     with pytest.raises(InputError, match="undo MoCo's shuffling"):
-        method.setup("fit")
+        method.configure_model()
 
 
 def test_an_endless_run_is_refused():

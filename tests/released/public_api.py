@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from ssl_framework.cli import COMMANDS, main
-from ssl_framework.cli.recipes import overlays, presets, recipes
+from ssl_framework.runs.recipes import overlays, presets, recipes
 
 PINNED = Path(__file__).with_suffix(".json")
 MODULES = ("", "agents", "augment", "backbones", "callbacks", "data", "distributed", "encoders", "evaluation")

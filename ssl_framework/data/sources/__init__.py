@@ -2,16 +2,18 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+from torch import Tensor
 from torch.utils.data import Dataset
 
 from ssl_framework.console import announce
 from ssl_framework.data.catalog import Catalog
+from ssl_framework.data.inspection import on_one_scale
 from ssl_framework.data.pixels import Decoding
-from ssl_framework.data.reading import on_one_scale
-from ssl_framework.data.sources.arrays import open_arrays
+from ssl_framework.data.sources.arrays import named_arrays, open_arrays, open_arrays_in_memory
 from ssl_framework.data.sources.datasets import DATASETS, open_dataset
 from ssl_framework.data.sources.folders import open_folder
 from ssl_framework.data.sources.manifests import open_manifest
@@ -22,7 +24,7 @@ from ssl_framework.errors import InputError, did_you_mean
 DEFAULT_ROOT = "~/.cache/ssl-framework"
 _PREVIEWS = 5
 
-Source = str | os.PathLike | Dataset
+Source = str | os.PathLike | Dataset | np.ndarray | Tensor | tuple | Mapping
 
 
 def catalog_of(
@@ -34,15 +36,17 @@ def catalog_of(
 ) -> Catalog:
     """All images of `source`.
 
-    `labels` says whether subfolders are classes, and False ignores any source's labels. Subfolders among which is a
-    `known` class are classes, however few they or their images are.
+    `labels` says whether subfolders are classes; False ignores the labels of any source. If one subfolder is named
+    after a `known` class, the subfolders are classes, however few images they hold.
     """
     catalog = on_one_scale(_open(source, Path(root).expanduser(), labels, decoding or Decoding(), known))
     return catalog.with_classes([]) if labels is False else catalog
 
 
 def title_of(source: Source) -> str:
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else type(source).__name__
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source)
+    return "arrays" if named_arrays(source) else type(source).__name__
 
 
 def anchored(source: str) -> str:
@@ -52,6 +56,8 @@ def anchored(source: str) -> str:
 
 
 def _open(source: Source, root: Path, labels: bool | None, decoding: Decoding, known: Sequence[str]) -> Catalog:
+    if arrays := named_arrays(source):
+        return open_arrays_in_memory(arrays, title_of(source), decoding)
     if not isinstance(source, str | os.PathLike):
         return open_torch_dataset(source, labels, decoding)
     if isinstance(source, str) and source in DATASETS:

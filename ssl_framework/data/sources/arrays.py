@@ -1,10 +1,10 @@
-"""Images in a .npy or .npz file, memory-mapped unless they are compressed."""
+"""Images in arrays: in memory, or in a .npy or .npz file, which is memory-mapped unless it is compressed."""
 
 import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -32,6 +32,24 @@ def open_arrays(path: Path, decoding: Decoding) -> Catalog:
         raise
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is damaged, or no NumPy file: {first_line(error)}. Save it again.") from error
+    return _catalog(arrays, str(path), decoding)
+
+
+def named_arrays(source: object) -> Mapping[str, Any] | None:
+    """`source` with the keys that an .npz file would have, if it is images, (images, labels) or a dict of arrays."""
+    if isinstance(source, np.ndarray | torch.Tensor):
+        return {"": source}
+    if isinstance(source, tuple) and len(source) == 2 and getattr(source[0], "ndim", 0) > 2:
+        return None if getattr(source[1], "ndim", 1) == source[0].ndim else {"images": source[0], "labels": source[1]}
+    return source if isinstance(source, Mapping) and all(isinstance(key, str) for key in source) else None
+
+
+def open_arrays_in_memory(arrays: Mapping[str, Any], title: str, decoding: Decoding) -> Catalog:
+    on_cpu = {key: value.numpy(force=True) if torch.is_tensor(value) else value for key, value in arrays.items()}
+    return _catalog({key: partial(np.asarray, np.asarray(value)) for key, value in on_cpu.items()}, title, decoding)
+
+
+def _catalog(arrays: dict[str, Load], path: str, decoding: Decoding) -> Catalog:
     images, label_keys = _roles(arrays, path)
     labels = {part: _labels(arrays[key](), f"{path}: {key}") for part, key in label_keys.items()}
     classes, parts = sort_classes(name for names in labels.values() for name in names), {}
@@ -51,7 +69,7 @@ def open_arrays(path: Path, decoding: Decoding) -> Catalog:
     return by_part(parts[WHOLE], filed, classes)
 
 
-def _roles(arrays: dict[str, Load], path: Path) -> tuple[dict[str, str], dict[str, str]]:
+def _roles(arrays: dict[str, Load], path: str) -> tuple[dict[str, str], dict[str, str]]:
     """The keys of the images and of the labels, by part."""
     images: dict[str, str] = {}
     labels: dict[str, str] = {}

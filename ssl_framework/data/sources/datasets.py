@@ -18,7 +18,7 @@ from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.sources.folders import open_folder
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import Files
-from ssl_framework.errors import InputError, first_line
+from ssl_framework.errors import InputError, first_line, setting
 
 _DOWNLOAD_TIMEOUT_SECONDS = 30
 
@@ -59,7 +59,7 @@ def _imagenet(root: Path) -> Catalog:
     except RuntimeError as error:
         raise InputError(
             "ImageNet can't be downloaded without an account. Get the ILSVRC2012 devkit, train and val archives from "
-            f"image-net.org and put them in {root / 'imagenet'}, or give --data.source a folder with train/ and val/."
+            f"image-net.org and put them in {root / 'imagenet'}, or give a folder with train/ and val/ as the data."
         ) from error
 
     def listed(part: Any) -> Split:
@@ -92,8 +92,8 @@ def open_dataset(name: str, root: Path, decoding: Decoding) -> Catalog:
             catalog = DATASETS[name](root)
     except (OSError, RuntimeError, HTTPException) as error:
         raise InputError(
-            f"Couldn't download {name} into {root}: {first_line(error)}. Check the connection, or point "
-            "--data.root at a copy that torchvision downloaded, or --data.source at a folder of images."
+            f"Couldn't download {name} into {root}: {first_line(error)}. Check the connection, point "
+            f"{setting('data.root')} at a copy that torchvision downloaded, or give a folder of images."
         ) from error
     if decoding.channels == 3:
         return catalog

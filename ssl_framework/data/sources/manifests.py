@@ -11,7 +11,7 @@ from ssl_framework.console import announce, progress
 from ssl_framework.data.catalog import PARTS, Catalog, by_part, class_names, number_labels, sort_classes
 from ssl_framework.data.files import EXTENSIONS
 from ssl_framework.data.pixels import Decoding
-from ssl_framework.data.sources.tables import Row, read_table
+from ssl_framework.data.sources.spreadsheets import Row, read_table
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import Files
 from ssl_framework.errors import InputError

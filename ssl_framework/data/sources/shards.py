@@ -27,10 +27,8 @@ from ssl_framework.data.sources.shard_index import (
 )
 from ssl_framework.data.sources.walk import walk
 from ssl_framework.data.splits import Split
-from ssl_framework.data.stores import SourceError, Stream
-from ssl_framework.data.streaming import LANES, WINDOW
-from ssl_framework.data.strings import Strings
-from ssl_framework.errors import InputError, first_line
+from ssl_framework.data.stores import LANES, WINDOW, SourceError, Stream, Strings
+from ssl_framework.errors import InputError, first_line, setting
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _PAUSES = (0, 1, 10)  # seconds before each new attempt at a stream that broke
@@ -141,7 +139,7 @@ class _Reader:
             if member is None:
                 raise EOFError("the shard ends early")
             if member.name != self.shards.names[current]:
-                raise SourceError(f"{url} has changed since it was indexed. Delete the folder shards in --data.root.")
+                raise SourceError(f"{url} has changed since it was indexed. Delete shards/ in {setting('data.root')}.")
             if current == row or (self.wanted[current] and row - current < _REACH):
                 self.passed[current] = member.content
         if stop < end:

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from ssl_framework.console import progress
 from ssl_framework.data.catalog import WHOLE, Catalog, class_names, number_labels, sort_classes
 from ssl_framework.data.files import Decoded
+from ssl_framework.data.inspection import MAX_CACHED_BYTES
 from ssl_framework.data.pixels import Decoding
-from ssl_framework.data.reading import MAX_CACHED_BYTES
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import SourceError, Store
 from ssl_framework.errors import InputError, first_line
@@ -57,7 +57,7 @@ def open_torch_dataset(dataset: Any, labels: bool | None, decoding: Decoding) ->
         dataset = _read_once(dataset)
     if isinstance(dataset, DataLoader) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise InputError(
-            f"A source is a name, a path or a Dataset with a length, not a {title}. Give a DataLoader to trainer.fit."
+            f"A source is a name, a path, arrays or a Dataset with a length, not a {title}. Trainer.fit takes loaders."
         )
     if not len(dataset):
         raise InputError(f"The {title} is empty. Check how it was made.")

@@ -6,7 +6,7 @@ Each function returns 1 + trials estimates: that from all trials, then that with
 import torch
 from torch import Tensor
 
-from ssl_framework.evaluation.streaming import row_chunks
+from ssl_framework.evaluation.chunks import row_chunks
 
 
 def pooled_information(a: Tensor, b: Tensor, classes: int) -> Tensor:

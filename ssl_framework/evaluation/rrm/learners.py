@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ssl_framework.console import announce
 from ssl_framework.errors import InputError
+from ssl_framework.evaluation.chunks import predict
 from ssl_framework.evaluation.descent import Descent
 from ssl_framework.evaluation.ridge import Ridge
 from ssl_framework.evaluation.rrm.settings import Settings
-from ssl_framework.evaluation.streaming import predict
 from ssl_framework.evaluation.task import Task
 
 Procedure = Callable[[Tensor], tuple[Any, Any]]

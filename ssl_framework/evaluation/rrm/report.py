@@ -2,14 +2,17 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
-from ssl_framework.evaluation import page
+from ssl_framework.evaluation import formats
 from ssl_framework.evaluation.rrm import figures, wording
 from ssl_framework.evaluation.rrm.audit import Audit
 
 FORMAT = 1
+_wrap = partial(textwrap.fill, width=80, break_on_hyphens=False)
 
 _EXPERIMENTS = {
     "sweep_eta": ("Noise level (Figure D.1)", lambda a: figures.sweep(a.experiments["sweep_eta"], "eta", "η")),
@@ -28,12 +31,20 @@ def write_report(audits: Mapping[str, Audit], folder: str | os.PathLike[str]) ->
     """Write rrm.json and report.html for audits by name. The first one's fields are the JSON's top level."""
     results = [{"encoder": name, **audit.as_dict()} for name, audit in audits.items()]
     content = {"format": FORMAT, **results[0], **({"encoders": results} if len(results) > 1 else {})}
-    page.write_json(Path(folder, "rrm.json"), content)
-    page.write_page(Path(folder, "report.html"), "RRM audit", _body(audits))
+    formats.write_json(Path(folder, "rrm.json"), content)
+    formats.write_page(Path(folder, "report.html"), "RRM audit", page_body(audits))
 
 
-def _body(audits: Mapping[str, Audit]) -> Iterator[str]:
-    yield page.text(
+def summary(name: str, audit: Audit, fields: Iterable[str] = wording.ROWS) -> str:
+    """An audit as text for the terminal."""
+    rows = ([*wording.ROWS[field], wording.cell(audit, field)] for field in fields)
+    sentences = map(_wrap, [*wording.findings(audit), *wording.experiment_findings(audit).values()])
+    table = formats.text_table(["Quantity", "Meaning", "Value"], rows, text_columns=2)
+    return "\n".join([name, _wrap(wording.setup(audit)), table, "\n\n".join(sentences), ""])
+
+
+def page_body(audits: Mapping[str, Audit]) -> Iterator[str]:
+    yield formats.text(
         "p",
         "A classifier is fitted once with the true labels, and again in trials where a share η of them is wrong: a "
         "simple one on an encoder's frozen features, or a whole network end to end. Its generalization gap is at most "
@@ -44,7 +55,7 @@ def _body(audits: Mapping[str, Audit]) -> Iterator[str]:
         yield from _comparison(named)
     for name, audit in named.items():
         yield from _section(name, audit)
-    yield page.text(
+    yield formats.text(
         "p",
         "± is one standard error across trials. Figures, tables and theorems are numbered as in Bansal, Kaplun and "
         "Barak, “For self-supervised learning, rationality implies generalization, provably” (2021).",
@@ -53,7 +64,7 @@ def _body(audits: Mapping[str, Audit]) -> Iterator[str]:
 
 
 def _comparison(audits: Mapping[str, Audit]) -> Iterator[str]:
-    yield page.text("h2", "Side by side (Figures 1 and 2)")
+    yield formats.text("h2", "Side by side (Figures 1 and 2)")
     columns = {
         "test": "Test",
         "generalization_gap": "Gap",
@@ -61,24 +72,24 @@ def _comparison(audits: Mapping[str, Audit]) -> Iterator[str]:
         "memorization_bound": "Memorization bound",
     }
     rows = ([name, *(wording.cell(audit, field) for field in columns)] for name, audit in audits.items())
-    yield page.table(["Encoder", *columns.values()], rows)
+    yield formats.table(["Encoder", *columns.values()], rows)
     numbered = {str(number): audit for number, audit in enumerate(audits.values(), 1)}
-    yield page.image(figures.bounds_by_encoder(numbered), "Each encoder's bounds against its generalization gap")
-    yield page.image(figures.gaps_by_encoder(numbered), "Each one's three gaps against its test accuracy")
+    yield formats.image(figures.bounds_by_encoder(numbered), "Each encoder's bounds against its generalization gap")
+    yield formats.image(figures.gaps_by_encoder(numbered), "Each one's three gaps against its test accuracy")
 
 
 def _section(name: str, audit: Audit) -> Iterator[str]:
-    yield page.text("h2", name) + page.text("p", wording.setup(audit), "note")
-    yield from (page.text("p", finding, "finding") for finding in wording.findings(audit))
-    yield page.image(figures.overview(audit), "The four accuracies, and the three gaps between them")
+    yield formats.text("h2", name) + formats.text("p", wording.setup(audit), "note")
+    yield from (formats.text("p", finding, "finding") for finding in wording.findings(audit))
+    yield formats.image(figures.overview(audit), "The four accuracies, and the three gaps between them")
     rows = ([title, meaning, wording.cell(audit, field)] for field, (title, meaning) in wording.ROWS.items())
-    yield page.table(["Quantity", "Meaning", "Value"], rows)
+    yield formats.table(["Quantity", "Meaning", "Value"], rows)
     for experiment, finding in wording.experiment_findings(audit).items():
         title, draw = _EXPERIMENTS[experiment]
-        yield page.text("h3", title) + page.text("p", finding) + page.image(draw(audit), title)
+        yield formats.text("h3", title) + formats.text("p", finding) + formats.image(draw(audit), title)
     by_class = (
         [str(label), f"{samples:,}", *("" if math.isnan(share) else f"{share:.1%}" for share in shares)]
         for label, samples, *shares in zip(audit.classes, *audit.by_class.values(), strict=True)
     )
-    table = page.table(["Class", "Samples", "Train", "Test", "Train(η)", "NTrain(η)"], by_class)
+    table = formats.table(["Class", "Samples", "Train", "Test", "Train(η)", "NTrain(η)"], by_class)
     yield f"<details{' open' * (len(audit.classes) <= 20)}><summary>By class</summary>{table}</details>"

@@ -1,0 +1,107 @@
+"""From the arguments that the functions share to an encoder, and to batches of images that suit it."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ssl_framework.backbones import Backbone
+from ssl_framework.data import Decoding, Loader, Split, Splits, catalog_of, open_source
+from ssl_framework.data.catalog import Catalog
+from ssl_framework.data.inspection import looked_over
+from ssl_framework.data.loader import default_workers
+from ssl_framework.data.sources import DEFAULT_ROOT, Source, anchored, title_of
+from ssl_framework.encoders.load import copy_encoder, load_encoder
+from ssl_framework.errors import InputError, require_positive
+
+Encoder = str | os.PathLike[str] | nn.Module
+"""Whatever `load_encoder` takes, a `Run`, a `Backbone`, or a `Method`."""
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    usable = ["cpu", *(["cuda"] * torch.cuda.is_available()), *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+    if name is not None and str(name) not in usable:
+        raise InputError(f"There is no device {name!r} here. Choose from: {', '.join(usable)}.")
+    return torch.device(name or ("cuda" if "cuda" in usable else "cpu"))
+
+
+def open_encoder(source: Encoder, image_size: int | None = None, backbone: str | None = None) -> Backbone:
+    """An encoder in memory is copied, so that the caller's keeps its device and its mode."""
+    if isinstance(source, str | os.PathLike):
+        return load_encoder(source, image_size, backbone)
+    return copy_encoder(_backbone_of(source), image_size)
+
+
+def name_of(source: Encoder) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else _backbone_of(source).spec["name"]
+
+
+def _backbone_of(module: object) -> Backbone:
+    if not isinstance(backbone := getattr(module, "backbone", module), Backbone):
+        raise InputError(
+            f"An encoder is a path, a run, a Backbone or a Method, not a {type(module).__name__}. For a network of "
+            "your own, use register_backbone and build_backbone."
+        )
+    return backbone
+
+
+def several(given: Any) -> list[Any]:
+    """An argument that takes one value or a list of them, as a list."""
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+
+
+@dataclass(frozen=True)
+class Images:
+    """A source of images, with the arguments that say how to read it."""
+
+    source: Source
+    labels: bool | None
+    value_range: Sequence[float] | None
+    root: str | os.PathLike[str] | None
+    split: str | None = None
+    max_samples: int | None = None
+
+    def __post_init__(self) -> None:
+        require_positive(max_samples=self.max_samples)
+
+    @property
+    def title(self) -> str:
+        return title_of(self.source)
+
+    @property
+    def identity(self) -> object:
+        """The source, with a path spelt so that it means the same in any directory."""
+        return anchored(self.title) if isinstance(self.source, str | os.PathLike) else self.source
+
+    def decoding(self, encoder: Backbone) -> Decoding:
+        return Decoding(encoder.channels, encoder.value_range if self.value_range is None else self.value_range)
+
+    def catalog(self, decoding: Decoding, known: Sequence[str] = ()) -> Catalog:
+        return catalog_of(self.source, os.fspath(self.root or DEFAULT_ROOT), self.labels, decoding, known)
+
+    def parts(self, encoder: Backbone) -> tuple[dict[str, Split], Sequence[str]]:
+        """Every image of the part `split`, or of all parts, and the classes."""
+        catalog = self.catalog(self.decoding(encoder))
+        return looked_over(catalog.select(self.split)), catalog.classes
+
+    def labelled(self, decoding: Decoding) -> Splits:
+        """The labelled images to train on, and those of the part `split` to test on."""
+        root = os.fspath(self.root or DEFAULT_ROOT)
+        splits = open_source(self.source, root, self.labels, decoding=decoding, val_part=self.split)
+        self.require_classes(splits.classes)
+        train, val = (split.sample(self.max_samples, labelled=True) for split in (splits.train, splits.val))
+        return replace(splits, train=train, val=val)
+
+    def require_classes(self, classes: Sequence[str]) -> None:
+        if not classes:
+            raise InputError(f"{self.title} has no labels, and this command needs them. Sort it into class folders.")
+
+
+def loader_for(encoder: Backbone, split: Split, **options: Any) -> Loader:
+    size = encoder.image_size
+    # A CPU is fastest on batches that fit its cache.
+    batch_size = 256 if encoder.mean.is_cuda else max(4, min(128, 2**18 // size**2))
+    return Loader(split, batch_size, size, num_workers=default_workers(devices=1), **options)

@@ -1,0 +1,169 @@
+"""`robustness`: a classifier's errors on corrupted images and renditions."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from ssl_framework.api.inputs import Encoder, Images, choose_device, name_of, open_encoder
+from ssl_framework.api.predicting import open_classifier
+from ssl_framework.api.results import Place, Result, writable_folder
+from ssl_framework.api.robustness_subject import Subject, clean_images, fit_heads
+from ssl_framework.api.scoring import Scores
+from ssl_framework.data import corruptions
+from ssl_framework.data.sources import Source
+from ssl_framework.errors import InputError, require_between, setting
+from ssl_framework.evaluation import formats, robustness_report
+from ssl_framework.evaluation.robustness import ALEXNET, summarize
+
+
+@dataclass(frozen=True, repr=False)
+class Robustness(Result):
+    """The result of `robustness`, with the keys of robustness.json as attributes."""
+
+    encoder: str
+    data: str
+    max_samples: int | None
+    clean_images: int
+    generated: bool
+    penalty: float | None
+    lr: float | None
+    selected_on_validation_corruptions: bool
+    normalised_by: str | None
+    clean_error: float
+    mean_error: float | None
+    mce: float | None
+    mrce: float | None
+    partial: dict[str, Any] | None
+    corruptions: dict[str, dict[str, Any]]
+    cut: list[str]
+    renditions: dict[str, Any] | None
+    format = robustness_report.FORMAT
+
+    def save(self, out: Place) -> None:
+        """Write robustness.json and robustness.html to a folder."""
+        robustness_report.write_robustness(vars(self), writable_folder(out))
+
+    def _text(self) -> str:
+        table = formats.text_table(robustness_report.HEADER, robustness_report.summary_rows(vars(self)))
+        return "\n".join([table, *robustness_report.notes(vars(self))])
+
+    def _html(self) -> Iterable[str]:
+        return robustness_report.page_body(vars(self))
+
+
+def robustness(
+    encoder: Encoder | None = None,
+    data: Source | None = None,
+    *,
+    classifier: Place | Scores | None = None,
+    corrupted: Place | None = None,
+    generate: bool = False,
+    renditions: Place | None = None,
+    baseline: Encoder | Scores | None = None,
+    select: bool = False,
+    out: Place | None = None,
+    split: str | None = None,
+    max_samples: int | None = None,
+    seed: int = 0,
+    image_size: int | None = None,
+    backbone: str | None = None,
+    labels: bool | None = None,
+    value_range: tuple[float, float] | None = None,
+    data_root: Place | None = None,
+    device: str | None = None,
+) -> Robustness:
+    """Measure a linear classifier's error on corrupted images and on renditions.
+
+    Args:
+        encoder: A run, checkpoint or export, a pretrained timm/NAME, or another project's checkpoint.
+        data: Labelled images: a dataset's name, a folder, a manifest, an array file or tar shards.
+        classifier: In place of an encoder: the result of `evaluate` or its folder, or a linear or finetune run.
+        corrupted: A folder with ImageNet-C's folders, or CIFAR-10-C's arrays.
+        generate: Corrupt the data's own test images on the fly. This is the default if there is no other test set.
+        renditions: ImageNet-R, or any folders of some of the classes.
+        baseline: Another encoder or classifier, whose errors normalise the corruption errors.
+        select: Choose the classifier's penalty or lr on the validation corruptions.
+        out: A folder for robustness.json and robustness.html.
+        split: The clean part to test on. By default val, or else test.
+        max_samples: The most images to take from each split and each test set. By default all.
+        seed: Decides the generated corruptions.
+        image_size: The side of the images. By default the encoder's own.
+        backbone: The network of another project's checkpoint, if its weights don't reveal it.
+        labels: Whether a folder's subfolders are classes. By default its layout decides.
+        value_range: The values that become black and white in deep images. By default the encoder's own.
+        data_root: Where named datasets are kept. By default ~/.cache/ssl-framework.
+        device: cpu, cuda or cuda:N. By default a GPU if there is one.
+    """
+    require_between(0, seed=seed)
+    if data is None or (encoder is None) == (classifier is None):
+        raise InputError(f"Give {setting('data')}, and either {setting('encoder')} or {setting('classifier')}.")
+    if corrupted and generate:
+        raise InputError(f"Give either {setting('corrupted')} or {setting('generate')}, and not both.")
+    generate = generate or not (corrupted or renditions)
+    if (select or baseline is not None) and not (corrupted or generate):
+        fix = f"Add {setting('corrupted', 'DIR')} or {setting('generate')}."
+        raise InputError(f"{setting('select')} and {setting('baseline')} need corruptions. {fix}")
+    if classifier is not None and (image_size or backbone):
+        raise InputError(
+            f"A classifier is fitted already. Leave out {setting('image_size')} and {setting('backbone')}."
+        )
+    images, where = Images(data, labels, value_range, data_root, split, max_samples), choose_device(device)
+    folder = None if out is None else writable_folder(out)
+
+    def subject(source: Any) -> Subject:
+        fitted = None if classifier is None else open_classifier(source)
+        network = open_encoder(fitted.encoder if fitted else source, image_size, backbone).to(where)
+        decoding, cells = images.decoding(network), {}
+        if fitted is None:
+            splits = images.labelled(decoding)
+            clean, classes = splits.val, splits.classes
+        elif select and len(fitted.heads) == 1:
+            fix = f"Use {setting('encoder')}, or a linear run with several lrs."
+            raise InputError(f"{setting('select')} needs heads to choose from. {fix}")
+        else:
+            clean, classes = clean_images(fitted, images, decoding), fitted.classes
+        if corrupted:
+            cells = corruptions.downloaded(corrupted, classes, decoding)
+        elif generate:
+            cells = corruptions.generated(clean, network.image_size, seed)
+        if select and not any(name in corruptions.VALIDATION for name, _ in cells):
+            raise InputError(
+                f"{setting('select')} needs {', '.join(corruptions.VALIDATION)}, and {corrupted} has none."
+            )
+        heads = fitted.heads if fitted else fit_heads(network, splits.train, len(classes), select)
+        return Subject(network, heads if select else heads[:1], classes, clean, cells, max_samples)
+
+    given = encoder if classifier is None else classifier
+    tested, other = subject(given), None if baseline is None else subject(baseline)
+    is_imagenet = len(tested.classes) == 1000 and all(re.fullmatch(r"n\d{8}", name) for name in tested.classes)
+    drawn = (
+        corruptions.by_class_name(renditions, tested.classes, images.decoding(tested.encoder)) if renditions else None
+    )
+    errors, chosen, cut = tested.corruption_errors()
+    reference, normalised_by = (ALEXNET, "AlexNet") if is_imagenet and corrupted else (None, None)
+    if other is not None:
+        reference, normalised_by = other.corruption_errors()[0], _name(baseline)
+    summary: Any = summarize(errors, reference, is_cut=bool(cut)) | ({} if errors.corrupted else {"partial": None})
+    result = Robustness(
+        encoder=_name(given),
+        data=images.title,
+        max_samples=max_samples,
+        clean_images=len(tested.clean),
+        generated=generate,
+        penalty=chosen.penalty,
+        lr=chosen.lr,
+        selected_on_validation_corruptions=select,
+        normalised_by=normalised_by,
+        clean_error=errors.clean,
+        cut=cut,
+        renditions=tested.rendition_error(drawn, chosen, is_imagenet) if drawn else None,
+        **summary,
+    )
+    if folder is not None:
+        result.save(folder)
+    return result
+
+
+def _name(source: Any) -> str:
+    return source.encoder if isinstance(source, Scores) else name_of(source)

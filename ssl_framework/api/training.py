@@ -1,0 +1,220 @@
+"""`pretrain`, which is the `fit` command, and `validate`."""
+
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Callback
+
+from ssl_framework.api.inputs import several
+from ssl_framework.api.results import Place, Result, writable_folder
+from ssl_framework.backbones import Backbone
+from ssl_framework.callbacks.progress import on_screen
+from ssl_framework.checkpoint import checkpoint_file
+from ssl_framework.data.sources import Source
+from ssl_framework.encoders import load_encoder
+from ssl_framework.errors import InputError
+from ssl_framework.evaluation import Audit, formats
+from ssl_framework.evaluation.rrm import report, wording
+from ssl_framework.loggers.metrics_file import MetricsFile, read_metrics
+from ssl_framework.runs.job import Job, short_errors
+from ssl_framework.runs.request import ROOT, Overrides, arrange
+from ssl_framework.trainable import Trainable
+
+_TITLES = {
+    "top1": "Top-1",
+    "top5": "Top-5",
+    "chosen_lr": "Learning rate, chosen on held-out training images",
+    "ridge_top1": "Linear classifier (ridge), top-1",
+    "probe_top1": "Online probe, top-1",
+    "probe_top5": "Online probe, top-5",
+    "knn_top1": "kNN, top-1",
+    "rank": "Effective rank (RankMe)",
+    "spread": "Spread",
+    "loss": "Loss",
+    "return": "Mean return",
+    "human_normalized": "Human-normalised score",
+}
+_PICTURES = {
+    "curves": "Training curves",
+    "views": "Training images and their random views",
+    "neighbours": "Validation images and their nearest neighbours",
+    "embedding": "The features' first two principal components",
+}
+_BRIEF_AUDIT = ("generalization_gap", *wording.GAPS, "memorization_bound", "bound_floor")
+
+
+@dataclass(eq=False, repr=False)
+class Validation(Result):
+    """The result of `validate`.
+
+    Attributes:
+        folder: Where its files are, if it wrote any.
+        metrics: What was logged, such as `val/loss`, by name.
+        audit: The result of the `RRMGaps` callback, if there was one.
+        method: The method or agent itself.
+    """
+
+    folder: Path | None
+    metrics: dict[str, float]
+    audit: Audit | None = None
+    method: Trainable | None = None
+
+    def save(self, out: Place) -> None:
+        """Copy the files to a new folder. If there are none, write metrics.csv there."""
+        if (folder := writable_folder(out)).exists() and any(folder.iterdir()):
+            raise InputError(f"{folder} isn't empty. Choose a new folder.")
+        if self.folder is None:
+            MetricsFile(folder / "metrics.csv").add({"step": 0} | self.metrics)
+        else:
+            shutil.copytree(self.folder, folder, dirs_exist_ok=True)
+
+    def _table(self) -> tuple[list[str], list[list[str]]]:
+        before, val, after = (
+            {name.removeprefix(prefix): value for name, value in self.metrics.items() if name.startswith(prefix)}
+            for prefix in ("before/", "val/", "after/")
+        )
+        columns = {"Untrained": before, "Trained": val | after} if before and after else {"Score": val | after}
+        rows = [
+            [_TITLES.get(name, name), *(on_screen(name, c[name]) if name in c else "" for c in columns.values())]
+            for name in _TITLES | val | after
+            if name in val | after
+        ]
+        return ["Validation split", *columns], rows
+
+    def _text(self) -> str:
+        header, rows = self._table()
+        lines = [formats.text_table(header, rows)] if rows else []
+        if self.audit:
+            lines.append(report.summary("Why it generalises (RRM audit)", self.audit, _BRIEF_AUDIT))
+        if self.folder:
+            names = sorted(path.name for path in self.folder.glob("[!.]*"))
+            lines.append(f"Files are in {self.folder}: {', '.join(names)}")
+        return "\n".join(lines)
+
+    def _html(self) -> Iterator[str]:
+        yield formats.table(*self._table())
+        yield from report.page_body({"Why it generalises": self.audit}) if self.audit else ()
+        for name, title in _PICTURES.items():
+            if self.folder and (file := self.folder / f"{name}.png").is_file():
+                yield formats.text("h3", title) + formats.image(file, title)
+        yield formats.text("p", f"Files are in {self.folder}" if self.folder else "", "note")
+
+
+class Run(Validation):
+    """The result of `pretrain`. It is the path of its `folder`, so it serves as an encoder.
+
+    `Run(folder)` opens an earlier run. Its `metrics` are the last values in metrics.csv, and its `audit` and `method`
+    are None.
+    """
+
+    folder: Path
+
+    def __init__(self, folder: Place) -> None:
+        path = Path(folder).expanduser()
+        if not path.is_dir():
+            raise InputError(f"There is no run in {path}. Give a folder such as runs/relic/version_0.")
+        super().__init__(path, _last_values(read_metrics(path / "metrics.csv")))
+        self._sources: Mapping[str, Any] = {}
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    @property
+    def checkpoint(self) -> Path:
+        """The path of last.ckpt."""
+        return checkpoint_file(self)
+
+    @cached_property
+    def encoder(self) -> Backbone:
+        """The trained encoder, as `load_encoder` gives it."""
+        return load_encoder(self)
+
+
+def _last_values(rows: Sequence[Mapping[str, str]]) -> dict[str, float]:
+    """Each metric's last value. A score that the last validation didn't measure is left out, as it is out of date."""
+    last = max((int(row["step"]) for row in rows if any(name.startswith("val/") for name in row)), default=0)
+    cells = ((int(row["step"]), name, float(cell)) for row in rows for name, cell in row.items())
+    return {name: value for step, name, value in cells if step == last or not name.startswith("val/")}
+
+
+def pretrain(
+    recipe: Place | Sequence[Place] = (),
+    data: Source | None = None,
+    *,
+    labelled: Source | None = None,
+    method: Trainable | None = None,
+    overrides: Overrides = (),
+    callbacks: Sequence[Callback] = (),
+    name: str | None = None,
+    ckpt_path: Place | None = None,
+    out: Place | None = None,
+) -> Run:
+    """Train an encoder, a classifier or an agent from a recipe, in a folder of its own.
+
+    Args:
+        recipe: A bundled name such as relic/folder, or a YAML file, or a list of them with overlays and presets.
+        data: The images to train on, as `ImageDataModule` takes them. By default the recipe's.
+        labelled: A small labelled source beside unlabelled `data`, to measure the encoder with.
+        method: A method that you have built, in place of the recipe's. Without a recipe, the batch size, length and
+            callbacks are those of simclr/folder.
+        overrides: Settings by their dotted names, as in {"trainer.max_epochs": 5, "model.views.blur": 0.0}.
+        callbacks: Further callbacks. Each replaces the recipe's of the same class. config.yaml doesn't record them.
+        name: The run's folder is OUT/NAME/version_N. By default it is the method's name.
+        ckpt_path: A run or checkpoint to resume. "last" resumes the newest run of this `name`, or starts one.
+        out: The folder of all runs. By default runs.
+    """
+    if method is not None and not isinstance(method, Trainable):
+        raise InputError(f"method takes a built method, such as SimCLR(backbone='resnet18'), not {method!r:.60}.")
+    arguments = _sources_of(ckpt_path, data, labelled) | {"name": name, "ckpt_path": ckpt_path, ROOT: out}
+    with short_errors():
+        job = Job("fit", arrange(several(recipe), overrides, arguments, method), several(callbacks))
+        run = Run(job.fit())
+    run.audit, run.method, run._sources = job.audit, job.model, job.request.sources
+    return run
+
+
+def validate(
+    ckpt_path: Place | None = None,
+    data: Source | None = None,
+    *,
+    recipe: Place | Sequence[Place] = (),
+    overrides: Overrides = (),
+    callbacks: Sequence[Callback] = (),
+    name: str | None = None,
+    out: Place | bool = False,
+) -> Validation:
+    """Measure a run or a checkpoint on the validation split, with the run's own settings and callbacks.
+
+    Args:
+        ckpt_path: The run or checkpoint. "last" is the newest run of this `name`.
+        data: Other images to measure on. By default the run's.
+        recipe: Recipes, overlays or presets to apply, as in `pretrain`.
+        overrides: Settings by their dotted names, as in `pretrain`.
+        callbacks: Further callbacks, as in `pretrain`.
+        name: The name of the run.
+        out: Write the results to OUT/NAME-validate/version_N. True takes the run's own folder of all runs as OUT.
+    """
+    arguments = _sources_of(ckpt_path, data) | {"name": name, "ckpt_path": ckpt_path}
+    with short_errors():
+        request = arrange(
+            several(recipe),
+            overrides,
+            arguments | {ROOT: None if isinstance(out, bool) else out},
+            may_start_afresh=False,
+        )
+        job = Job("validate", request, several(callbacks), keeps_files=bool(out))
+        folder = job.validate()
+    metrics = {name: float(value) for name, value in job.trainer.callback_metrics.items() if "/" in name}
+    return Validation(folder, metrics, job.audit, job.model)
+
+
+def _sources_of(run: object, data: Source | None, labelled: Source | None = None) -> dict[str, Any]:
+    """The given sources, and otherwise those in memory that `run` was trained on, which config.yaml can't name."""
+    given = {
+        name: source for name, source in (("data.source", data), ("data.labelled", labelled)) if source is not None
+    }
+    return {**(run._sources if isinstance(run, Run) else {}), **given}

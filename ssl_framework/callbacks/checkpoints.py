@@ -1,0 +1,157 @@
+"""When and how a run's checkpoints are written."""
+
+import io
+import signal
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.callbacks import Checkpoint
+from pytorch_lightning.plugins import TorchCheckpointIO
+
+from ssl_framework.atomic import write_atomically
+from ssl_framework.callbacks.measuring import is_due
+from ssl_framework.callbacks.signals import StopRequest, requeue, requeue_signal
+from ssl_framework.checkpoint import read_checkpoint
+from ssl_framework.console import announce
+from ssl_framework.distributed import largest
+from ssl_framework.errors import require_positive, setting
+from ssl_framework.lightning_internals import disable_signal_handlers, is_stopping, number_logs_from
+from ssl_framework.loggers import DashboardLogger
+
+
+class Stopped(SystemExit):
+    """A signal has stopped the run, and its checkpoint is saved."""
+
+
+class LastCheckpoint(Checkpoint):
+    """Keeps `last.ckpt` in the run's folder the newest state, whatever other callbacks monitor.
+
+    It saves after each epoch, and where a run stops within one, at that very step. On SIGTERM or Ctrl-C to any rank,
+    all finish the optimiser step, save, and raise `Stopped`.
+
+    Args:
+        every_n_steps: Also save after every so many optimiser steps.
+        requeue: Under SLURM, requeue the job after its warning signal. Set it only if starting again would resume.
+
+    Attributes:
+        resume_command: The advice on how to resume that is printed after a signal.
+    """
+
+    def __init__(self, every_n_steps: int | None = None, requeue: bool = False) -> None:
+        require_positive(every_n_steps=every_n_steps)
+        self.every_n_steps, self.requeue = every_n_steps, requeue
+        self.path: Path | None = None
+        self.resume_command: str | None = None
+        self._request = StopRequest()
+        self._seen_step = self._stopped_by = 0
+        self._holds_a_stop = False
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.path = Path(trainer.log_dir or trainer.default_root_dir) / "last.ckpt"
+        disable_signal_handlers(trainer)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._seen_step, self._stopped_by = trainer.global_step, 0
+        self._request.listen(filter(None, [signal.SIGINT, signal.SIGTERM, requeue_signal(trainer)]))
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        step = trainer.global_step
+        stepped, self._seen_step = step != self._seen_step, step
+        # A checkpoint has no place for accumulated gradients, so a stop waits for the optimiser step.
+        wants_stop = trainer.should_stop or self._holds_a_stop
+        self._holds_a_stop = wants_stop and not stepped and not trainer.is_last_batch
+        trainer.should_stop = wants_stop and not self._holds_a_stop
+        if trainer.is_last_batch or not stepped:
+            return
+        if is_stopping(trainer):
+            self._save(trainer)
+        else:
+            self._save_or_stop(trainer, self.every_n_steps is not None and step % self.every_n_steps == 0)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and is_stopping(trainer) and not trainer.is_last_batch:  # early stopping
+            self._save(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Lightning calls this for an unfinished epoch too, having counted it as done.
+        if trainer.is_last_batch:
+            self._save(trainer)
+            if not is_due(trainer, every_n_epochs=None):
+                self._save_or_stop(trainer, saved=True)
+
+    # The run stops in one of the next two hooks, because by then Lightning has logged the saved step.
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stop_if_asked(trainer)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._stop_if_asked(trainer)
+        if pl_module.automatic_optimization:
+            number_logs_from(trainer, trainer.global_step)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._request.close()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._request.close()
+        for logger in trainer.loggers:
+            if isinstance(logger, DashboardLogger) and self.path:
+                logger.log_checkpoint(self.path)
+
+    def _save_or_stop(self, trainer: Trainer, due: bool = False, saved: bool = False) -> None:
+        self._stopped_by = largest(self._request.received, trainer.strategy.root_device)
+        if (due or self._stopped_by) and not saved:
+            self._save(trainer)
+        if self._stopped_by:
+            how = self.resume_command or f"trainer.fit(..., ckpt_path={str(self.path)!r})"
+            name = signal.Signals(self._stopped_by).name
+            announce(f"Stopped by {name} after step {trainer.global_step:,}, which is saved. To resume:\n  {how}")
+
+    def _stop_if_asked(self, trainer: Trainer) -> None:
+        if not self._stopped_by:
+            return
+        if trainer.is_global_zero and self._stopped_by == requeue_signal(trainer):
+            if self.requeue:
+                requeue()
+            else:
+                fix = f"Add {setting('name', 'NAME')} {setting('ckpt_path', 'last')}."
+                announce(f"The job isn't requeued, as it would start afresh. {fix}")
+        # Launchers kill all ranks when one fails, so only the first, which has the logs to close, reports it.
+        raise Stopped(128 + self._stopped_by if trainer.is_global_zero else 0)
+
+    def _save(self, trainer: Trainer) -> None:
+        assert self.path is not None
+        if not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            trainer.save_checkpoint(self.path)
+
+
+class SafeCheckpoints(Callback):
+    """Has the trainer write local checkpoints atomically, and read them as plain data only. Every method has one.
+
+    Lightning writes to the system's temporary folder first. If that is on another disk, its move isn't atomic.
+    """
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # a user's own plugin stays
+            trainer.strategy.checkpoint_io = _SafeIO()
+
+
+class _SafeIO(TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if _is_remote(path):
+            super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        content = io.BytesIO()  # torch would report a full disk as a failed assertion
+        torch.save(checkpoint, content)
+        write_atomically(path, content.getbuffer())
+
+    def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> dict[str, Any]:
+        if _is_remote(path) or weights_only is False:
+            return super().load_checkpoint(path, map_location, weights_only is not False)
+        return read_checkpoint(path)
+
+
+def _is_remote(path: Any) -> bool:
+    return "://" in str(path)

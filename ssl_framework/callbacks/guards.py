@@ -1,0 +1,92 @@
+"""Callbacks that keep NaN and infinity from spoiling a run."""
+
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ssl_framework.distributed import gather
+from ssl_framework.errors import DivergenceError, require_positive
+
+_FIX = "Earlier checkpoints are untouched. Lower the learning rate, or use bf16-mixed or 32-true precision."
+
+
+class DivergenceGuard(Callback):
+    """Stops a run whose loss stays NaN or infinite, and keeps such weights out of checkpoints. Every method has one.
+
+    Args:
+        patience: How many bad steps in a row end the run. A few are normal under 16-bit precision.
+    """
+
+    def __init__(self, patience: int = 20) -> None:
+        require_positive(patience=patience)
+        self.patience = patience
+        self._streak: Tensor | int = 0
+        self._batches = 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._streak = self._batches = 0
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        streak = self._streak = ~outputs["loss"].isfinite() * (self._streak + 1)
+        self._batches += 1
+        # Reading the count waits for the device, so it is read only now and then.
+        if self._batches % self.patience == 0 and gather(streak[None]).max() >= self.patience:
+            raise DivergenceError(f"The loss has been NaN or infinite for {self.patience} steps or more. {_FIX}")
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _require_finite(pl_module.state_dict())
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        _require_finite(checkpoint["state_dict"])
+
+
+def _require_finite(weights: dict[str, Any]) -> None:
+    for name, value in weights.items():
+        # Not `isfinite`: some networks keep masks of -inf. An infinite weight makes NaN a step later anyway.
+        if torch.is_tensor(value) and value.isnan().any():
+            raise DivergenceError(f"Training has diverged: {name} holds NaN. {_FIX}")
+
+
+class SkippedSteps:
+    """Tells when the loss scaler of `16-mixed` has skipped an optimiser step, which Lightning counts like any other."""
+
+    def __init__(self, trainer: Trainer | None = None) -> None:
+        self.scaler = getattr(trainer.precision_plugin, "scaler", None) if trainer else None
+        self._scale = self.scaler.get_scale() if self.scaler else 1.0
+
+    def just_skipped(self) -> bool:
+        """Ask once after each optimiser step. The scaler lowers its scale exactly when it skips."""
+        if self.scaler is None:
+            return False
+        before, self._scale = self._scale, self.scaler.get_scale()
+        return self._scale < before
+
+
+class OverflowRepair(Callback):
+    """Under `16-mixed`, puts back the batch-norm statistics that an overflow has made infinite. Every method has one.
+
+    The loss scaler protects the weights alone, and a running mean that is once NaN stays so.
+    """
+
+    def __init__(self) -> None:
+        self._statistics: list[Tensor] = []
+        self._earlier: list[Tensor] = []
+        self._skips, self._step = SkippedSteps(), 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._skips, self._step = SkippedSteps(trainer), trainer.global_step
+        norms = [module for module in pl_module.modules() if self._skips.scaler and isinstance(module, _BatchNorm)]
+        self._statistics = [value for norm in norms for value in norm.buffers() if value.is_floating_point()]
+        self._earlier = [value.clone() for value in self._statistics]
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if not self._statistics or trainer.global_step == self._step:
+            return
+        self._step = trainer.global_step
+        if self._skips.just_skipped():
+            for value, earlier in zip(self._statistics, self._earlier, strict=True):
+                value.copy_(value.where(value.isfinite(), earlier))
+        torch._foreach_copy_(self._earlier, self._statistics)

@@ -1,0 +1,100 @@
+"""Callbacks that measure the validation features at the end of each validation."""
+
+import warnings
+from typing import Any
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from ssl_framework.callbacks.measuring import encode_labelled, is_due, labelled_data
+from ssl_framework.data import ImageDataModule
+from ssl_framework.errors import require_between, require_positive
+from ssl_framework.evaluation import Features, knn_accuracy, rankme, spread
+
+
+class FeatureMonitor(Callback):
+    """Collects the validation features of all ranks, and logs what a subclass's `measure` makes of them."""
+
+    def __init__(self) -> None:
+        self._parts: list[Features] = []
+
+    def is_due(self, trainer: Trainer) -> bool:
+        return not trainer.sanity_checking
+
+    def measure(self, method: LightningModule, val: Features) -> dict[str, float]:
+        raise NotImplementedError
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._parts = []
+
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        if self.is_due(trainer):
+            self._parts.append(Features.from_all_ranks(outputs["features"], outputs["labels"], outputs["indices"]))
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        parts, self._parts = self._parts, []
+        if parts:
+            pl_module.log_dict(self.measure(pl_module, Features.join(parts)), sync_dist=True)
+
+
+class CollapseWarning(UserWarning):
+    """The encoder gives nearly the same features for every image."""
+
+
+class HealthMonitor(FeatureMonitor):
+    """Logs `val/rank` (RankMe) and `val/spread` of the backbone's features, and warns of a collapse. Needs no labels.
+
+    Args:
+        min_rank: Warn below this effective rank. Features on one line have rank 1.
+        min_spread: Warn below this spread. Equal features have 0, and evenly scattered ones 1.
+    """
+
+    def __init__(self, min_rank: float = 1.5, min_spread: float = 0.01) -> None:
+        super().__init__()
+        require_between(0, min_rank=min_rank, min_spread=min_spread)
+        self.min_rank, self.min_spread = min_rank, min_spread
+
+    def measure(self, method: LightningModule, val: Features) -> dict[str, float]:
+        rank, scatter = rankme(val.values), spread(val.values)
+        if (
+            (rank < self.min_rank or scatter < self.min_spread)
+            and len(val.values) > 2
+            and method.trainer.is_global_zero
+        ):
+            warnings.warn(
+                f"The encoder may have collapsed: after {method.global_step} steps its features have rank {rank:.1f} "
+                f"and spread {scatter:.3f}. If that lasts, lower lr, lengthen the warm-up or raise ema_decay.",
+                CollapseWarning,
+                stacklevel=1,
+            )
+        return {"val/rank": rank, "val/spread": scatter}
+
+
+class KNNMonitor(FeatureMonitor):
+    """Logs `val/knn_top1`: a weighted vote among the nearest unaugmented training images.
+
+    Args:
+        k: The number of neighbours. It is lowered to the mean size of a class where that is smaller.
+        temperature: A neighbour's weight is exp(cosine / temperature).
+        max_samples: The most training images to encode each time; always the same ones. None takes them all.
+        every_n_epochs: How often to measure while fitting. The last epoch is always measured.
+    """
+
+    def __init__(
+        self, k: int = 200, temperature: float = 0.1, max_samples: int | None = 50_000, every_n_epochs: int = 1
+    ) -> None:
+        super().__init__()
+        require_positive(k=k, temperature=temperature, max_samples=max_samples, every_n_epochs=every_n_epochs)
+        self.k, self.temperature, self.max_samples, self.every_n_epochs = k, temperature, max_samples, every_n_epochs
+        self._data: ImageDataModule | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._data = labelled_data(trainer, "The kNN monitor")
+
+    def is_due(self, trainer: Trainer) -> bool:
+        return super().is_due(trainer) and self._data is not None and is_due(trainer, self.every_n_epochs)
+
+    def measure(self, method: LightningModule, val: Features) -> dict[str, float]:
+        assert self._data is not None
+        bank = encode_labelled(method, self._data, self._data.splits.for_classifiers, self.max_samples)
+        bank, val = bank.to(method.device), val.labelled().to(method.device)
+        return {"val/knn_top1": knn_accuracy(bank, val, self.k, self.temperature)}

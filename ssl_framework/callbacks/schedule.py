@@ -1,0 +1,94 @@
+"""The learning rate of each step, and the checks that keep it on schedule when a run resumes."""
+
+import math
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, Trainer
+
+from ssl_framework.checkpoint import HEADER
+from ssl_framework.errors import InputError
+from ssl_framework.optim import Optimization
+
+
+def steps_per_epoch(trainer: Trainer) -> float:
+    """The number of optimiser steps in an epoch. It is infinite if the loader has no length."""
+    batches = trainer.num_training_batches
+    return batches if math.isinf(batches) else math.ceil(batches / trainer.accumulate_grad_batches)
+
+
+class RateSchedule(Callback):
+    """Sets the learning rate from the method's `optimization`. Every method has one.
+
+    If the trainer has a scheduler, as it does during `Tuner.lr_find`, that scheduler decides the rate instead. A rate
+    that `lr_find` suggests becomes the peak of the schedule, without scaling by the batch size.
+    """
+
+    def __init__(self) -> None:
+        self._saved_steps = math.inf
+        self._found_lr: float | None = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        saved, self._saved_steps = self._saved_steps, math.inf
+        if saved not in (steps_per_epoch(trainer), math.inf):
+            raise InputError(
+                f"The checkpoint's epochs have {saved} steps and this run's {steps_per_epoch(trainer)}, which would "
+                "put its schedules out of step. Keep the data and the global batch size, or start a new run."
+            )
+        self._found_lr = _found_lr(pl_module)
+        self._set_rates(trainer, pl_module)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+        self._set_rates(trainer, pl_module)  # `LearningRateMonitor` reads the next step's rate before it starts
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: torch.optim.Optimizer) -> None:
+        if (rate := self._set_rates(trainer, pl_module)) is not None:
+            pl_module.log("train/lr", torch.tensor(rate))  # a float would be copied to the device
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        own = {"steps_per_epoch": steps_per_epoch(trainer), "optimizer": pl_module.optimization.optimizer}
+        checkpoint.setdefault(HEADER, {}).update(own, found_lr=_found_lr(pl_module))
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        header, optimizer = checkpoint[HEADER], pl_module.optimization.optimizer
+        if trainer.state.fn != "fit":
+            return
+        if header.get("optimizer", optimizer) != optimizer:
+            raise InputError(
+                f"The checkpoint holds the state of {header['optimizer']}, so the run can't resume with {optimizer}. "
+                "Keep its optimizer, or start a new run."
+            )
+        self._saved_steps = header.get("steps_per_epoch", math.inf)
+        if header.get("found_lr") and _found_lr(pl_module) is None:
+            pl_module.hparams["lr"] = header["found_lr"]
+
+    def _set_rates(self, trainer: Trainer, method: Any) -> float | None:
+        # An optimiser that a subclass built itself has no scheduled groups, and keeps its own rates.
+        groups = [g for optimizer in trainer.optimizers for g in optimizer.param_groups if g.get("scheduled")]
+        if not groups:
+            return None
+        optimization = method.optimization
+        if self._found_lr is not None:
+            optimization = optimization.edit(lr=self._found_lr, lr_scaling="none")
+        rate = groups[0]["lr"] if trainer.lr_scheduler_configs else _rate(optimization, trainer)
+        for group in groups:
+            group["lr"] = rate * group.get("lr_factor", 1)
+        return rate
+
+
+def _found_lr(method: Any) -> float | None:
+    """The rate that `Tuner.lr_find` has written into the method's hyperparameters, if it has."""
+    return lr if (lr := method.hparams.get("lr")) != method.hparams_initial.get("lr") else None
+
+
+def _rate(optimization: Optimization, trainer: Trainer) -> float:
+    if trainer.max_steps == -1 and (trainer.max_epochs == -1 or math.isinf(trainer.num_training_batches)):
+        raise InputError("The schedules need to know the run's length. Set the trainer's max_epochs or max_steps.")
+    loader = getattr(trainer.train_dataloader, "batch_sampler", None) or trainer.train_dataloader
+    batch_size = getattr(loader, "batch_size", None)
+    if batch_size is None and optimization.lr_scaling != "none":
+        raise InputError("The loader has no batch_size to scale the learning rate by. Set lr_scaling to 'none'.")
+    global_batch = (batch_size or 0) * trainer.world_size * trainer.accumulate_grad_batches
+    return optimization.rate(
+        trainer.global_step, trainer.estimated_stepping_batches, steps_per_epoch(trainer), global_batch
+    )

@@ -1,0 +1,115 @@
+"""The callbacks that a method gets for owning a `Target`, a `Queue` or a `MemoryBank`."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from ssl_framework.callbacks.guards import SkippedSteps
+from ssl_framework.console import announce, progress
+from ssl_framework.data.datamodule import image_data
+from ssl_framework.distributed import copy_from_first_rank
+from ssl_framework.errors import InputError
+from ssl_framework.lightning_internals import attached_trainer, callbacks_of, keep_out_of_ddp
+from ssl_framework.nn import MemoryBank, Queue, Target
+from ssl_framework.nn.memory import banks_of
+from ssl_framework.schedules import cosine, decay_ends
+from ssl_framework.seeding import seeded
+
+
+class EMAUpdate(Callback):
+    """Moves every `Target` of the method towards its online modules, once after each optimiser step.
+
+    A step that the loss scaler skipped moves nothing.
+
+    Args:
+        decay: A constant, or [start, end] along a cosine. By default each target follows its own.
+    """
+
+    def __init__(self, decay: float | Sequence[float] | None = None) -> None:
+        self.decay = None if decay is None else decay_ends(decay)
+        self._targets: list[Target] = []
+        self._skips, self._step = SkippedSteps(), 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        updaters = [callback for callback in callbacks_of(trainer) if isinstance(callback, EMAUpdate)]
+        in_charge = updaters[-1] is self  # Lightning would run a subclass as well as the class
+        self._targets = [module for module in pl_module.modules() if isinstance(module, Target) and in_charge]
+        self._skips, self._step = SkippedSteps(trainer), trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if trainer.global_step == self._step:  # still accumulating gradients
+            return
+        elapsed, self._step = self._step / trainer.estimated_stepping_batches, trainer.global_step
+        if self._skips.just_skipped():
+            return
+        for target in self._targets:
+            decay = cosine(elapsed, *(self.decay or target.decay))
+            target.update(decay)
+            pl_module.log("train/ema_decay", torch.tensor(decay))  # a float would be copied to the device
+
+
+class MemoryUpkeep(Callback):
+    """Gives each `MemoryBank` a slot for every training image, fills empty banks, and warns of too long a `Queue`."""
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        banks, data = banks_of(pl_module), image_data(trainer)
+        if not banks or stage == "predict":
+            return
+        keep_out_of_ddp(pl_module, banks)  # every rank makes the same updates
+        if data is None:
+            if not all(len(bank.vectors) for bank in banks.values()):
+                raise InputError(
+                    "A memory bank needs an ImageDataModule, or bank_size and a loader of (images, labels, indices)."
+                )
+            return
+        count = len(pl_module.training_images(data.splits))
+        with seeded(pl_module._seed), trainer.precision_plugin.module_init_context():
+            for bank in banks.values():
+                if not (slots := len(bank.vectors)):
+                    bank.resize(count)
+                elif stage == "fit" and slots < count:
+                    raise InputError(f"The bank has {slots:,} slots for {count:,} images. Leave out bank_size.")
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        banks, images = banks_of(pl_module).values(), getattr(trainer.train_dataloader, "split", None)
+        copy_from_first_rank(bank.vectors for bank in banks)
+        if not all(bank.vectors.any() for bank in banks):
+            _fill_banks(trainer, pl_module)
+        longest = max((len(part.vectors) for part in pl_module.modules() if isinstance(part, Queue)), default=0)
+        if images is not None and longest > len(images):
+            announce(
+                f"The queue ({longest:,}) is longer than the data ({len(images):,} images), so each image is among "
+                "its own negatives. Lower queue_size."
+            )
+
+
+@torch.no_grad()
+def _fill_banks(trainer: Trainer, method: Any) -> None:
+    """Run the objective over the training images without learning, so that it writes their slots."""
+    if (data := image_data(trainer)) is None:
+        raise InputError("Filling a memory bank needs an ImageDataModule. Leave out warm_bank.")
+    numbers = progress(range(int(trainer.num_training_batches)), "Filling the bank")
+    for number, batch in zip(numbers, data.train_dataloader(), strict=False):
+        with trainer.precision_plugin.train_step_context():
+            method._run_objective(trainer.strategy.batch_to_device(batch), 0, 0, number)
+
+
+def upkeep_of(module: LightningModule) -> list[type[Callback]]:
+    """The callbacks that the parts of `module` need."""
+    needs = {Target: EMAUpdate, Queue: MemoryUpkeep, MemoryBank: MemoryUpkeep}
+    return list({kind: None for part, kind in needs.items() if any(isinstance(m, part) for m in module.modules())})
+
+
+def missing_callbacks(module: LightningModule, kinds: Iterable[type[Callback]]) -> list[Callback]:
+    """A new callback of each of those kinds that the module's trainer lacks."""
+    present = callbacks_of(trainer) if (trainer := attached_trainer(module)) else []
+    return [kind() for kind in kinds if not any(isinstance(callback, kind) for callback in present)]
+
+
+def put_back(method: LightningModule, kinds: Iterable[type[Callback]], hook: str, *args: Any) -> None:
+    """Add callbacks to a running trainer that lacks them, and call the `hook` that they have missed."""
+    for callback in missing_callbacks(method, kinds):
+        callbacks_of(method.trainer).append(callback)
+        getattr(callback, hook)(method.trainer, method, *args)

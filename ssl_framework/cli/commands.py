@@ -1,0 +1,102 @@
+"""Each command calls its function of `api/`, and prints the result and what to do next."""
+
+import argparse
+import shlex
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import ssl_framework
+from ssl_framework.cli.flags import arguments_for, import_users_module, training_arguments
+from ssl_framework.runs.recipes import description, find_config, overlays, presets, recipes
+
+
+def train(command: str, args: Sequence[str]) -> None:
+    from ssl_framework.distributed import is_first_process
+    from ssl_framework.methods import Classifier
+
+    arguments, modules = training_arguments(args)
+    for module in modules:
+        import_users_module(module)
+    result = ssl_framework.pretrain(**arguments) if command == "fit" else ssl_framework.validate(**arguments, out=True)
+    if not is_first_process() or result.folder is None or not (result.folder / "config.yaml").is_file():
+        return
+    print(result)
+    if (checkpoint := result.folder / "last.ckpt").is_file():
+        steps = {
+            "Measure it again": _line(["validate", "--ckpt_path", checkpoint], modules),
+            "Use it in Python": f"encoder = ssl_framework.load_encoder({str(checkpoint)!r})",
+            "Export it": _line(["export", "--encoder", checkpoint, "--out", "encoder"], modules),
+        }
+        if isinstance(result.method, Classifier):
+            steps["Label images"] = _labelling(checkpoint, modules)
+        else:
+            steps["Train on your own"] = "ssl-framework fit -c relic/folder --data.source FOLDER"
+        steps["See what else"] = "ssl-framework recipes"
+        print("\nNext:", *(f"  {title:18}  {step}" for title, step in steps.items()), sep="\n")
+
+
+def evaluate(command: str, args: Sequence[str]) -> None:
+    result, out, modules = _call("evaluate", command, args, needs_out=False)
+    print(f"{result}\nWrote {out / 'evaluation.json'} and {out / 'evaluation.html'}. To label new images:")
+    print(f"  {_labelling(out, modules)}")
+
+
+def predict(command: str, args: Sequence[str]) -> None:
+    result, out, _ = _call("predict", command, args)
+    print(f"{result}\nWrote the classes of {len(result.paths):,} images to {out}.")
+
+
+def robustness(command: str, args: Sequence[str]) -> None:
+    result, out, _ = _call("robustness", command, args, needs_out=False)
+    print(f"{result}\nWrote {out / 'robustness.json'} and {out / 'robustness.html'}")
+
+
+def audit(command: str, args: Sequence[str]) -> None:
+    result, out, _ = _call("audit", command, args, needs_out=False)
+    print(f"{result}\nWrote {out / 'rrm.json'} and {out / 'report.html'}")
+
+
+def embed(command: str, args: Sequence[str]) -> None:
+    result, out, _ = _call("embed", command, args)
+    (images, dim), skipped = result.features.shape, f", and skipped {result.skipped:,}" if result.skipped else ""
+    print(f"Wrote {dim:,} features of {images:,} images to {out}{skipped}.")
+
+
+def export(command: str, args: Sequence[str]) -> None:
+    print(_call("export", command, args)[0])
+
+
+def list_recipes(command: str, args: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(f"ssl-framework {command}", description="List the recipes, or print one.")
+    parser.add_argument("name", nargs="?", help="A recipe or preset to print, as a start for your own.")
+    if name := parser.parse_args(args).name:
+        print(find_config(name).read_text(encoding="utf-8"), end="")
+        return
+    sections = {
+        "Recipes (ssl-framework fit -c NAME)": recipes(),
+        "Overlays (add with another -c)": overlays(),
+        "Callback presets (the same)": presets(),
+    }
+    width = max(len(name) for files in sections.values() for name in files)
+    for title, files in sections.items():
+        print(f"{title}:", *(f"  {name:{width}}  {description(path)}" for name, path in files.items()), "", sep="\n")
+
+
+def _call(function: str, command: str, args: Sequence[str], needs_out: bool = True) -> tuple[Any, Path, list[str]]:
+    """The function's result, where it has written it, and the modules after --import."""
+    arguments, modules = arguments_for(function, command, args, needs_out)
+    for module in modules:
+        import_users_module(module)
+    unused = (path for number in count() if not (path := Path(f"runs/{command}/version_{number}")).exists())
+    out = Path(arguments.pop("out", None) or next(unused)).expanduser()
+    return getattr(ssl_framework, function)(**arguments, out=out), out, modules
+
+
+def _line(words: Sequence[object], modules: Sequence[str]) -> str:
+    return shlex.join(["ssl-framework", *map(str, words), *(f"--import={module}" for module in modules)])
+
+
+def _labelling(classifier: Path, modules: Sequence[str]) -> str:
+    return _line(["predict", "--classifier", classifier, "--data", "FOLDER", "--out", "labels.csv"], modules)

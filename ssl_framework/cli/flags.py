@@ -1,0 +1,123 @@
+"""Reads a command line into the arguments of a function of `api/`.
+
+The flags and their help come from the function's source, because importing it would make --help wait seconds for torch.
+jsonargparse's `add_function_arguments` needs that import, and takes neither `--encoder A B` nor a bare `--onnx`.
+"""
+
+import argparse
+import ast
+import importlib
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import docstring_parser
+
+from ssl_framework.errors import InputError, did_you_mean, first_line
+
+_API = Path(__file__).parents[1] / "api"
+_MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
+_RECIPE_EDITS = r"--(model\.|trainer\.|data\.(batch_size|num_workers))"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        near = ""
+        if message.startswith("unrecognized arguments: "):
+            near = did_you_mean(message.split()[2].partition("=")[0], self._option_string_actions)
+        raise InputError(f"{message[0].upper()}{message[1:]}.{near} `{self.prog} --help` lists the options.")
+
+
+def arguments_for(
+    function: str, command: str, args: Sequence[str], needs_out: bool
+) -> tuple[dict[str, Any], list[str]]:
+    """The arguments that were given, and the modules after --import. Without `needs_out`, --out may be left out."""
+    definition = _definition(function)
+    docstring = docstring_parser.parse(ast.get_docstring(definition) or "")
+    helps = {each.arg_name: (each.description or "").replace("%", "%%") for each in docstring.params}
+    parser = _Parser(f"ssl-framework {command}", description=docstring.description, allow_abbrev=False)
+    for name, annotation, default in _parameters(definition):
+        if name == "overrides":
+            parser.epilog = "Flags such as --model.lr, --trainer.max_epochs and --data.batch_size edit a --recipe."
+            continue
+        usual = f"a new one in runs/{command}" if name == "out" and not needs_out else default
+        note = f" By default {usual}." if type(usual) in (int, float, str) else ""
+        required = default is ... or (name == "out" and needs_out)
+        parser.add_argument(f"--{name}", help=helps[name] + note, required=required, default=None, **_kind(annotation))
+    parser.add_argument("--import", metavar="MODULE", help="Modules or .py files with your own backbones.", **_MANY)
+    own, edits = [], []
+    for word in (words := iter(args)):
+        if parser.epilog and re.match(_RECIPE_EDITS, word):
+            edits.append(word[2:] if "=" in word else f"{word[2:]}={next(words, '')}")
+        else:
+            own.append(word)
+    given = {name: value for name, value in vars(parser.parse_args(own)).items() if value is not None}
+    modules = given.pop("import", [])
+    return given | ({"overrides": edits} if edits else {}), modules
+
+
+def training_arguments(args: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """The same for fit and validate, all of whose other flags are overrides. So is NAME=VALUE, as Hydra writes it."""
+    found: dict[str, list[str]] = {"config": [], "import": [], "overrides": []}
+    words = list(args)
+    while words:
+        word = re.sub(r"^-c=?(?=.)", "--config=", words.pop(0))
+        name, equals, value = {"-c": "--config", "-h": "--help"}.get(word, word).partition("=")
+        if not (equals or name.startswith("--")):
+            raise InputError(f"Unknown option {word!r}. A recipe goes after -c.")
+        if not equals and words and not re.match(r"--|-[ch]$", words[0]) and name not in ("--help", "--print_config"):
+            equals, value = "=", words.pop(0)
+        if (name := name.removeprefix("--")) not in ("config", "import"):
+            found["overrides"].append(name + equals + value)
+        elif not value:
+            raise InputError(f"{word} needs a value after it.")
+        else:
+            found[name].append(value)
+    return {"recipe": found["config"], "overrides": found["overrides"]}, found["import"]
+
+
+def import_users_module(name: str) -> None:
+    """Import a module by its name, also from the working directory, or by the path of its file."""
+    path = Path(name).expanduser()
+    folder, module = (path.parent, path.stem) if path.suffix == ".py" else (Path(), name)
+    if str(folder.absolute()) not in sys.path:
+        sys.path.insert(0, str(folder.absolute()))
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"Can't import {name}: {first_line(error)}. Give a .py file or a module's name, and install what it needs."
+        ) from error
+
+
+def _definition(function: str) -> ast.FunctionDef:
+    statements = (statement for file in _API.glob("*.py") for statement in ast.parse(file.read_bytes()).body)
+    return next(each for each in statements if isinstance(each, ast.FunctionDef) and each.name == function)
+
+
+def _parameters(definition: ast.FunctionDef) -> Iterator[tuple[str, str, Any]]:
+    """Each one's name, annotation and default, which is `...` if it has none."""
+    given = definition.args
+    defaults = [*[None] * (len(given.args) - len(given.defaults)), *given.defaults, *given.kw_defaults]
+    for each, default in zip([*given.args, *given.kwonlyargs], defaults, strict=True):
+        assert each.annotation is not None
+        yield each.arg, ast.unparse(each.annotation), ... if default is None else ast.literal_eval(default)
+
+
+def _kind(annotation: str) -> dict[str, Any]:
+    """How argparse reads a value of this type."""
+    kind = next((number for number in (int, float) if re.search(rf"\b{number.__name__}\b", annotation)), str)
+    special: dict[str, dict[str, Any]] = {
+        "bool": {"action": "store_true"},
+        "bool | None": {"type": _truth, "metavar": "{true,false}"},
+        "tuple[float, float] | None": {"type": float, "nargs": 2, "metavar": ("LOW", "HIGH")},
+    }
+    return special.get(annotation, {"type": kind, **(_MANY if "Sequence[" in annotation else {})})
+
+
+def _truth(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"must be true or false, but is {text!r}")
+    return text.lower() == "true"

@@ -1,0 +1,179 @@
+"""Test sets for robustness: ImageNet-C and CIFAR-10-C as downloaded, renditions, and corruptions made on the fly."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ssl_framework.augment.boxes import center_box
+from ssl_framework.console import announce
+from ssl_framework.data.catalog import WHOLE, number_labels
+from ssl_framework.data.files import UnreadableImage
+from ssl_framework.data.pixels import Decoding, Picture
+from ssl_framework.data.sources import catalog_of
+from ssl_framework.data.sources.walk import children
+from ssl_framework.data.splits import Split
+from ssl_framework.data.stores import Store
+from ssl_framework.errors import InputError, first_line
+from ssl_framework.seeding import derive_seed
+from ssl_framework.types import UNLABELLED
+
+# The corruptions of ImageNet-C (Hendrycks and Dietterich, 2019), with AlexNet's mean error on each.
+TEST = {
+    "gaussian_noise": 0.886,
+    "shot_noise": 0.894,
+    "impulse_noise": 0.923,
+    "defocus_blur": 0.820,
+    "glass_blur": 0.826,
+    "motion_blur": 0.786,
+    "zoom_blur": 0.798,
+    "snow": 0.867,
+    "frost": 0.827,
+    "fog": 0.819,
+    "brightness": 0.565,
+    "contrast": 0.853,
+    "elastic_transform": 0.646,
+    "pixelate": 0.718,
+    "jpeg_compression": 0.607,
+}
+VALIDATION = {"speckle_noise": 0.845, "gaussian_blur": 0.787, "spatter": 0.718, "saturate": 0.658}
+ALL = TEST | VALIDATION
+SEVERITIES = (1, 2, 3, 4, 5)
+ALEXNET_CLEAN = 0.435
+
+Cell = tuple[str, int]
+"""A corruption and a severity."""
+
+
+Cells = dict[Cell, Callable[[], Split]]
+"""A function that opens each test set."""
+
+
+class _OtherLabels(InputError):
+    """The labels don't match the classifier's. That spoils every result, so the set isn't merely skipped."""
+
+
+def downloaded(path: str | os.PathLike[str], classes: Sequence[str], decoding: Decoding) -> Cells:
+    """Whichever of the 95 sets `path` has, with labels that count in `classes`."""
+    root = Path(path).expanduser()
+    if not root.is_dir():
+        raise InputError(f"There is no folder {path}. Give that of ImageNet-C or CIFAR-10-C.")
+    cells: Cells = {}
+    folders = [root, *map(Path, children(root)[0])]  # the archives may have been unpacked into noise/, blur/, ...
+    for name in ALL:
+        for severity in SEVERITIES:
+            if found := next((f for folder in folders if (f := folder / name / str(severity)).is_dir()), None):
+                cells[name, severity] = partial(by_class_name, found, classes, decoding)
+            elif (root / f"{name}.npy").is_file():
+                cells[name, severity] = partial(_from_arrays, root / f"{name}.npy", severity, classes, decoding)
+    if not cells:
+        raise InputError(f"{path} has no corruptions. It should hold fog/1/CLASS/..., or fog.npy and labels.npy.")
+    if not any(map(if_whole, cells.values())):  # which also refuses other classes before the work
+        raise InputError(f"None of the sets in {path} can be read. Download it again.")
+    return cells
+
+
+def if_whole(open_cell: Callable[[], Split]) -> Split | None:
+    """The test set, or None for one that an interrupted download has left empty or cut off."""
+    try:
+        return open_cell()
+    except _OtherLabels:
+        raise
+    except InputError as error:
+        announce(f"Counting a set as missing: {error}")
+        return None
+
+
+def by_class_name(folder: str | os.PathLike[str], classes: Sequence[str], decoding: Decoding) -> Split:
+    catalog = catalog_of(folder, decoding=decoding, known=classes)
+    if not catalog.classes or (unknown := sorted(set(catalog.classes) - set(classes))):
+        problem = (
+            f"has the class {unknown[0]!r}, which the classifier lacks" if catalog.classes else "has no class folders"
+        )
+        raise _OtherLabels(f"{folder} {problem}. Its folders must be named as the classes are, such as {classes[0]!r}.")
+    return reduce(Split.followed_by, catalog.with_classes(classes).parts.values())
+
+
+def _from_arrays(file: Path, severity: int, classes: Sequence[str], decoding: Decoding) -> Split:
+    split = catalog_of(file, decoding=decoding).parts[WHOLE]
+    try:
+        labels = torch.from_numpy(np.load(file.with_name("labels.npy")).astype(np.int64).ravel())
+    except (OSError, ValueError, EOFError) as error:
+        raise _OtherLabels(f"Can't read the labels.npy beside {file}: {first_line(error)}. Download it too.") from error
+    if len(labels) != len(split) or len(split) % len(SEVERITIES):
+        raise InputError(
+            f"{file} has {len(split):,} images for {len(labels):,} labels in 5 severities. Download it again."
+        )
+    if (labels.min(), labels.max()) != (0, len(classes) - 1):  # numbers can't be matched with a longer list of names
+        raise _OtherLabels(
+            f"The labels beside {file} run from {labels.min()} to {labels.max()}, but the classifier has "
+            f"{len(classes)} classes. Fit it on the dataset that was corrupted."
+        )
+    numbers = number_labels(map(str, range(len(classes))), classes)  # folders called 0 to 99 sort as text
+    labels = labels if (numbers == UNLABELLED).any() else numbers[labels]
+    return replace(split, labels=labels).subset(torch.arange(len(split)).chunk(len(SEVERITIES))[severity - 1])
+
+
+_MIN_SIDE = 32  # of the imagecorruptions package
+
+
+def generated(clean: Split, size: int, seed: int) -> Cells:
+    """All 95 corruptions of `clean`, each applied to the `size` px view that evaluation would see."""
+    _library()
+    if clean.store.decoding.channels not in (1, 3):
+        raise InputError("Corruptions can only be generated for grey and RGB images. Give a downloaded set instead.")
+
+    def corrupted(name: str, severity: int) -> Split:
+        rows, cell = torch.arange(len(clean)), (name, severity)
+        return replace(clean, images=Corrupted(clean=clean.store, cell=cell, size=size, seed=seed, rows=rows))
+
+    return {(name, severity): partial(corrupted, name, severity) for name in ALL for severity in SEVERITIES}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Corrupted(Store):
+    clean: Store
+    cell: Cell
+    size: int
+    seed: int
+
+    def name_of(self, row: int) -> str:
+        return self.clean.name(row)
+
+    def reader(self, positions: Tensor) -> Callable[[int], Picture | UnreadableImage]:
+        read_clean = self.clean.reader(self.rows[positions])
+
+        def read(position: int) -> Picture | UnreadableImage:
+            picture = read_clean(row := int(self.rows[position]))
+            return picture if isinstance(picture, UnreadableImage) else [self._corrupt(picture[0], row)]
+
+        return read
+
+    def _corrupt(self, image: Image.Image, row: int) -> Image.Image:
+        top, left, height, width = center_box(image.height, image.width, self.size)
+        side, (name, severity) = max(self.size, _MIN_SIDE), self.cell
+        view = image.crop((left, top, left + width, top + height)).resize((side, side), Image.Resampling.BICUBIC)
+        seed, state = derive_seed(self.seed, row, list(ALL).index(name), severity), np.random.get_state()
+        np.random.seed(seed)  # most of its corruptions draw from the global generator, and these two from their own
+        try:
+            own = {"seed": seed} if name in ("impulse_noise", "glass_blur") else {}
+            return Image.fromarray(_library().corrupt(np.asarray(view), severity, name, **own)).convert(image.mode)
+        finally:
+            np.random.set_state(state)
+
+
+def _library() -> Any:
+    try:
+        import imagecorruptions
+    except ImportError as error:
+        raise InputError(
+            f"Can't generate corruptions: {first_line(error)}. Run: pip install imagecorruptions-imaug"
+        ) from error
+    return imagecorruptions

@@ -1,0 +1,114 @@
+"""From a source's parts to the splits that training and evaluation use."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import torch
+
+from ssl_framework.console import announce
+from ssl_framework.data.catalog import WHOLE, Catalog, sort_classes
+from ssl_framework.data.inspection import in_memory, looked_over
+from ssl_framework.data.pixels import Decoding
+from ssl_framework.data.sources import DEFAULT_ROOT, Source, catalog_of, title_of
+from ssl_framework.data.splits import HELD_OUT, Split, Splits
+from ssl_framework.errors import InputError, setting
+from ssl_framework.types import UNLABELLED
+
+UNLABELLED_VALIDATION_IMAGES = 2000
+_TRAINING_PARTS = (WHOLE, "train", "unlabelled")
+
+
+def open_source(
+    source: Source,
+    root: str = DEFAULT_ROOT,
+    labels: bool | None = None,
+    *,
+    validation: Source | None = None,
+    labelled: Source | None = None,
+    decoding: Decoding | None = None,
+    val_part: str | None = None,
+) -> Splits:
+    """The splits of a source. `ImageDataModule` describes the arguments, but for `val_part`, the part to test on."""
+
+    def read(source: Source, labels: bool | None, known: Sequence[str] = ()) -> Catalog:
+        return catalog_of(source, root, labels, decoding, known)
+
+    catalog = read(source, False if labelled is not None else labels)
+    with_labels = catalog if labelled is None else read(labelled, True)
+    title = title_of(source if labelled is None else labelled)
+    if validation is not None:
+        with_labels = _with_validation(
+            with_labels, read(validation, None if with_labels.classes else False, with_labels.classes)
+        )
+    train, val, val_part = _choose(with_labels, title, val_part)
+    pool = None if labelled is None else _training_images(catalog, title_of(source))
+    found = looked_over({name: split for name, split in (("train", train), ("val", val), ("pool", pool)) if split})
+    found = {name: in_memory(split) for name, split in found.items()}
+    train, val, pool = found["train"], found.get("val"), found.get("pool")
+
+    if not _has_classes(train):
+        if labels or labelled is not None:
+            raise InputError(f"{title} has fewer than two classes to train on. Add labels, or leave it unlabelled.")
+        val, val_part = (val, val_part) if val else (train.sample(UNLABELLED_VALIDATION_IMAGES), "train")
+        return Splits(train.without_labels(), val.without_labels(), [], val_part=val_part)
+    if val is None:
+        train, val = train.hold_out(one_in=10 if pool is None else 5)
+        if not val:
+            raise InputError(f"No class of {title} has two images, so none can be held out. Set labels to false.")
+        announce(
+            f"{title} has {len(with_labels.classes):,} classes, such as {with_labels.classes[0]!r}, and no validation "
+            f"split, so {len(val):,} of its images are held out."
+            + (
+                f" If they aren't classes, set {setting('data.labels', 'False')}."
+                if labels is None and not pool
+                else ""
+            )
+        )
+    if pool is None:
+        return Splits(train, val, with_labels.classes, val_part=val_part)
+    # A hundred labelled images would cap the rank, and make the loss noisy.
+    extra = pool.sample(max(0, UNLABELLED_VALIDATION_IMAGES - len(val)))
+    return Splits(pool, in_memory(val.followed_by(extra)) if extra else val, with_labels.classes, train, val_part)
+
+
+def _with_validation(catalog: Catalog, other: Catalog) -> Catalog:
+    classes = sort_classes([*catalog.classes, *other.classes]) if catalog.classes else []
+    if set(other.classes) <= set(catalog.classes):
+        classes = list(catalog.classes)
+    own, given = catalog.with_classes(classes).parts, other.with_classes(classes).parts
+    val = given.get("val") or given.get("test") or reduce(Split.followed_by, given.values())
+    return Catalog({name: own[name] for name in _TRAINING_PARTS if name in own} | {"val": val}, classes)
+
+
+def _training_images(catalog: Catalog, title: str) -> Split:
+    parts = [catalog.parts[name] for name in _TRAINING_PARTS if name in catalog.parts]
+    if not parts:
+        raise InputError(f"{title} has only {', '.join(catalog.parts)}. Mark some images as train, or give one part.")
+    if strays := [name for name in catalog.parts if name not in (*_TRAINING_PARTS, "val", "test")]:
+        announce(f"Leaving out {', '.join(strays)}: only train and unlabelled are trained on.")
+    return reduce(Split.followed_by, parts)
+
+
+def _choose(catalog: Catalog, title: str, wanted: str | None) -> tuple[Split, Split | None, str]:
+    """The training images, and the `wanted` part or the first of val and test that can score them, with its name."""
+    train = _training_images(catalog, title)
+    known = set(train.labels.unique().tolist())
+    for name in ("val", "test") if wanted is None else catalog.select(wanted):
+        if name in _TRAINING_PARTS:
+            raise InputError(f"The classifier learns from the {name!r} part, so it can't be tested on it. Try test.")
+        if (val := catalog.parts.get(name)) is None:
+            continue
+        if not _has_classes(train):
+            return train, val, name
+        present = set(val.labels.unique().tolist()) - {UNLABELLED}
+        if present & known:
+            if unseen := sorted(present - known):
+                example = catalog.classes[unseen[0]]
+                announce(f"{len(unseen):,} classes of {name}, such as {example!r}, have no training images.")
+            return train, val, name
+        announce(f"Not validating on {name}: it has no labels of the training classes.")
+    return train, None, HELD_OUT
+
+
+def _has_classes(split: Split) -> bool:
+    return len(torch.unique(split.labels[split.labels != UNLABELLED])) > 1

@@ -1,0 +1,110 @@
+"""The forms that results take: JSON, CSV, text tables, and HTML pages that need no other file."""
+
+import base64
+import csv
+import io
+import json
+import math
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from ssl_framework.atomic import write_atomically
+
+# Scoped by a class, so that a result in a notebook doesn't restyle the notebook.
+_STYLE = """
+.ssl { font: 16px/1.5 system-ui, sans-serif; color: #1b1b1b; background: #fff; max-width: 54rem; padding: .1rem 1rem;
+       overflow-wrap: anywhere }
+body.ssl { margin: 2rem auto }
+.ssl h2 { margin-top: 2rem; border-bottom: 1px solid #ddd }
+.ssl img { max-width: 100% }
+.ssl img[src*="svg"] { width: 100% }
+.ssl .table { overflow-x: auto }
+.ssl table { border-collapse: collapse; width: 100%; margin: 1rem 0; font-variant-numeric: tabular-nums }
+.ssl th, .ssl td { padding: .25rem .6rem; border-bottom: 1px solid #eee; text-align: right; white-space: pre }
+.ssl tr > :first-child { text-align: left; white-space: pre-wrap; min-width: 9rem }
+.ssl tr > :nth-child(2):nth-last-child(2) { text-align: left; color: #555 }
+.ssl .note { color: #555; font-size: .9rem }
+.ssl .finding { background: #f1f6fa; border-left: 4px solid #0072b2; padding: .6rem 1rem }
+"""
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_atomically(path, json.dumps(_without_nan(content), indent=2) + "\n")
+
+
+def write_page(path: Path, title: str, body: Iterable[str]) -> None:
+    head = [
+        '<!doctype html><html lang="en"><head><meta charset="utf-8">',
+        f'<meta name="viewport" content="width=device-width, initial-scale=1">{text("title", title)}',
+        f"<style>{_STYLE}</style></head><body class=ssl>{text('h1', title)}",
+    ]
+    write_atomically(path, "\n".join([*head, *body, "</body></html>"]))
+
+
+def fragment(body: Iterable[str]) -> str:
+    """Part of a page, for a notebook's cell. The last two classes stop Jupyter from reading $...$ as mathematics."""
+    return f'<style>{_STYLE}</style><div class="ssl tex2jax_ignore mathjax_ignore">{"".join(body)}</div>'
+
+
+def text(tag: str, content: str, style: str = "") -> str:
+    """An element with escaped text. All text enters a page through this function."""
+    attribute = f' class="{style}"' if style else ""
+    return f"<{tag}{attribute}>{escape(content)}</{tag}>"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = ["".join(text("th", title) for title in header), *("".join(text("td", c) for c in row) for row in rows)]
+    return f'<div class="table"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
+
+
+def image(figure: Figure | Path, description: str) -> str:
+    """A figure as SVG, or a PNG file, inside the page itself."""
+    if isinstance(figure, Path):
+        kind, content = "png", figure.read_bytes()
+    else:
+        figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+        kind, content = "svg+xml", svg.getvalue()
+    return f'<img alt="{escape(description)}" src="data:image/{kind};base64,{base64.b64encode(content).decode()}">'
+
+
+def text_table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
+    """A table for the terminal. The columns after the first `text_columns` hold numbers."""
+    columns = (Column(title, justify="left" if n < text_columns else "right") for n, title in enumerate(header))
+    table = Table(*columns, box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*row)
+    console = Console(markup=False, emoji=False, highlight=False, color_system=None, force_jupyter=False)
+    with console.capture() as captured:
+        console.print(table)
+    return captured.get().removesuffix("\n")
+
+
+def _without_nan(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _without_nan(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_nan(item) for item in value]
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]], names: Iterable[str]) -> None:
+    """`names` is all of the user's text in the rows. It decides the encoding."""
+    # A spreadsheet needs the byte-order mark to read anything but ASCII, and other programs trip over it.
+    encoding = "utf-8" if all(map(str.isascii, names)) else "utf-8-sig"
+    with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(header)
+        writer.writerows(rows)
+
+
+def as_text(name: str) -> str:
+    """A name that a spreadsheet won't take for a formula."""
+    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) or name.startswith(("\t", "\r")) else name

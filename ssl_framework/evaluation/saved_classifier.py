@@ -1,0 +1,71 @@
+"""Saved classifiers. `evaluate` saves an export with head.safetensors beside it, and a run keeps its checkpoint."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from ssl_framework.atomic import write_atomically
+from ssl_framework.backbones import Backbone
+from ssl_framework.checkpoint import HEADER, RUN, checkpoint_file, read_checkpoint
+from ssl_framework.encoders import export_encoder
+from ssl_framework.errors import InputError, require_format, setting
+from ssl_framework.evaluation.logistic import Logistic
+
+FORMAT = 1
+FOLDER, HEAD = "classifier", "head.safetensors"
+
+
+class Fitted(NamedTuple):
+    """An encoder or its file, the heads with the chosen one first, their classes, and their training data."""
+
+    encoder: Path | Backbone
+    heads: list[Logistic]
+    classes: list[str]
+    data: object
+
+
+def save_classifier(out: Path, encoder: Backbone, head: Logistic, classes: Sequence[str], data: str = "") -> None:
+    (out / FOLDER / HEAD).unlink(missing_ok=True)  # so that a failure can't pair it with the new encoder
+    export_encoder(encoder, out / FOLDER, program=False)
+    about = {"format": str(FORMAT), "classes": json.dumps(list(classes)), "penalty": repr(head.penalty)}
+    about["data"] = json.dumps(data)  # a path needn't be valid UTF-8
+    write_atomically(
+        out / FOLDER / HEAD, save({"weight": head.weight.cpu().contiguous(), "bias": head.bias.cpu()}, about)
+    )
+
+
+def read_classifier(given: str | os.PathLike[str]) -> Fitted:
+    out = Path(given).expanduser()
+    folder = out if (out / HEAD).is_file() else out / FOLDER
+    if not folder.exists() and (out.is_file() or (out / "last.ckpt").is_file()):
+        return _read_run(checkpoint_file(out))
+    try:
+        with safe_open(folder / HEAD, "pt") as file:
+            about = file.metadata()
+            require_format(folder, int(about["format"]), FORMAT)
+            head = Logistic(file.get_tensor("weight"), file.get_tensor("bias"), float(about["penalty"]))
+            return Fitted(folder, [head], json.loads(about["classes"]), json.loads(about["data"]))
+    except (OSError, SafetensorError, LookupError, TypeError) as error:
+        raise InputError(f"There is no whole classifier in {os.fspath(given)}. {_fix()}") from error
+
+
+def _read_run(file: Path) -> Fitted:
+    checkpoint = read_checkpoint(file)
+    about, state = checkpoint[HEADER].get("heads"), checkpoint["state_dict"]
+    if about is None:
+        raise InputError(f"{file} has an encoder but no classifier. {_fix()}")
+    heads = [
+        Logistic(state[f"heads.{i}.weight"], state[f"heads.{i}.bias"], None, lr) for i, lr in enumerate(about["rates"])
+    ]
+    settings = checkpoint.get(RUN, {}).get("settings", {})
+    data = settings.get("data.labelled") or settings.get("data.source")
+    return Fitted(file, [heads.pop(about["chosen"]), *heads], about["classes"], data)
+
+
+def _fix() -> str:
+    return f"Give the {setting('out')} folder of `evaluate`, or a run of a linear or finetune recipe."

@@ -1,0 +1,118 @@
+"""The scores of frozen features that `evaluate` reports."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ssl_framework.console import progress
+from ssl_framework.errors import InputError
+from ssl_framework.evaluation.features import Features
+from ssl_framework.evaluation.geometry import Classes, rankme
+from ssl_framework.evaluation.knn import knn_accuracy
+from ssl_framework.evaluation.logistic import Logistic, fit_logistic
+from ssl_framework.seeding import share_of_each_class, turns_in_class
+
+LABEL_SHARES = (0.01, 0.1)
+FEW_LABELS = 2000
+FOLDS = 5
+MAX_CLASSES = 2000
+_ROWS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """`scores` is evaluation.json's content, which docs/evaluation.md describes."""
+
+    scores: dict[str, Any]
+    classifier: Logistic
+    fisher_ratios: Tensor
+
+
+def require_classes(count: int) -> None:
+    if count > MAX_CLASSES:
+        raise InputError(f"There are {count:,} classes, and the limit is {MAX_CLASSES:,}. Evaluate on some of them.")
+
+
+def evaluate_features(train: Features, test: Features, classes: Sequence[str], seed: int = 0) -> Evaluation:
+    """Score frozen features whose labels index `classes`, on their device. No choice is made on `test`."""
+    count = len(classes)
+    require_classes(count)
+    if not (train.values.isfinite().all() and test.values.isfinite().all()):
+        raise InputError("The encoder gives NaN or infinite features. Use an earlier checkpoint.")
+    classifier = fit_logistic(train, count)
+    best = _best_classes(classifier, test.values)
+    hits = best == test.labels[:, None]
+    confusion = (test.labels * count + best[:, 0]).bincount(minlength=count**2).view(count, count)
+    by_class = confusion.diag() / confusion.sum(1)
+    top1, tested = _share(hits[:, 0]), Classes.of(test, count)
+    ratios = tested.fisher_ratios().cpu()
+    quantiles = ratios.quantile(ratios.new_tensor([0.25, 0.5, 0.75])).tolist() if len(ratios) else [math.nan] * 3
+    scores = {
+        "linear_top1": top1,
+        "linear_top1_interval": wilson_interval(top1, len(hits)),
+        "linear_top5": _share(hits.any(1)),
+        "balanced_accuracy": by_class.nanmean().item(),
+        "penalty": classifier.penalty,
+        "knn_top1": knn_accuracy(train, test),
+        "mean_classifier_top1": _share(Classes.of(train, count).predict(test.values) == test.labels),
+        "within_class_variance": tested.within_class_variance(),
+        "fisher_ratio": dict(zip(("lower_quartile", "median", "upper_quartile"), quantiles, strict=True)),
+        "rankme": rankme(test.values),
+        "by_label_share": [
+            *(_with_fewer_labels(train, test, count, share, seed) for share in progress(LABEL_SHARES, "Fewer labels")),
+            {"share": 1.0, "labels": len(train.labels), "linear_top1": top1},
+        ],
+        "cross_validation": _cross_validate(train, test, count, seed),
+        "train_samples": len(train.labels),
+        "test_samples": len(test.labels),
+        "seed": seed,
+        "classes": list(classes),
+        "class_accuracy": by_class.tolist(),
+        "confusion": confusion.tolist(),
+    }
+    return Evaluation(scores, classifier, ratios)
+
+
+def wilson_interval(accuracy: float, samples: int) -> list[float]:
+    """The 95% interval, which unlike ± 2 standard errors holds for few samples and near 100%."""
+    pull = 1.959964**2 / samples
+    half = math.sqrt(pull * accuracy * (1 - accuracy) + pull**2 / 4)
+    return [min(1.0, max(0.0, (accuracy + pull / 2 + sign * half) / (1 + pull))) for sign in (-1, 1)]
+
+
+def _best_classes(classifier: Logistic, values: Tensor) -> Tensor:
+    """(N, up to 5), among the classes that it has seen."""
+    top = min(5, int(classifier.bias.isfinite().sum()))
+    return torch.cat([classifier(chunk).topk(top).indices for chunk in values.split(_ROWS_AT_ONCE)])
+
+
+def _hits(train: Features, test: Features, count: int) -> Tensor:
+    return _best_classes(fit_logistic(train, count), test.values)[:, 0] == test.labels
+
+
+def _share(hits: Tensor) -> float:
+    return int(hits.sum()) / len(hits)
+
+
+def _with_fewer_labels(train: Features, test: Features, count: int, share: float, seed: int) -> dict[str, float]:
+    few = train.rows(share_of_each_class(train.labels, share, seed))
+    return {"share": share, "labels": len(few.labels), "linear_top1": _share(_hits(few, test, count))}
+
+
+def _cross_validate(train: Features, test: Features, count: int, seed: int) -> dict[str, Any] | None:
+    """With few labels a test split is too small to trust, so every labelled image is tested once."""
+    if len(train.labels) + len(test.labels) >= FEW_LABELS:
+        return None
+    pooled = Features.join([train, test])
+    folds = (turns_in_class(pooled.labels, seed) + pooled.labels) % FOLDS  # small classes don't all start in one fold
+    hits = torch.cat(
+        [
+            _hits(pooled.rows(folds != fold), pooled.rows(folds == fold), count)
+            for fold in progress(folds.unique(), "Cross-validating")
+        ]
+    )
+    return {"linear_top1": _share(hits), "interval": wilson_interval(_share(hits), len(hits)), "samples": len(hits)}

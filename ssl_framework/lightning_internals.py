@@ -1,0 +1,60 @@
+"""Every use of Lightning's private names. Each function has a test, which shows when a new release breaks it."""
+
+from collections.abc import Iterable
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.plugins import TorchSyncBatchNorm
+from pytorch_lightning.plugins.environments import ClusterEnvironment
+
+
+def attached_trainer(module: LightningModule) -> Trainer | None:
+    return module._trainer
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    """The trainer's own list, so that appending to it adds a callback."""
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def batches_done(trainer: Trainer) -> int:
+    """How many batches of this epoch have started. After resuming, this counts those before the checkpoint."""
+    return trainer.fit_loop.epoch_loop.batch_progress.current.ready
+
+
+def is_stopping(trainer: Trainer) -> bool:
+    """Whether this step is the last one because of `max_steps` or a request to stop."""
+    return trainer.global_step == trainer.max_steps or (trainer.should_stop and trainer.fit_loop._can_stop_early)
+
+
+def will_log_this_step(trainer: Trainer) -> bool:
+    return trainer._logger_connector.should_update_logs and not trainer.fit_loop._should_accumulate()
+
+
+def number_logs_from(trainer: Trainer, step: int) -> None:
+    """Set the step that loggers are given. After resuming within an epoch, Lightning's own count can be one too low."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped = step
+
+
+def disable_signal_handlers(trainer: Trainer) -> None:
+    """Lightning's handlers either save nothing, or save in mid-step to a file that other jobs would then load."""
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+
+
+def cluster_environment(trainer: Trainer) -> ClusterEnvironment:
+    return trainer._accelerator_connector.cluster_environment
+
+
+def take_over_sync_batchnorm(trainer: Trainer) -> bool:
+    """Whether the trainer has `sync_batchnorm`. If so, Lightning's own conversion is turned off.
+
+    That conversion fails on CPUs, and drops the activation that timm keeps inside its norm layers.
+    """
+    requested = type(getattr(trainer.strategy, "_layer_sync", None)) is TorchSyncBatchNorm
+    if requested:
+        trainer.strategy._layer_sync = None  # type: ignore[attr-defined]
+    return requested
+
+
+def keep_out_of_ddp(module: LightningModule, buffers: Iterable[str]) -> None:
+    """Stop DDP from broadcasting these buffers at every step."""
+    module._ddp_params_and_buffers_to_ignore = list(buffers)  # type: ignore[assignment]

@@ -1,0 +1,126 @@
+"""Carries out a request: builds its trainer, and fits or validates in the run's folder."""
+
+import json
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.callbacks import ProgressBar as AnyProgressBar
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
+
+from ssl_framework.callbacks import LastCheckpoint, Pictures, RRMGaps, Throughput
+from ssl_framework.callbacks.progress import ProgressBar
+from ssl_framework.console import announce
+from ssl_framework.errors import InputError, Spelling, first_line, setting
+from ssl_framework.evaluation import Audit
+from ssl_framework.lightning_internals import callbacks_of
+from ssl_framework.loggers import FolderLogger
+from ssl_framework.runs.config import Config
+from ssl_framework.runs.environment import quiet_console, settings_for_here
+from ssl_framework.runs.folder import Start, folder_of, running
+from ssl_framework.runs.request import ROOT, Request
+from ssl_framework.runs.resuming import RunRecord, defining_settings, plan_start
+
+
+class Job:
+    """A fit or a validation. `callbacks` replace the config's of the same class, and are added to the others."""
+
+    def __init__(
+        self, command: str, request: Request, callbacks: Sequence[Callback] = (), keeps_files: bool = True
+    ) -> None:
+        self.request, self.config, self.record = request, Config(command, request), RunRecord()
+        self.model, self.data, given = self.config.model, self.config.data(), self.config.built.trainer
+        name = self.config.settings.name or type(self.model).__name__.lower()
+        root = Path(given.default_root_dir or ".").expanduser()
+        self.logger = FolderLogger(root, name if command == "fit" else f"{name}-{command}")
+        callbacks = [*(c for c in _as_list(given.callbacks) if type(c) not in map(type, callbacks)), *callbacks]
+        for kind, default, wanted in (
+            (Pictures, Pictures, self.data is not None and keeps_files),
+            (Throughput, Throughput, self.data is not None),
+            (LastCheckpoint, LastCheckpoint, given.enable_checkpointing),
+            (AnyProgressBar, ProgressBar, given.enable_progress_bar),
+        ):
+            if wanted is not False and not any(isinstance(callback, kind) for callback in callbacks):
+                callbacks.append(default())
+        loggers = [self.logger, *_as_list(given.logger)] if keeps_files else False  # the first names the run's folder
+        own = {"logger": loggers, "callbacks": [self.record, *callbacks]}
+        self.trainer = Trainer(**vars(given) | own | settings_for_here(given))
+
+    @property
+    def ckpt_path(self) -> str | None:
+        return str(self.request.saved.file) if self.request.saved else None
+
+    @property
+    def audit(self) -> Audit | None:
+        return next((c.audit for c in callbacks_of(self.trainer) if isinstance(c, RRMGaps)), None)
+
+    def fit(self) -> Path:
+        """Train, and return the run's folder."""
+        self._warn_of_idle_settings()
+        self.record.settings = defining_settings(self.config.plain(), type(self.model), self.trainer.world_size)
+        start = plan_start(self.request, self.record.settings, Path(self.logger.root_dir))
+        self.record.wandb_id = start.wandb_id
+        if self.data and self.trainer.is_global_zero:  # refuse bad data before a folder is made or a process started
+            self.data.training_images(self.model, self.trainer.world_size)
+        savers = [saver for saver in self.trainer.checkpoint_callbacks if isinstance(saver, LastCheckpoint)]
+        with running(self.trainer, start, self.config.text) as folder:
+            if folder and self.data:
+                self.data.splits.train.skipped.list_in(folder / "skipped.txt")
+            for saver in savers if folder else ():
+                saver.resume_command = Spelling.current.resuming(Path(self.logger.log_dir, "last.ckpt"))
+                saver.requeue |= self.request.wants_last or start.version is not None
+            self.trainer.fit(self.model, datamodule=self.data, ckpt_path=self.ckpt_path)
+        if self.request.saved and not self.record.has_trained:
+            limit = "max_steps" if 0 <= self.trainer.max_steps <= self.trainer.global_step else "max_epochs"
+            fix = f"To go on, give its path and raise {setting(f'trainer.{limit}')}."
+            announce(f"That run had already reached its end. {fix}")
+            return folder_of(self.request.saved.file)
+        return folder or self.record.folder
+
+    def validate(self) -> Path | None:
+        """Measure the model, and return the folder of the results, if this process has written one."""
+        if (saved := self.request.saved) is None:
+            announce(f"There is no {setting('ckpt_path')}, so these scores come from an untrained model.")
+        for name, before in saved.arguments.items() if saved else ():
+            if (now := json.dumps(self.model._arguments.get(name, before))) != json.dumps(before):
+                announce(f"model.{name} is {now}, where the checkpoint had {json.dumps(before)}.")
+        if self.data and self.trainer.is_global_zero:
+            _ = self.data.splits
+        with running(self.trainer, Start(), self.config.text) as folder:
+            self.trainer.validate(self.model, datamodule=self.data, ckpt_path=self.ckpt_path, verbose=False)
+        return folder
+
+    def _warn_of_idle_settings(self) -> None:
+        given = {word.partition("=")[0].replace(".init_args", "").lstrip("-") for word in self.request.words}
+        if "model.optimizer" in given and "model.lr" not in given and (lr := self.model.hparams.get("lr")):
+            fix = f"Set {setting('model.lr')}, or null for the default."
+            announce(f"The recipe's lr ({lr}) was chosen for its own optimizer. {fix}")
+        is_own = getattr(self.model, "sync_batchnorm", False)
+        if "trainer.sync_batchnorm" in given and is_own > self.config.settings.trainer.sync_batchnorm:
+            fix = f"To stop it, set {setting('model.sync_batchnorm', 'False')}."
+            raise InputError(f"This method synchronises batch norm itself. {fix}")
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    """Keep the console quiet, and turn Lightning's complaints and unusable paths into `InputError`s."""
+    try:
+        with quiet_console():
+            yield
+    except (MisconfigurationException, RuntimeError, ValueError) as error:
+        raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+        if not {"pytorch_lightning", "lightning_fabric"} & set(raised_in.parts):
+            raise  # an error in someone's code keeps its traceback
+        raise InputError(f"Check the {setting('trainer')} settings: {first_line(error)}.") from error
+    except OSError as error:
+        if error.filename is None:
+            raise
+        fix = f"Check the path and its permissions; runs are written under {setting(ROOT)}."
+        raise InputError(f"Can't use {error.filename}: {error.strerror}. {fix}") from error
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None or isinstance(value, bool) else list(value) if isinstance(value, list) else [value]

@@ -1,0 +1,210 @@
+"""Orders what was asked for, so that the more explicit wins: the checkpoint, each recipe in turn, the overrides."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ssl_framework.checkpoint import HEADER, RUN, as_plain, checkpoint_file, class_path, read_checkpoint
+from ssl_framework.console import announce
+from ssl_framework.encoders.load import is_timm_name
+from ssl_framework.encoders.start import REBUILDING
+from ssl_framework.errors import InputError, setting
+from ssl_framework.runs.folder import DEFAULT_ROOT_DIR, folder_of, last_checkpoints, require_name
+from ssl_framework.runs.recipes import find_config, overlays, presets, read_config
+from ssl_framework.trainable import Trainable
+
+Overrides = Mapping[str, Any] | Sequence[str]
+"""Settings by their dotted names: a dict, or a list of "NAME=VALUE" in which a name may come more than once."""
+
+SOURCES = ("data.source", "data.labelled", "data.validation")
+ROOT = "trainer.default_root_dir"
+
+
+@dataclass
+class Saved:
+    """What a run needs to know of its checkpoint. One that a bare `Trainer` wrote has no `settings`."""
+
+    file: Path
+    step: int
+    method: str
+    arguments: dict[str, Any]
+    global_seed: str | None
+    settings: dict[str, Any] = field(default_factory=dict)
+    wandb_id: str | None = None
+
+    @classmethod
+    def read(cls, file: Path) -> "Saved":
+        checkpoint = read_checkpoint(file)
+        header, run = checkpoint[HEADER], checkpoint.get(RUN, {})
+        arguments = checkpoint["hyper_parameters"]
+        known = {name: run[name] for name in ("settings", "wandb_id") if name in run}
+        return cls(file, checkpoint["global_step"], header["method"], arguments, header["global_seed"], **known)
+
+
+@dataclass
+class Request:
+    """What is to be run.
+
+    Attributes:
+        words: The settings, as Lightning's parser takes them.
+        method: A method that is built already, in place of the config's.
+        sources: Images in memory, which no config can name, by their settings' names.
+        saved: The checkpoint to start from.
+        wants_last: Whether that checkpoint was asked for as "last".
+    """
+
+    words: list[str]
+    method: Trainable | None
+    sources: dict[str, Any]
+    saved: Saved | None
+    wants_last: bool
+
+
+def arrange(
+    recipes: Sequence[str | os.PathLike[str]],
+    overrides: Overrides,
+    arguments: Mapping[str, Any],
+    method: Trainable | None = None,
+    may_start_afresh: bool = True,
+) -> Request:
+    """`arguments` are further overrides, among them `name` and `ckpt_path`. Those that are None are left out."""
+    pairs = [*_pairs(overrides), *((name, value) for name, value in arguments.items() if value is not None)]
+    sources = {k: v for k, v in pairs if k in SOURCES and not isinstance(v, str | os.PathLike | None) and v is not ...}
+    own = {key: _text(key, value) for key, value in pairs if key in ("name", "ckpt_path", "seed_everything", ROOT)}
+    words = [_word(key, None if key in sources else value) for key, value in pairs if key not in own]
+    # As JSON, or a name such as 2024 or 1e-3 would be read as a number.
+    words += [
+        _config({key: own[key]}) if key in ("name", ROOT) else _word(key, own[key])
+        for key in own.keys() - {"ckpt_path"}
+    ]
+    # Overlays and presets go last, or a recipe's own devices and callbacks would undo them.
+    files = sorted(map(find_config, recipes), key=lambda path: path in (overlays() | presets()).values())
+    configs = [read_config(path) for path in files]
+    has_recipe, sets_model = any(map(_names_a_model, configs)), any(key.startswith("model") for key, _ in pairs)
+    if method is not None and sets_model:
+        raise InputError("A method that is built already can't be overridden. Pass those settings to its constructor.")
+
+    wants_last, saved = own.get("ckpt_path") == "last", None
+    if wants_last:
+        name, root = (own.get(key) or _setting(configs, key) for key in ("name", ROOT))
+        file = _last_checkpoint(name, root, may_start_afresh)
+    else:
+        file = checkpoint_file(own["ckpt_path"]) if "ckpt_path" in own else None
+    is_complete = has_recipe or method is not None or "model" in dict(pairs)
+    if file is not None:
+        saved = Saved.read(file)
+    # A job that finds its last checkpoint must use the same settings as one that finds none.
+    if saved is not None and not (wants_last and is_complete and may_start_afresh):
+        if own.get("seed_everything") not in (None, saved.global_seed):
+            raise InputError(f"A checkpoint brings its own random streams, so leave out {setting('seed_everything')}.")
+        configs = [*_own_configs(saved, with_folders=not has_recipe), *configs]
+        if not (is_complete or sets_model) and (kind := _find_class(saved.method)) and is_local(kind):
+            method = kind(**saved.arguments)
+    elif method is not None and not has_recipe:
+        configs.insert(0, read_config(find_config("simclr/folder")))
+    if method is not None:
+        configs = [
+            json.dumps({k: v for k, v in yaml.safe_load(c).items() if k != "model"}, default=str) for c in configs
+        ]
+    elif saved is not None and _has_lost_its_start(saved):
+        words.append(_config({"model": {"init_args": {key: saved.arguments[key] for key in REBUILDING}}}))
+        saved.settings = {k: v for k, v in saved.settings.items() if k.removeprefix("model.") not in REBUILDING}
+    return Request([*(f"--config={text}" for text in configs), *words], method, sources, saved, wants_last)
+
+
+def _pairs(overrides: Overrides) -> list[tuple[str, Any]]:
+    """(name, value), with `...` for a switch such as print_config, which has no value."""
+    if isinstance(overrides, Mapping):
+        return list(overrides.items())
+    split = (
+        override.lstrip("-").partition("=") for override in ([overrides] if isinstance(overrides, str) else overrides)
+    )
+    return [(name, value if equals else ...) for name, equals, value in split]
+
+
+def _text(name: str, value: Any) -> str:
+    if value is ...:
+        raise InputError(f"{setting(name)} needs a value after it.")
+    try:
+        return plain if isinstance(plain := as_plain(value), str) else json.dumps(plain)
+    except InputError as error:
+        fix = f"Give callback objects as {setting('callbacks')}, and other classes by their names."
+        raise InputError(f"The override {name} isn't plain data, so config.yaml can't record it. {fix}") from error
+
+
+def _word(name: str, value: Any) -> str:
+    return f"--{name}" if value is ... else f"--{name}={_text(name, value)}"
+
+
+def _config(settings: Mapping[str, Any]) -> str:
+    return _word("config", settings)
+
+
+def _last_checkpoint(name: str | None, root: str | None, may_start_afresh: bool) -> Path | None:
+    if not name:
+        raise InputError(f"{setting('ckpt_path', 'last')} needs {setting('name', 'NAME')}, to know which run is meant.")
+    require_name(name)
+    runs = Path(root or DEFAULT_ROOT_DIR, name)
+    file = next(iter(last_checkpoints(runs)), None)
+    if file is None and not may_start_afresh:
+        raise InputError(f"There is no checkpoint in {runs}. Check {setting('name')} and {setting(ROOT)}.")
+    announce(f"Using {file}." if file else f"There is no checkpoint in {runs} yet, so the run starts afresh.")
+    return file
+
+
+def _setting(configs: list[str], key: str) -> str | None:
+    """The text of a setting, from the last config that has it."""
+    section, _, name = key.rpartition(".")
+    for config in reversed(configs):
+        top = yaml.load(config, yaml.BaseLoader)
+        inner = top.get(section)
+        value = inner.get(name) if isinstance(inner, dict) else top.get(key)
+        if isinstance(value, str):
+            return None if value in ("null", "~", "") else value
+    return None
+
+
+def _has_lost_its_start(saved: Saved) -> bool:
+    """Whether the `init_from` encoder of a run is gone. The run's checkpoint can rebuild the network without it."""
+    start = saved.settings.get("model.init_from") or ""
+    return bool(start) and not is_timm_name(start) and not Path(start).expanduser().exists()
+
+
+def _names_a_model(config: str) -> bool:
+    """True for a recipe, and False for an overlay."""
+    return bool(_setting([config], "model.class_path") or _setting([config], "model"))
+
+
+def _own_configs(saved: Saved, with_folders: bool) -> Iterator[str]:
+    """The checkpoint's method and seed, then the config.yaml of its folder."""
+    if kind := _find_class(saved.method):
+        yield json.dumps({"model": {"class_path": class_path(kind), "init_args": saved.arguments}})
+    if saved.global_seed is not None:
+        yield json.dumps({"seed_everything": int(saved.global_seed)})
+    config = folder_of(saved.file) / "config.yaml"
+    if with_folders and config.is_file():
+        announce(f"Using {config}.")
+        yield read_config(config)
+
+
+def subclasses(parent: type[Any]) -> Iterator[type[Any]]:
+    """Every descendant of `parent` that has been imported."""
+    for child in parent.__subclasses__():
+        yield child
+        yield from subclasses(child)
+
+
+def is_local(kind: type) -> bool:
+    """Whether a class was defined in a notebook, a script or a function, where another process can't import it."""
+    return kind.__module__ == "__main__" or "<locals>" in kind.__qualname__
+
+
+def _find_class(path: str) -> type[Trainable] | None:
+    """The imported class of that path, or else of that name. A checkpoint must never cause an import."""
+    namesakes = [kind for kind in subclasses(Trainable) if kind.__name__ == path.rpartition(".")[2]]
+    return next(reversed([kind for kind in namesakes if class_path(kind) == path] or namesakes), None)

@@ -1,0 +1,143 @@
+"""Whether a fit from a checkpoint continues that run or branches off from it, judged by the settings that matter."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.loggers import WandbLogger
+
+from ssl_framework.callbacks.measuring import is_due
+from ssl_framework.callbacks.schedule import steps_per_epoch
+from ssl_framework.checkpoint import RUN
+from ssl_framework.console import announce
+from ssl_framework.distributed import largest
+from ssl_framework.errors import InputError, setting
+from ssl_framework.loggers.metrics_file import read_metrics
+from ssl_framework.runs.folder import Start, folder_of, last_checkpoints
+from ssl_framework.runs.request import Request, Saved
+
+LENGTH = {"trainer.max_epochs", "trainer.max_steps"}
+
+TRAINING = (
+    "max_epochs",
+    "max_steps",
+    "limit_train_batches",
+    "overfit_batches",
+    "accumulate_grad_batches",
+    "gradient_clip_val",
+    "gradient_clip_algorithm",
+    "precision",
+    "sync_batchnorm",
+)
+_INCIDENTAL_MODEL = ("compile", "checkpoint_activations", "replay_budget_gb")
+_INCIDENTAL_DATA = ("batch_size", "num_workers", "root")
+
+
+def defining_settings(config: Mapping[str, Any], method: type, devices: int) -> dict[str, Any]:
+    """The settings of a parsed config that a resumed run must share with its checkpoint."""
+    model, data, trainer = config["model"], config.get("data", {}), config["trainer"]
+    settings = {"model": method.__name__, "seed_everything": config["seed_everything"]}
+    settings |= {f"model.{name}": value for name, value in _arguments(model).items() if name not in _INCIDENTAL_MODEL}
+    settings |= {f"data.{name}": value for name, value in data.items() if name not in _INCIDENTAL_DATA}
+    settings |= {f"trainer.{name}": trainer[name] for name in TRAINING}
+    settings |= {"data.batch_size x devices": data["batch_size"] * devices} if data else {"devices": devices}
+    settings["EMAUpdate.decay"] = None
+    callbacks = trainer["callbacks"] or []
+    for callback in callbacks if isinstance(callbacks, list) else [callbacks]:
+        kind = callback["class_path"].rpartition(".")[2]
+        settings |= {f"{kind}.{name}": v for name, v in _arguments(callback).items() if not name.startswith("every_n_")}
+    return settings
+
+
+def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """A sentence for each setting that differs. Settings that only one side has, such as a callback's, don't count."""
+    pairs = (pair for name in now if name in saved for pair in _differing(name, saved[name], now[name]))
+    return {
+        name: f"{name} is {json.dumps(new)}, where the checkpoint had {json.dumps(old)}" for name, old, new in pairs
+    }
+
+
+def _differing(name: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
+        for key in new:
+            yield from _differing(f"{name}.{key}", old[key], new[key])
+    elif old != new:
+        yield name, old, new
+
+
+def _arguments(instance: Mapping[str, Any]) -> dict[str, Any]:
+    return instance.get("init_args", {}) | instance.get("dict_kwargs", {})
+
+
+def plan_start(request: Request, settings: Mapping[str, Any], runs: Path) -> Start:
+    """How a fit with these `settings` starts. `runs` is the folder ROOT/NAME."""
+    saved = request.saved
+    if saved is None:
+        return Start()
+    changes = differences(saved.settings, settings)
+    if changes and request.wants_last:
+        # Jobs of one name that started together each have a version.
+        for other in map(Saved.read, last_checkpoints(runs)[1:]):
+            if other.settings and not differences(other.settings, settings):
+                announce(f"The newest checkpoint was trained with other settings. Using {other.file}, which matches.")
+                request.saved = other
+                return plan_start(request, settings, runs)
+        more = f" (and {len(changes) - 1} more differences)" if len(changes) > 1 else ""
+        raise InputError(
+            f"{saved.file.parent} is another run: {next(iter(changes.values()))}{more}. Choose another "
+            f"{setting('name')}, or to continue it with these settings, give {setting('ckpt_path', str(saved.file))}."
+        )
+    for change in changes.values():
+        announce(f"{change}.")
+    folder, is_last = folder_of(saved.file), saved.file.name == "last.ckpt" and bool(saved.settings)
+    in_place = is_last and not changes and saved.file.parent.resolve().parent == runs.resolve()
+    return Start(
+        version=folder.name if in_place else None,
+        earlier=[row for row in read_metrics(folder / "metrics.csv") if int(row["step"]) < saved.step],
+        wandb_id=saved.wandb_id if is_last and changes.keys() <= LENGTH else None,
+    )
+
+
+class RunRecord(Callback):
+    """Saves in each checkpoint what resuming needs, and makes sure that even a very short run logs its scores.
+
+    Attributes:
+        settings: What `defining_settings` gives for the run.
+        wandb_id: The W&B run. It is kept even if the run is resumed without W&B for a while.
+        folder: The run's folder, as every rank learns it from the first.
+    """
+
+    def __init__(self) -> None:
+        self.settings: dict[str, Any] = {}
+        self.wandb_id: str | None = None
+        self.has_trained, self.folder = False, Path()
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.folder = Path(trainer.log_dir or trainer.default_root_dir)
+        resumes, device = trainer.ckpt_path is not None, trainer.strategy.root_device
+        if largest(resumes, device) and largest(not resumes, device):
+            fix = f"Put {setting('trainer.default_root_dir')} on a shared disk."
+            raise InputError(f"Only some nodes see the checkpoint. {fix}")
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        steps = min(steps_per_epoch(trainer), trainer.estimated_stepping_batches)
+        trainer.log_every_n_steps = int(min(trainer.log_every_n_steps, steps))  # type: ignore[attr-defined]
+        if trainer.world_size > 1 and (data := trainer.datamodule):  # type: ignore[attr-defined]
+            batch = data.batch_size * trainer.world_size
+            norm = "spans them all" if pl_module.sync_batchnorm else "is each one's own"
+            announce(f"{trainer.world_size} processes make a global batch of {batch:,}. Batch norm {norm}.")
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self.has_trained = True
+        if trainer.global_step == trainer.max_steps:
+            trainer.should_stop = True  # Lightning validates before this kind of stop, but not before max_steps
+        if trainer.check_val_every_n_epoch and is_due(trainer, every_n_epochs=None):
+            trainer.check_val_every_n_epoch = 1
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        # max_time limits each job. With the timer's state saved, a resumed job would stop at once.
+        checkpoint.get("callbacks", {}).pop("Timer", None)
+        ids = (logger.version for logger in trainer.loggers if isinstance(logger, WandbLogger))
+        checkpoint[RUN] = {"settings": self.settings, "wandb_id": next(ids, self.wandb_id)}
