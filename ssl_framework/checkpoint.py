@@ -18,6 +18,7 @@ from ssl_framework.errors import InputError, require_format
 FORMAT = 1
 HEADER = "ssl_framework"
 RUN = "ssl_framework_run"  # what `pretrain` adds, to check a resumed run's settings
+DAMAGED = (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError, ValueError)  # as torch.load says it
 
 
 def checkpoint_file(path: str | os.PathLike[str]) -> Path:
@@ -35,7 +36,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     file = checkpoint_file(path)
     try:
         checkpoint = torch.load(file, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError, ValueError) as error:
+    except DAMAGED as error:
         raise InputError(
             f"Can't read {file}: it is damaged, or isn't a checkpoint of plain data. Use one that `fit` wrote."
         ) from error

@@ -67,3 +67,11 @@ class Output:
     loss: Tensor
     features: Tensor
     terms: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def scalars(self, stage: str) -> dict[str, Tensor]:
+        return {f"{stage}/{name}": value for name, value in {"loss": self.loss, **self.terms}.items()}
+
+
+def for_callbacks(batch: Batch, features: Tensor) -> dict[str, Tensor]:
+    """What a step returns, for callbacks to read."""
+    return {"features": features.detach(), "labels": batch.labels, "indices": batch.indices}

@@ -12,12 +12,10 @@ import torch
 from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 
-from ssl_framework.agents.actors import Actors, count_actions, epsilon_ladder
+from ssl_framework.agents.actors import Actors, Steps, count_actions, epsilon_ladder
 from ssl_framework.agents.games import ACTION_REPEAT, make_game
-from ssl_framework.agents.memory_budget import require_room
-from ssl_framework.agents.replay import Layout, Replay
+from ssl_framework.agents.replay import Layout, Replay, require_room
 from ssl_framework.agents.scores import has_baselines, human_normalized
-from ssl_framework.agents.steps import Steps
 from ssl_framework.callbacks import BeforeAfter, FeatureMonitor, OnlineProbe, Pictures, RRMGaps, Throughput
 from ssl_framework.checkpoint import HEADER, read_header
 from ssl_framework.console import announce, progress

@@ -6,12 +6,11 @@ import torch
 from pytorch_lightning import Callback
 from torch import Tensor, nn
 
-from ssl_framework.agents.network import QNetwork, RecurrentHead
+from ssl_framework.agents.actors import Steps, stacked
 from ssl_framework.agents.objectives import OBJECTIVES
 from ssl_framework.agents.player import Player
-from ssl_framework.agents.q_learning import double_q_errors
+from ssl_framework.agents.q_learning import QNetwork, RecurrentHead, double_q_errors
 from ssl_framework.agents.replay import Sample
-from ssl_framework.agents.steps import Steps, stacked
 from ssl_framework.augment import DRQ_VIEW, Pipeline, edit_views
 from ssl_framework.backbones import Backbone, build_backbone
 from ssl_framework.backbones.backbone import evaluating

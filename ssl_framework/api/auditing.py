@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from ssl_framework.api.inputs import Encoder, Images, choose_device, loader_for, name_of, open_encoder, several
+from ssl_framework.api.inputs import Encoder, Images, choose_device, name_of, open_encoder, several
 from ssl_framework.api.results import Place, Result, writable_folder
 from ssl_framework.augment import SIMCLR_VIEWS, View
 from ssl_framework.backbones import Backbone
 from ssl_framework.console import announce
 from ssl_framework.data import Splits
+from ssl_framework.data.loader import loader_for
 from ssl_framework.data.sources import Source
 from ssl_framework.encoders import training_views
 from ssl_framework.errors import InputError, require_positive, setting

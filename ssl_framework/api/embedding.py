@@ -11,11 +11,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ssl_framework.api.inputs import Encoder, Images, choose_device, loader_for, open_encoder
+from ssl_framework.api.inputs import Encoder, Images, choose_device, open_encoder
 from ssl_framework.api.results import Place, Result, writable_file
 from ssl_framework.atomic import replacing, writing
 from ssl_framework.backbones import Backbone
 from ssl_framework.console import progress
+from ssl_framework.data.loader import loader_for
 from ssl_framework.data.sources import Source
 from ssl_framework.evaluation import Features, formats, pictures
 from ssl_framework.evaluation.features import encoded_batches

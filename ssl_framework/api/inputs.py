@@ -9,10 +9,9 @@ import torch
 from torch import nn
 
 from ssl_framework.backbones import Backbone
-from ssl_framework.data import Decoding, Loader, Split, Splits, catalog_of, open_source
+from ssl_framework.data import Decoding, Split, Splits, catalog_of, open_source
 from ssl_framework.data.catalog import Catalog
 from ssl_framework.data.inspection import looked_over
-from ssl_framework.data.loader import default_workers
 from ssl_framework.data.sources import DEFAULT_ROOT, Source, anchored, title_of
 from ssl_framework.encoders.load import copy_encoder, load_encoder
 from ssl_framework.errors import InputError, require_positive
@@ -98,10 +97,3 @@ class Images:
     def require_classes(self, classes: Sequence[str]) -> None:
         if not classes:
             raise InputError(f"{self.title} has no labels, and this command needs them. Sort it into class folders.")
-
-
-def loader_for(encoder: Backbone, split: Split, **options: Any) -> Loader:
-    size = encoder.image_size
-    # A CPU is fastest on batches that fit its cache.
-    batch_size = 256 if encoder.mean.is_cuda else max(4, min(128, 2**18 // size**2))
-    return Loader(split, batch_size, size, num_workers=default_workers(devices=1), **options)

@@ -8,10 +8,11 @@ from itertools import chain
 
 import numpy as np
 
-from ssl_framework.api.inputs import Images, choose_device, loader_for, open_encoder
+from ssl_framework.api.inputs import Images, choose_device, open_encoder
 from ssl_framework.api.results import Place, Result, writable_file
 from ssl_framework.api.scoring import Scores
 from ssl_framework.atomic import replacing
+from ssl_framework.data.loader import loader_for
 from ssl_framework.data.sources import Source
 from ssl_framework.errors import InputError
 from ssl_framework.evaluation import formats

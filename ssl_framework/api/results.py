@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from ssl_framework.errors import InputError, setting
 from ssl_framework.evaluation import formats
@@ -16,6 +17,10 @@ class Result:
     def save(self, out: Place) -> None:
         """Write what the command would have written to `out`."""
         raise NotImplementedError
+
+    def _content(self) -> dict[str, Any]:
+        """The public attributes, as a JSON file holds them."""
+        return {"format": getattr(self, "format", 1)} | {k: v for k, v in vars(self).items() if not k.startswith("_")}
 
     def _text(self) -> str:
         raise NotImplementedError

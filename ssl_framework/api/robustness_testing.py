@@ -1,55 +1,24 @@
 """`robustness`: a classifier's errors on corrupted images and renditions."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from functools import reduce
 from typing import Any
+
+import torch
 
 from ssl_framework.api.inputs import Encoder, Images, choose_device, name_of, open_encoder
 from ssl_framework.api.predicting import open_classifier
-from ssl_framework.api.results import Place, Result, writable_folder
-from ssl_framework.api.robustness_subject import Subject, clean_images, fit_heads
+from ssl_framework.api.results import Place, writable_folder
+from ssl_framework.api.robustness_result import Robustness
 from ssl_framework.api.scoring import Scores
-from ssl_framework.data import corruptions
+from ssl_framework.console import announce
+from ssl_framework.data import Decoding, Split, corruptions
+from ssl_framework.data.catalog import WHOLE, Catalog
 from ssl_framework.data.sources import Source
 from ssl_framework.errors import InputError, require_between, setting
-from ssl_framework.evaluation import formats, robustness_report
-from ssl_framework.evaluation.robustness import ALEXNET, summarize
-
-
-@dataclass(frozen=True, repr=False)
-class Robustness(Result):
-    """The result of `robustness`, with the keys of robustness.json as attributes."""
-
-    encoder: str
-    data: str
-    max_samples: int | None
-    clean_images: int
-    generated: bool
-    penalty: float | None
-    lr: float | None
-    selected_on_validation_corruptions: bool
-    normalised_by: str | None
-    clean_error: float
-    mean_error: float | None
-    mce: float | None
-    mrce: float | None
-    partial: dict[str, Any] | None
-    corruptions: dict[str, dict[str, Any]]
-    cut: list[str]
-    renditions: dict[str, Any] | None
-    format = robustness_report.FORMAT
-
-    def save(self, out: Place) -> None:
-        """Write robustness.json and robustness.html to a folder."""
-        robustness_report.write_robustness(vars(self), writable_folder(out))
-
-    def _text(self) -> str:
-        table = formats.text_table(robustness_report.HEADER, robustness_report.summary_rows(vars(self)))
-        return "\n".join([table, *robustness_report.notes(vars(self))])
-
-    def _html(self) -> Iterable[str]:
-        return robustness_report.page_body(vars(self))
+from ssl_framework.evaluation.robustness import ALEXNET, Subject, fit_heads, summarize
+from ssl_framework.evaluation.saved_classifier import Fitted
+from ssl_framework.types import UNLABELLED
 
 
 def robustness(
@@ -122,7 +91,7 @@ def robustness(
             fix = f"Use {setting('encoder')}, or a linear run with several lrs."
             raise InputError(f"{setting('select')} needs heads to choose from. {fix}")
         else:
-            clean, classes = clean_images(fitted, images, decoding), fitted.classes
+            clean, classes = _clean_images(fitted, images, decoding), fitted.classes
         if corrupted:
             cells = corruptions.downloaded(corrupted, classes, decoding)
         elif generate:
@@ -167,3 +136,22 @@ def robustness(
 
 def _name(source: Any) -> str:
     return source.encoder if isinstance(source, Scores) else name_of(source)
+
+
+def _clean_images(fitted: Fitted, images: Images, decoding: Decoding) -> Split:
+    """The test images for a fitted classifier. A source without a test part is used whole, unless it was trained on."""
+    catalog, own = images.catalog(decoding, fitted.classes), images.identity
+    part = images.split or next((name for name in ("val", "test") if name in catalog.parts), None)
+    images.require_classes(catalog.classes)
+    if part is None and (own is fitted.data or (isinstance(own, str) and own == str(fitted.data))):
+        splits = images.labelled(decoding)
+        catalog = Catalog({WHOLE: splits.val}, splits.classes)
+    elif part is None:
+        announce(f"Testing on all of {images.title}, so the classifier must not have learnt from those images.")
+    labels = torch.cat([split.labels for split in catalog.select(part).values()]).unique().tolist()
+    if unknown := {catalog.classes[label] for label in labels if label != UNLABELLED} - set(fitted.classes):
+        raise InputError(f"{images.title} has the class {min(unknown)!r}, which the classifier lacks. Leave it out.")
+    clean = reduce(Split.followed_by, catalog.with_classes(fitted.classes).select(part).values())
+    if not (clean := clean.sample(images.max_samples, labelled=True)):
+        raise InputError(f"The {part} part of {images.title} has no labels. Choose another with {setting('split')}.")
+    return clean

@@ -1,16 +1,25 @@
-"""`evaluate`: how well a frozen encoder's features classify."""
+"""`evaluate`: how well a frozen encoder's features classify, as text, as evaluation.json and as a page."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ssl_framework.api.inputs import Encoder, Images, choose_device, loader_for, name_of, open_encoder
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from ssl_framework.api.inputs import Encoder, Images, choose_device, name_of, open_encoder
 from ssl_framework.api.results import Place, Result, writable_folder
+from ssl_framework.data.loader import loader_for
 from ssl_framework.data.sources import Source
 from ssl_framework.errors import require_between
-from ssl_framework.evaluation import Evaluation, encode, evaluate_features, formats, scores_report
+from ssl_framework.evaluation import Evaluation, encode, evaluate_features, formats
 from ssl_framework.evaluation.saved_classifier import Fitted, save_classifier
-from ssl_framework.evaluation.scores import require_classes
+from ssl_framework.evaluation.scores import FOLDS, require_classes
+
+HEADER = ("Measure", "Protocol", "Value")
+_BLUE = "#0072b2"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,23 +50,60 @@ class Scores(Result):
     confusion: list[list[int]]
     _evaluation: Evaluation
     _fitted: Fitted
-    format = scores_report.FORMAT
+    format = 1
 
     def save(self, out: Place) -> None:
         """Write evaluation.json, evaluation.html and classifier/ to a folder."""
         folder, (encoder, (head,), classes, data) = writable_folder(out), self._fitted
-        scores_report.write_evaluation(self._evaluation, self._about(), folder)
+        formats.write_json(folder / "evaluation.json", self._content())
+        formats.write_page(folder / "evaluation.html", "Evaluation", self._html())
         save_classifier(folder, open_encoder(encoder), head, classes, data if isinstance(data, str) else "")
 
-    def _about(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("encoder", "data", "split", "image_size")}
-
     def _text(self) -> str:
-        table = formats.text_table(scores_report.HEADER, scores_report.summary_rows(vars(self)), text_columns=2)
-        return f"{scores_report.setup(vars(self), self.split)}\n{table}"
+        return f"{self._setup()}\n{formats.text_table(HEADER, self._rows(), text_columns=2)}"
 
-    def _html(self) -> Iterable[str]:
-        return scores_report.page_body(self._evaluation, self._about())
+    def _html(self) -> Iterator[str]:
+        yield formats.text("h2", f"{self.encoder} on {self.data}")
+        yield formats.text("p", self._setup(), "note")
+        yield formats.table(HEADER, self._rows())
+        yield formats.image(
+            _figure(self._evaluation), "Accuracy by the number of labels, the Fisher ratios, and the confusion matrix"
+        )
+        confusion, names = np.array(self.confusion), self.classes
+        mistakes = confusion * (1 - np.eye(len(names), dtype=int))
+        rows = (
+            [
+                f"{number}. {names[number]}",
+                f"{row.sum():,}",
+                _number(accuracy, ".1%"),
+                names[wrong.argmax()] if wrong.any() else "",
+            ]
+            for number, (row, wrong, accuracy) in enumerate(zip(confusion, mistakes, self.class_accuracy, strict=True))
+        )
+        yield formats.text("h3", "By class") + formats.table(
+            ["Class", "Test images", "Accuracy", "Most often taken for"], rows
+        )
+
+    def _setup(self) -> str:
+        sizes = f"{self.train_samples:,} training and {self.test_samples:,} {self.split} images"
+        return f"{sizes} in {len(self.classes):,} classes. Ranges are 95% intervals."
+
+    def _rows(self) -> Iterator[tuple[str, str, str]]:
+        protocol = f"logistic regression, penalty {self.penalty:.1g}"
+        yield "Linear, top-1", protocol, _with_interval(self.linear_top1, self.linear_top1_interval)
+        if crossed := self.cross_validation:
+            how = f"{FOLDS} folds of all {crossed['samples']:,} images"
+            yield "  cross-validated", how, _with_interval(crossed["linear_top1"], crossed["interval"])
+        if len(self.classes) > 5:
+            yield "  top-5", "", f"{self.linear_top5:.1%}"
+        yield "  balanced", "mean over the classes", f"{self.balanced_accuracy:.1%}"
+        for row in self.by_label_share[-2::-1]:
+            yield f"  {row['share']:.0%} of the labels", f"{row['labels']:,} images", f"{row['linear_top1']:.1%}"
+        yield "kNN, top-1", "weighted vote by cosine", f"{self.knn_top1:.1%}"
+        yield "Mean classifier, top-1", "inner product with class means", f"{self.mean_classifier_top1:.1%}"
+        yield "Within-class variance", "of unit-length features", _number(self.within_class_variance, ".3f")
+        yield "Fisher ratio", "median over pairs of classes", _number(self.fisher_ratio["median"], ".3f")
+        yield "Effective rank", "RankMe", f"{self.rankme:.1f}"
 
 
 def evaluate(
@@ -107,3 +153,37 @@ def evaluate(
     if folder is not None:
         result.save(folder)
     return result
+
+
+def _figure(evaluation: Evaluation) -> Figure:
+    """Classes go by number, and the table names them."""
+    figure = Figure(figsize=(9.5, 3.2), layout="constrained")
+    labels, fisher, matrix = figure.subplots(1, 3)
+    curve = evaluation.scores["by_label_share"]
+    labels.semilogx([row["labels"] for row in curve], [row["linear_top1"] for row in curve], "o-", color=_BLUE)
+    labels.set(title="Linear top-1", xlabel="Labelled images", ylim=(0, 1.02))
+    labels.set_xticks(sizes := sorted({row["labels"] for row in curve}), [f"{size:,}" for size in sizes])
+    labels.minorticks_off()
+    labels.yaxis.set_major_formatter(PercentFormatter(1))
+    fisher.hist(evaluation.fisher_ratios.numpy(), 25, color=_BLUE)
+    fisher.set(title="Fisher's discriminant ratio", xlabel="Larger is more separable", ylabel="Pairs of classes")
+    if not len(evaluation.fisher_ratios):
+        fisher.set(xticks=[], ylim=(0, 1))
+        fisher.text(0.5, 0.5, "Too few images", ha="center")
+    counts = np.array(evaluation.scores["confusion"])
+    totals = np.ma.masked_equal(counts.sum(1, keepdims=True), 0)  # the row of a class without images stays grey
+    shares = matrix.imshow(counts / totals, cmap="Blues", vmin=0, vmax=1)
+    matrix.set_facecolor("lightgrey")
+    matrix.set(title="Confusion", xlabel="Predicted class", ylabel="True class")
+    figure.colorbar(shares, format=PercentFormatter(1), shrink=0.8)
+    for axis in (matrix.xaxis, matrix.yaxis, fisher.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True))
+    return figure
+
+
+def _with_interval(value: float, interval: Sequence[float]) -> str:
+    return f"{value:.1%} ({100 * interval[0]:.1f} to {100 * interval[1]:.1f})"
+
+
+def _number(value: float, spec: str) -> str:
+    return "too few images" if math.isnan(value) else format(value, spec)

@@ -19,7 +19,7 @@ from ssl_framework.encoders import load_encoder
 from ssl_framework.errors import InputError
 from ssl_framework.evaluation import Audit, formats
 from ssl_framework.evaluation.rrm import report, wording
-from ssl_framework.loggers.metrics_file import MetricsFile, read_metrics
+from ssl_framework.loggers.folder import MetricsFile, read_metrics
 from ssl_framework.runs.job import Job, short_errors
 from ssl_framework.runs.request import ROOT, Overrides, arrange
 from ssl_framework.trainable import Trainable

@@ -10,8 +10,7 @@ from torch import nn
 
 from ssl_framework.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD, Backbone
 from ssl_framework.backbones.libraries import is_timm_model, timm_network, torchvision_network
-from ssl_framework.backbones.patch_grid import PatchGrid
-from ssl_framework.backbones.two_encoders import TwoEncoders
+from ssl_framework.backbones.wrappers import PatchGrid, TwoEncoders
 from ssl_framework.errors import InputError, Spelling, did_you_mean, first_line, require_known, require_positive
 
 Builder = TypeVar("Builder", bound=Callable[..., nn.Module])

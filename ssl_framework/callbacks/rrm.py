@@ -46,15 +46,8 @@ class RRMGaps(Callback):
     ) -> None:
         require_positive(every_n_epochs=every_n_epochs, max_samples=max_samples)
         self.every_n_epochs, self.max_samples = every_n_epochs, max_samples
-        given = {
-            "eta": eta,
-            "trials": trials,
-            "noise": noise,
-            "seed": seed,
-            "classifier": classifier,
-            "penalty": penalty,
-        }
-        self.settings = Settings.of(**given | (classifier_args or {}))
+        noisy: dict[str, Any] = {"eta": eta, "trials": trials, "noise": noise, "seed": seed}
+        self.settings = Settings.of(**noisy | {"classifier": classifier, "penalty": penalty} | (classifier_args or {}))
         self.audit: Audit | None = None
         self._data: ImageDataModule | None = None
         self._folder: str | None = None

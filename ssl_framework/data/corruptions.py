@@ -18,7 +18,7 @@ from ssl_framework.data.catalog import WHOLE, number_labels
 from ssl_framework.data.files import UnreadableImage
 from ssl_framework.data.pixels import Decoding, Picture
 from ssl_framework.data.sources import catalog_of
-from ssl_framework.data.sources.walk import children
+from ssl_framework.data.sources.folders import children
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import Store
 from ssl_framework.errors import InputError, first_line

@@ -11,8 +11,7 @@ from ssl_framework.console import announce, progress
 from ssl_framework.data.catalog import Catalog
 from ssl_framework.data.files import UnreadableImage
 from ssl_framework.data.pixels import to_tensor, usual_white
-from ssl_framework.data.skipped import MIN_COUNT, Skipped
-from ssl_framework.data.splits import Split
+from ssl_framework.data.splits import MIN_COUNT, Skipped, Split
 from ssl_framework.data.stores import MAX_SMALL_SIDE, Array
 from ssl_framework.errors import InputError
 

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
 from ssl_framework.augment import View
+from ssl_framework.backbones import Backbone
 from ssl_framework.data.photos import Crops, PhotoCrops, leave_signals_to_the_parent
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import LANES, WINDOW, Array, Store, Stream
@@ -134,6 +135,14 @@ class Loader:
         else:
             indices = torch.cat([crops.indices, torch.full((size - good,), PADDING)])
         return indices, [view[repeats] for view in crops.views]
+
+
+def loader_for(encoder: Backbone, split: Split, **options: Any) -> Loader:
+    """Batches of a size that suits the encoder and its device."""
+    size = encoder.image_size
+    # A CPU is fastest on batches that fit its cache.
+    batch_size = 256 if encoder.mean.is_cuda else max(4, min(128, 2**18 // size**2))
+    return Loader(split, batch_size, size, num_workers=default_workers(devices=1), **options)
 
 
 def shuffled_shards(shard_of: Tensor, *position: int) -> Tensor:

@@ -13,21 +13,16 @@ from typing import Any
 import torch
 from safetensors.torch import save
 
+from ssl_framework.atomic import writing
 from ssl_framework.augment.boxes import center_share
 from ssl_framework.backbones import Backbone
 from ssl_framework.encoders.instructions import instructions, plain_constructor
-from ssl_framework.encoders.plain_data import read_plain_data
-from ssl_framework.encoders.trained import Trained
+from ssl_framework.encoders.weights import Trained, read_plain_data
 from ssl_framework.errors import InputError, first_line, require_format
 
 FORMAT = 1
-CONFIG, WEIGHTS, PROGRAM, ONNX, README = FILES = (
-    "config.json",
-    "model.safetensors",
-    "model.pt2",
-    "model.onnx",
-    "README.md",
-)
+FILES = ("config.json", "model.safetensors", "model.pt2", "model.onnx", "README.md")
+CONFIG, WEIGHTS, PROGRAM, ONNX, README = FILES
 _MARK = "ssl_framework_export"
 
 
@@ -48,28 +43,21 @@ def export_encoder(
     encoder = deepcopy(encoder).to("cpu", torch.float32).eval()
     constructor, config = plain_constructor(encoder), _config(encoder)
     program = constructor is None if program is None else program
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial") as staging:
-            new = Path(staging)
-            weights = {
-                key: value.clone(memory_format=torch.contiguous_format)
-                for key, value in encoder.net.state_dict().items()
-            }
-            (new / WEIGHTS).write_bytes(save(weights, metadata={"format": "pt"}))
-            if onnx or program:
-                _write_graphs(encoder, new, onnx, program)
-            (new / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-            (new / README).write_text(instructions(config, constructor, program, onnx), encoding="utf-8")
-            for name in FILES:
-                if (new / name).exists():
-                    (new / name).replace(folder / name)
-                else:
-                    (folder / name).unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(
-            f"Can't write to {folder}: {error.strerror}. Check the free space and the permissions."
-        ) from error
+    with writing(folder / WEIGHTS), tempfile.TemporaryDirectory(dir=folder, prefix=".partial") as staging:
+        new = Path(staging)
+        weights = {
+            key: value.clone(memory_format=torch.contiguous_format) for key, value in encoder.net.state_dict().items()
+        }
+        (new / WEIGHTS).write_bytes(save(weights, metadata={"format": "pt"}))
+        if onnx or program:
+            _write_graphs(encoder, new, onnx, program)
+        (new / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+        (new / README).write_text(instructions(config, constructor, program, onnx), encoding="utf-8")
+        for name in FILES:
+            if (new / name).exists():
+                (new / name).replace(folder / name)
+            else:
+                (folder / name).unlink(missing_ok=True)
     return [folder / name for name in FILES if (folder / name).exists()]
 
 

@@ -9,10 +9,8 @@ from torch import Tensor
 
 from ssl_framework.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD
 from ssl_framework.console import announce
-from ssl_framework.encoders.amdim import read_amdim
-from ssl_framework.encoders.architectures import recognise, recognise_cmc
-from ssl_framework.encoders.plain_data import FEATURES_FILE
-from ssl_framework.encoders.trained import Trained
+from ssl_framework.encoders.architectures import read_amdim, recognise, recognise_cmc
+from ssl_framework.encoders.weights import FEATURES_FILE, Trained
 from ssl_framework.errors import InputError
 
 Weights = dict[str, Tensor]

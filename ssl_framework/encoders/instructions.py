@@ -1,5 +1,7 @@
 """An export's README: the few lines that load it without our package."""
 
+import tomllib
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,45 +11,7 @@ from torchvision import models
 
 from ssl_framework.backbones import Backbone
 
-_PREPROCESSING = """\
-import numpy as np
-from PIL import Image, ImageOps
-from torchvision.transforms.v2 import functional as F
-
-def preprocess(path):
-    image = ImageOps.exif_transpose(Image.open(path))
-    if image.mode.startswith("I;16"):  # which convert() would clip
-        image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
-    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert({mode!r})
-    side = {image_size} if image.size == ({image_size}, {image_size}) else round(min(image.size) * {crop_share})
-    top, left = (image.height - side) // 2, (image.width - side) // 2
-    image = F.resized_crop(image, top, left, side, side, [{image_size}, {image_size}], F.InterpolationMode.BICUBIC)
-    return F.pil_to_tensor(image) / 255"""
-
-_FROM_WEIGHTS = """\
-import torch
-from safetensors.torch import load_file
-{constructor}
-model.load_state_dict(load_file("model.safetensors"))
-model.eval()
-mean = torch.tensor({mean})[:, None, None]
-std = torch.tensor({std})[:, None, None]
-
-def encode(images):
-    return model((images - mean) / std){pooling}"""
-
-_FROM_PROGRAM = """\
-import torch
-
-encode = torch.export.load("model.pt2").module()"""
-
-_FROM_ONNX = """\
-import onnxruntime
-
-session = onnxruntime.InferenceSession("model.onnx")
-
-def encode(images):
-    return session.run(["features"], {"images": images.numpy()})[0]"""
+_SNIPPETS = tomllib.loads(Path(__file__).with_name("snippets.toml").read_text())
 
 
 def instructions(config: dict[str, Any], constructor: str | None, program: bool, onnx: bool) -> str:
@@ -62,14 +26,17 @@ def instructions(config: dict[str, Any], constructor: str | None, program: bool,
     if config["value_range"]:
         parts.append("In images of more than 8 bits, {:g} becomes 0 and {:g} becomes 1.".format(*config["value_range"]))
     elif mode := {1: "L", 3: "RGB"}.get(config["channels"]):
-        parts.append(_code(_PREPROCESSING.format(mode=mode, **config)))
+        parts.append(_code(_SNIPPETS["preprocessing"].format(mode=mode, **config)))
     if constructor:
         pooling = ".mean((2, 3))" * ("global_pool=''" in constructor)
         parts += [
             "## From the weights",
-            _code(_FROM_WEIGHTS.format(constructor=constructor, pooling=pooling, **config)),
+            _code(_SNIPPETS["from_weights"].format(constructor=constructor, pooling=pooling, **config)),
         ]
-    parts += ["## From the program", _code(_FROM_PROGRAM)] * program + ["## With ONNX", _code(_FROM_ONNX)] * onnx
+    parts += ["## From the program", _code(_SNIPPETS["from_program"])] * program + [
+        "## With ONNX",
+        _code(_SNIPPETS["from_onnx"]),
+    ] * onnx
     return "\n\n".join(parts) + "\n"
 
 

@@ -1,3 +1,5 @@
+"""Opening an encoder from any source, for use as it is or as the start of a method."""
+
 import os
 from copy import deepcopy
 from pathlib import Path
@@ -7,10 +9,13 @@ import torch
 
 from ssl_framework.backbones import Backbone, build_backbone
 from ssl_framework.checkpoint import HEADER, checkpoint_file, read_header
+from ssl_framework.console import announce
 from ssl_framework.encoders.export import export_folder, read_export
 from ssl_framework.encoders.foreign import read_foreign
-from ssl_framework.encoders.plain_data import read_plain_data
-from ssl_framework.encoders.trained import Trained
+from ssl_framework.encoders.weights import Trained, read_plain_data
+from ssl_framework.errors import InputError
+
+REBUILDING = ("backbone", "backbone_args", "image_size", "init_from")
 
 
 def load_encoder(
@@ -68,3 +73,33 @@ def _from_state(spec: dict[str, Any], state: dict[str, Any], value_range: list[f
     args |= {name: state[name].flatten().tolist() for name in ("mean", "std")}
     weights = {key.removeprefix("net."): value for key, value in state.items() if key.startswith("net.")}
     return Trained(spec["name"], spec["image_size"], args, weights, value_range)
+
+
+def starting_backbone(
+    name: str, size: int | None, args: dict[str, Any] | None, channels: int | None, source: str | None, measured: bool
+) -> Backbone:
+    """`Method` describes the arguments. With `measured`, the normalisation is left for `DataStatistics` to set."""
+    if source is None:
+        args = (args or {}) | ({"mean": [0.0], "std": [1.0]} if measured else {})
+        return build_backbone(name, size, **(args if channels is None else {**args, "channels": channels}))
+    try:
+        backbone = load_encoder(source, size)
+    except InputError as error:
+        try:  # the recipe's backbone counts only if the weights don't reveal their network
+            backbone = load_encoder(source, size, backbone=name)
+        except InputError:
+            raise error from None
+    if channels not in (None, backbone.channels):
+        raise InputError(
+            f"{source} takes {backbone.channels} channels, not {channels}. Leave out channels; grey is read as RGB."
+        )
+    announce(f"Starting from {source}: {backbone.spec['name']} at {backbone.image_size} px, with new heads.")
+    if measured:
+        backbone.mean.zero_()
+        backbone.std.fill_(1)
+    return backbone.train()
+
+
+def rebuilding_arguments(backbone: Backbone) -> dict[str, Any]:
+    """The arguments with which a method builds this network again, without the file that it came from."""
+    return dict(zip(REBUILDING, (backbone.spec["name"], backbone.spec["args"], backbone.image_size, None), strict=True))

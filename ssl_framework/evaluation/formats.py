@@ -4,7 +4,6 @@ import base64
 import csv
 import io
 import json
-import math
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
@@ -17,26 +16,12 @@ from rich.table import Column, Table
 
 from ssl_framework.atomic import write_atomically
 
-# Scoped by a class, so that a result in a notebook doesn't restyle the notebook.
-_STYLE = """
-.ssl { font: 16px/1.5 system-ui, sans-serif; color: #1b1b1b; background: #fff; max-width: 54rem; padding: .1rem 1rem;
-       overflow-wrap: anywhere }
-body.ssl { margin: 2rem auto }
-.ssl h2 { margin-top: 2rem; border-bottom: 1px solid #ddd }
-.ssl img { max-width: 100% }
-.ssl img[src*="svg"] { width: 100% }
-.ssl .table { overflow-x: auto }
-.ssl table { border-collapse: collapse; width: 100%; margin: 1rem 0; font-variant-numeric: tabular-nums }
-.ssl th, .ssl td { padding: .25rem .6rem; border-bottom: 1px solid #eee; text-align: right; white-space: pre }
-.ssl tr > :first-child { text-align: left; white-space: pre-wrap; min-width: 9rem }
-.ssl tr > :nth-child(2):nth-last-child(2) { text-align: left; color: #555 }
-.ssl .note { color: #555; font-size: .9rem }
-.ssl .finding { background: #f1f6fa; border-left: 4px solid #0072b2; padding: .6rem 1rem }
-"""
+_STYLE = Path(__file__).with_name("page.css").read_text()
 
 
 def write_json(path: Path, content: Any) -> None:
-    write_atomically(path, json.dumps(_without_nan(content), indent=2) + "\n")
+    valid = json.loads(json.dumps(content), parse_constant=lambda _: None)  # JSON has no NaN
+    write_atomically(path, json.dumps(valid, indent=2) + "\n")
 
 
 def write_page(path: Path, title: str, body: Iterable[str]) -> None:
@@ -84,15 +69,6 @@ def text_table(header: Sequence[str], rows: Iterable[Sequence[str]], text_column
     with console.capture() as captured:
         console.print(table)
     return captured.get().removesuffix("\n")
-
-
-def _without_nan(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: _without_nan(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_nan(item) for item in value]
-    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]], names: Iterable[str]) -> None:

@@ -2,6 +2,6 @@
 
 from ssl_framework.loggers.dashboard import DashboardLogger
 from ssl_framework.loggers.folder import FolderLogger
-from ssl_framework.loggers.publish import publish, publish_film
+from ssl_framework.loggers.pictures import publish, publish_film
 
 __all__ = ["DashboardLogger", "FolderLogger", "publish", "publish_film"]

@@ -1,22 +1,44 @@
+"""The logger of a run's folder, and its metrics.csv, which has a row for each time that something was logged."""
+
+import csv
+import io
 import os
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.utilities import rank_zero_only
 
-from ssl_framework.atomic import write_atomically
+from ssl_framework.atomic import write_atomically, writing
 from ssl_framework.errors import InputError
-from ssl_framework.loggers.curves import curves
-from ssl_framework.loggers.metrics_file import MetricsFile, read_metrics
-from ssl_framework.loggers.publish import as_png
+from ssl_framework.loggers.pictures import as_png, curves
 
 _REDRAW_SECONDS = 600
+
+
+class MetricsFile:
+    """Writes each row to disk at once. The first row replaces the file's old content, and `earlier` goes before it."""
+
+    def __init__(self, path: Path, earlier: Iterable[Mapping[str, Any]] = ()) -> None:
+        self.path, self._earlier = path, list(earlier)
+        self._columns: list[str] = []
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        if row.keys() <= set(self._columns):
+            with writing(self.path), self.path.open("a", encoding="utf-8", newline="") as file:
+                csv.DictWriter(file, self._columns).writerow(row)
+            return
+        rows = [*(read_metrics(self.path) if self._columns else self._earlier), row]
+        self._columns, self._earlier = sorted(set().union(*rows)), []
+        text = io.StringIO()
+        writer = csv.DictWriter(text, self._columns)
+        writer.writeheader()
+        writer.writerows(rows)
+        write_atomically(self.path, text.getvalue())
 
 
 class FolderLogger(CSVLogger):
@@ -77,16 +99,21 @@ class FolderLogger(CSVLogger):
         self._drawn_at, self._has_news = time.monotonic(), False
 
     def _claim_version(self) -> int:
-        numbers = count(int(CSVLogger(self.save_dir, self.name).version))
-        if rank_zero_only.rank > 0:  # type: ignore[attr-defined]  # the trainer tells other ranks the folder
-            return next(numbers)
-        return next(number for number in numbers if _claim(Path(self.root_dir, f"version_{number}")))
+        number = int(CSVLogger(self.save_dir, self.name).version)
+        while rank_zero_only.rank == 0:  # type: ignore[attr-defined]  # the trainer tells other ranks the folder
+            Path(self.root_dir).mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError):  # another job has just taken it
+                Path(self.root_dir, f"version_{number}").mkdir()
+                break
+            number += 1
+        return number
 
 
-def _claim(folder: Path) -> bool:
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        folder.mkdir()
-    except FileExistsError:
-        return False
-    return True
+def read_metrics(path: Path) -> list[dict[str, str]]:
+    """The filled cells of each whole row. A kill may have cut the last one short."""
+    if not path.is_file():
+        return []
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
+    whole = (row for row in rows if (row.get("step") or "").isdecimal())
+    return [{name: cell for name, cell in row.items() if name and cell} for row in whole]

@@ -14,9 +14,9 @@ from ssl_framework.data.datamodule import image_data
 from ssl_framework.distributed import gather
 from ssl_framework.errors import InputError, require_between, require_positive, setting
 from ssl_framework.losses.numerics import no_autocast
-from ssl_framework.methods.method import Method, for_callbacks
+from ssl_framework.methods.method import Method
 from ssl_framework.seeding import seeded, share_of_each_class
-from ssl_framework.types import UNLABELLED, Batch, Output, as_batch
+from ssl_framework.types import UNLABELLED, Batch, Output, as_batch, for_callbacks
 
 
 class Classifier(Method):

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ssl_framework.augment import View
 from ssl_framework.backbones.registry import wrapped
-from ssl_framework.backbones.two_encoders import TwoEncoders
+from ssl_framework.backbones.wrappers import TwoEncoders
 from ssl_framework.errors import InputError, require_positive
 from ssl_framework.losses import moco_loss
 from ssl_framework.methods.method import Method

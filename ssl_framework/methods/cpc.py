@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from ssl_framework.augment import CROP_AND_FLIP, Pipeline, View
-from ssl_framework.backbones.patch_grid import PatchGrid
 from ssl_framework.backbones.registry import wrapped
+from ssl_framework.backbones.wrappers import PatchGrid
 from ssl_framework.errors import InputError, require_between, require_positive
 from ssl_framework.losses import cpc_loss
 from ssl_framework.methods.method import Method

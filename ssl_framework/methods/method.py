@@ -1,5 +1,4 @@
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from ssl_framework.callbacks.upkeep import MemoryUpkeep, missing_callbacks, put_
 from ssl_framework.checkpoint import HEADER, as_plain
 from ssl_framework.data import Split, Splits
 from ssl_framework.data.datamodule import InputSpec, image_data
-from ssl_framework.encoders.start import rebuilding_arguments, starting_backbone
+from ssl_framework.encoders.load import rebuilding_arguments, starting_backbone
 from ssl_framework.errors import InputError
 from ssl_framework.lightning_internals import attached_trainer, take_over_sync_batchnorm
 from ssl_framework.nn.batch_norms import synchronise_across
@@ -23,7 +22,7 @@ from ssl_framework.optim import Optimization
 from ssl_framework.parallel import compiling, recompute_blocks
 from ssl_framework.seeding import draw_seed, seeded
 from ssl_framework.trainable import Trainable
-from ssl_framework.types import PADDING, Batch, Output, as_batch
+from ssl_framework.types import PADDING, Batch, Output, as_batch, for_callbacks
 
 
 class Method(Trainable):
@@ -55,7 +54,7 @@ class Method(Trainable):
     """
 
     view_count: int | None = None
-    """How many views the objective takes, if it insists on a number."""
+    """The number of views that the objective needs, or None for any."""
     sync_batchnorm = True
     """The default for the argument of that name."""
 
@@ -82,8 +81,8 @@ class Method(Trainable):
         checkpoint_activations: bool = False,
     ) -> None:
         super().__init__()
-        start = as_plain([backbone, image_size, backbone_args, channels, init_from], "backbone")
-        self.backbone = starting_backbone(*start, measured=bool(own_statistics))  # type: ignore[misc]
+        start = as_plain([backbone, image_size, backbone_args, channels, init_from, own_statistics], "backbone")
+        self.backbone = starting_backbone(*start)
         if init_from is not None and "init_from" in self._arguments:
             self._arguments |= rebuilding_arguments(self.backbone)
         if checkpoint_activations and compile:  # a break in the graph would have batch norm count each batch twice
@@ -93,11 +92,9 @@ class Method(Trainable):
         self._measures_data = self.backbone.channels != 3 if own_statistics is None else own_statistics
         self.image_size = self.backbone.image_size
         self.set_views(edit_views(self.default_views(), as_plain(views)))
-        if not self.views or self.view_count not in (None, len(self.views)):
-            wanted = self.view_count or "some"
-            raise InputError(f"{type(self).__name__} takes {wanted} views, but `views` lists {len(self.views)}.")
-        given = locals()
-        settings = as_plain({field.name: given[field.name] for field in fields(Optimization)})
+        if not (count := len(self.views)) or self.view_count not in (None, count):
+            raise InputError(f"{type(self).__name__} takes {self.view_count or 'some'} views, but was given {count}.")
+        settings = as_plain({name: value for name, value in locals().items() if name in Optimization.__annotations__})
         self.optimization = self.default_optimization().edit(**settings)
         self.sync_batchnorm = self.sync_batchnorm if sync_batchnorm is None else sync_batchnorm
         self._seed, self._compiles = draw_seed(), compile
@@ -112,7 +109,7 @@ class Method(Trainable):
         channels, value_range = self.backbone.channels, self.backbone.value_range
         return InputSpec(tuple(self.views), self.image_size, channels, value_range, self.training_images)
 
-    # What a subclass defines. The two `default_` ones may read `self.hparams` and `self.image_size`.
+    # What a subclass defines. The two `default_` methods may read `self.hparams` and `self.image_size`.
 
     def objective(self, batch: Batch) -> Output:
         """The loss for `batch.views`, and the backbone's features of one view. It also runs in validation."""
@@ -143,16 +140,14 @@ class Method(Trainable):
             raise InputError("Training needs at least 2 images in a batch. Give the loader drop_last=True.")
         with compiling(self.device, self._compiles):
             output = self._run_objective(batch, self.current_epoch, batch_idx)
-        self.log("train/loss", output.loss)
+        self.log_dict(output.scalars("train"))
         show_in_bar(self, "loss", output.loss)
-        self.log_dict({f"train/{name}": term for name, term in output.terms.items()})
         return {"loss": output.loss, **for_callbacks(batch, output.features)}
 
     def validation_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
         batch = as_batch(batch, self.backbone.channels, check_range=batch_idx == 0)
         output = self._run_objective(batch, batch_idx)  # the same views each epoch, so that losses compare
-        scalars = {f"val/{name}": value for name, value in {"loss": output.loss, **output.terms}.items()}
-        self.log_dict(scalars, batch_size=len(batch.labels), sync_dist=True)
+        self.log_dict(output.scalars("val"), batch_size=len(batch.labels), sync_dist=True)
         return for_callbacks(batch, self.predict_step(batch))
 
     def predict_step(self, batch: Any) -> Tensor:
@@ -199,7 +194,3 @@ class Method(Trainable):
         if not attached_trainer(self) or self.trainer.state.fn != "fit":  # when fitting, the data decides their size
             resize_banks(self, checkpoint["state_dict"])
         super().on_load_checkpoint(checkpoint)
-
-
-def for_callbacks(batch: Batch, features: Tensor) -> dict[str, Tensor]:
-    return {"features": features.detach(), "labels": batch.labels, "indices": batch.indices}

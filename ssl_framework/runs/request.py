@@ -11,8 +11,7 @@ import yaml
 
 from ssl_framework.checkpoint import HEADER, RUN, as_plain, checkpoint_file, class_path, read_checkpoint
 from ssl_framework.console import announce
-from ssl_framework.encoders.load import is_timm_name
-from ssl_framework.encoders.start import REBUILDING
+from ssl_framework.encoders.load import REBUILDING, is_timm_name
 from ssl_framework.errors import InputError, setting
 from ssl_framework.runs.folder import DEFAULT_ROOT_DIR, folder_of, last_checkpoints, require_name
 from ssl_framework.runs.recipes import find_config, overlays, presets, read_config

@@ -14,7 +14,7 @@ from ssl_framework.checkpoint import RUN
 from ssl_framework.console import announce
 from ssl_framework.distributed import largest
 from ssl_framework.errors import InputError, setting
-from ssl_framework.loggers.metrics_file import read_metrics
+from ssl_framework.loggers.folder import read_metrics
 from ssl_framework.runs.folder import Start, folder_of, last_checkpoints
 from ssl_framework.runs.request import Request, Saved
 

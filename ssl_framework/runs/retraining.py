@@ -16,7 +16,7 @@ from ssl_framework.data import Decoding, ImageDataModule, Split, Splits
 from ssl_framework.data.loader import default_workers
 from ssl_framework.errors import InputError, setting
 from ssl_framework.evaluation import encode
-from ssl_framework.evaluation.rrm.learners import Procedure
+from ssl_framework.evaluation.rrm.trials import Procedure
 from ssl_framework.methods.classifier import Classifier
 from ssl_framework.methods.linear_eval import LinearEval
 from ssl_framework.runs.config import Config

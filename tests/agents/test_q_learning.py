@@ -5,9 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ssl_framework.agents.network import RecurrentHead
-from ssl_framework.agents.q_learning import double_q_errors, priorities, rescale, unrescale
-from ssl_framework.agents.steps import Steps
+from ssl_framework.agents.actors import Steps
+from ssl_framework.agents.q_learning import RecurrentHead, double_q_errors, priorities, rescale, unrescale
 
 
 def h(x):

@@ -6,8 +6,8 @@ import torch
 from pytorch_lightning.plugins import MixedPrecision
 
 from ssl_framework import R2D2, InputError, load_encoder
+from ssl_framework.agents.actors import stacked
 from ssl_framework.agents.recall import Recall
-from ssl_framework.agents.steps import stacked
 from ssl_framework.callbacks import LastCheckpoint, OnlineProbe
 from tests.agents.tiny import OBJECTIVES, TINY, agent, experience
 from tests.helpers import Hook, assert_identical, state, trainer

@@ -4,11 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ssl_framework import InputError
-from ssl_framework.agents import memory_budget
-from ssl_framework.agents.actors import epsilon_ladder
+from ssl_framework.agents import replay as replay_module
+from ssl_framework.agents.actors import Steps, epsilon_ladder, stacked
 from ssl_framework.agents.q_learning import priorities
 from ssl_framework.agents.replay import Layout, Replay
-from ssl_framework.agents.steps import Steps, stacked
 from tests.agents.tiny import agent
 from tests.helpers import trainer
 
@@ -97,15 +96,15 @@ def test_a_replay_over_its_budget_is_refused_with_the_largest_size_that_fits(bud
 
 
 def test_so_is_one_over_the_machines_memory(monkeypatch):
-    monkeypatch.setattr(memory_budget, "machine_memory", lambda: 2e9)
+    monkeypatch.setattr(replay_module, "machine_memory", lambda: 2e9)
     agent(replay_size=100_000).require_room(processes=1)
     with pytest.raises(InputError, match="in each of 2 processes, and this machine allows 2 GB"):
         agent(replay_size=100_000).require_room(processes=2)
 
 
 def test_a_containers_limit_counts(monkeypatch, tmp_path):
-    monkeypatch.setattr(memory_budget, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(replay_module, "_CGROUPS", tmp_path)
     (tmp_path / "memory.max").write_text("max\n")
-    assert 1e8 < memory_budget.machine_memory() < 1e14
+    assert 1e8 < replay_module.machine_memory() < 1e14
     (tmp_path / "memory.max").write_text("12345\n")
-    assert memory_budget.machine_memory() == 12345
+    assert replay_module.machine_memory() == 12345

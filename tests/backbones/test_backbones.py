@@ -180,7 +180,7 @@ def test_uint8_images_are_refused():
 @pytest.mark.parametrize(
     ("name", "arguments", "message"),
     [
-        ("resnet_50", {}, "Did you mean 'resnet50'.*--import MODULE"),
+        ("resnet_50", {}, "Did you mean 'resnet50'.*import the module"),
         ("timm/resnet_50", {}, "Did you mean 'resnet50'"),
         ("timm/resnet50.a1_in1", {}, "Did you mean 'resnet50.a1_in1k'"),
         ("torchvision/vit_b16", {}, "Did you mean 'vit_b_16'"),

@@ -101,7 +101,7 @@ def test_selection_follows_the_validation_corruptions_alone(robustness, small_fo
         """The head with a hundred times the penalty answers b, and the others a."""
         return Logistic(torch.zeros(classes, 16), torch.eye(classes)[int(penalty == 100)], penalty)
 
-    monkeypatch.setattr("ssl_framework.api.robustness_subject.fit_logistic", always)
+    monkeypatch.setattr("ssl_framework.evaluation.robustness.fit_logistic", always)
     for name, answer in (("spatter", "b"), ("fog", "a"), ("snow", "a")):
         shutil.copytree(small_folder / "test" / answer, f"c/extra/{name}/1/{answer}")
     result = robustness(f"--encoder last.ckpt --data {small_folder} --corrupted c --select")

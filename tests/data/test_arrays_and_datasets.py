@@ -96,7 +96,7 @@ def test_a_subset_keeps_its_class_names(small_folder):
         ({"images": LAST, "labels": np.zeros(3)}, "12 images and 3 labels"),
         ({"images": LAST, "labels": np.eye(12)}, "argmax"),
         ({"images": LAST, "labels": np.array([None] * 12)}, "aren't safe to load"),
-        ({"images": np.zeros((4, 9, 9, 5), "u1")}, "--model.channels 5"),
+        ({"images": np.zeros((4, 9, 9, 5), "u1")}, "model.channels=5"),
     ],
 )
 def test_bad_arrays(arrays, message):
@@ -153,7 +153,7 @@ def test_torchvisions_datasets_train_with_classes_matched_by_name(photo_folder):
         (TensorDataset(IMAGES / 127.5 - 1.5), "Remove any Normalize"),
         (["a.png", "b.png"], "must give a PIL image"),
         (TensorDataset(IMAGES, IMAGES), "one number or name"),
-        (DataLoader(IMAGES), "Give a DataLoader to trainer.fit"),
+        (DataLoader(IMAGES), "Trainer.fit takes loaders"),
         ([], "is empty"),
     ],
 )

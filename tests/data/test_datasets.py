@@ -93,6 +93,6 @@ def test_a_failed_download_names_the_fix(tmp_path, monkeypatch, status):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(datasets.CIFAR10, "url", f"http://127.0.0.1:{server.server_port}/cifar.tar.gz")
-        with pytest.raises(InputError, match=r"Couldn't download cifar10 .*--data\.root"):
+        with pytest.raises(InputError, match=r"Couldn't download cifar10 .*`data\.root`"):
             open_source("cifar10", str(tmp_path))
         server.shutdown()

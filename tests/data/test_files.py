@@ -127,7 +127,7 @@ def test_a_value_range_keeps_the_contrast_of_twelve_bits_in_any_number_of_bands(
 
 def test_bands_are_never_dropped_silently():
     tifffile.imwrite("bands.tif", np.zeros((8, 8, 5), np.uint8), photometric="minisblack", planarconfig="contig")
-    with pytest.raises(InputError, match=r"bands\.tif: it has 5 channels.*--model\.channels 5"):
+    with pytest.raises(InputError, match=r"bands\.tif: it has 5 channels.*model\.channels=5"):
         read_image("bands.tif")
 
 

@@ -1,10 +1,13 @@
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 from ssl_framework import InputError
 from ssl_framework.data import catalog_of, open_source
+from ssl_framework.data.sources.manifests import _decode
 
 CLEAN = "path,label,split\nim/1.png,cat,train\nim/2.png,dög,train\nim/é 3.png,,train\nim/4.png,cat,val\n"
 
@@ -103,3 +106,16 @@ def test_paths_that_count_from_elsewhere_are_refused_at_once():
     read(CLEAN.replace("im/", "set/im/"))
     with pytest.raises(InputError, match=r"set/set/im/\S+.*No such file"):
         open_source("set/list.csv")
+
+
+@given(
+    st.lists(st.text(st.characters(categories=["L", "N"]), min_size=1, max_size=9), min_size=1, max_size=5),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_unicode_is_never_taken_for_another_encoding(tmp_path_factory, names, encoding):
+    text, file = (
+        "path,label\n" + "".join(f"{n}.png,{name}\n" for n, name in enumerate(names)),
+        tmp_path_factory.mktemp("m"),
+    )
+    (file / "m.csv").write_bytes(text.encode(encoding))
+    assert _decode(file / "m.csv") == text

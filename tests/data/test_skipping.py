@@ -9,7 +9,7 @@ import torch
 from ssl_framework import InputError, View
 from ssl_framework.data import Loader, open_source
 from ssl_framework.data.files import UnreadableImage
-from ssl_framework.data.skipped import Skipped
+from ssl_framework.data.splits import Skipped
 from tests.commands import RUN
 from tests.helpers import assert_identical
 

@@ -148,7 +148,7 @@ def test_any_other_network_by_name():
     net = timm.create_model("test_efficientnet").eval()
     torch.save(LAYOUTS["solo-learn"](net), "theirs.pth")
     net.reset_classifier(0)
-    with pytest.raises(InputError, match="--backbone timm/NAME"):
+    with pytest.raises(InputError, match="`backbone=timm/NAME`"):
         load_encoder("theirs.pth")
     assert_gives(net, backbone="timm/test_efficientnet")
     assert_identical(
@@ -234,7 +234,7 @@ def test_amdim(side, batch_norm, statistics):
         (lambda n: {k: v for k, v in n.state_dict().items() if not k.startswith("layer4")}, "absent in the checkpoint"),
         (lambda n: n.state_dict() | {"layer1.0.se.weight": torch.ones(1)}, "absent in the model"),
         (lambda n: {"model": decoy("module.encoder1.")}, "CMC"),
-        (lambda n: {"epoch": 3}, "rrm --features"),
+        (lambda n: {"epoch": 3}, "save its features"),
         (lambda n: nn.ReLU(), r"Save its state_dict\(\)"),
     ],
 )

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from ssl_framework import InputError
-from ssl_framework.evaluation import Ridge, descent, ridge, streaming
+from ssl_framework.evaluation import Ridge, chunks, descent, ridge
 from ssl_framework.evaluation.descent import Descent, Training
 from ssl_framework.evaluation.rrm.trials import corrupt
 from ssl_framework.seeding import seeded, seeded_permutation
@@ -35,7 +35,7 @@ def their_scores(x, labels, queries, penalty=1e-4):
 @pytest.mark.parametrize("in_pieces", [False, True])
 def test_ridge_agrees_with_scikit_learn_on_every_labeling(monkeypatch, count, in_pieces):
     if in_pieces:
-        monkeypatch.setattr(streaming, "NUMBERS_AT_ONCE", 3700)
+        monkeypatch.setattr(chunks, "NUMBERS_AT_ONCE", 3700)
         monkeypatch.setattr(ridge, "WEIGHTS_AT_ONCE", 3100)
         monkeypatch.setattr(ridge, "_BLOCK", 32)
     x, labelings, queries = task(count)

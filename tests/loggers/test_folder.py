@@ -9,9 +9,8 @@ from PIL import Image
 from ssl_framework.callbacks import Throughput
 from ssl_framework.evaluation import Features, pictures
 from ssl_framework.loggers import FolderLogger
-from ssl_framework.loggers.curves import curves
-from ssl_framework.loggers.metrics_file import MetricsFile, read_metrics
-from ssl_framework.loggers.publish import as_png
+from ssl_framework.loggers.folder import MetricsFile, read_metrics
+from ssl_framework.loggers.pictures import as_png, curves
 from tests.commands import RUN, rows
 from tests.helpers import Hook, fit, photos, tiny
 

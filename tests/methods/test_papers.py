@@ -145,8 +145,7 @@ def test_curl():
 def draws(monkeypatch):
     """Negatives are the slots 19, 18, ... 10, and a jigsaw is the view's top-left corner nine times."""
     monkeypatch.setattr(MemoryBank, "sample", lambda bank, count: bank.vectors.flip(0)[:10])
-    for module in ("pirl", "infomin"):
-        monkeypatch.setattr(f"ssl_framework.methods.{module}.jigsaw", corners)
+    monkeypatch.setattr("ssl_framework.augment.jigsaw.jigsaw", corners)
 
 
 def corners(view):

@@ -1,63 +1,56 @@
-"""What programs may rely on. `python -m tests.released.public_api` adds what is new to public_api.json.
+"""What programs may rely on. Each entry is a name, an argument with its place and default, a flag, or a recipe.
 
-It never removes or changes an entry: that would break someone's program.
+`python -m tests.released.public_api` pins whatever new is offered to users, and never removes or changes an entry.
+A new method or attribute of a class is pinned only if you name it, as in `... public_api Run.encoder`.
 """
 
-import argparse
 import dataclasses
 import inspect
 import json
 import re
+import sys
 from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
+from ssl_framework import Run, list_recipes
+from ssl_framework.agents.player import Player
+from ssl_framework.api.results import Result
 from ssl_framework.cli import COMMANDS, main
-from ssl_framework.runs.recipes import overlays, presets, recipes
 
 PINNED = Path(__file__).with_suffix(".json")
 MODULES = ("", "agents", "augment", "backbones", "callbacks", "data", "distributed", "encoders", "evaluation")
 MODULES += ("loggers", "losses", "methods", "nn", "optim", "evaluation.rrm.figures", "evaluation.rrm.wording")
 
 
-def present():
-    """Each entry is a name, an argument with its place and default, a flag, or a recipe."""
-    return {*_python(), *_flags(), *(f"-c {name}" for name in recipes() | overlays() | presets())}
+def offered():
+    """The public names, the arguments of their functions and constructors, the flags and the recipes."""
+    made_by_users = ((path, value) for path, value in _public() if callable(value) and not _is_only_returned(value))
+    calls = (entry for path, value in made_by_users for entry in arguments(_last(path), value))
+    return {*dict(_public()), *calls, *_flags(), *(f"-c {name}" for name in list_recipes())}
 
 
-def _python():
-    described = set()
-    for module in (import_module(f"ssl_framework.{name}".rstrip(".")) for name in MODULES):
-        for name in module.__all__:
-            yield f"{module.__name__}.{name}"
-            value = getattr(module, name)
-            if callable(value) and value not in described:
-                described.add(value)
-                yield from _members(name, value)
+def reachable():
+    """All that, and the members of the public classes, whichever base class defines them."""
+    classes = {_last(path): value for path, value in _public() if inspect.isclass(value)} | {"Player": Player}
+    return offered() | {entry for name, kind in classes.items() for entry in members(name, kind)}
 
 
-def _members(name, value):
-    if not inspect.isclass(value):
-        yield from _arguments(name, value)
+def members(name, kind):
+    yield from arguments(name, kind)
+    fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    documented = "".join((parent.__doc__ or "").partition("Attributes:")[2] for parent in kind.__mro__)
+    for member in {*dir(kind), *fields, *re.findall(r"^ {4,8}(\w+): ", documented, re.MULTILINE)}:
+        if not member.startswith("_"):
+            yield f"{name}.{member}"
+            if inspect.isroutine(function := getattr(kind, member, None)):
+                yield from arguments(f"{name}.{member}", function)
+
+
+def arguments(name, value):
+    function = value.__init__ if inspect.isclass(value) else value
+    if not inspect.isfunction(function := getattr(function, "__func__", function)):
         return
-    for member in (field.name for field in dataclasses.fields(value)) if dataclasses.is_dataclass(value) else ():
-        yield f"{name}.{member}"
-    yield from (f"{name}.{member}" for member in getattr(value, "_fields", ()))
-    ours = [kind for kind in value.__mro__ if kind.__module__.startswith("ssl_framework")]
-    theirs = {member for kind in value.__mro__ if kind not in ours for member in vars(kind)}
-    for kind in (kind for kind in ours if kind is value or kind.__name__ == "Player"):  # the others are listed apart
-        for member, function in vars(kind).items():
-            if member == "__init__" or not (member.startswith("_") or member in theirs):
-                function = getattr(function, "__func__", function)  # of a class method
-                if inspect.isfunction(function):
-                    yield from _arguments(f"{kind.__name__}.{member}".removesuffix(".__init__"), function)
-                else:
-                    yield f"{name}.{member}"
-        documented = (kind.__doc__ or "").partition("Attributes:")[2]
-        yield from (f"{name}.{attribute}" for attribute in re.findall(r"^ {4,8}(\w+): ", documented, re.MULTILINE))
-
-
-def _arguments(name, function):
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in ("self", "cls")]
     yield f"{name}()"
     for place, p in enumerate(parameters):
@@ -67,17 +60,27 @@ def _arguments(name, function):
             yield f"{name}({'*' if p.kind is p.KEYWORD_ONLY else place}: {p.name}{default})"
 
 
+def _public():
+    for module in (import_module(f"ssl_framework.{name}".rstrip(".")) for name in MODULES):
+        yield from ((f"{module.__name__}.{name}", getattr(module, name)) for name in module.__all__)
+
+
+def _is_only_returned(value):
+    return inspect.isclass(value) and issubclass(value, Result) and value is not Run
+
+
+def _last(path):
+    return path.rpartition(".")[2]
+
+
 class _Built(Exception):
     pass
 
 
 def _flags():
     def capture(parser, *_, **__):
-        if parser.add_help:  # not the one that sorts out -c beforehand
-            raise _Built(parser)
-        return parse(parser, *_, **__)
+        raise _Built(parser)
 
-    parse = argparse.ArgumentParser.parse_known_args
     for command in COMMANDS:
         with (
             patch("argparse.ArgumentParser.parse_known_args", capture),
@@ -98,4 +101,5 @@ def pinned():
 
 
 if __name__ == "__main__":
-    PINNED.write_text(json.dumps(sorted(pinned() | present()), indent=0) + "\n")
+    named = {entry for entry in reachable() if re.split(r"\(", entry)[0] in sys.argv[1:]}
+    PINNED.write_text(json.dumps(sorted(pinned() | offered() | named), indent=0) + "\n")

@@ -1,17 +1,22 @@
-"""A CSV or TSV file that lists images, with optional labels and splits."""
+"""A CSV or TSV file that lists images with optional labels and splits, as spreadsheets and people save it."""
 
+import csv
+import io
+import math
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from ssl_framework.console import announce, progress
 from ssl_framework.data.catalog import PARTS, Catalog, by_part, class_names, number_labels, sort_classes
 from ssl_framework.data.files import EXTENSIONS
 from ssl_framework.data.pixels import Decoding
-from ssl_framework.data.sources.spreadsheets import Row, read_table
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import Files
 from ssl_framework.errors import InputError
@@ -23,6 +28,11 @@ _COLUMNS = {
     "split": ("split", "set", "subset", "partition"),
 }
 _IMAGE_ENDINGS = tuple(EXTENSIONS)
+MAX_BYTES = 1024**3
+_DELIMITERS = "\t;,|"
+_LINES_BEFORE_THE_START = 30
+Row = tuple[int, list[str]]
+"""A line's number and its stripped cells."""
 
 
 def open_manifest(manifest: Path, decoding: Decoding) -> Catalog:
@@ -124,3 +134,48 @@ def _point_out_twins(classes: Sequence[str], manifest: Path) -> None:
         if (twin := seen.setdefault(name.casefold(), name)) != name:
             announce(f"{manifest} has the classes {twin!r} and {name!r}. If they are one, spell them alike.")
             return
+
+
+def read_table(
+    path: Path, titles_in: Callable[[Sequence[str]], int], is_data: Callable[[Sequence[str]], bool]
+) -> Iterator[Row]:
+    """The rows that aren't blank, starting at the header: the row above the data with the most known titles.
+
+    If there is no header, start at the first data row. If there is no data row either, there are no rows.
+    """
+    text = _decode(path)
+    top = "".join(islice(io.StringIO(text, newline=""), _LINES_BEFORE_THE_START))
+    starts = []
+    for preference, delimiter in enumerate(_DELIMITERS):
+        with suppress(InputError):
+            for line, cells in _rows(top, delimiter, path):
+                if titles_in(cells) or is_data(cells):
+                    starts.append((-titles_in(cells), line, -len(cells), preference))
+                if is_data(cells):
+                    break
+    if starts:
+        _, first, _, best = min(starts)
+        yield from (row for row in _rows(text, _DELIMITERS[best], path) if row[0] >= first)
+
+
+def _rows(text: str, delimiter: str, path: Path) -> Iterator[Row]:
+    reader, line = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True), 1
+    try:
+        for cells in reader:
+            if any(cells := [cell.strip() for cell in cells]):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}, line {line}: {error}. Check for a quote that is never closed.") from error
+
+
+def _decode(path: Path) -> str:
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over 1 GiB, the limit for a manifest. Use folders or shards for so many images.")
+    # Given more encodings to choose from, it misreads short files. `threshold` lets odd file names through.
+    found = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf).best()
+    if found is None or "\0" in (text := str(found).rstrip("\0")):
+        raise InputError(f"{path} isn't plain text in a known encoding. Save it as CSV (UTF-8).")
+    if found.encoding == "cp1252":
+        announce(f"{path} isn't UTF-8, so it is read as Windows-1252. If names come out wrong, save it as UTF-8.")
+    return re.sub("[\x1a\ufeff\u200b]", "", text)  # invisible leftovers of old tools, and of joining files

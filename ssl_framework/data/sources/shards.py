@@ -17,6 +17,7 @@ from ssl_framework.console import announce, progress
 from ssl_framework.data.catalog import PARTS, Catalog, by_part, class_names, number_labels, sort_classes
 from ssl_framework.data.files import Decoded, decode
 from ssl_framework.data.pixels import Decoding
+from ssl_framework.data.sources.folders import walk
 from ssl_framework.data.sources.shard_index import (
     STREAM_ERRORS,
     Member,
@@ -25,7 +26,6 @@ from ssl_framework.data.sources.shard_index import (
     members,
     require_webdataset,
 )
-from ssl_framework.data.sources.walk import walk
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import LANES, WINDOW, SourceError, Stream, Strings
 from ssl_framework.errors import InputError, first_line, setting

@@ -11,9 +11,16 @@ from ssl_framework.errors import InputError, require_between
 from ssl_framework.evaluation.ridge import Ridge
 from ssl_framework.evaluation.rrm import experiments
 from ssl_framework.evaluation.rrm.gaps import Gaps
-from ssl_framework.evaluation.rrm.learners import Procedure, as_classes, build_classifier, end_to_end, on_features
 from ssl_framework.evaluation.rrm.settings import END_TO_END, Settings
-from ssl_framework.evaluation.rrm.trials import Trials, require_size
+from ssl_framework.evaluation.rrm.trials import (
+    Procedure,
+    Trials,
+    as_classes,
+    build_classifier,
+    end_to_end,
+    on_features,
+    require_size,
+)
 from ssl_framework.evaluation.task import Task
 
 
@@ -136,18 +143,13 @@ def rrm_audit_procedure(
 ) -> Audit:
     """The audit of an end-to-end training procedure, which runs once on the true labels and again for each trial.
 
+    The other arguments are those of `rrm_audit`, and the same `seed` draws the same noise.
+
     Args:
         procedure: Takes a tensor of (n,) labels, trains on them from the start, and returns its (n,) predictions for
             the training samples and (m,) for the test samples. `ssl_framework.methods.retraining` makes one.
         train_labels: (n,) classes, counted from 0.
         test_labels: (m,).
-        class_names: Their names.
-        eta: The share of labels to corrupt.
-        trials: The number of noisy trials.
-        noise: "other" moves a label to another class, and "uniform" draws from all.
-        seed: Decides the noise. It is the same as `rrm_audit` draws for these labels.
-        sweep_eta: Repeat the audit at these noise levels.
-        convergence: Record the bounds as trials accumulate.
         random_labels: Train once more, on fully random labels.
     """
     sweep_eta = [float(level) for level in sweep_eta]

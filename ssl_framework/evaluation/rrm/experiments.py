@@ -11,9 +11,8 @@ from ssl_framework.console import progress
 from ssl_framework.evaluation.chunks import row_chunks, score_chunks
 from ssl_framework.evaluation.features import Features
 from ssl_framework.evaluation.ridge import Ridge
-from ssl_framework.evaluation.rrm.learners import Learner, build_classifier, on_features
 from ssl_framework.evaluation.rrm.settings import Settings
-from ssl_framework.evaluation.rrm.trials import Trials, corrupt
+from ssl_framework.evaluation.rrm.trials import Learner, Trials, build_classifier, corrupt, on_features
 from ssl_framework.evaluation.task import Task
 
 Rows = list[dict[str, Any]]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import mutual_info_score
 
 from ssl_framework import InputError
-from ssl_framework.evaluation import rrm_gaps, streaming
+from ssl_framework.evaluation import chunks, rrm_gaps
 from ssl_framework.evaluation.rrm.trials import corrupt
 
 
@@ -68,7 +68,7 @@ def test_a_case_worked_by_hand():
 
 
 def test_standard_errors_are_the_jackknifes(monkeypatch):
-    monkeypatch.setattr(streaming, "NUMBERS_AT_ONCE", 500)
+    monkeypatch.setattr(chunks, "NUMBERS_AT_ONCE", 500)
     labels, predictions, noisy, noisy_predictions = experiment(60, 6, 3, eta=0.6, memorised=0.4)
     gaps = rrm_gaps(labels, predictions, noisy, noisy_predictions, 0.1, 3, 0.6)
     left_out = [
