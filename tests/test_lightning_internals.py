@@ -55,7 +55,7 @@ def test_batches_done():
 def test_is_stopping():
     assert after_each_batch(internals.is_stopping, max_steps=2) == [False, True]
     keep_asking = Hook(on_train_batch_end=lambda t, _: setattr(t, "should_stop", True))
-    assert after_each_batch(internals.is_stopping, keep_asking, min_steps=3) == [False, False, True]
+    assert after_each_batch(internals.is_stopping, keep_asking, min_steps=3, min_epochs=0) == [False, False, True]
 
 
 def test_will_log_this_step():

@@ -37,7 +37,7 @@ _NEEDS = {
 }
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Audits(Result):
     """The result of `audit`: an `Audit` for each input, by its name. It also has the first one's attributes."""
 

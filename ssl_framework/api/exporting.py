@@ -11,7 +11,7 @@ from ssl_framework.encoders.export import ONNX, PROGRAM, README
 from ssl_framework.evaluation import formats
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Export(Result):
     """The result of `export`. It is the path of its `folder`, so it serves as an encoder."""
 

@@ -15,7 +15,7 @@ from ssl_framework.evaluation import formats
 HEADER = ("Corruption", "Error", "CE", "Relative CE")
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Robustness(Result):
     """The result of `robustness`, with the keys of robustness.json as attributes."""
 

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 from typing import Any
 
 import pytorch_lightning as pl
@@ -37,7 +36,7 @@ _OWN_OPTIONS = {
     "import": "A module or .py file with your own methods or backbones.",
     "ckpt_path": "A checkpoint or a run's folder, to resume or measure. 'last' is the newest of that name, if any.",
 }
-_Named = str | os.PathLike | Dataset | None
+_Named = str | Dataset | None
 
 
 class _DataSettings(ImageDataModule):
@@ -73,7 +72,11 @@ class Config:
         self.text = parser.dump(settings, skip_none=False) + (_describe(self.model) if request.method else "")
 
     def plain(self) -> dict[str, Any]:
-        return json.loads(json.dumps(yaml.safe_load(self.text), default=str))
+        """The settings as JSON data. A built method's include its parents' arguments, as a parsed one's do."""
+        settings = yaml.safe_load(self.text)
+        if self.request.method:
+            settings["model"]["init_args"] = as_plain(dict(self.model.hparams_initial))
+        return json.loads(json.dumps(settings, default=str))
 
     def data(self) -> ImageDataModule | None:
         """The images to train on, or None for an agent."""
@@ -121,8 +124,8 @@ def _check(settings: Namespace) -> None:
         if isinstance(settings[key], list):
             settings[key] = _one_of_each_kind(settings[key])
     for key in (*SOURCES, "model.init_args.init_from"):
-        if isinstance(source := settings.get(key), str | os.PathLike):
-            settings[key] = anchored(os.fspath(source))  # so that config.yaml works from any directory
+        if isinstance(source := settings.get(key), str):
+            settings[key] = anchored(source)  # so that config.yaml works from any directory
 
 
 def _one_of_each_kind(entries: list[Any]) -> list[Any]:

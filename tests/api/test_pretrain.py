@@ -117,7 +117,7 @@ def test_images_in_memory(pretrain):
     run = pretrain(data=images[:32], labelled=(images[32:], labels[32:]))
     assert (checkpoint(run.folder)["global_step"], "val/probe_top1" in run.metrics) == (4, True)
     assert sf.validate(run).metrics["val/knn_top1"] == run.metrics["val/knn_top1"]
-    with pytest.raises(sf.InputError, match="No images were named. Add `data=FOLDER`"):
+    with pytest.raises(sf.InputError, match=r"No images were named\. Add `data=FOLDER`"):
         sf.validate(run.folder)
 
 
@@ -137,7 +137,7 @@ def test_an_agent_is_pretrained_the_same_way():
     [
         (
             {"overrides": {"trainer.max_epoch": 1}},
-            "Unknown option 'trainer.max_epoch'. Did you mean 'trainer.max_epochs'",
+            "option 'trainer.max_epoch'. Did you mean 'trainer.max_epochs'",
         ),
         ({"overrides": {"epochs": 1}}, "Did you mean 'trainer.m"),
         ({"overrides": {"model.lr": "fast"}}, "model.lr must be a number"),

@@ -43,7 +43,7 @@ def test_the_rate_finder_steps_with_the_rates_that_it_plots_and_leaves_no_trace(
 
 
 def test_the_search_keeps_the_rates_in_proportion_and_the_target_moving(stepped):
-    Tuner(trainer()).lr_find(tiny("finetune"), datamodule=data(), update_attr=False, **SEARCH)
+    Tuner(trainer(max_epochs=5)).lr_find(tiny("finetune"), datamodule=data(), update_attr=False, **SEARCH)
     assert [rates[-1] / rates[0] for rates in stepped] == pytest.approx([2] * 14)
 
     method, targets = tiny("byol"), []
@@ -66,8 +66,8 @@ def test_the_suggested_rate_is_the_peak_of_the_fit_that_follows_and_survives_res
 
 def test_the_finder_also_works_as_a_callback(stepped):
     finder = LearningRateFinder(1e-5, 0.1, 14, early_stop_threshold=None)
-    fit(tiny("simclr", warmup_epochs=1), finder, max_epochs=2)
-    assert (len(stepped), stepped[14 + 3][0]) == (14 + 8, pytest.approx(finder.optimal_lr.suggestion()))
+    fit(tiny("simclr", warmup_epochs=1), finder, max_epochs=4)
+    assert (len(stepped), stepped[14 + 3][0]) == (14 + 16, pytest.approx(finder.optimal_lr.suggestion()))
 
 
 def test_a_sweep_of_heads_refuses_the_finder_and_one_head_takes_its_rate(stepped):
