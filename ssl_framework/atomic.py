@@ -1,4 +1,4 @@
-"""Writing a file so that it is always whole: the old content, or the new."""
+"""Atomic writes: a file holds either its old content or all of its new content."""
 
 import os
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ def writing(path: Path) -> Iterator[None]:
 def replacing(path: str | os.PathLike[str], shared: bool = False) -> Iterator[Path]:
     """A temporary path to write to, which replaces `path` if the block ends without an error.
 
-    Its name is fixed, so that a killed job's leftover is reused. With `shared`, each writer gets a name of its own.
+    The temporary name is fixed, so that a killed job's leftover is reused. With `shared`, each writer gets its own.
     """
     path, mark = Path(path), f"-{uuid4().hex[:8]}" if shared else ""
     partial = path.with_name(f".partial{mark}.{path.name}")  # only a rename within one disk is atomic

@@ -18,7 +18,7 @@ from ssl_framework.errors import InputError, require_format
 FORMAT = 1
 HEADER = "ssl_framework"
 RUN = "ssl_framework_run"  # what `pretrain` adds, to check a resumed run's settings
-DAMAGED = (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError, ValueError)  # as torch.load says it
+DAMAGED = (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError, ValueError)  # what torch.load raises
 
 
 def checkpoint_file(path: str | os.PathLike[str]) -> Path:
@@ -32,7 +32,7 @@ def checkpoint_file(path: str | os.PathLike[str]) -> Path:
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Read one of our checkpoints onto the CPU, without running any code that it may hold."""
+    """Load one of our checkpoints onto the CPU, with `weights_only=True` so that the file can't run code."""
     file = checkpoint_file(path)
     try:
         checkpoint = torch.load(file, map_location="cpu", weights_only=True)
@@ -45,7 +45,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def write_header(checkpoint: dict[str, Any], kind: type, arguments: Any, seed: int, backbone: Backbone) -> None:
-    """Record what rebuilds the method and its encoder, beside whatever callbacks have put in the header."""
+    """Record how to rebuild the method and its encoder. Entries that callbacks have put in the header are kept."""
     checkpoint["hyper_parameters"] = arguments
     checkpoint[HEADER] = checkpoint.get(HEADER, {}) | {
         "format": FORMAT,
@@ -70,7 +70,7 @@ def read_header(checkpoint: Any, name: str = "The checkpoint") -> dict[str, Any]
 
 
 def require_fit(module: nn.Module, weights: Mapping[str, Tensor], fix: str) -> None:
-    """Refuse weights that wouldn't load strictly, in one line where torch would print a page."""
+    """Refuse weights that wouldn't load strictly, with a one-line message in place of torch's long list."""
     saved = {key: tuple(value.shape) for key, value in weights.items() if isinstance(value, Tensor)}
     wanted = {key: tuple(value.shape) for key, value in module.state_dict().items() if isinstance(value, Tensor)}
     if differing := [key for key in wanted | saved if saved.get(key) != wanted.get(key)]:

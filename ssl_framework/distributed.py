@@ -1,4 +1,4 @@
-"""Collectives that do the obvious thing in a single process."""
+"""Collective operations that also work in a single process."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -22,7 +22,7 @@ def rank() -> int:
 
 
 def is_first_process() -> bool:
-    """Whether this is rank 0, also before the ranks have met, when only their launcher's variables say so."""
+    """Whether this is rank 0. Before the process group exists, the launcher's environment variables decide."""
     if world_size() > 1:
         return rank() == 0
     return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
@@ -79,7 +79,7 @@ def copy_from_first_rank(tensors: Iterable[Tensor]) -> None:
 
 
 def shuffled(encode: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """`encode(x)`, but computed with the global batch dealt out to the ranks in a random order."""
+    """`encode(x)`, computed with the global batch shuffled across the ranks, as in MoCo's shuffled batch norm."""
     everything = gather(x)
     order = torch.randperm(len(everything), device=x.device)
     copy_from_first_rank([order])

@@ -101,7 +101,7 @@ class Optimization:
         given = {name: value for name, value in settings.items() if value is not None}
         optimizer = given.get("optimizer", self.optimizer)
         if optimizer != self.optimizer:
-            # A paper's rate belongs to its optimiser: LARS's 0.3 would wreck AdamW.
+            # A paper's learning rate suits only its own optimiser: LARS's 0.3 would make AdamW diverge.
             require_known("optimizer", optimizer, OPTIMIZERS)
             kind = OPTIMIZERS[optimizer]
             given = {"lr": kind.lr, "weight_decay": kind.weight_decay, "optimizer_args": {}} | given
@@ -114,7 +114,7 @@ class Optimization:
     def build(self, module: nn.Module, lr_factors: Mapping[nn.Module, float] | None = None) -> torch.optim.Optimizer:
         """An optimiser for `module`, with biases and norm parameters exempt from decay and from LARS's scaling.
 
-        The parts of it in `lr_factors` learn at a multiple of the rate.
+        A submodule in `lr_factors` trains at that multiple of the learning rate.
         """
         factors = (lr_factors or {}).items()
         factor_of: dict[Tensor, float] = {p: factor for part, factor in factors for p in part.parameters()}
@@ -134,7 +134,7 @@ class Optimization:
     def rate(self, step: int, total_steps: float, steps_per_epoch: float, global_batch: int) -> float:
         """The learning rate of optimiser step `step`, counted from 0."""
         warmup = self.warmup_epochs * steps_per_epoch if self.warmup_steps is None else self.warmup_steps
-        warmup = round(min(warmup, total_steps / 2))  # or a short run would never reach its rate
+        warmup = round(min(warmup, total_steps / 2))  # otherwise a short run would never reach its full rate
         if self.milestones:
             factor = warmup_staircase(step, total_steps, warmup, self.milestones, self.milestone_decay)
         else:
@@ -147,7 +147,7 @@ PYCONTRAST = Optimization("sgd", lr=0.03, weight_decay=1e-4, warmup_epochs=0)
 
 
 def follow_present_settings(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-    """Have `optimizer` take only its moments from a checkpoint."""
+    """Make `optimizer` load only its moments from a checkpoint, and keep its current hyperparameters."""
     optimizer.register_load_state_dict_pre_hook(_keep_present_settings)
     optimizer.register_load_state_dict_post_hook(_match_layouts)
     return optimizer
@@ -165,13 +165,13 @@ def _split_parameters(module: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
 
 
 def _keep_present_settings(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    """Restore the moments alone: torch would also put back the old weight decay, over an explicit flag."""
+    """Keep the current hyperparameters. torch would restore the saved weight decay even if the user has changed it."""
     pairs = zip(optimizer.param_groups, saved["param_groups"], strict=True)
     return saved | {"param_groups": [present | {"params": old["params"]} for present, old in pairs]}
 
 
 def _match_layouts(optimizer: torch.optim.Optimizer) -> None:
-    """A fused step takes a moment's memory to be laid out as its weight's is."""
+    """Give each loaded moment the memory layout of its weight, which a fused optimiser step assumes."""
     for weight, state in optimizer.state.items():
         for name, value in state.items():
             if isinstance(value, Tensor) and value.shape == weight.shape and value.stride() != weight.stride():

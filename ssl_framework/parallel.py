@@ -32,7 +32,7 @@ def compiling(device: torch.device, enabled: bool = True) -> Iterator[None]:
 def compilable(any_shape: bool = False) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Let `compiling` compile a function: once for each shape of its arguments, or with `any_shape` once for all.
 
-    `nn.Module.compile` reaches only `forward`, not feature maps or views, and a `Target`'s copy would lose it.
+    `nn.Module.compile` covers only `forward`, not feature maps or views, and a `Target`'s copy would be uncompiled.
     """
 
     def mark(function: Callable[P, T]) -> Callable[P, T]:
@@ -97,7 +97,7 @@ def spare_buffers(block: nn.Module) -> Iterator[None]:
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The innermost members of a container that have several layers."""
+    """Yield the innermost members of an nn.Sequential or nn.ModuleList that have several layers with parameters."""
     for child in module.children():
         if inner := list(_blocks(child)):
             yield from inner

@@ -29,7 +29,7 @@ def warmup_cosine(step: int, total: float, warmup: int) -> float:
 
 
 def warmup_staircase(step: int, total: float, warmup: int, milestones: Sequence[float], decay: float) -> float:
-    """The same rise, then a drop by `decay` at each milestone, a fraction of `total`."""
+    """A factor that rises linearly to 1, and is multiplied by `decay` at each milestone, a fraction of `total`."""
     if step < warmup:
         return (step + 1) / warmup
     return decay ** sum(step >= milestone * total for milestone in milestones)

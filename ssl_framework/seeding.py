@@ -1,4 +1,4 @@
-"""Randomness as a function of position, so that resuming needs no saved generator."""
+"""Random draws that depend only on a position, such as (seed, epoch, step), so resuming needs no generator state."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,7 +32,7 @@ def turns_in_class(labels: Tensor, seed: int = 0) -> Tensor:
 
 
 def share_of_each_class(labels: Tensor, share: float, seed: int = 0) -> Tensor:
-    """A mask of that share of each class, and of at least one. A larger share includes a smaller one."""
+    """A mask that selects `share` of each class, and at least one sample. A larger share includes a smaller share."""
     quotas = (labels.bincount() * share).round().clamp(min=1)
     return turns_in_class(labels, seed) < quotas[labels]
 

@@ -17,7 +17,7 @@ class Batch(NamedTuple):
     """A batch on its way from a loader to `Method.objective`.
 
     Attributes:
-        images: Whole images, uint8 (B, C, H, W). None while training on photos, of which only `crops` travel.
+        images: Whole images, uint8 (B, C, H, W). None in training on photos, where only `crops` are loaded.
         labels: (B,), with `UNLABELLED` where there is no label.
         indices: (B,) positions in the split. `PADDING` marks a repeat that evens out the ranks' last batches.
         crops: For photos, one uint8 (B, C, S, S) tensor per view, cut by the workers.
@@ -34,16 +34,14 @@ class Batch(NamedTuple):
 def as_batch(batch: Any, channels: int = 3, check_range: bool = False) -> Batch:
     """Also accept what a plain `DataLoader` gives: images, (images, labels) or (images, labels, indices).
 
-    `check_range` waits for the device, so it is meant for the first batch.
+    `check_range` synchronises with the device, so use it only on the first batch.
     """
     if isinstance(batch, Batch):
         return batch
     images, *rest = batch if isinstance(batch, list | tuple) else [batch]
     if not isinstance(images, Tensor) or images.ndim != 4 or images.shape[1] not in (1, channels):
         found = tuple(images.shape) if isinstance(images, Tensor) else type(images).__name__
-        raise InputError(
-            f"A loader must give a (B, {channels}, H, W) tensor of images, and optionally labels, not {found}."
-        )
+        raise InputError(f"A loader must give a (B, {channels}, H, W) image tensor and optionally labels, not {found}.")
     if check_range and images.is_floating_point() and (images.min() < -0.01 or images.max() > 1.01):
         raise InputError(
             f"Images must be uint8, or floats in [0, 1], but these run from {images.min():.3g} to {images.max():.3g}. "

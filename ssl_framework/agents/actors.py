@@ -1,4 +1,4 @@
-"""Playing: many environments in step, each with its own epsilon, and the record of their steps."""
+"""Actors: environments that step together, each with its own epsilon, and the record of their steps."""
 
 from collections.abc import Callable
 from itertools import count
@@ -14,7 +14,7 @@ from ssl_framework.errors import InputError
 class Steps(NamedTuple):
     """What comes with each frame. Every field has the same shape: (actors,), or (B, T) for sequences.
 
-    An episode's final frame is a step of its own, whose action is void. The next step begins a new episode.
+    An episode's final frame is a step of its own, whose action is ignored. The next step begins a new episode.
 
     Attributes:
         previous_action: The action that led to this frame.
@@ -36,7 +36,7 @@ class Steps(NamedTuple):
         return cls(*(torch.zeros(shape, dtype=kind) for kind in kinds))
 
     def during(self, times: slice | None) -> "Steps":
-        """A stretch of (B, T) steps. None makes (B,) steps into sequences of one."""
+        """Slice (B, T) steps in time. With None, turn (B,) steps into sequences of length 1."""
         return Steps(*(field[:, times] for field in self))
 
     def to(self, device: torch.device) -> "Steps":
@@ -44,9 +44,9 @@ class Steps(NamedTuple):
 
 
 def stacked(frames: Tensor, age: Tensor) -> Tensor:
-    """(B, stack - 1 + T, H, W) frames and their last T ages to (B, T, stack, H, W) observations, oldest frame first.
+    """Stack (B, stack - 1 + T, H, W) frames into (B, T, stack, H, W) observations, oldest frame first.
 
-    An episode's first frame stands in for those before it.
+    `age` is (B, T). At the start of an episode, copies of its first frame fill the stack.
     """
     batch, length = age.shape
     back = torch.arange(frames.shape[1] - length, -1, -1, device=frames.device)
@@ -55,11 +55,11 @@ def stacked(frames: Tensor, age: Tensor) -> Tensor:
 
 
 Policy = Callable[[Tensor, Steps, Tensor], tuple[Tensor, Tensor]]
-"""(N, stack, H, W) uint8 observations, (N,) steps and LSTM states to (N, actions) values and the next states."""
+"""Maps (N, stack, H, W) uint8 observations, (N,) steps and LSTM states to (N, actions) Q-values and new states."""
 
 
 class Move(NamedTuple):
-    """What each actor saw and knew when it acted. `values` are (N, 2): of its action, and of the best one."""
+    """Each actor's inputs at one step. `values` is (N, 2): the Q-values of the chosen action and of the best action."""
 
     frames: Tensor
     steps: Steps
@@ -68,12 +68,12 @@ class Move(NamedTuple):
 
 
 def epsilon_ladder(actors: int) -> Tensor:
-    """From 0.4 down to 0.4 ** 8."""
+    """An exploration rate for each actor, from 0.4 down to 0.4 ** 8."""
     return 0.4 ** torch.linspace(1, 8, actors)
 
 
 def count_actions(environments: Any, image_size: int) -> int:
-    """Of a vector environment, which is refused unless `Actors` can drive it."""
+    """The number of actions of a vector environment. Refuses an environment that `Actors` can't drive."""
     frames, mode = environments.single_observation_space, environments.metadata.get("autoreset_mode", "NextStep")
     if frames.shape not in ((image_size, image_size), (1, image_size, image_size)) or frames.dtype != "uint8":
         raise InputError(
@@ -92,12 +92,12 @@ class Actors:
     """Drives a gymnasium vector environment of grey uint8 frames that resets on the step after an episode's end.
 
     Attributes:
-        returns: What each has earned so far in its episode.
+        returns: Each actor's total reward so far in its current episode.
     """
 
     def __init__(self, environments: Any, epsilons: Tensor, stack: int, width: int, seed: int) -> None:
         self.environments, self.epsilons = environments, epsilons
-        frames, _ = environments.reset(seed=seed % 2**30)  # the emulator adds each one's number, in 32 bits
+        frames, _ = environments.reset(seed=seed % 2**30)  # the emulator adds each actor's index, in 32 bits
         self.observations = _as_frames(frames).repeat(1, stack, 1, 1)
         self.steps, self.states = Steps.zeros(len(epsilons)), torch.zeros(len(epsilons), 2, width)
         self.returns = torch.zeros(len(epsilons), dtype=torch.float64)
@@ -120,9 +120,9 @@ class Actors:
         return move
 
     def play_episodes(self, policy: Policy, filmed: int) -> tuple[Tensor, Tensor]:
-        """The return of each one's first episode, and up to `filmed` frames of the first actor's.
+        """Return each actor's score in its first episode, and up to `filmed` frames of the first actor's episode.
 
-        The first few episodes to end, whoever plays them, would favour short ones.
+        Every actor counts once, because taking the first episodes to finish would favour short episodes.
         """
         returns, playing = torch.zeros_like(self.returns), torch.ones_like(self.steps.last)
         film = [self.observations[0, -1].clone()]
@@ -141,5 +141,5 @@ class Actors:
 
 
 def _as_frames(frames: Any) -> Tensor:
-    """(N, 1, H, W), copied: an environment may reuse its buffer."""
+    """Copy frames into an (N, 1, H, W) tensor, because an environment may reuse its buffer."""
     return torch.tensor(frames).view(len(frames), 1, *frames.shape[-2:])

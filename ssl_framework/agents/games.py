@@ -33,7 +33,7 @@ def make_game(name: str, count: int, image_size: int, max_frames: int, full_acti
         )
     rom = roms[game_key(name)]
     file = ale_py.roms.get_rom_path(rom)
-    if not (file and ale_py.ALEInterface.isSupportedROM(file)):  # loading it would end the process
+    if not (file and ale_py.ALEInterface.isSupportedROM(file)):  # loading such a ROM would kill the process
         raise InputError(f"ale-py can't play {rom} with one player. Choose another game.")
     return ale_py.AtariVectorEnv(
         rom,

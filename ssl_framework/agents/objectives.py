@@ -1,6 +1,6 @@
-"""What the second encoder learns from: the ReLIC appendix's section E.6, with its Tables 8 and 9.
+"""The second encoder's self-supervised objectives, from the ReLIC appendix's section E.6 and Tables 8 and 9.
 
-Each takes the encoder and two views, and owns only the parts that come on top of the encoder.
+Each objective is called with the encoder and two views. It owns its heads and target network, but not the encoder.
 """
 
 import torch
@@ -12,7 +12,7 @@ from ssl_framework.nn import MLP, Target
 
 
 class ReLICObjective(nn.Module):
-    """On the encoder's last layer, without a critic."""
+    """ReLIC's loss on the encoder's last layer, without a critic."""
 
     lr = 5e-4
 
@@ -26,7 +26,7 @@ class ReLICObjective(nn.Module):
 
 
 class SimCLRObjective(nn.Module):
-    """The same layer, with the second view from the target."""
+    """SimCLR's loss on the encoder's last layer. The target network encodes the second view."""
 
     lr = 5e-4
 

@@ -26,14 +26,14 @@ from ssl_framework.loggers import publish_film
 from ssl_framework.seeding import derive_seed, draw_seed, seeded
 from ssl_framework.trainable import Trainable
 
-_FILLING, _EVALUATING = 1, 2  # random streams apart from the updates'
+_FILLING, _EVALUATING = 1, 2  # keys of random streams that are separate from the training steps' stream
 _FOR_IMAGES = (BeforeAfter, FeatureMonitor, OnlineProbe, Pictures, RRMGaps, Throughput)
 _FILMED_STEPS = 450  # half a minute of Atari
 
 
 @dataclass(eq=False)
 class Ticks:
-    """A loader of bare numbers, as an agent makes its own data. `done` gives the number to resume an epoch at."""
+    """A loader that only counts, as an agent makes its own data. `done` gives the count at which an epoch resumes."""
 
     count: int
     done: Callable[[], int] = lambda: 0
@@ -53,31 +53,31 @@ class Ticks:
 
 
 class Player(Trainable):
-    """Plays a game with a subclass's `policy`, and keeps what happened for it to learn from.
+    """Plays a game with a subclass's `policy`, and stores the experience in a replay buffer.
 
     Args:
         game: An Atari game such as pong or ms_pacman, or recall, a small test of memory.
         image_size: The side of the grey frames.
-        frame_stack: How many make an observation.
+        frame_stack: The number of frames in an observation.
         full_action_space: All 18 actions, or only those that matter in the game.
         max_episode_frames: An Atari episode's time limit.
         actors: Environments in each process.
-        actor_steps: How many steps each of them takes before each update.
+        actor_steps: Steps that each actor takes before each update.
         burn_in: Steps that only warm up the LSTM, from the state that the actor stored.
-        sequence_length: Steps after them that are trained on.
-        overlap: Steps that a sequence shares with the one before. By default `burn_in`, so each is trained on once.
+        sequence_length: Steps that are trained on, after the burn-in.
+        overlap: Steps shared by consecutive sequences. By default `burn_in`, so each step is trained on once.
         n_step: Rewards in a return before it bootstraps.
-        discount: For each step.
-        lstm_width: Of the LSTM, and of the heads' hidden layers.
+        discount: The discount factor per step.
+        lstm_width: The width of the LSTM and of the heads' hidden layers.
         replay_size: Sequences that each process keeps.
-        replay_budget_gb: The most memory that they may take. A larger replay is refused at the start.
-        min_replay_size: How many it gathers before learning, also after resuming.
-        updates_per_epoch: Lightning saves and validates by epochs.
-        eval_episodes: Played by each validation, over all processes.
-        eval_epsilon: Their share of random actions.
+        replay_budget_gb: The memory limit of each process's replay. A larger replay is refused at the start.
+        min_replay_size: Sequences to gather before learning starts, and again after resuming.
+        updates_per_epoch: Updates in an epoch, the unit in which Lightning saves and validates.
+        eval_episodes: Episodes in each validation, over all processes.
+        eval_epsilon: The probability of a random action in validation.
 
     Attributes:
-        agent_steps: Taken so far by the actors of all processes. An Atari step is four frames.
+        agent_steps: Steps taken so far by the actors of all processes. An Atari step is four frames.
     """
 
     def __init__(
@@ -127,7 +127,7 @@ class Player(Trainable):
     def make_environments(self, count: int) -> Any:
         """A gymnasium vector environment of (image_size, image_size) uint8 frames. Override it for another game.
 
-        The constructor already calls it.
+        The constructor calls this method once, to count the actions.
         """
         self._is_named_game = True
         names = "image_size", "max_episode_frames", "full_action_space"
@@ -163,10 +163,10 @@ class Player(Trainable):
             self.require_room(self.trainer.num_devices)
 
     def on_fit_start(self) -> None:
-        """This early, a signal still ends the process at once. There is nothing to save yet."""
+        """Fill the replay. A signal at this stage ends the process at once, since there is nothing to save yet."""
         super().on_fit_start()
         self.replay, least = self._new_replay(), self.hparams["min_replay_size"]
-        # Dealt out in turn, so that every rank's replay has both bold and careful play.
+        # Interleave the epsilons across ranks, so that every replay holds both exploratory and greedy play.
         ladder = epsilon_ladder(self.hparams["actors"] * self.trainer.world_size)
         position = self._seed, self.global_rank, self.agent_steps, _FILLING
         self.actors = self._new_actors(ladder[self.global_rank :: self.trainer.world_size], derive_seed(*position))
@@ -180,7 +180,7 @@ class Player(Trainable):
         number_logs_from(self.trainer, self.global_step)
 
     def act(self) -> None:
-        """One step of every actor, into the replay."""
+        """Step every actor once, and add the steps to the replay."""
         self.replay.add(*self.actors.act(self.policy))
         self._recent_returns.extend(self.actors.returns[self.actors.steps.last].tolist())
         self.agent_steps += self.hparams["actors"] * self.trainer.world_size
@@ -191,7 +191,7 @@ class Player(Trainable):
             self.log("train/return", torch.tensor(fmean(self._recent_returns)))
 
     def release(self) -> None:
-        """Let go of the emulators and of the replay's memory."""
+        """Close the emulators and free the replay's memory."""
         vars(self).pop("replay", None)
         if actors := vars(self).pop("actors", None):
             actors.close()
@@ -211,11 +211,11 @@ class Player(Trainable):
         return Ticks(1)
 
     def validation_step(self, *_: Any) -> None:
-        if self.trainer.sanity_checking:  # which could take an untrained agent many minutes
+        if self.trainer.sanity_checking:  # an untrained agent's episodes could take many minutes
             return
         episodes, ranks, game = self.hparams["eval_episodes"], self.trainer.world_size, self.hparams["game"]
         epsilons = own_rows(torch.full([math.ceil(episodes / ranks) * ranks], float(self.hparams["eval_epsilon"])))
-        position = self._seed, self.global_rank, 0, _EVALUATING  # the same starts each time, so that returns compare
+        position = self._seed, self.global_rank, 0, _EVALUATING  # fixed, so that validations are comparable
         with (
             closing(self._new_actors(epsilons, derive_seed(*position))) as actors,
             seeded(*position, device=self.device),
@@ -241,7 +241,7 @@ class Player(Trainable):
 
 
 class _Release(Callback):
-    """A module has no hook of its own for a run that ends in an exception."""
+    """Releases the agent when a run ends. It is a callback because a module has no hook for exceptions."""
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         pl_module.release()

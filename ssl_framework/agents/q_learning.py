@@ -15,7 +15,7 @@ _SHARE_OF_MAX = 0.9
 
 
 class RecurrentHead(nn.Module):
-    """From features to action values: an LSTM that also sees the last action and reward, and duelling heads."""
+    """Maps features to Q-values with an LSTM, which also sees the last action and reward, and duelling heads."""
 
     def __init__(self, features: int, actions: int, width: int, feed_action: bool = True) -> None:
         super().__init__()
@@ -24,7 +24,7 @@ class RecurrentHead(nn.Module):
         self.value, self.advantage = MLP(width, width, 1, norm=False), MLP(width, width, actions, norm=False)
 
     def forward(self, features: Tensor, steps: Steps, state: Tensor) -> tuple[Tensor, Tensor]:
-        """(B, T, features) and the (B, 2, width) state before them to (B, T, actions) and the state after."""
+        """Map (B, T, features) and the initial (B, 2, width) state to (B, T, actions) Q-values and the final state."""
         with no_autocast(features):  # half precision would round away the differences between actions
             goes_on = (steps.age > 0)[..., None].to(self.lstm.weight_ih.dtype)
             action = F.one_hot(steps.previous_action, self.actions) * self.feed_action
@@ -39,7 +39,7 @@ class RecurrentHead(nn.Module):
 
 
 class QNetwork(nn.Module):
-    """What Q-learning trains: the torsos and the head. It takes the second encoder's features as `given`."""
+    """The torsos and the head, which Q-learning trains. The second encoder's features are passed in as `given`."""
 
     def __init__(self, torsos: Sequence[nn.Module], head: RecurrentHead) -> None:
         super().__init__()
@@ -57,23 +57,23 @@ def rescale(x: Tensor) -> Tensor:
 
 
 def unrescale(y: Tensor) -> Tensor:
-    """The inverse of h, in a form that subtracts no near-equal numbers."""
+    """The inverse of `rescale`, in a form that avoids cancellation."""
     slope = 1 + 2 * _EPSILON
     root = 2 * y.abs() / (slope + (slope**2 + 4 * _EPSILON * y.abs()).sqrt())  # sqrt(|x| + 1) - 1
     return y.sign() * root * (root + 2)
 
 
 def double_q_errors(q: Tensor, target_q: Tensor, steps: Steps, discount: float, n: int) -> Tensor:
-    """(B, T + n, actions) values to (B, T) errors. The online network picks the action that the target values."""
+    """(B, T) TD errors of (B, T + n, actions) Q-values. The online network picks the action and the target rates it."""
     taken = q[:, :-1].gather(2, steps.previous_action[:, 1:, None])[..., 0]
     best = target_q.gather(2, q.argmax(2, keepdim=True))[..., 0]
     return td_errors(taken, best, steps, discount, n)
 
 
 def td_errors(taken: Tensor, best: Tensor, steps: Steps, discount: float, n: int) -> Tensor:
-    """The n-step target less the value of the action `taken`, or 0 at an episode's final frame.
+    """The n-step target minus the Q-value of the action `taken`, or 0 at an episode's final frame.
 
-    A return stops at the end of its episode. After a time limit it still counts the `best` value there.
+    A return stops at the end of its episode. If a time limit ended the episode, it bootstraps from `best` there.
     """
     returns = future = unrescale(best.detach()).masked_fill(steps.terminated, 0)
     for _ in range(n):
@@ -84,6 +84,6 @@ def td_errors(taken: Tensor, best: Tensor, steps: Steps, discount: float, n: int
 
 
 def priorities(errors: Tensor) -> Tensor:
-    """Of (B, T) errors: mostly the largest, as the mean of a long sequence washes them out."""
+    """Each sequence's priority: mostly the largest of its (B, T) errors, since a long mean would hide large errors."""
     sizes = errors.detach().abs()
     return sizes.mean(1).lerp(sizes.amax(1), _SHARE_OF_MAX)

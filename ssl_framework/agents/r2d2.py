@@ -27,26 +27,26 @@ class R2D2(Player):
     """R2D2 (Kapturowski et al., 2019), with the second encoder of the ReLIC appendix's section E.6.
 
     Args:
-        objective: What the second encoder learns from: relic, simclr, curl or byol. With augmentation, Q-learning
-            trains both encoders on augmented observations. With none there is no second one.
+        objective: The second encoder's loss: relic, simclr, curl or byol. With "augmentation", Q-learning trains both
+            encoders on augmented observations. With "none", there is no second encoder.
         objective_args: The objective's `ema_decay`, and its `temperature`, `alpha`, `dim`, `hidden_dim` or `scale`.
-        encoder_lr: The second encoder's rate. By default 5e-4, or 1e-3 for curl.
-        encoder_epsilon: The epsilon of its Adam.
-        encoder_batch_size: How many of an update's observations it learns from.
+        encoder_lr: The second encoder's learning rate. By default 5e-4, or 1e-3 for curl.
+        encoder_epsilon: Adam's epsilon for the second encoder.
+        encoder_batch_size: How many of an update's observations the second encoder trains on.
         views: A dict that edits the augmentation.
         backbone: The network of the torso and of the second encoder.
-        backbone_args: Passed to its builder.
+        backbone_args: Arguments for the backbone's builder.
         feed_action: Whether the LSTM sees the previous action, which an agent can also use as a memory.
         batch_size: Sequences in each process's update.
-        lr: Adam's rate for Q-learning.
-        adam_epsilon: Its epsilon.
+        lr: Adam's learning rate for Q-learning.
+        adam_epsilon: Adam's epsilon for Q-learning.
         max_grad_norm: Clips Q-learning's gradient.
         target_period: Updates between copies to the target network.
         priority_exponent: 0 samples sequences uniformly, and 1 in proportion to their priority.
-        importance_exponent: 1 fully undoes the bias of that.
+        importance_exponent: The strength of the importance weights. 1 fully corrects the bias of prioritised sampling.
 
     Attributes:
-        backbone: The second encoder, or without one the torso.
+        backbone: The second encoder, or the torso if there is no second encoder.
     """
 
     def __init__(
@@ -90,7 +90,7 @@ class R2D2(Player):
         self.target = deepcopy(self.online).requires_grad_(False)
 
     def forward(self, observations: Tensor, steps: Steps, state: Tensor) -> tuple[Tensor, Tensor]:
-        """(B, T, stack, H, W) uint8 observations to (B, T, actions) rescaled values, and the LSTM's next state."""
+        """Map (B, T, stack, H, W) uint8 observations to (B, T, actions) rescaled Q-values and the next LSTM state."""
         images = observations.flatten(0, 1).to(self.dtype) / 255
         return self.online(images, self._given(images), steps, state)
 
@@ -102,7 +102,7 @@ class R2D2(Player):
 
     @torch.no_grad()
     def _given(self, images: Tensor) -> list[Tensor]:
-        """The second encoder's features, through which no gradient of Q-learning goes back."""
+        """The second encoder's features, detached so that Q-learning doesn't train that encoder."""
         with evaluating(self.backbone):
             return [] if self.objective is None else [self.backbone(images)]
 
@@ -144,7 +144,7 @@ class R2D2(Player):
             sample = self.replay.sample(self.hparams["batch_size"], *exponents)
             losses, errors = self.losses(sample.to(self.device))
         self.replay.update(sample.keys, errors)
-        total = torch.stack(list(losses.values())).sum()  # the two share no parameter, so one pass serves both
+        total = torch.stack(list(losses.values())).sum()  # the losses share no parameter, so one backward pass serves
         with no_autocast(total):  # a backward pass under autocast would round what the forward pass kept exact
             self._descend(total)
         if self.global_step % self.hparams["target_period"] == 0:
@@ -161,11 +161,11 @@ class R2D2(Player):
         if self.objective is None:
             optimizers.step()
         else:
-            self._step_encoder()  # first, as the other step updates the loss scale
+            self._step_encoder()  # must come first, because Lightning's step updates the loss scale
             optimizers[0].step()
 
     def _step_encoder(self) -> None:
-        """Behind Lightning's back, or `global_step` would count each update twice."""
+        """Step the encoder's optimiser directly. Through Lightning, `global_step` would count each update twice."""
         optimizer = self.trainer.optimizers[1]
         scaler = getattr(self.trainer.precision_plugin, "scaler", None) or torch.GradScaler(enabled=False)
         scaler.unscale_(optimizer)

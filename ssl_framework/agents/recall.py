@@ -20,10 +20,10 @@ _DOT, _QUESTION = np.ones((1, 1)), np.ones((4, 4))
 
 
 class Recall(gymnasium.Env):
-    """One of four shapes shows for a frame, then dots, then a large square. The action then must name the shape.
+    """One of four shapes shows for a frame, then dots, then a large square. The next action must name the shape.
 
-    That earns 1, so chance is 0.25 and the best return 1. Places and brightness are random. An agent that sees its
-    previous action could pass the answer along in that, so test its LSTM with `feed_action=False`.
+    A right answer earns 1, so random play averages 0.25. Positions and brightness are random. An agent that sees its
+    previous action could carry the answer in its actions, so test its LSTM with `feed_action=False`.
     """
 
     def __init__(self, size: int = 84) -> None:

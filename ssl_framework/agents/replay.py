@@ -18,13 +18,13 @@ from ssl_framework.errors import InputError
 
 _LEAST_PRIORITY = 1e-6  # so that every sequence can be drawn
 _GB = 1e9
-_SHARE_OF_MEMORY = 0.8  # that a suggested replay takes
+_SHARE_OF_MEMORY = 0.8  # the share of the machine's memory that a suggested replay_size fills
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Every `period` starts a sequence: `burn_in` steps, `length` to train on, and `n_step` for their returns."""
+    """A sequence starts every `period` steps: `burn_in` steps, `length` to train on, and `n_step` for the returns."""
 
     burn_in: int
     length: int
@@ -51,7 +51,7 @@ class Sample(NamedTuple):
 
 
 class Replay:
-    """Each actor's stream of steps in a ring. A sequence is a window on it, which may span episodes.
+    """A ring buffer of each actor's steps. A sequence is a window on the ring, and may span episodes.
 
     The ring is just long enough that a window is replaced before any of its frames is overwritten.
     """
@@ -63,7 +63,7 @@ class Replay:
         ring = windows * layout.period + layout.span + layout.stack - 2
         self.frames = torch.empty(ring, actors, image_size, image_size, dtype=torch.uint8)
         self.steps = Steps.zeros(ring, actors)
-        self.values = torch.zeros(ring, actors, 2)  # the actor's own, of its action and of the best
+        self.values = torch.zeros(ring, actors, 2)  # the actor's Q-values of its action and of the best action
         self.states = torch.empty(windows + layout.span // layout.period + 1, actors, 2, width)
         self.priorities = torch.zeros(windows, actors)
         self.numbers = torch.zeros(windows, dtype=torch.long)  # which window of the stream each row holds
@@ -77,11 +77,11 @@ class Replay:
         return sum(x.nbytes for x in (self.frames, *self.steps, self.values, self.states, self.priorities))
 
     def steps_until(self, sequences: int) -> int:
-        """How many more steps of each actor it takes to hold that many."""
+        """How many more steps each actor must take before the replay holds that many `sequences`."""
         return max(0, (math.ceil(sequences / self.actors) - 1) * self.layout.period + self.layout.span - self.time)
 
     def add(self, frames: Tensor, steps: Steps, states: Tensor, values: Tensor) -> None:
-        """One step of every actor, with its LSTM state before the frame."""
+        """Store one step of every actor, with the LSTM state that the actor had before the frame."""
         row, period = self.time % len(self.frames), self.layout.period
         for ring, new in zip((self.frames, self.values, *self.steps), (frames, values, *steps), strict=True):
             ring[row] = new
@@ -93,10 +93,10 @@ class Replay:
             self._admit(number)
 
     def sample(self, count: int, exponent: float, importance_exponent: float) -> Sample:
-        """Drawn in proportion to priority ** `exponent`. The weights that undo it are at most 1."""
-        chances = self.priorities.flatten()[: len(self)].double().clamp(min=_LEAST_PRIORITY) ** exponent
-        keys = torch.multinomial(chances, count, replacement=True)
-        weights = (chances[keys].min() / chances[keys]) ** importance_exponent
+        """Draw sequences in proportion to priority ** `exponent`. Their importance weights are at most 1."""
+        mass = self.priorities.flatten()[: len(self)].double().clamp(min=_LEAST_PRIORITY) ** exponent
+        keys = torch.multinomial(mass, count, replacement=True)
+        weights = (mass[keys].min() / mass[keys]) ** importance_exponent
         numbers, actors, lead = self.numbers[keys // self.actors], keys % self.actors, self.layout.stack - 1
         rows = (numbers[:, None] * self.layout.period + torch.arange(-lead, self.layout.span)) % len(self.frames)
         steps = Steps(*(ring[rows[:, lead:], actors[:, None]] for ring in self.steps))
@@ -118,7 +118,7 @@ class Replay:
 
 
 def require_room(nbytes_of: Callable[[int], int], size: int, least: int, budget_gb: float, processes: int) -> None:
-    """For a replay of `size` sequences, and no fewer than `least`, in each of a machine's `processes`."""
+    """Refuse a replay of `size` sequences that exceeds its budget, or the memory that the `processes` share."""
     budget, memory = budget_gb * _GB, machine_memory()
     if nbytes_of(size) > budget:
         problem = f", over replay_budget_gb ({budget_gb:g}). Raise that, or"
@@ -134,7 +134,7 @@ def require_room(nbytes_of: Callable[[int], int], size: int, least: int, budget_
 
 
 def machine_memory() -> float:
-    """Bytes: all of the RAM, or less where a container or a scheduler limits this process."""
+    """The machine's RAM in bytes, or less if a container or a scheduler limits this process."""
     limits = [math.inf]
     with suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))

@@ -17,7 +17,7 @@ with Path(__file__).with_name("atari_baselines.csv").open() as _file:
 
 @dataclass(frozen=True)
 class Aggregate:
-    """Over games. `capped_mean` first clips each score to [0, 100], and `above_human` counts those over 100."""
+    """Statistics over games. `capped_mean` clips each score to [0, 100], and `above_human` counts scores over 100."""
 
     capped_mean: float
     mean: float
@@ -27,7 +27,7 @@ class Aggregate:
 
 
 def game_key(name: str) -> str:
-    """The same for ms_pacman, "Ms. Pacman", MsPacmanNoFrameskip-v4 and ALE/MsPacman-v5."""
+    """A key that is the same for ms_pacman, "Ms. Pacman", MsPacmanNoFrameskip-v4 and ALE/MsPacman-v5."""
     return re.sub(r"^ale/|(noframeskip|deterministic)?-v\d$|[^a-z0-9]", "", name.strip().lower())
 
 
@@ -41,9 +41,7 @@ def has_baselines(game: str) -> bool:
 def human_normalized(game: str, episode_return: float) -> float:
     """100 (return - random) / (human - random)."""
     if not has_baselines(game):
-        raise InputError(
-            f"There is no human score for {game!r}.{did_you_mean(game, BASELINES)} Only Atari-57 has them."
-        )
+        raise InputError(f"There is no human score for {game!r}.{did_you_mean(game, BASELINES)} Use an Atari-57 game.")
     if not math.isfinite(episode_return):
         raise InputError(f"The return of {game} is {episode_return}. Leave out a game that wasn't played.")
     random, human = _BY_KEY[game_key(game)]
@@ -51,7 +49,7 @@ def human_normalized(game: str, episode_return: float) -> float:
 
 
 def aggregate_scores(returns: Mapping[str, float]) -> Aggregate:
-    """From each game's mean return."""
+    """Summarise the human-normalised scores, given each game's mean return."""
     if not returns or len({game_key(game) for game in returns}) < len(returns):
         raise InputError("Give one return for each game, as in {'pong': 21.0, 'breakout': 405.0}.")
     scores = [human_normalized(game, float(episode_return)) for game, episode_return in returns.items()]

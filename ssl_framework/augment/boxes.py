@@ -37,7 +37,7 @@ def random_boxes(
 
 
 def random_box(draws: Random, height: int, width: int, scale: Sequence[float], ratio: Sequence[float]) -> Box:
-    """One such box, for a worker. On single numbers, Python is many times faster than torch."""
+    """Draw one box as `random_boxes` does, in a loader's worker. On scalars, Python is many times faster than torch."""
     for _ in range(_ATTEMPTS):
         area, aspect = draws.uniform(*scale) * height * width, math.exp(draws.uniform(*map(math.log, ratio)))
         h, w = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
@@ -53,7 +53,7 @@ def _largest_allowed(height: int, width: int, ratio: Sequence[float]) -> tuple[i
 
 
 def _pair(first: int, second: int, device: torch.device | None) -> Tensor:
-    """Unlike `torch.tensor`, this copies nothing to a GPU."""
+    """The tensor [first, second], built on the device. `torch.tensor` would copy it from the host."""
     return torch.linspace(first, second, 2, device=device, dtype=torch.float32)
 
 
@@ -66,5 +66,5 @@ def center_box(height: int, width: int, size: int) -> Box:
 
 
 def center_share(size: int) -> float:
-    """Of the shorter side. Above 96 px a margin is dropped, as in "resize to 256, crop 224"."""
+    """The centre crop's share of the shorter side. Above 96 px it drops a margin, as in "resize to 256, crop 224"."""
     return 0.875 if size > 96 else 1.0

@@ -13,10 +13,10 @@ _LUMA = (0.2989, 0.587, 0.114)
 
 
 class ColorJitter(Operation):
-    """Brightness, contrast, saturation and hue, with factors and an order of its own for each image.
+    """Changes brightness, contrast, saturation and hue, with random factors and a random order for each image.
 
-    The first three are one formula, a blend with black, the mean grey or the grey image. So any order is at most
-    three blends, the hue, and at most three more, and a blend that an image doesn't need has the factor 1.
+    The first three each blend the image with something: black, its mean grey or its grey version. So any order can be
+    batched as three blends, the hue shift, and three more blends, where the blends that an image skips have factor 1.
     """
 
     def __init__(
@@ -35,13 +35,12 @@ class ColorJitter(Operation):
         return _jitter(images, _shares(slots, kinds.repeat(1, 2)), hue, 3, luma(self, images))
 
     def transform_chosen(self, images: Tensor, params: Params, chosen: Tensor) -> Tensor:
-        """Images with the hue at the same turn go together, and then need three blends and not six."""
+        """Group the images by where the hue shift comes in their order, so that each needs three blends, not six."""
         factors, kinds, early, hue = _plan(params["factors"], params["order"])
         shares, hue_turns, weights = _shares(factors, kinds), early.sum(1), luma(self, images)
         for turn in range(4):
-            in_place(
-                images, chosen & (hue_turns == turn), partial(_jitter, hue_turn=turn, weights=weights), shares, hue
-            )
+            jitter = partial(_jitter, hue_turn=turn, weights=weights)
+            in_place(images, chosen & (hue_turns == turn), jitter, shares, hue)
         return images
 
 
@@ -81,7 +80,7 @@ class Intensity(Operation):
 
 
 def _plan(factors: Tensor, order: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The blends in each image's order, as (B, 3) factors, kinds and whether they precede the hue; and the hue."""
+    """Return the (B, 3) factors, kinds and before-the-hue flags of each image's ordered blends, and its hue shift."""
     blend_turns, hue_turn = order.argsort(1).split(3, dim=1)
     blend_turns, kinds = blend_turns.sort(1)
     return factors.gather(1, kinds), kinds, blend_turns < hue_turn, factors.select(1, HUE).view(-1, 1, 1, 1)
@@ -104,7 +103,7 @@ def _jitter(images: Tensor, shares: Tensor, hue: Tensor, hue_turn: int, weights:
     return images
 
 
-# Each of these two is compiled alone. Fused, they would be computed again for every later mean.
+# `_blend` and `_rotate_hue` are compiled separately. If fused, they would be recomputed for every later mean.
 @compilable(any_shape=True)
 def _blend(images: Tensor, weights: Tensor, of_image: Tensor, of_grey: Tensor, of_mean: Tensor) -> Tensor:
     shade = grey(images, weights)

@@ -10,10 +10,9 @@ PIECES = 9
 
 
 def jigsaw_view(image_size: int) -> View:
-    """In the same proportions beside a view of `image_size`, as 255 is to 224."""
-    return CROP_AND_FLIP.edit(
-        {"interpolation": "bilinear", "size": 3 * round(image_size * 85 / 224), "crop_scale": (0.6, 1.0)}
-    )
+    """The view to cut into pieces. Its size is to `image_size` as 255 is to 224."""
+    size = 3 * round(image_size * 85 / 224)
+    return CROP_AND_FLIP.edit({"interpolation": "bilinear", "size": size, "crop_scale": (0.6, 1.0)})
 
 
 def piece_size(view_size: int) -> int:
@@ -32,6 +31,6 @@ def jigsaw(view: Tensor) -> Tensor:
 
 
 def encode_jigsaw(backbone: nn.Module, view: Tensor) -> Tensor:
-    """The features of the pieces. They stay out of batch norm's running statistics, which evaluation uses."""
+    """Encode the pieces without updating batch norm's running statistics, which evaluation uses."""
     with spare_buffers(backbone):
         return backbone(jigsaw(view))

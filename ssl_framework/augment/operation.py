@@ -9,7 +9,7 @@ Params = dict[str, Tensor]
 
 
 def may_branch(images: Tensor) -> bool:
-    """Whether the work may depend on the random draws. On a GPU, finding out how would stall it."""
+    """Whether control flow may depend on the random draws. On a GPU, reading the draws would stall the device."""
     return images.is_cpu
 
 
@@ -41,7 +41,7 @@ class Operation(AugmentationBase2D):
         return self.transform(input.float(), moved).to(input.dtype)
 
     def run(self, images: Tensor, coins: Tensor | None = None) -> Tensor:
-        """A call without kornia's bookkeeping, which may overwrite `images`. `coins` are (B,) uniform draws."""
+        """Apply the operation without kornia's bookkeeping, maybe in place. `coins` are (B,) uniform draws."""
         chosen = (torch.rand(len(images), device=images.device) if coins is None else coins) < self.p
         params = self.generate_parameters(images.shape)
         if may_branch(images):
@@ -64,7 +64,7 @@ class Operation(AugmentationBase2D):
         return self._constants[key]
 
     def uniform(self, ranges: Sequence[Sequence[float]], batch: int) -> Tensor:
-        """(batch, len(ranges)) draws."""
+        """(batch, len(ranges)) uniform draws, with one column for each (low, high) range."""
         draws = torch.empty(1 if self.same_on_batch else batch, len(ranges), device=self.device, dtype=torch.float32)
         if all(ends == ranges[0] for ends in ranges):
             draws.uniform_(*ranges[0])

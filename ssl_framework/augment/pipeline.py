@@ -1,4 +1,4 @@
-"""From descriptions of views to batches of them."""
+"""Turns descriptions of views into batches of augmented images."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,19 +18,19 @@ from ssl_framework.augment.spatial import Flip, GaussianBlur, ResizedCrop, Shift
 from ssl_framework.augment.view import View
 from ssl_framework.errors import InputError, first_line, require_known
 
-CPU_CHUNK = 2**20  # values of a view that a CPU makes at once, so that they stay in its cache
+CPU_CHUNK = 2**20  # a CPU augments this many pixel values at once, so that they stay in its cache
 
 
 class Pipeline(Sequence[View]):
     """A sequence of views that, when called, makes them from a batch, on its device and in float32.
 
-    It is no `nn.Module` on purpose: some kornia operations have buffers, which would leak into checkpoints.
+    It is deliberately not an `nn.Module`: some kornia operations have buffers, which would leak into checkpoints.
     """
 
     def __init__(self, views: Sequence[View], image_size: int) -> None:
         self._views = [replace(view, size=view.size or image_size) for view in views]
         self._chains = [_Chain(view) for view in self._views]
-        # Once glibc has freed a block this large, it keeps smaller ones for reuse, and doesn't fault them in anew.
+        # After glibc has freed a block this large, it reuses smaller blocks, which avoids page faults in every batch.
         torch.empty(30 * 2**20, dtype=torch.uint8, device="cpu")
 
     def __len__(self) -> int:
@@ -60,9 +60,8 @@ class _Chain:
     def __init__(self, view: View) -> None:
         assert view.size is not None
         self.view, self.size, self.device = view, view.size, torch.device("cpu")
-        self.crop = (
-            ResizedCrop(view.size, view.crop_scale, view.crop_ratio, view.interpolation) if view.crop_scale else None
-        )
+        scale = view.crop_scale
+        self.crop = ResizedCrop(view.size, scale, view.crop_ratio, view.interpolation) if scale else None
         self.flip = Flip(p=view.flip)
         self.operations = list(_operations(view))
         self.extra = list(map(_kornia_operation, view.extra))
@@ -125,9 +124,7 @@ def _kornia_operation(description: Mapping[str, Any] | str) -> nn.Module:
     args = dict(description) if isinstance(description, Mapping) else {"name": description}
     name = args.pop("name", None)
     if name is None:
-        raise InputError(
-            f"An extra operation needs a name, as in {{name: RandomErasing, p: 0.5}}, but is {description}."
-        )
+        raise InputError(f"An extra operation needs a name, as in {{name: RandomErasing, p: 0.5}}, not {description}.")
     known = {key: value for module in (K, K.auto) for key, value in vars(module).items() if isinstance(value, type)}
     require_known("kornia operation", name, known, "Any class of kornia.augmentation will do.")
     try:

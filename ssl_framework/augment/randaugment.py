@@ -1,4 +1,4 @@
-"""RandAugment (Cubuk et al., 2020), with a step of its own for each image. kornia's draws one for the whole batch."""
+"""RandAugment (Cubuk et al., 2020) with a random operation for each image. kornia draws one for the whole batch."""
 
 import math
 from collections.abc import Callable
@@ -11,11 +11,11 @@ from ssl_framework.augment.color import grey, luma
 from ssl_framework.augment.operation import Operation, Params, in_place
 
 Step = Callable[[Tensor, Tensor], Tensor]
-"""From images and (B, 1, 1, 1) magnitudes between -1 and 1."""
+"""Transforms images, given (B, 1, 1, 1) magnitudes between -1 and 1."""
 
 
 class RandAugmentStep(Operation):
-    """One of 13 `steps` for each image, as torchvision's at `magnitude` x 30, but bilinear and about the centre."""
+    """Applies one of 13 `steps` to each image: torchvision's at `magnitude` x 30, but bilinear and about the centre."""
 
     def __init__(self, magnitude: float = 1.0, p: float = 0.5) -> None:
         super().__init__(p=p)
@@ -56,7 +56,7 @@ class RandAugmentStep(Operation):
 
 
 def _warp(images: Tensor, source_of: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> Tensor:
-    """`source_of` maps a pixel's offsets from the centre, rightwards and downwards, to those that it is read from."""
+    """Resample images. `source_of` maps an output pixel's (right, down) offsets from the centre to its source's."""
     height, width = images.shape[2:]
     down, right = (torch.arange(n, device=images.device, dtype=images.dtype) - (n - 1) / 2 for n in (height, width))
     u, v = torch.broadcast_tensors(*source_of(right, down[:, None]))
@@ -74,7 +74,7 @@ def _enhance(images: Tensor, dull: Tensor, magnitude: Tensor) -> Tensor:
 
 
 def _smooth(images: Tensor) -> Tensor:
-    """Pillow's kernel: 5 in the middle of ones. The border stays."""
+    """Pillow's smoothing: a 3x3 kernel of ones with 5 in the middle. Border pixels are unchanged."""
     inner = images[:, :, 1:-1, 1:-1]
     return images + F.pad((F.avg_pool2d(images, 3, stride=1) - inner) * (9 / 13), [1] * 4)
 

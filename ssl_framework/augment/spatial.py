@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from ssl_framework.augment.boxes import random_boxes
 from ssl_framework.augment.operation import Operation, Params, may_branch
 
-_MAX_MATRIX_SIDE = 128  # a matrix product's work grows with the side cubed, and above this a CPU resizes faster
+_MAX_MATRIX_SIDE = 128  # resizing by matrix product is cubic in the side; above this, a CPU interpolates faster
 
 
 def to_float(images: Tensor) -> Tensor:
@@ -18,7 +18,7 @@ def to_float(images: Tensor) -> Tensor:
 
 
 def resized_crop(image: Tensor, box: Sequence[int], size: int, interpolation: str) -> Tensor:
-    """One (1, C, H, W) image, in its own type."""
+    """Crop and resize one (1, C, H, W) image, keeping its dtype."""
     top, left, height, width = box
     return F.interpolate(image[:, :, top : top + height, left : left + width], size, mode=interpolation, antialias=True)
 
@@ -55,7 +55,7 @@ class ResizedCrop(Operation):
         return {"boxes": boxes.expand(batch, 4) if self.same_on_batch else boxes}
 
     def transform(self, images: Tensor, params: Params) -> Tensor:
-        """It takes uint8 too, and gives floats in [0, 1]."""
+        """Crop and resize uint8 or float images. The result is floats in [0, 1]."""
         height, width = images.shape[2:]
         if may_branch(images) and max(height, width) > _MAX_MATRIX_SIDE:
             images = images if images.dtype == torch.uint8 else to_float(images)

@@ -25,12 +25,12 @@ class View:
         shift: The probability of a translation by up to `shift_pixels`.
         shift_fill: What fills the gap: "reflect", or copies of the "edge".
         jitter: The probability of colour jitter.
-        jitter_strength: Its brightness, contrast, saturation and hue.
+        jitter_strength: The jitter's brightness, contrast, saturation and hue.
         grayscale: The probability of turning grey.
         blur: The probability of a Gaussian blur with a sigma from `blur_sigma`.
         solarize: The probability of inverting the values of 0.5 and above.
         randaugment: The probability of each of `randaugment_steps` steps of RandAugment.
-        randaugment_magnitude: Their strength, from 0 to 1.
+        randaugment_magnitude: The strength of RandAugment's steps, from 0 to 1.
         intensity: The probability of multiplying by 1 + `intensity_scale` x a normal draw clipped to [-2, 2].
         extra: Operations of `kornia.augmentation` to run last, each as {"name": "RandomErasing", "p": 0.5}.
     """
@@ -71,12 +71,11 @@ class View:
             _require_range("crop_scale", self.crop_scale, limit=1)
         _require_range("crop_ratio", self.crop_ratio)
         _require_range("blur_sigma", self.blur_sigma)
-        if not (
-            _are_numbers(self.jitter_strength, 4) and min(self.jitter_strength) >= 0 and self.jitter_strength[3] <= 0.5
-        ):
+        strength = self.jitter_strength
+        if not (_are_numbers(strength, 4) and min(strength) >= 0 and strength[3] <= 0.5):
             raise InputError(
                 "jitter_strength is [brightness, contrast, saturation, hue], none negative and hue at most 0.5, "
-                f"but is {self.jitter_strength!r}."
+                f"but is {strength!r}."
             )
         if not isinstance(self.extra, list | tuple):
             raise InputError(f"extra is a list, such as [{{name: RandomErasing, p: 0.5}}], but is {self.extra!r}.")

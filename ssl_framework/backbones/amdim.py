@@ -29,12 +29,12 @@ class _Unit(nn.Module):
 
 
 class AMDIMEncoder(nn.Module):
-    """Gives 7x7 and 5x5 maps, and a 1x1 output that is the representation.
+    """Gives 7x7 and 5x5 feature maps, and a 1x1 output that is the representation.
 
     Args:
         image_size: 32, 64 or 128.
         width: The stem's channels (the paper's ndf). The last blocks have 4 times as many at 32 px, else 8 times.
-        dim: The output's channels (n_rkhs); at least the last blocks'.
+        dim: The output's channels (n_rkhs); at least as many as the last blocks have.
         depth: Units in each block.
         batch_norm: Whether units have batch norm.
     """

@@ -24,7 +24,7 @@ class Backbone(nn.Module):
         dim: The width of the features, measured on a real forward pass.
         image_size: The side of the images that it was built for.
         spec: The `name`, `image_size` and `args` that `build_backbone` was given.
-        value_range: What became black and white in the deep images that it was trained on, if that was set.
+        value_range: The pixel values read as black and white in training images of more than 8 bits, if set.
     """
 
     mean: Tensor
@@ -65,7 +65,7 @@ class Backbone(nn.Module):
         return [m.shape[1] for m in self._dry_run(self.forward_maps)[1]]
 
     def parameters_after_maps(self) -> list[str]:
-        """The names of those on which the last map doesn't depend."""
+        """The names of the trainable parameters that the last feature map doesn't depend on."""
         named = {name: parameter for name, parameter in self.net.named_parameters() if parameter.requires_grad}
         with torch.enable_grad(), self.evaluating():
             _, maps = self.forward_maps(self.mean.new_zeros(1, self.channels, self.image_size, self.image_size))
@@ -82,7 +82,7 @@ class Backbone(nn.Module):
             ) from error
 
     def evaluating(self) -> AbstractContextManager[None]:
-        """Evaluation mode for a while. Each layer then returns to the mode it had."""
+        """Switch to evaluation mode within a `with` block, then restore each layer's previous mode."""
         return evaluating(self)
 
     def normalize(self, images: Tensor) -> Tensor:

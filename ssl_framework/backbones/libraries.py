@@ -28,7 +28,7 @@ def timm_network(name: str) -> tuple[Callable[..., nn.Module], int, Sequence[flo
     def build(image_size: int, channels: int = 3, pretrained: bool = False, **args: Any) -> nn.Module:
         if pretrained and not config.has_weights:
             raise InputError(f"timm has no pretrained weights for {name!r}. timm.list_pretrained() names those it has.")
-        # Transformers must be told the size, and some can then take others too, which small crops need.
+        # Transformers need the image size. Some also accept other sizes with dynamic_img_size, which small crops need.
         sizings: list[dict[str, Any]] = [{}]
         if config.fixed_input_size:
             sizings = [{"img_size": image_size, "dynamic_img_size": True}, {"img_size": image_size}, {}]
@@ -74,7 +74,7 @@ def _noting(net: Any, library: str, name: str, args: dict[str, Any]) -> nn.Modul
 
 
 def _remove_classifier(net: nn.Module) -> None:
-    if isinstance(net, models.SqueezeNet):  # the one that classifies with a convolution
+    if isinstance(net, models.SqueezeNet):  # the only network whose classifier is a convolution
         net.classifier = nn.AdaptiveAvgPool2d(1)
         return
     neighbours = reversed(list(pairwise(net.named_modules())))

@@ -40,14 +40,14 @@ def register_backbone(
 
     The network maps (B, 3, H, W) images to (B, dim) features, or to a (B, C, H, W) map, which is then averaged.
     The builder receives the method's `backbone_args`, and `image_size` and `channels` if it has such arguments.
-    Without the latter, its first convolution is widened or narrowed as needed.
+    If it has no `channels` argument, the network's first convolution is widened or narrowed as needed.
     Registering a name again replaces it, so a notebook cell can be run twice.
 
     Args:
-        name: Defaults to the builder's own.
+        name: Defaults to the builder's name.
         image_size: The side of the images when a method doesn't set one.
         mean: Subtracted from the [0, 1] images before the network sees them.
-        std: Then divides them.
+        std: Divides the images after `mean` is subtracted.
     """
 
     def register(build: Builder) -> Builder:
@@ -78,9 +78,9 @@ def build_backbone(
     std: Sequence[float] | None = None,
     **args: Any,
 ) -> Backbone:
-    """Make the backbone `name`. What is left as None is the backbone's own, and `args` go to its builder.
+    """Build the backbone `name`. An argument left as None takes the backbone's default, and `args` go to its builder.
 
-    With other `channels` than 3 it has no normalisation of its own.
+    If `channels` isn't 3, images are not normalised unless `mean` and `std` are given.
     """
     require_positive(image_size=image_size, channels=channels)
     given = {key: list(values) for key, values in (("mean", mean), ("std", std)) if isinstance(values, list | tuple)}
@@ -93,11 +93,7 @@ def build_backbone(
         require_positive(std=value)
     entry = _find(name)
     image_size = image_size or entry.image_size
-    spec = {
-        "name": name,
-        "image_size": image_size,
-        "args": args | given | ({} if channels == 3 else {"channels": channels}),
-    }
+    spec_args = args | given | ({} if channels == 3 else {"channels": channels})
     if channels != 3:
         entry = entry._replace(mean=[0.0], std=[1.0])
     parameters = inspect.signature(entry.build).parameters
@@ -109,7 +105,7 @@ def build_backbone(
         net = entry.build(**args)
         if channels != 3 and "channels" not in parameters:
             _refit_first_convolution(net, channels)
-        if entry.built_in:  # someone's own network may rely on the usual layout, with a `view`
+        if entry.built_in:  # a user's network may call `view`, which needs the default memory layout
             _prefer_channels_last(net)
         backbone = Backbone(net, image_size, mean or entry.mean, std or entry.std, channels)
     except InputError:
@@ -121,7 +117,7 @@ def build_backbone(
             f"The backbone {name!r} doesn't work on {image_size} px images: {first_line(error)}. "
             "Check image_size and backbone_args."
         ) from error
-    backbone.spec = spec
+    backbone.spec = {"name": name, "image_size": image_size, "args": spec_args}
     return backbone
 
 
@@ -131,20 +127,20 @@ def wrapped(wrapper: str, name: Any) -> Any:
 
 
 def _prefer_channels_last(net: nn.Module) -> None:
-    """Not with a strided 1x1 convolution of a few channels, such as RepVGG's first: on a CPU it corrupts the heap."""
+    """Use channels-last, unless a strided 1x1 convolution has few inputs (as in RepVGG): that corrupts a CPU's heap."""
     convolutions = (layer for layer in net.modules() if isinstance(layer, nn.Conv2d))
     if not any(c.kernel_size == (1, 1) and c.stride != (1, 1) and c.in_channels < 8 for c in convolutions):
         nn.utils.convert_conv2d_weight_memory_format(net, torch.channels_last)
 
 
 def _refit_first_convolution(net: nn.Module, channels: int) -> None:
-    """Keeps the variance of the layer's output. timm's `adapt_input_conv` lowers it, to a quarter for 12 channels."""
+    """Change the input channels but keep the output's variance. timm's `adapt_input_conv` keeps 1/4 at 12 channels."""
     first = next((layer for layer in net.modules() if isinstance(layer, nn.Conv2d) and layer.in_channels == 3), None)
     if first is None:
         raise InputError(
             f"This backbone has no convolution to give {channels} channels. Let its builder take `channels`."
         )
-    filters = first.weight.detach()[:, torch.arange(channels) % 3]  # with pretrained weights, too, a sensible start
+    filters = first.weight.detach()[:, torch.arange(channels) % 3]  # repeating the RGB filters suits pretrained weights
     if channels > 3:
         filters = filters + 0.1 * filters.std() * torch.randn_like(filters)
     first.in_channels, first.weight = channels, nn.Parameter(filters * (3 / channels) ** 0.5)
@@ -158,7 +154,7 @@ def _find(name: str) -> _Entry:
     if not isinstance(name, str):
         raise InputError(f"backbone is a name, not a {type(name).__name__}. Give yours one with @register_backbone.")
     library, _, model = name.partition("/")
-    if library == "cmc":  # its colour space takes the images as they are
+    if library == "cmc":  # the colour conversion needs unnormalised images
         return _find(model)._replace(build=partial(TwoEncoders, partial(_bare, model)), mean=[0.0], std=[1.0])
     if library == "cpc":
         return _find(model)._replace(build=partial(PatchGrid, partial(_bare, model)))

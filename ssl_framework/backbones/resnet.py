@@ -1,4 +1,4 @@
-"""torchvision's ResNets, with their ImageNet stem or, as NAME_cifar, one for small images."""
+"""torchvision's ResNets. NAME has the ImageNet stem, and NAME_cifar has a stem for small images."""
 
 from functools import partial
 from typing import Any

@@ -1,4 +1,4 @@
-"""SimCLRv2's ResNets: any width, and selective kernels. Without those, the keys are torchvision's."""
+"""SimCLRv2's ResNets, of any width. Without selective kernels, their state-dict keys are torchvision's."""
 
 from collections import OrderedDict
 from functools import partial
@@ -18,7 +18,7 @@ def _unit(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequent
 
 
 class SelectiveKernel(nn.Module):
-    """Two 3x3 convolutions, mixed for each image and channel by weights that their sum decides."""
+    """Two 3x3 convolutions, mixed for each image and channel with weights computed from the sum of their outputs."""
 
     def __init__(self, width: int, stride: int) -> None:
         super().__init__()

@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from ssl_framework.backbones.backbone import pool
 from ssl_framework.errors import InputError, require_between, require_known
 
-# A matrix, and the centre and the scale of the result. Lab's matrix gives XYZ over that of white.
+# Each colour space's matrix from RGB, and its output's centre and scale. Lab's matrix gives XYZ relative to white.
 _SPACES = {
     "lab": (
         [[0.433946, 0.376214, 0.189825], [0.212671, 0.715160, 0.072169], [0.017757, 0.109464, 0.872705]],
@@ -59,7 +59,7 @@ class TwoEncoders(nn.Module):
         return torch.cat([pool(self.encoder1(first)), pool(self.encoder2(second))], dim=1)
 
     def convert(self, images: Tensor) -> Tensor:
-        """kornia's `rgb_to_lab` would wait for the GPU at every call, and lose accuracy under autocast."""
+        """Convert RGB to the colour space. kornia's `rgb_to_lab` synchronises the GPU and is inexact under autocast."""
         if self.color_space == "none":
             return images
         is_lab = self.color_space == "lab"
@@ -111,9 +111,9 @@ class PatchGrid(nn.Module):
 
 
 def _use_layer_norm(module: nn.Module) -> None:
-    """Batch statistics would tell each patch about the others."""
+    """Replace batch norm with layer norm, because batch statistics would leak information between patches."""
     for name, child in module.named_children():
-        if isinstance(child, _BatchNorm):  # timm keeps the activation inside it
+        if isinstance(child, _BatchNorm):  # timm keeps the activation inside its norm layers
             module.add_module(name, nn.Sequential(nn.GroupNorm(1, child.num_features), *child.children()))
         else:
             _use_layer_norm(child)

@@ -1,4 +1,4 @@
-"""All that a source holds, by the part that it is filed under."""
+"""All images of a source, grouped into parts such as train, val and test."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.splits import Split
 from ssl_framework.errors import require_known
 from ssl_framework.types import UNLABELLED
@@ -22,13 +23,13 @@ PARTS = {spelling: part for part, spellings in _SPELLINGS.items() for spelling i
 
 @dataclass(frozen=True)
 class Catalog:
-    """A source's images in `parts`: `WHOLE` alone, or among others those that `PARTS` names. `classes` is sorted."""
+    """A source's images by part. The key is `WHOLE` alone, or names such as those of `PARTS`. `classes` is sorted."""
 
     parts: dict[str, Split]
     classes: Sequence[str]
 
     def select(self, part: str | None) -> dict[str, Split]:
-        """The part of that name, or with None all of them."""
+        """The part with this name, or all parts if `part` is None."""
         if part is None or part == WHOLE:
             return self.parts
         name = PARTS.get(part.lower(), part)
@@ -36,13 +37,17 @@ class Catalog:
         return {name: self.parts[name]}
 
     def with_classes(self, classes: Sequence[str]) -> "Catalog":
-        """The same, with labels that count in `classes`."""
+        """A copy whose labels index `classes`."""
         numbers = torch.cat([number_labels(self.classes, classes), torch.tensor([UNLABELLED])])
         return Catalog({name: replace(s, labels=numbers[s.labels]) for name, s in self.parts.items()}, classes)
 
+    def with_decoding(self, decoding: Decoding) -> "Catalog":
+        parts = {name: replace(s, images=replace(s.store, decoding=decoding)) for name, s in self.parts.items()}
+        return Catalog(parts, self.classes)
+
 
 def sort_classes(names: Iterable[str]) -> list[str]:
-    """The distinct names that aren't empty. Whole numbers go by value, so that the class 10 keeps the label 10."""
+    """Sort the distinct, non-empty names. Whole numbers sort by value, so that the class "10" keeps the label 10."""
     distinct = sorted(set(names) - {""})
     return sorted(distinct, key=int) if all(re.fullmatch(r"-?\d{1,18}", name) for name in distinct) else distinct
 
@@ -62,7 +67,7 @@ def class_names(labels: Iterable[object]) -> list[str]:
 
 
 def by_part(everything: Split, parts: Sequence[str], classes: Sequence[str]) -> Catalog:
-    """From the part that each image is filed under. "" is the training part, or the whole if there is no other."""
+    """Group images by their entry in `parts`. "" means train, or `WHOLE` if no image has a part."""
     if not any(parts):
         return Catalog({WHOLE: everything}, classes)
     parts = [part or "train" for part in parts]

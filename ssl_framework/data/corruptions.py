@@ -51,17 +51,16 @@ ALEXNET_CLEAN = 0.435
 Cell = tuple[str, int]
 """A corruption and a severity."""
 
-
 Cells = dict[Cell, Callable[[], Split]]
-"""A function that opens each test set."""
+"""For each corruption and severity, a function that opens its test set."""
 
 
 class _OtherLabels(InputError):
-    """The labels don't match the classifier's. That spoils every result, so the set isn't merely skipped."""
+    """The labels don't match the classifier's. This would spoil every result, so it stops the evaluation."""
 
 
 def downloaded(path: str | os.PathLike[str], classes: Sequence[str], decoding: Decoding) -> Cells:
-    """Whichever of the 95 sets `path` has, with labels that count in `classes`."""
+    """Find which of the 95 test sets are under `path`. Their labels will index `classes`."""
     root = Path(path).expanduser()
     if not root.is_dir():
         raise InputError(f"There is no folder {path}. Give that of ImageNet-C or CIFAR-10-C.")
@@ -75,13 +74,13 @@ def downloaded(path: str | os.PathLike[str], classes: Sequence[str], decoding: D
                 cells[name, severity] = partial(_from_arrays, root / f"{name}.npy", severity, classes, decoding)
     if not cells:
         raise InputError(f"{path} has no corruptions. It should hold fog/1/CLASS/..., or fog.npy and labels.npy.")
-    if not any(map(if_whole, cells.values())):  # which also refuses other classes before the work
+    if not any(map(if_whole, cells.values())):  # this also refuses mismatched classes before any encoding
         raise InputError(f"None of the sets in {path} can be read. Download it again.")
     return cells
 
 
 def if_whole(open_cell: Callable[[], Split]) -> Split | None:
-    """The test set, or None for one that an interrupted download has left empty or cut off."""
+    """Open a test set, or return None if an interrupted download has left it empty or truncated."""
     try:
         return open_cell()
     except _OtherLabels:
@@ -93,10 +92,9 @@ def if_whole(open_cell: Callable[[], Split]) -> Split | None:
 
 def by_class_name(folder: str | os.PathLike[str], classes: Sequence[str], decoding: Decoding) -> Split:
     catalog = catalog_of(folder, decoding=decoding, known=classes)
-    if not catalog.classes or (unknown := sorted(set(catalog.classes) - set(classes))):
-        problem = (
-            f"has the class {unknown[0]!r}, which the classifier lacks" if catalog.classes else "has no class folders"
-        )
+    unknown = sorted(set(catalog.classes) - set(classes))
+    if unknown or not catalog.classes:
+        problem = f"has the class {unknown[0]!r}, which the classifier lacks" if unknown else "has no class folders"
         raise _OtherLabels(f"{folder} {problem}. Its folders must be named as the classes are, such as {classes[0]!r}.")
     return reduce(Split.followed_by, catalog.with_classes(classes).parts.values())
 
@@ -121,7 +119,7 @@ def _from_arrays(file: Path, severity: int, classes: Sequence[str], decoding: De
     return replace(split, labels=labels).subset(torch.arange(len(split)).chunk(len(SEVERITIES))[severity - 1])
 
 
-_MIN_SIDE = 32  # of the imagecorruptions package
+_MIN_SIDE = 32  # the smallest image that the imagecorruptions package accepts
 
 
 def generated(clean: Split, size: int, seed: int) -> Cells:
@@ -161,7 +159,7 @@ class Corrupted(Store):
         side, (name, severity) = max(self.size, _MIN_SIDE), self.cell
         view = image.crop((left, top, left + width, top + height)).resize((side, side), Image.Resampling.BICUBIC)
         seed, state = derive_seed(self.seed, row, list(ALL).index(name), severity), np.random.get_state()
-        np.random.seed(seed)  # most of its corruptions draw from the global generator, and these two from their own
+        np.random.seed(seed)  # most corruptions use NumPy's global generator, but the two below take a seed
         try:
             own = {"seed": seed} if name in ("impulse_noise", "glass_blur") else {}
             return Image.fromarray(_library().corrupt(np.asarray(view), severity, name, **own)).convert(image.mode)

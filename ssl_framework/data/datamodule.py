@@ -23,13 +23,13 @@ from ssl_framework.lightning_internals import batches_done, callbacks_of
 
 @dataclass(frozen=True)
 class InputSpec:
-    """All that the data knows of a method.
+    """What a method needs from the data module.
 
     Attributes:
         views: The views for which workers cut crops from photos.
         image_size: The side of the unaugmented images.
-        channels: How many the images are read with.
-        value_range: Black and white in deep images, unless the data sets its own.
+        channels: The number of channels to read images with.
+        value_range: The values read as black and white in images of more than 8 bits, unless the data sets its own.
         training_images: Chooses the images to train on.
     """
 
@@ -52,10 +52,10 @@ class ImageDataModule(LightningDataModule):
         num_workers: Processes that decode photos, for each device. By default the CPUs are shared out.
         root: Where named datasets and the indices of shards are kept.
         seed: Decides the order of the images. By default it is that of `seed_everything`, or else 0.
-        labelled: A small labelled source beside an unlabelled one. The probe, kNN and RRM learn from it alone.
-        validation: A source to validate on, in place of the first one's own split.
+        labelled: A small labelled source beside an unlabelled `source`. The probe, kNN and RRM train only on this.
+        validation: A source to validate on, in place of the validation split of `source`.
         value_range: The values that become black and white in images of more than 8 bits, such as [0, 4095].
-        channels: How many the images are read with. By default the method's.
+        channels: The number of channels to read images with. By default the method's.
     """
 
     def __init__(
@@ -117,7 +117,7 @@ class ImageDataModule(LightningDataModule):
             return
         self.read_for(_spec(self.trainer))
         self._is_being_tuned = any(isinstance(c, BatchSizeFinder) for c in callbacks_of(self.trainer))
-        # One process downloads. Then one on each node, which finds the files there if the disk is shared.
+        # Rank 0 downloads first. Then one process on each node does, and finds the files there if the disk is shared.
         for its_turn in (self.trainer.is_global_zero, self.trainer.local_rank == 0):
             if its_turn:
                 _ = self._everything if stage == "predict" else self.splits
@@ -138,7 +138,7 @@ class ImageDataModule(LightningDataModule):
         return self._loader(images, training=True, shuffle=True, position=self._position)
 
     def val_dataloader(self) -> Loader:
-        # In a fixed random order: sorted by class, a batch's negatives would all be of its positives' class.
+        # Shuffle in a fixed order. If the images were sorted by class, a batch's negatives would share one class.
         return self._loader(self.splits.val, shuffle=True)
 
     def predict_dataloader(self) -> Loader:
@@ -157,7 +157,7 @@ class ImageDataModule(LightningDataModule):
             self.seed = state_dict["seed"]
 
     def _loader(self, split: Split, image_size: int = 224, **options: Any) -> Loader:
-        if (trainer := self._running_trainer()) is None:  # no method is there to say what it needs
+        if (trainer := self._running_trainer()) is None:  # outside a run there is no method, and so no InputSpec
             workers = self.num_workers or 0
             return Loader(split, self.batch_size, image_size, seed=self.seed, num_workers=workers, **options)
         spec = _spec(trainer)
@@ -173,7 +173,7 @@ class ImageDataModule(LightningDataModule):
         )
 
     def _running_trainer(self) -> Trainer | None:
-        """Lightning leaves `trainer` set after a run, with that run's position."""
+        """The trainer while it runs, else None. Lightning leaves `trainer` set after a run, at that run's position."""
         return self.trainer if self.trainer is not None and self.trainer.state.status == "running" else None
 
     def _position(self) -> tuple[int, int]:
@@ -183,7 +183,7 @@ class ImageDataModule(LightningDataModule):
         return trainer.current_epoch, batches_done(trainer)
 
     def training_images(self, method: Any, devices: int) -> Split:
-        """The images that `method` trains on, or with None all training images. Refuses too large a batch size."""
+        """The images that `method` trains on, or all training images if it is None. Refuses too large a batch size."""
         images = self.splits.train if method is None else method.input_spec.training_images(self.splits)
         self._require_batch_size(len(images), devices)
         return images
@@ -203,7 +203,7 @@ class ImageDataModule(LightningDataModule):
 
 
 def image_data(trainer: Trainer) -> ImageDataModule | None:
-    """The trainer's data, unless it comes from other loaders."""
+    """The trainer's `ImageDataModule`, or None if it was given other loaders."""
     data = getattr(trainer, "datamodule", None)
     return data if isinstance(data, ImageDataModule) else None
 

@@ -14,7 +14,7 @@ _ALPHAS = (1, 2)
 
 
 def tiff_bands(file: IO[bytes], decoding: Decoding) -> np.ndarray | None:
-    """The upright (H, W, bands) values of a TIFF, or None for one that is better left to Pillow."""
+    """Read a TIFF as upright (H, W, bands) values. Return None if Pillow should read this file instead."""
     with tifffile.TiffFile(file) as tiff:
         page, as_seen = tiff.pages.first, decoding.channels in (1, 3)
         has_alpha = as_seen and page.samplesperpixel in (2, 4) and any(kind in _ALPHAS for kind in page.extrasamples)
@@ -39,7 +39,7 @@ def tiff_bands(file: IO[bytes], decoding: Decoding) -> np.ndarray | None:
 
 
 def on_white(values: np.ndarray, decoding: Decoding) -> np.ndarray:
-    """Without the last band, if that is a mask. Writers also mark a fourth band of measurements as alpha."""
+    """Composite onto white if the last band looks like a mask. Some writers mark a band of measurements as alpha."""
     colour, alpha = values[..., :-1], values[..., -1:]
     if np.isin(alpha, [0, alpha.max()]).mean() < 0.5:
         return values

@@ -19,7 +19,7 @@ from ssl_framework.errors import InputError, first_line
 
 _KINDS = "avif bmp dib gif j2k jfif jp2 jpe jpeg jpg mpo pbm pcx pgm png pnm ppm psd qoi tga tif tiff webp"
 EXTENSIONS = frozenset(f".{kind}" for kind in _KINDS.split())
-# Not all that Pillow knows: some of its formats are stubs, and one starts Ghostscript.
+# A subset of Pillow's formats, because some of its other readers are stubs, and the EPS reader starts Ghostscript.
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "PPM", "AVIF", "JPEG2000", "PSD", "QOI", "DIB", "PCX", "TGA")
 
 Decoded = Image.Image | np.ndarray
@@ -46,7 +46,7 @@ def read_image(path: str | os.PathLike[str], channels: int = 3, value_range: Seq
 
 
 def decode(content: Path | bytes, decoding: Decoding) -> Decoded:
-    """An upright image of 8 bits, or else its (H, W, bands) values. An `InputError` holds the bare reason."""
+    """Decode to an upright 8-bit image, or else to (H, W, bands) values. An `InputError` holds only the reason."""
     try:
         with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file:
             return _decode(file, decoding)
@@ -73,10 +73,10 @@ def as_picture(image: Decoded, decoding: Decoding) -> Picture:
 
 
 def is_image(path: str) -> bool:
-    """By its content, for a file whose extension doesn't say."""
+    """Tell from a file's content whether it is an image."""
     try:
         with Path(path).open("rb") as file:
-            return _open(file).format not in ("DIB", "PCX", "TGA")  # whose headers anything may resemble
+            return _open(file).format not in ("DIB", "PCX", "TGA")  # almost any file can pass for these formats
     except Exception:
         return False
 
@@ -91,7 +91,7 @@ def _decode(file: IO[bytes], decoding: Decoding) -> Decoded:
         raise InputError(TOO_LARGE)
     if decoding.min_side and image.format in ("JPEG", "MPO"):
         image.draft(None, (decoding.min_side,) * 2)
-    if image.format == "PNG" and image.tile[0].args in ("RGB;16B", "RGBA;16B"):  # of which Pillow keeps the high bytes
+    if image.format == "PNG" and image.tile[0].args in ("RGB;16B", "RGBA;16B"):  # Pillow keeps only the high bytes
         high = np.asarray(_upright(image), np.uint16)
         image = _open(file)
         image.tile = [image.tile[0]._replace(args=f"{image.mode};16L")]
@@ -105,7 +105,7 @@ def _decode(file: IO[bytes], decoding: Decoding) -> Decoded:
 
 def _open(file: IO[bytes]) -> ImageFile.ImageFile:
     Image.init()
-    with warnings.catch_warnings(action="ignore"):  # of size, for which we have a limit, and of odd metadata
+    with warnings.catch_warnings(action="ignore"):  # Pillow warns of odd metadata, and of size, which we check
         return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
 
 
@@ -117,5 +117,5 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 def _is_deep(image: Image.Image) -> bool:
-    """Pillow's own conversion would clip these at 255."""
+    """Whether the image has more than 8 bits, so that Pillow's conversion would clip it at 255."""
     return image.mode.startswith("I") or image.mode == "F"

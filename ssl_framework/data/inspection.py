@@ -20,14 +20,14 @@ _SAMPLED_VALUES = 50_000
 
 
 def on_one_scale(catalog: Catalog) -> Catalog:
-    """Deep images get one white for the whole source, from a sample, and a note if they seem to lose their contrast."""
+    """Estimate one white level for a source's images of more than 8 bits, and warn if they would lose contrast."""
     first = catalog.parts.get("train") or next(iter(catalog.parts.values()))
     if isinstance(first.images, Tensor):
         return catalog
     sample = first.sample(MIN_COUNT).store
     decode, deep = sample.decoder(sample.rows), []
     for row in sample.rows.tolist():
-        with suppress(InputError):  # which comes up again when the image is needed
+        with suppress(InputError):  # an unreadable image is reported later, when it is needed
             image = decode(row)
             if not isinstance(image, np.ndarray) or image.dtype == np.uint8:
                 break
@@ -37,19 +37,18 @@ def on_one_scale(catalog: Catalog) -> Catalog:
     values = np.concatenate(deep)
     decoding = replace(sample.decoding, white=usual_white(values))
     if advice := decoding.advice(values):
-        announce(f"{sample.name(0)} and its like have {advice}")
-    parts = {name: replace(s, images=replace(s.store, decoding=decoding)) for name, s in catalog.parts.items()}
-    return Catalog(parts, catalog.classes)
+        announce(f"{sample.name(0)} and similar images have {advice}")
+    return catalog.with_decoding(decoding)
 
 
 def looked_over(splits: dict[str, Split]) -> dict[str, Split]:
-    """The same splits, with one list of skipped images."""
+    """Check that each split has a readable image, and give all splits one shared list of skipped images."""
     skipped = Skipped(total=sum(map(len, splits.values())))
     return {name: _checked(replace(split, skipped=skipped)) for name, split in splits.items()}
 
 
 def _checked(split: Split) -> Split:
-    """Refuse a split in whose sample nothing can be read."""
+    """Refuse a split if no image in a sample of it can be read."""
     if isinstance(split.images, Tensor):
         return split
     sample = split.sample(MIN_COUNT).store
@@ -81,5 +80,5 @@ def in_memory(split: Split) -> Split:
             return split
         images[len(kept)] = image
         kept.append(position)
-    assert images is not None  # `looked_over` has found one
+    assert images is not None  # `looked_over` has found a readable image
     return replace(split, images=images[: len(kept)], labels=split.labels[kept])

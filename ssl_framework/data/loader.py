@@ -33,7 +33,7 @@ def default_workers(devices: int) -> int:
 
 @dataclass(eq=False, repr=False)
 class Loader:
-    """This rank's batches of a split. All ranks get equally many, of equal sizes.
+    """This rank's batches of a split. All ranks get the same number of batches, with the same sizes.
 
     Attributes:
         batch_size: Images on each rank.
@@ -42,7 +42,7 @@ class Loader:
         training: Drop the last short batch. Otherwise every image comes once, and the last batch is evened out
             across ranks with repeats marked `PADDING`.
         shuffle: Whether the order is drawn from the seed and the epoch.
-        position: Gives the epoch and the number of its batches already done. It is asked at the first batch.
+        position: Returns the epoch and the number of its batches already done. It is called at the first batch.
     """
 
     split: Split
@@ -91,7 +91,7 @@ class Loader:
             order = shuffled_shards(images.shard_of(images.rows), self.seed, epoch)
         else:
             order = seeded_permutation(count, self.seed, epoch)
-        order = torch.cat([order, torch.full((-count % ranks,), PADDING)])  # as an index, the last image
+        order = torch.cat([order, torch.full((-count % ranks,), PADDING)])  # as an index, PADDING is the last image
         order = order[: len(self) * self.batch_size * ranks]
         if isinstance(images, Stream):
             return interleaved(own_rows(order), self.batch_size, (self.seed, epoch) if self.shuffle else None)
@@ -100,7 +100,7 @@ class Loader:
     def _batch(self, indices: Tensor, images: Tensor | None, crops: Sequence[Tensor]) -> Batch:
         labels = self.split.labels[indices].masked_fill(indices == PADDING, UNLABELLED)
         batch = Batch(images, labels, indices, crops)
-        # One copy from memory that isn't pinned, however small, would wait for the GPU to finish its last step.
+        # Pin every tensor: any copy from unpinned memory, however small, waits for the GPU to finish its last step.
         return tree_map_only(Tensor, Tensor.pin_memory, batch) if self.pin_memory else batch
 
     def _photo_batches(self, store: Store, order: Tensor, epoch: int) -> Iterator[Batch]:
@@ -114,7 +114,7 @@ class Loader:
             num_workers=workers_for_lanes(count) if isinstance(store, Stream) else count,
             pin_memory=self.pin_memory,
             worker_init_fn=leave_signals_to_the_parent,
-            generator=torch.Generator(),  # or starting the workers would draw from the global one
+            generator=torch.Generator(),  # otherwise starting the workers would draw from the global generator
         )
         for planned, crops in zip(plan, workers, strict=True):
             if isinstance(crops, InputError):
@@ -124,7 +124,7 @@ class Loader:
             yield self._batch(indices, views[0], views[1:]) if whole else self._batch(indices, None, views)
 
     def _filled(self, crops: Crops, planned: int) -> tuple[Tensor, Sequence[Tensor]]:
-        """A batch goes without its unreadable images. Where it must keep its size, repeats of the others fill it."""
+        """Drop a batch's unreadable images. If the batch must keep its size, fill it with repeats of the others."""
         good = len(crops.indices)
         size = planned if world_size() > 1 else min(planned, max(good, 2 if self.training else 1))
         if good == size:
@@ -146,16 +146,16 @@ def loader_for(encoder: Backbone, split: Split, **options: Any) -> Loader:
 
 
 def shuffled_shards(shard_of: Tensor, *position: int) -> Tensor:
-    """All positions, shard by shard in a random order."""
+    """Order the positions shard by shard, with the shards in a random order."""
     turns = seeded_permutation(int(shard_of.max()) + 1, *position)
     return turns[shard_of].argsort(stable=True)
 
 
 def interleaved(stretch: Tensor, batch_size: int, shuffle_by: tuple[int, ...] | None) -> Tensor:
-    """One rank's `stretch` of the stream, reordered so that its batches come from `LANES` runs of it in turn.
+    """Cut one rank's `stretch` of the stream into `LANES` contiguous runs, and take a batch from each run in turn.
 
-    A worker that makes every n-th batch then follows whole runs if n divides `LANES`, and the order is the same for any
-    n. With `shuffle_by`, each run is shuffled within windows.
+    If the number of workers divides `LANES`, each worker then reads whole runs, and the order doesn't depend on that
+    number. With the seed `shuffle_by`, each run is shuffled within windows of `WINDOW` rows.
     """
     whole = len(stretch) // batch_size
     batches = stretch[: whole * batch_size].view(whole, batch_size)

@@ -1,4 +1,4 @@
-"""The workers' share of a batch of photos: decode each once, and cut every view's crop from it."""
+"""What a loader's workers do: decode each photo once, and cut every view's crop from it."""
 
 import math
 import os
@@ -40,7 +40,7 @@ class Crops(NamedTuple):
 
 @dataclass
 class PhotoCrops(IterableDataset[Crops | InputError]):
-    """The batches of `order`, of which each worker makes every n-th."""
+    """Yields the crops for the batches of `order`. Each of n workers makes every n-th batch."""
 
     store: Store
     order: Tensor
@@ -59,7 +59,7 @@ class PhotoCrops(IterableDataset[Crops | InputError]):
             for batch in batches:
                 yield self._batch([index for index in batch.tolist() if index != PADDING], read)
         except InputError as error:
-            yield error  # raised in a worker, its message would arrive inside a traceback
+            yield error  # if a worker raised it, the message would arrive inside a traceback
 
     def _batch(self, indices: list[int], read: Callable[[int], Picture | UnreadableImage]) -> Crops:
         crops: dict[int, list[Tensor]] = {}
@@ -84,7 +84,7 @@ class PhotoCrops(IterableDataset[Crops | InputError]):
 
 
 def _side_needed(views: Sequence[View]) -> int | None:
-    """The shorter side at which no crop would be enlarged. What evaluation sees is always cut at full resolution."""
+    """The smallest photo side at which no crop is enlarged. None, for a centre crop, asks for full resolution."""
     sides = []
     for view in views:
         if view.crop_scale is None or view.size is None:
@@ -99,11 +99,11 @@ def _cut(photo: Picture, views: Sequence[View], draws: Random) -> Iterator[Tenso
     pixels, (width, height) = None, photo[0].size
     for view in views:
         assert view.size is not None
-        if view.crop_scale is None:  # by Pillow, as an export's instructions have it
+        if view.crop_scale is None:  # resize with Pillow, to match an export's instructions
             top, left, h, w = center_box(height, width, view.size)
             size, resampling = (view.size, view.size), Image.Resampling[view.interpolation.upper()]
             yield to_tensor([[plane.crop((left, top, left + w, top + h)).resize(size, resampling) for plane in photo]])
-        else:  # by torch, which is several times faster
+        else:  # resize with torch, which is several times faster
             if pixels is None:
                 pixels = torch.from_numpy(np.dstack([np.asarray(plane) for plane in photo]))[None].permute(0, 3, 1, 2)
             box = random_box(draws, height, width, view.crop_scale, view.crop_ratio)

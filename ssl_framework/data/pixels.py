@@ -22,10 +22,9 @@ class Decoding:
     """How images are read.
 
     Attributes:
-        channels: 3 is the picture that a person sees, and 1 the same in grey. Any other number takes that many bands
-            as they are.
+        channels: 3 reads an image as RGB, and 1 as grey. Any other number takes that many bands unchanged.
         value_range: The values that become black and white, in images of more than 8 bits.
-        white: Without that, the white of a source's floats and wide integers. By default each image's own.
+        white: The white level of floats and wide integers if `value_range` is None. By default it is set per image.
         min_side: A JPEG may be decoded at a half, a quarter or an eighth of its size, if both sides stay this long.
     """
 
@@ -43,7 +42,7 @@ class Decoding:
         object.__setattr__(self, "value_range", hashable)
 
     def to_bytes(self, values: np.ndarray) -> np.ndarray:
-        """(..., bands) numbers as uint8 (..., channels)."""
+        """Convert (..., bands) numbers to uint8 (..., channels)."""
         if values.dtype != np.uint8:
             black, white = self.range_of(values)
             scaled = (values.astype(np.float32) - black) * np.float32(255 / (white - black))
@@ -51,7 +50,7 @@ class Decoding:
         return self._with_channels(values)
 
     def range_of(self, values: np.ndarray) -> Sequence[float]:
-        """(black, white)."""
+        """The values that become (black, white)."""
         if values.dtype in (bool, np.uint8):
             return 0, 1 if values.dtype == bool else 255
         if self.value_range:
@@ -61,7 +60,7 @@ class Decoding:
         return 0, self.white or usual_white(values)
 
     def advice(self, values: np.ndarray) -> str | None:
-        """What to tell someone whose pixels would lose their contrast."""
+        """A warning if `values` would lose their contrast in 8 bits, or else None."""
         if values.dtype in (np.uint8, bool) or not (finite := values[np.isfinite(values)]).size:
             return None
         (low, high), (black, white) = np.quantile(finite.astype(float), [0.001, 0.999]), self.range_of(values)
@@ -74,7 +73,7 @@ class Decoding:
         )
 
     def picture(self, values: np.ndarray) -> Picture:
-        """Of (H, W) or (H, W, bands) numbers."""
+        """Convert (H, W) or (H, W, bands) numbers to a `Picture`."""
         pixels = self.to_bytes(np.atleast_3d(values))
         return [Image.fromarray(plane) for plane in ([pixels] if self.channels == 3 else np.moveaxis(pixels, 2, 0))]
 
@@ -91,10 +90,10 @@ class Decoding:
 
 
 def usual_white(values: np.ndarray) -> float:
-    """For numbers whose type carries no scale: the usual one that suits all but a few hot pixels."""
+    """Guess the white level (1, 255 or 65535) of numbers whose dtype has no scale, ignoring a few hot pixels."""
     finite = values[np.isfinite(values)]
     bright = np.quantile(finite.astype(float), 0.99, method="higher") if finite.size else 0
-    if values.dtype.kind == "f" and bright <= 8:  # clipping a glint costs less than leaving 8 grey levels
+    if values.dtype.kind == "f" and bright <= 8:  # clipping highlights is better than leaving only 8 grey levels
         return 1
     return 255 if bright <= 510 else 65535
 

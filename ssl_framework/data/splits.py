@@ -22,7 +22,7 @@ HELD_OUT = "held-out"
 
 
 class Skipped:
-    """The unreadable images among `total`. Each is listed once, and too many of them stop the work."""
+    """Records the unreadable images among `total`. It reports each once, and raises an error if there are too many."""
 
     def __init__(self, total: int = 0) -> None:
         self.total = total
@@ -49,7 +49,7 @@ class Skipped:
             )
 
     def share(self) -> None:
-        """Learn what the other ranks have found. All must call it."""
+        """Add the images that the other ranks have skipped. Every rank must call this."""
         self.add(UnreadableImage(*entry) for reasons in from_all_ranks(self.reasons) for entry in reasons.items())
 
     def list_in(self, file: Path) -> None:
@@ -81,7 +81,7 @@ class Split:
         return Array.of(self.images) if isinstance(self.images, Tensor) else self.images
 
     def namer(self, title: str) -> Callable[[int], str]:
-        """Gives an image's path, or for one held in memory `title` and its position."""
+        """A function from an image's position to its path, or to `title[position]` for an image held in memory."""
         return (Array.of(self.images, title) if isinstance(self.images, Tensor) else self.images).name
 
     def subset(self, indices: Tensor) -> "Split":
@@ -93,7 +93,7 @@ class Split:
 
     def sample(self, limit: int | None, labelled: bool = False) -> "Split":
         """At most `limit` images, always the same ones, in their present order."""
-        # From a stream, the first ones will do where classes don't matter, and spare reading all of it.
+        # Where classes don't matter, take a stream's first images, to avoid reading the whole stream.
         order = torch.arange(len(self)) if self.is_streamed and not labelled else seeded_permutation(len(self), 0)
         if labelled:
             order = order[self.labels[order] != UNLABELLED]
@@ -101,7 +101,7 @@ class Split:
         return self if len(order) == len(self) else self.subset(order.sort().values)
 
     def hold_out(self, one_in: int) -> tuple["Split", "Split"]:
-        """(the rest, a fixed share of each class). A class of two or more images appears in both."""
+        """Split into (the rest, 1 / `one_in` of each class). A class of two or more images appears in both."""
         order = seeded_permutation(len(self), 0)
         labels, counts = self.labels.unique(return_counts=True)
         by_class = order[self.labels[order].argsort(stable=True)].split(counts.tolist())
@@ -117,9 +117,8 @@ class Split:
             return replace(self, images=torch.cat([a, b]), labels=labels)
         if isinstance(a, Stream) and isinstance(b, Stream) and a.starts is b.starts:
             return replace(self, images=replace(a, rows=torch.cat([a.rows, b.rows])), labels=labels)
-        return replace(
-            self, images=Joined(first=self.store, second=other.store, rows=torch.arange(len(labels))), labels=labels
-        )
+        joined = Joined(first=self.store, second=other.store, rows=torch.arange(len(labels)))
+        return replace(self, images=joined, labels=labels)
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ class Strings:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Store:
-    """Some `rows` of a source. A subclass defines `name_of` and `decode` for a row; the rest goes by position."""
+    """Some `rows` of a source. A subclass defines `name_of` and `decode` by row. A position is an index into `rows`."""
 
     rows: Tensor
     decoding: Decoding = field(default_factory=Decoding)
@@ -46,11 +46,11 @@ class Store:
         raise NotImplementedError
 
     def decode(self, row: int) -> Decoded:
-        """Raises an `InputError` with the bare reason if this one image is unusable."""
+        """Decode one row. If the image is unusable, raise an `InputError` that holds only the reason."""
         raise NotImplementedError
 
     def decoder(self, rows: Tensor) -> Callable[[int], Decoded]:
-        """`decode`, for one process that will ask for these rows."""
+        """A function like `decode`, for a process that will read these `rows`."""
         return self.decode
 
     def __len__(self) -> int:
@@ -66,7 +66,7 @@ class Store:
         return self.name_of(int(self.rows[position]))
 
     def reader(self, positions: Tensor) -> Callable[[int], Picture | UnreadableImage]:
-        """Gives the picture at a position, or why there is none. `positions` are those that will be asked for."""
+        """A function from any of `positions` to its picture, or to the reason why it can't be read."""
         decode = self.decoder(self.rows[positions])
 
         def read(position: int) -> Picture | UnreadableImage:
@@ -101,7 +101,7 @@ class Files(Store):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Array(Store):
-    """Rows of an (N, H, W, C) array. `load` gives it, so that workers map a file themselves and get no copy."""
+    """Rows of the (N, H, W, C) array that `load` returns. Each worker maps a file itself, so nothing is copied."""
 
     load: Callable[[], np.ndarray]
     title: str
@@ -153,6 +153,6 @@ class Stream(Store):
     starts: Tensor
 
     def shard_of(self, row: Any) -> Any:
-        """For one row, or a tensor of them."""
+        """The index of the shard that holds `row`, which may also be a tensor of rows."""
         shards = torch.bucketize(row, self.starts, right=True) - 1
         return shards if isinstance(row, Tensor) else int(shards)

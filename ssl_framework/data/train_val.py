@@ -28,7 +28,7 @@ def open_source(
     decoding: Decoding | None = None,
     val_part: str | None = None,
 ) -> Splits:
-    """The splits of a source. `ImageDataModule` describes the arguments, but for `val_part`, the part to test on."""
+    """Open a source's splits. `val_part` names the part to test on; `ImageDataModule` describes the other arguments."""
 
     def read(source: Source, labels: bool | None, known: Sequence[str] = ()) -> Catalog:
         return catalog_of(source, root, labels, decoding, known)
@@ -37,9 +37,8 @@ def open_source(
     with_labels = catalog if labelled is None else read(labelled, True)
     title = title_of(source if labelled is None else labelled)
     if validation is not None:
-        with_labels = _with_validation(
-            with_labels, read(validation, None if with_labels.classes else False, with_labels.classes)
-        )
+        given = read(validation, None if with_labels.classes else False, with_labels.classes)
+        with_labels = _with_validation(with_labels, given)
     train, val, val_part = _choose(with_labels, title, val_part)
     pool = None if labelled is None else _training_images(catalog, title_of(source))
     found = looked_over({name: split for name, split in (("train", train), ("val", val), ("pool", pool)) if split})
@@ -55,18 +54,14 @@ def open_source(
         train, val = train.hold_out(one_in=10 if pool is None else 5)
         if not val:
             raise InputError(f"No class of {title} has two images, so none can be held out. Set labels to false.")
+        hint = f" If they aren't classes, set {setting('data.labels', 'False')}." if labels is None and not pool else ""
         announce(
             f"{title} has {len(with_labels.classes):,} classes, such as {with_labels.classes[0]!r}, and no validation "
-            f"split, so {len(val):,} of its images are held out."
-            + (
-                f" If they aren't classes, set {setting('data.labels', 'False')}."
-                if labels is None and not pool
-                else ""
-            )
+            f"split, so {len(val):,} of its images are held out.{hint}"
         )
     if pool is None:
         return Splits(train, val, with_labels.classes, val_part=val_part)
-    # A hundred labelled images would cap the rank, and make the loss noisy.
+    # Add unlabelled images to a small validation set, which would cap the measured rank and make the loss noisy.
     extra = pool.sample(max(0, UNLABELLED_VALIDATION_IMAGES - len(val)))
     return Splits(pool, in_memory(val.followed_by(extra)) if extra else val, with_labels.classes, train, val_part)
 
@@ -90,7 +85,7 @@ def _training_images(catalog: Catalog, title: str) -> Split:
 
 
 def _choose(catalog: Catalog, title: str, wanted: str | None) -> tuple[Split, Split | None, str]:
-    """The training images, and the `wanted` part or the first of val and test that can score them, with its name."""
+    """Return (train, val, val's name). val is the `wanted` part, or the first of val and test with usable labels."""
     train = _training_images(catalog, title)
     known = set(train.labels.unique().tolist())
     for name in ("val", "test") if wanted is None else catalog.select(wanted):

@@ -1,4 +1,4 @@
-"""Trained encoders, in and out: from our checkpoints, exports, timm and other projects, and to plain libraries."""
+"""Loads trained encoders from our checkpoints and exports, timm and other projects, and exports them."""
 
 from ssl_framework.encoders.export import export_encoder
 from ssl_framework.encoders.load import load_encoder, training_views

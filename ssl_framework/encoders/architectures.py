@@ -1,4 +1,4 @@
-"""Telling a network from its weights: a ResNet, a ViT, CMC's pair of encoders, or AMDIM's encoder."""
+"""Recognises a network from its weights: a ResNet, a ViT, CMC's pair of encoders, or AMDIM's encoder."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from ssl_framework.backbones.scaled_resnet import STAGES
 from ssl_framework.encoders.weights import FEATURES_FILE, Trained
 from ssl_framework.errors import InputError, setting
 
-# By the blocks in the third stage, and the shape of the first block's second convolution.
+# The key is (blocks in the third stage, whether they are bottlenecks, output and input channels of layer1.0.conv2).
 _RESNETS = {
     (2, False, 64, 64): "resnet18",
     (6, False, 64, 64): "resnet34",
@@ -28,7 +28,7 @@ _RESNETS = {
 }
 _VIT_WIDTHS = {192: "tiny", 384: "small", 768: "base", 1024: "large"}
 _SIZES = {"width": "ndf", "dim": "n_rkhs", "depth": "n_depth", "batch_norm": "use_bn"}
-_STATISTICS = {  # of CIFAR, STL-10 and ImageNet, for which the three sizes are
+_STATISTICS = {  # AMDIM's normalisation by image size: CIFAR's, STL-10's and ImageNet's
     32: {"mean": [125.3 / 255, 123.0 / 255, 113.9 / 255], "std": [63.0 / 255, 62.1 / 255, 66.7 / 255]},
     64: {"mean": [0.43, 0.42, 0.39], "std": [0.27, 0.26, 0.27]},
     128: {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]},
@@ -82,11 +82,8 @@ def _vit(weights: dict[str, Tensor]) -> Trained | None:
     patches, positions = weights.get("patch_embed.proj.weight"), weights.get("pos_embed")
     if patches is None or positions is None or len(patches) not in _VIT_WIDTHS:
         return None
-    patch, depth = (
-        patches.shape[-1],
-        1 + max(int(key.split(".")[1]) for key in [*weights, "blocks.0"] if key.startswith("blocks.")),
-    )
-    size = _VIT_WIDTHS[len(patches)]
+    patch, size = patches.shape[-1], _VIT_WIDTHS[len(patches)]
+    depth = 1 + max((int(key.split(".")[1]) for key in weights if key.startswith("blocks.")), default=0)
     if depth != (24 if size == "large" else 12):
         return None
     args = {} if patch == 16 else {"patch_size": patch}
@@ -105,7 +102,7 @@ def read_amdim(theirs: dict[str, Tensor], sizes: Mapping[str, Any], title: str) 
 
 
 def _module_names(net: AMDIMEncoder) -> Iterator[tuple[str, str]]:
-    """(ours, theirs) for each module with weights."""
+    """Yield (our name, the name in AMDIM's own code) for each module with weights."""
     layers = [
         *((f"to_7.{name}", layer) for name, layer in net.to_7.named_children() if not isinstance(layer, nn.ReLU)),
         ("to_5", net.to_5),
@@ -114,10 +111,7 @@ def _module_names(net: AMDIMEncoder) -> Iterator[tuple[str, str]]:
     for place, (ours, layer) in enumerate(layers):
         theirs = f"layer_list.{place}"
         yield ours, f"{theirs}.conv" if isinstance(layer, nn.Conv2d) else f"{theirs}.bn"
-        is_block = isinstance(layer, nn.Sequential)
-        units = (
-            [(f"{ours}.{n}", f"{theirs}.layer_list.{n}") for n, _ in layer.named_children()]
-            if is_block
-            else [(ours, theirs)]
-        )
+        units = [(ours, theirs)]
+        if isinstance(layer, nn.Sequential):
+            units = [(f"{ours}.{n}", f"{theirs}.layer_list.{n}") for n, _ in layer.named_children()]
         yield from ((f"{a}.{own}", f"{b}.{name}") for a, b in units for own, name in _UNIT.items())

@@ -1,4 +1,4 @@
-"""An encoder as files that need nothing of ours. docs/encoders.md describes the format."""
+"""Exports an encoder as files that load without this package. docs/encoders.md describes the format."""
 
 import json
 import logging
@@ -45,9 +45,7 @@ def export_encoder(
     program = constructor is None if program is None else program
     with writing(folder / WEIGHTS), tempfile.TemporaryDirectory(dir=folder, prefix=".partial") as staging:
         new = Path(staging)
-        weights = {
-            key: value.clone(memory_format=torch.contiguous_format) for key, value in encoder.net.state_dict().items()
-        }
+        weights = {k: v.clone(memory_format=torch.contiguous_format) for k, v in encoder.net.state_dict().items()}
         (new / WEIGHTS).write_bytes(save(weights, metadata={"format": "pt"}))
         if onnx or program:
             _write_graphs(encoder, new, onnx, program)
@@ -62,7 +60,7 @@ def export_encoder(
 
 
 def export_folder(source: str | os.PathLike[str]) -> Path | None:
-    """The export that `source` is, or is a file of."""
+    """The export's folder, if `source` is an export or one of its files. Otherwise None."""
     path = Path(source).expanduser()
     folder = path.parent if path.name in FILES and path.is_file() else path
     try:
@@ -75,9 +73,8 @@ def read_export(folder: Path) -> Trained:
     config = json.loads((folder / CONFIG).read_bytes())
     require_format(folder, config[_MARK], FORMAT)
     args = config["backbone_args"] | {name: config[name] for name in ("mean", "std")}
-    return Trained(
-        config["backbone"], config["image_size"], args, read_plain_data(folder / WEIGHTS), config["value_range"]
-    )
+    weights = read_plain_data(folder / WEIGHTS)
+    return Trained(config["backbone"], config["image_size"], args, weights, config["value_range"])
 
 
 def _config(encoder: Backbone) -> dict[str, Any]:

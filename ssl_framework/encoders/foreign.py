@@ -23,7 +23,7 @@ _CONTAINERS = (
     "model_state_dict",
     "classy_state_dict.base_model.model.trunk",
 )
-# In order, for the first that matches wins. A momentum copy has a prefix of its own, and so matches none.
+# The first prefix that matches is used. A momentum encoder has a different prefix, so it is never chosen.
 _PREFIXES = {
     "encoder_q.": "MoCo",
     "base_encoder.": "MoCo v3",
@@ -39,7 +39,7 @@ _PREFIXES = {
     "": "bare",
 }
 _HEADS = ("fc.", "head.", "classifier.", "heads.")
-_SOLO_LEARN_CIFAR = {  # its mean and standard deviation, by the number of classes
+_SOLO_LEARN_CIFAR = {  # solo-learn's mean and standard deviation, by the number of classes
     10: {"mean": [0.4914, 0.4822, 0.4465], "std": [0.2470, 0.2435, 0.2616]},
     100: {"mean": [0.5071, 0.4865, 0.4409], "std": [0.2673, 0.2564, 0.2762]},
 }
@@ -58,12 +58,14 @@ def read_foreign(content: dict[str, Any], title: str, backbone: str | None) -> T
         layout, weights = _PREFIXES[prefix], _under(prefix, state)
         weights = {key: value for key, value in weights.items() if backbone or not key.startswith(_HEADS)}
         trained = recognise(weights if backbone else _with_resnet_names(weights), title, backbone)
-        _apply_habits(trained, layout)
+        # Set what changes the features but can't be told from the weights' shapes.
+        if "channels" not in trained.args:  # timm's default statistics for this network may not be ImageNet's
+            trained.args |= {"mean": list(IMAGENET_MEAN), "std": list(IMAGENET_STD)}
+        if layout == "MoCo v3" and trained.name.startswith("timm/vit_small"):
+            trained.args["num_heads"] = 12
         if not backbone and "solo-learn" in layout and "state_dict" in content:
             _apply_solo_learns_stem(trained, state)
-    shown = {
-        name: value if isinstance(value, str) else np.round(value, 3).tolist() for name, value in trained.args.items()
-    }
+    shown = {name: v if isinstance(v, str) else np.round(v, 3).tolist() for name, v in trained.args.items()}
     announce(f"Reading {title} ({layout} layout) as {trained.name}{f' with {shown}' if shown else ''}.")
     return trained
 
@@ -74,7 +76,7 @@ def _states(content: dict[str, Any]) -> Iterator[Weights]:
         for key in filter(None, path.split(".")):
             inner = inner.get(key) if isinstance(inner, Mapping) else None
         if isinstance(inner, Mapping):
-            wrappers = r"^module\.|_orig_mod\."  # of DDP and of torch.compile
+            wrappers = r"^module\.|_orig_mod\."  # prefixes that DDP and torch.compile add
             if state := {re.sub(wrappers, "", str(k)): v for k, v in inner.items() if isinstance(v, Tensor)}:
                 yield state
 
@@ -84,20 +86,12 @@ def _under(prefix: str, state: Weights) -> Weights:
 
 
 def _with_resnet_names(weights: Weights) -> Weights:
-    """lightly's examples keep a ResNet's children in a `Sequential`, which numbers them."""
+    """Restore a ResNet's layer names. lightly's examples put the layers in a `Sequential`, which numbers them."""
     firsts = {key.partition(".")[0] for key in weights}
     if len(firsts) != 6 or not all(map(str.isdecimal, firsts)):
         return weights
     names = dict(zip(sorted(firsts, key=int), ("conv1", "bn1", "layer1", "layer2", "layer3", "layer4"), strict=True))
     return {re.sub(r"^\d+", lambda number: names[number[0]], key): value for key, value in weights.items()}
-
-
-def _apply_habits(trained: Trained, layout: str) -> None:
-    """What changes the features, and no weight's shape shows."""
-    if "channels" not in trained.args:  # timm's own weights may have other statistics
-        trained.args |= {"mean": list(IMAGENET_MEAN), "std": list(IMAGENET_STD)}
-    if layout == "MoCo v3" and trained.name.startswith("timm/vit_small"):
-        trained.args["num_heads"] = 12
 
 
 def _apply_solo_learns_stem(trained: Trained, state: Weights) -> None:

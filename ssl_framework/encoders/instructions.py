@@ -29,14 +29,12 @@ def instructions(config: dict[str, Any], constructor: str | None, program: bool,
         parts.append(_code(_SNIPPETS["preprocessing"].format(mode=mode, **config)))
     if constructor:
         pooling = ".mean((2, 3))" * ("global_pool=''" in constructor)
-        parts += [
-            "## From the weights",
-            _code(_SNIPPETS["from_weights"].format(constructor=constructor, pooling=pooling, **config)),
-        ]
-    parts += ["## From the program", _code(_SNIPPETS["from_program"])] * program + [
-        "## With ONNX",
-        _code(_SNIPPETS["from_onnx"]),
-    ] * onnx
+        snippet = _SNIPPETS["from_weights"].format(constructor=constructor, pooling=pooling, **config)
+        parts += ["## From the weights", _code(snippet)]
+    if program:
+        parts += ["## From the program", _code(_SNIPPETS["from_program"])]
+    if onnx:
+        parts += ["## With ONNX", _code(_SNIPPETS["from_onnx"])]
     return "\n\n".join(parts) + "\n"
 
 
@@ -55,11 +53,11 @@ def plain_constructor(encoder: Backbone) -> str | None:
 
 
 def _changes(stock: nn.Module, ours: nn.Module, prefix: str = "") -> list[str]:
-    """The layers that were swapped: the classifier, and maybe the stem."""
+    """Lines of Python that swap the layers in which `ours` differs from `stock`: the classifier, and maybe the stem."""
     lines = []
     for name, layer in ours.named_children():
         original = stock.get_submodule(name)
-        if isinstance(layer, _BatchNorm):  # a method may have put in one of ours, with the same weights
+        if isinstance(layer, _BatchNorm):  # a method may have swapped in our batch norm, with the same weights
             continue
         if list(layer.children()):
             lines += _changes(original, layer, f"{prefix}{name}.")

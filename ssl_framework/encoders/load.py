@@ -26,8 +26,8 @@ def load_encoder(
     Args:
         source: One of our checkpoints, run folders or exports; a pretrained `timm/NAME`; or a checkpoint of another
             project. The method's class needn't exist any more.
-        image_size: The side of its images. By default the one that it was trained at.
-        backbone: The network of another project's checkpoint, where its weights don't tell.
+        image_size: The side of its input images. By default the size that it was trained at.
+        backbone: The architecture of another project's checkpoint, if it can't be recognised from the weights.
     """
     if is_timm_name(source):
         encoder = build_backbone(str(source), image_size, pretrained=True)
@@ -78,7 +78,7 @@ def _from_state(spec: dict[str, Any], state: dict[str, Any], value_range: list[f
 def starting_backbone(
     name: str, size: int | None, args: dict[str, Any] | None, channels: int | None, source: str | None, measured: bool
 ) -> Backbone:
-    """`Method` describes the arguments. With `measured`, the normalisation is left for `DataStatistics` to set."""
+    """Build or load a method's backbone, as `Method` describes. With `measured`, `DataStatistics` sets mean and std."""
     if source is None:
         args = (args or {}) | ({"mean": [0.0], "std": [1.0]} if measured else {})
         return build_backbone(name, size, **(args if channels is None else {**args, "channels": channels}))

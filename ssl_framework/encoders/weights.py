@@ -36,7 +36,7 @@ class Trained:
     def build(self, image_size: int | None, fix: str) -> Backbone:
         encoder = build_backbone(self.name, image_size or self.image_size, **self.args)
         own = encoder.net.state_dict()
-        # Old files lack these.
+        # Old checkpoints lack batch norm's step counters.
         counters = {key: value for key, value in own.items() if key.endswith("num_batches_tracked")}
         weights = counters | self.weights
         if "pos_embed" in own.keys() & weights.keys() and hasattr(encoder.net, "num_prefix_tokens"):
@@ -48,7 +48,7 @@ class Trained:
 
 
 def _resized(saved: Tensor, wanted: Tensor, net: Any) -> Tensor:
-    """A timm transformer's position embedding, for another image size."""
+    """Resample a timm transformer's position embedding for another image size."""
     from timm.layers import resample_abs_pos_embed
 
     prefix = 0 if getattr(net, "no_embed_class", False) else net.num_prefix_tokens

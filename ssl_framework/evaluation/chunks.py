@@ -1,4 +1,4 @@
-"""Passes over features that may be far larger than any copy we could afford."""
+"""Processes features in chunks, because a full copy of them may not fit in memory."""
 
 from collections.abc import Callable, Iterator
 
@@ -28,7 +28,7 @@ def score_chunks(scorer: Scorer, features: Tensor) -> Iterator[tuple[slice, Tens
 
 
 def predict(scorer: Scorer, features: Tensor) -> Tensor:
-    """(labelings, N) classes, on the CPU."""
+    """The (labelings, N) predicted classes, on the CPU."""
     # Filled in place: small results between large temporaries would fragment the heap.
     predictions = torch.empty(scorer(features[:1]).shape[1], len(features), dtype=torch.long)
     for rows, scores in score_chunks(scorer, features):
@@ -41,7 +41,7 @@ class Standardizer:
 
     def __init__(self, features: Tensor, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
-        # Sums about the first row lose nothing to a large mean, and are exactly 0 for a constant column.
+        # Summing offsets from the first row avoids cancellation with a large mean, and gives 0 for a constant column.
         origin = features[0].to(device, torch.float64)
         total, squares = torch.zeros_like(origin), torch.zeros_like(origin)
         for rows in row_chunks(len(features), 8 * features.shape[1], "Standardising"):

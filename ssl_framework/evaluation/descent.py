@@ -22,7 +22,7 @@ _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
 
 @dataclass(frozen=True)
 class Training:
-    """The defaults are the RRM paper's. The rate is constant: by default 2e-4 for Adam and 0.1 for SGD."""
+    """Hyperparameters, by default the RRM paper's. The learning rate is constant: 2e-4 for Adam and 0.1 for SGD."""
 
     optimizer: str = "adam"
     loss: str = "cross_entropy"
@@ -61,7 +61,7 @@ class _Copies(nn.Module):
 
 
 class Descent:
-    """A linear classifier or, with `hidden_dim`, an MLP. Each labeling's has the same start and the same batches."""
+    """A linear classifier or, with `hidden_dim`, an MLP. All labelings share the initial weights and batch order."""
 
     def __init__(
         self,
@@ -78,9 +78,9 @@ class Descent:
         self.standardize = Standardizer(features, device, torch.float32) if training.standardize else None
 
     def fit(self, labelings: Tensor) -> Iterator[Scorer]:
-        """Classifiers for the rows of (labelings, N), in order, a group at a time."""
+        """Fit a classifier to each row of the (labelings, N) labels, and yield them in order, in groups."""
         for group in labelings.split(max(1, WEIGHTS_AT_ONCE // self.parameters)):
-            with torch.inference_mode(False), torch.enable_grad():  # Lightning validates without either
+            with torch.inference_mode(False), torch.enable_grad():  # Lightning validates without gradients
                 network = self._train(group.T.to(self.device))
             yield partial(self._scores, network)
 

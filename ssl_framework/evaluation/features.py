@@ -21,7 +21,7 @@ class Features(NamedTuple):
 
     @classmethod
     def from_all_ranks(cls, values: Tensor, labels: Tensor, indices: Tensor) -> "Features":
-        """One batch of every rank, without its padding, on the CPU."""
+        """Gather a batch from every rank onto the CPU, and drop its padding."""
         values, labels, indices = (gather(x.to(values.device)).cpu() for x in (values.float(), labels, indices))
         return cls(values[indices != PADDING], labels[indices != PADDING])
 

@@ -34,7 +34,7 @@ def write_page(path: Path, title: str, body: Iterable[str]) -> None:
 
 
 def fragment(body: Iterable[str]) -> str:
-    """Part of a page, for a notebook's cell. The last two classes stop Jupyter from reading $...$ as mathematics."""
+    """HTML for a notebook's cell. The two `_ignore` classes stop Jupyter from rendering $...$ as mathematics."""
     return f'<style>{_STYLE}</style><div class="ssl tex2jax_ignore mathjax_ignore">{"".join(body)}</div>'
 
 
@@ -72,7 +72,7 @@ def text_table(header: Sequence[str], rows: Iterable[Sequence[str]], text_column
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]], names: Iterable[str]) -> None:
-    """`names` is all of the user's text in the rows. It decides the encoding."""
+    """Write a CSV file. `names` lists all of the user's text in the rows, which decides the encoding."""
     # A spreadsheet needs the byte-order mark to read anything but ASCII, and other programs trip over it.
     encoding = "utf-8" if all(map(str.isascii, names)) else "utf-8-sig"
     with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
@@ -82,5 +82,5 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
 
 
 def as_text(name: str) -> str:
-    """A name that a spreadsheet won't take for a formula."""
+    """Escape a name so that a spreadsheet won't run it as a formula."""
     return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) or name.startswith(("\t", "\r")) else name

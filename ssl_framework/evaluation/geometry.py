@@ -1,4 +1,4 @@
-"""How features lie in their space: the room that they use, and how far apart the classes are."""
+"""The geometry of features: their effective rank, their spread, and how far apart the classes are."""
 
 import math
 from typing import NamedTuple
@@ -39,10 +39,8 @@ class Classes(NamedTuple):
     @classmethod
     def of(cls, features: Features, classes: int) -> "Classes":
         values, labels = features
-        sums, squares = (
-            values.new_zeros(classes, values.shape[1], dtype=torch.float64),
-            values.new_zeros(classes, dtype=torch.float64),
-        )
+        sums = values.new_zeros(classes, values.shape[1], dtype=torch.float64)
+        squares = sums.new_zeros(classes)
         for rows in row_chunks(len(values), values.shape[1], "Averaging"):
             unit = F.normalize(values[rows].double())
             sums.index_add_(0, labels[rows], unit)
@@ -61,6 +59,6 @@ class Classes(NamedTuple):
         return self.variances.nanmean().item()
 
     def fisher_ratios(self) -> Tensor:
-        """For each ordered pair of classes: their means' squared distance, over that of two images of the first."""
+        """For each ordered pair of classes, their means' squared distance over twice the first class's variance."""
         ratios = torch.cdist(self.means, self.means).square() / (2 * self.variances[:, None])
         return ratios[ratios.fill_diagonal_(torch.nan).isfinite()]

@@ -10,19 +10,18 @@ _SIMILARITIES_AT_ONCE = 2**24
 
 
 def knn_predict(bank: Features, queries: Tensor, k: int = 200, temperature: float = 0.1) -> Tensor:
-    """Each query's class: its `k` nearest in the bank by cosine vote with the weights exp(cosine / temperature)."""
+    """Predict classes by a vote of the `k` nearest neighbours in `bank`, weighted by exp(cosine / temperature)."""
     keys, classes = F.normalize(bank.values), int(bank.labels.max()) + 1
     predictions = []
     for chunk in F.normalize(queries).split(max(1, _SIMILARITIES_AT_ONCE // len(keys))):
         cosines, nearest = (chunk @ keys.T).topk(min(k, len(keys)))
         weights = (cosines / temperature).softmax(1)
-        predictions.append(
-            weights.new_zeros(len(chunk), classes).scatter_add_(1, bank.labels[nearest], weights).argmax(1)
-        )
+        votes = weights.new_zeros(len(chunk), classes).scatter_add_(1, bank.labels[nearest], weights)
+        predictions.append(votes.argmax(1))
     return torch.cat(predictions)
 
 
 def knn_accuracy(train: Features, test: Features, k: int = 200, temperature: float = 0.1) -> float:
-    """Top-1 accuracy. `k` is at most the mean size of a class, or in a small set the largest class would always win."""
+    """Top-1 accuracy. `k` is capped at the mean class size, or the largest class of a small set would always win."""
     k = min(k, len(train.labels) // len(train.labels.unique()))
     return (knn_predict(train, test.values, k, temperature) == test.labels).float().mean().item()

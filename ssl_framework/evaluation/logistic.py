@@ -34,10 +34,10 @@ class Logistic(NamedTuple):
 def fit_logistic(train: Features, classes: int, penalty: float | None = None) -> Logistic:
     """Minimises the mean cross-entropy plus penalty / 2 |W|², on the features' device.
 
-    Without a `penalty`, it takes the one with the least cross-entropy on a held-out fifth of each class.
+    If `penalty` is None, it is chosen to minimise the cross-entropy on a held-out fifth of each class.
     """
     if penalty is None:
-        held = turns_in_class(train.labels) % 5 == 1  # so that a class of one image stays in
+        held = turns_in_class(train.labels) % 5 == 1  # a class with one image stays in training
         penalty = _best_penalty(train.rows(~held), train.rows(held), classes) if held.any() else 1 / len(held)
     return _Problem(train, classes).solve(penalty)
 
@@ -46,13 +46,13 @@ def _best_penalty(train: Features, held: Features, classes: int) -> float:
     problem, losses = _Problem(train, classes), {}
     for penalty in PENALTIES:
         losses[penalty] = F.cross_entropy(problem.solve(penalty)(held.values), held.labels).item()
-        if min(list(losses.values())[-2:]) > min(losses.values()):  # worse twice running
+        if min(list(losses.values())[-2:]) > min(losses.values()):  # stop after two penalties in a row that are worse
             break
     return min(losses, key=losses.__getitem__)
 
 
 class _Problem:
-    """The features along their principal axes, where scaling each axis makes L-BFGS converge in tens of steps."""
+    """Rotates the features onto their principal axes and scales them, so that L-BFGS converges in tens of steps."""
 
     def __init__(self, train: Features, classes: int) -> None:
         self.standardize = Standardizer(train.values, train.values.device, torch.float32)
@@ -64,7 +64,7 @@ class _Problem:
         self.variances, self.axes = variances.clamp(min=0).float(), axes.float()
         for chunk in self.x.split(self.rows):
             chunk.copy_(chunk @ self.axes)
-        self.weight = self.x.new_zeros(len(self.seen), self.x.shape[1])  # each solution starts the next
+        self.weight = self.x.new_zeros(len(self.seen), self.x.shape[1])  # each solve starts from the last solution
         self.bias = self.x.new_zeros(len(self.seen))
 
     def solve(self, penalty: float) -> Logistic:
@@ -84,9 +84,8 @@ class _Problem:
             total = 0.0
             for x, labels in zip(self.x.split(self.rows), self.labels.split(self.rows), strict=True):
                 weight = v * scale
-                loss = (
-                    F.cross_entropy(F.linear(x, weight, c * bias_scale), labels) + penalty / 2 * weight.square().sum()
-                )
+                logits = F.linear(x, weight, c * bias_scale)
+                loss = F.cross_entropy(logits, labels) + penalty / 2 * weight.square().sum()
                 (loss * len(x) / len(self.x)).backward()
                 total += loss.item() * len(x) / len(self.x)
             return total

@@ -1,4 +1,4 @@
-"""What an encoder sees and how it sorts it, as pictures."""
+"""Pictures of an encoder's inputs, its nearest neighbours and its feature space."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ _MAX_LEGEND = 20
 
 
 def thumbnails(images: Tensor) -> Tensor:
-    """Any (B, C, H, W) images as uint8 RGB squares of at most `TILE` px. Of other channels, the first ones show."""
+    """Convert (B, C, H, W) images to uint8 RGB squares of at most `TILE` px, from their first one or three channels."""
     small = center_view(images[:, :3] if images.shape[1] >= 3 else images[:, :1], min(TILE, *images.shape[2:]))
     return (small.nan_to_num().clamp(0, 1) * 255).round().byte().expand(-1, 3, -1, -1).cpu()
 
@@ -35,7 +35,7 @@ def grid(columns: Sequence[Tensor], set_apart: int = 0) -> Image.Image:
 
 
 def neighbours(features: Tensor, images: Tensor, queries: int = 8, count: int = 8) -> Image.Image:
-    """A row for each of the first images: itself, then the others that are nearest by cosine."""
+    """A row for each of the first `queries` images: the image, then its `count` nearest neighbours by cosine."""
     unit = F.normalize(features)
     cosines = (unit[:queries] @ unit.T).fill_diagonal_(-torch.inf)
     nearest = cosines.topk(min(count, len(unit) - 1)).indices

@@ -11,13 +11,13 @@ from ssl_framework.evaluation.chunks import WEIGHTS_AT_ONCE, Scorer, Standardize
 from ssl_framework.evaluation.features import Features
 
 MAX_SIDE = 16_384
-"""The solver holds a float64 matrix of dim x min(dim, samples), and this squared is its largest size: 2 GiB."""
+"""The solver holds a float64 matrix of dim x min(dim, samples). It may have at most MAX_SIDE² entries, or 2 GiB."""
 
 _BLOCK = 256
 
 
 class Ridge:
-    """Ridge regression onto one-hot labels. It is factored once, here, from the features alone.
+    """Ridge regression onto one-hot labels. The constructor factors the Gram matrix once, for all labelings.
 
     Features are standardised, the intercept is free, and the weights' penalty is `penalty` x len(features).
     """
@@ -35,7 +35,7 @@ class Ridge:
         self.features, self.classes, self.ridge = features, classes, penalty * count
         self.device = device or features.device
         self.parameters = (dim + 1) * classes
-        # Products in float32, summed in float64, halve a long wait; their error is far below the default penalty.
+        # On large problems, float32 products summed in float64 halve the time, with errors far below the penalty.
         is_slow = self.device.type == "cpu" and count > dim and count * dim**2 > 1e10 and penalty >= 1e-4
         self.standardize = Standardizer(features, self.device, torch.float32 if is_slow else torch.float64)
         self._wide = self.standardize(features) if dim > count else None
@@ -46,16 +46,14 @@ class Ridge:
             raise InputError(f"The penalty {penalty:g} is too small to solve for these features. Raise it.")
 
     def fit(self, labelings: Tensor) -> Iterator[Scorer]:
-        """Classifiers for the rows of (labelings, N), in order, a group at a time."""
+        """Fit a classifier to each row of the (labelings, N) labels, and yield them in order, in groups."""
         for group in labelings.split(max(1, WEIGHTS_AT_ONCE // self.parameters)):
             weights = self._solve(self._class_sums(group).T).to(self.standardize.dtype)
-            shares = (
-                torch.stack([labels.bincount(minlength=self.classes) for labels in group]).double() / group.shape[1]
-            )
-            yield partial(self._scores, weights, shares.to(weights))
+            counts = torch.stack([labels.bincount(minlength=self.classes) for labels in group])
+            yield partial(self._scores, weights, (counts.double() / group.shape[1]).to(weights))
 
     def leverage(self, features: Tensor) -> Tensor:
-        """Each new row's h: training on it too, with the target t, would move its scores f to (f + ht) / (1 + h)."""
+        """Each new row's leverage h. Also training on it with target t moves its scores f to (f + ht) / (1 + h)."""
         z = self.standardize(features).double()
         return 1 / len(self.features) + (z * self._solve(z.T).T).sum(1)
 
@@ -69,13 +67,12 @@ class Ridge:
         for rows in row_chunks(count, min(dim, 2048), "Factoring"):
             z = self.standardize(self.features[rows])
             for start in range(0, dim, _BLOCK):
-                gram[start : start + _BLOCK, : start + _BLOCK] += (
-                    z[:, start : start + _BLOCK].T @ z[:, : start + _BLOCK]
-                )
+                end = start + _BLOCK
+                gram[start:end, :end] += z[:, start:end].T @ z[:, :end]
         return gram
 
     def _class_sums(self, labelings: Tensor) -> Tensor:
-        """Y'Z of each labeling, stacked. All but the first are found from the few rows where they differ from it."""
+        """Y'Z of each labeling, stacked. Later labelings reuse the first one's sums, corrected where labels differ."""
         count, dim = self.features.shape
         sums = torch.zeros(len(labelings), self.classes, dim, dtype=torch.float64, device=self.device)
         for rows in row_chunks(count, 4 * dim, "Solving"):

@@ -21,7 +21,7 @@ from ssl_framework.evaluation import Logistic, encode, fit_logistic
 from ssl_framework.evaluation.features import encoded_batches
 from ssl_framework.types import UNLABELLED
 
-_OTHER_PENALTIES = (0.1, 10, 100)  # times the one that is best on clean images
+_OTHER_PENALTIES = (0.1, 10, 100)  # multiples of the penalty that is best on clean images
 # Corrupted images are crops already, and resizing them would soften the corruption.
 _UNCROPPED = replace(UNAUGMENTED, crop_scale=(1, 1), crop_ratio=(1, 1))
 
@@ -33,7 +33,7 @@ class Errors(NamedTuple):
     corrupted: Mapping[Cell, float]
 
     def mean(self, corruption: str) -> float | None:
-        """Over the five severities, if none is missing."""
+        """The mean error over the five severities, or None if any is missing."""
         cells = [self.corrupted.get((corruption, severity)) for severity in SEVERITIES]
         return None if None in cells else fmean(cell for cell in cells if cell is not None)
 
@@ -47,11 +47,10 @@ ALEXNET = Errors(
 def summarize(errors: Errors, baseline: Errors | None = None, is_cut: bool = False) -> dict[str, Any]:
     """CE and relative CE for each corruption, and their means over the 15 test corruptions.
 
-    Where some are missing, or `is_cut` says that images are, the means go under `partial` and are None outside it.
+    If test sets are missing or truncated (`is_cut`), the means go under `partial`, and the top-level means are None.
     """
-    rows = {
-        name: _row(name, errors, baseline) for name in corruptions.ALL if any(c == name for c, _ in errors.corrupted)
-    }
+    measured = {name for name, _ in errors.corrupted}
+    rows = {name: _row(name, errors, baseline) for name in corruptions.ALL if name in measured}
     whole = [name for name in corruptions.TEST if errors.mean(name) is not None]
     means = {}
     for key, column in (("mean_error", "error"), ("mce", "ce"), ("mrce", "relative_ce")):
@@ -91,7 +90,7 @@ class Subject:
     limit: int | None
 
     def corruption_errors(self) -> tuple[Errors, Logistic, list[str]]:
-        """The errors of the best head, that head, and the test sets that lack classes or images."""
+        """Return the best head's errors, the best head, and the names of test sets that lack classes or images."""
         errors: dict[Cell, Tensor] = {}
         sizes, classes = {}, set(self.clean.labels.tolist())
         for cell, open_cell in progress(self.cells.items(), "Corruptions"):
@@ -105,7 +104,7 @@ class Subject:
         return Errors(clean, {cell: error[best].item() for cell, error in errors.items()}), self.heads[best], cut
 
     def rendition_error(self, split: Split, head: Logistic, is_imagenet: bool) -> dict[str, Any]:
-        """With the logits restricted to the renditions' classes before the argmax."""
+        """The error on renditions such as ImageNet-R, with the logits restricted to their classes before the argmax."""
         present = allowed = set(split.labels.tolist()) - {UNLABELLED}
         if is_imagenet:
             names = (files("timm.data") / "_info/imagenet_r_synsets.txt").read_text().split()

@@ -21,7 +21,7 @@ FOLDER, HEAD = "classifier", "head.safetensors"
 
 
 class Fitted(NamedTuple):
-    """An encoder or its file, the heads with the chosen one first, their classes, and their training data."""
+    """An encoder or its path, its heads with the chosen head first, the class names, and the heads' training data."""
 
     encoder: Path | Backbone
     heads: list[Logistic]
@@ -30,13 +30,12 @@ class Fitted(NamedTuple):
 
 
 def save_classifier(out: Path, encoder: Backbone, head: Logistic, classes: Sequence[str], data: str = "") -> None:
-    (out / FOLDER / HEAD).unlink(missing_ok=True)  # so that a failure can't pair it with the new encoder
+    (out / FOLDER / HEAD).unlink(missing_ok=True)  # so that a failure can't pair the old head with the new encoder
     export_encoder(encoder, out / FOLDER, program=False)
     about = {"format": str(FORMAT), "classes": json.dumps(list(classes)), "penalty": repr(head.penalty)}
     about["data"] = json.dumps(data)  # a path needn't be valid UTF-8
-    write_atomically(
-        out / FOLDER / HEAD, save({"weight": head.weight.cpu().contiguous(), "bias": head.bias.cpu()}, about)
-    )
+    tensors = {"weight": head.weight.cpu().contiguous(), "bias": head.bias.cpu()}
+    write_atomically(out / FOLDER / HEAD, save(tensors, about))
 
 
 def read_classifier(given: str | os.PathLike[str]) -> Fitted:

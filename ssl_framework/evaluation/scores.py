@@ -78,14 +78,14 @@ def evaluate_features(train: Features, test: Features, classes: Sequence[str], s
 
 
 def wilson_interval(accuracy: float, samples: int) -> list[float]:
-    """The 95% interval, which unlike ± 2 standard errors holds for few samples and near 100%."""
+    """Wilson's 95% interval. Unlike ± 2 standard errors, it stays valid for few samples and near 100%."""
     pull = 1.959964**2 / samples
     half = math.sqrt(pull * accuracy * (1 - accuracy) + pull**2 / 4)
     return [min(1.0, max(0.0, (accuracy + pull / 2 + sign * half) / (1 + pull))) for sign in (-1, 1)]
 
 
 def _best_classes(classifier: Logistic, values: Tensor) -> Tensor:
-    """(N, up to 5), among the classes that it has seen."""
+    """Each sample's top five classes, or fewer if the classifier was trained on fewer."""
     top = min(5, int(classifier.bias.isfinite().sum()))
     return torch.cat([classifier(chunk).topk(top).indices for chunk in values.split(_ROWS_AT_ONCE)])
 
@@ -104,15 +104,11 @@ def _with_fewer_labels(train: Features, test: Features, count: int, share: float
 
 
 def _cross_validate(train: Features, test: Features, count: int, seed: int) -> dict[str, Any] | None:
-    """With few labels a test split is too small to trust, so every labelled image is tested once."""
+    """Cross-validate over all labelled images, if there are so few that the test split alone is unreliable."""
     if len(train.labels) + len(test.labels) >= FEW_LABELS:
         return None
     pooled = Features.join([train, test])
     folds = (turns_in_class(pooled.labels, seed) + pooled.labels) % FOLDS  # small classes don't all start in one fold
-    hits = torch.cat(
-        [
-            _hits(pooled.rows(folds != fold), pooled.rows(folds == fold), count)
-            for fold in progress(folds.unique(), "Cross-validating")
-        ]
-    )
+    held_out = (folds == fold for fold in progress(folds.unique(), "Cross-validating"))
+    hits = torch.cat([_hits(pooled.rows(~held), pooled.rows(held), count) for held in held_out])
     return {"linear_top1": _share(hits), "interval": wilson_interval(_share(hits), len(hits)), "samples": len(hits)}

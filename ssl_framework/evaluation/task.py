@@ -33,7 +33,7 @@ class Task:
 
     @classmethod
     def of(cls, train_features: Any, train_labels: Any, test_features: Any, test_labels: Any) -> "Task":
-        """From arrays or tensors, copied only to leave out rows labelled -1. Labels are integers or strings."""
+        """Build a task from arrays or tensors with integer or string labels. Copies only to drop rows labelled -1."""
         train_y, test_y = _labels("train_labels", train_labels), _labels("test_labels", test_labels)
         is_signed = set(np.unique(train_y).tolist()) == {-1, 1}
         train_x, train_y = _labelled_rows("train", train_features, train_y, is_signed)
@@ -75,10 +75,8 @@ def require_features_file(path: str | os.PathLike[str]) -> None:
             names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
     except (zipfile.BadZipFile, OSError) as error:
         raise InputError(f"{path} isn't an .npz file, or is cut short. {_HOW_TO_SAVE}") from error
-    if missing := [name for name in ARRAYS if name not in names]:
-        raise InputError(
-            f"{path} lacks {', '.join(missing)}; it has {', '.join(names[:6]) or 'no arrays'}. {_HOW_TO_SAVE}"
-        )
+    if missing := ", ".join(name for name in ARRAYS if name not in names):
+        raise InputError(f"{path} lacks {missing}; it has {', '.join(names[:6]) or 'no arrays'}. {_HOW_TO_SAVE}")
 
 
 def read_features_file(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
@@ -89,9 +87,7 @@ def read_features_file(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
             return {name: file[name] for name in ARRAYS}
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         if "allow_pickle" in str(error):
-            raise InputError(
-                f"{path} holds Python objects, which aren't safe to load. Save labels.astype(str)."
-            ) from error
+            raise InputError(f"{path} holds Python objects, which are unsafe. Save labels.astype(str).") from error
         raise InputError(f"{path} is damaged: {first_line(error)}. {_HOW_TO_SAVE}") from error
 
 
@@ -102,9 +98,7 @@ def _labels(name: str, values: Any) -> np.ndarray:
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     if labels.ndim != 1:
-        raise InputError(
-            f"{name} must have one class for each sample, but has the shape {labels.shape}. Take its argmax."
-        )
+        raise InputError(f"{name} must have one class for each sample, not the shape {labels.shape}. Take its argmax.")
     if labels.dtype == object:
         if any(label is None or label != label for label in labels):
             raise InputError(f"{name} has missing values. Leave those samples out.")
@@ -137,7 +131,7 @@ def _matrix(name: str, values: Any) -> Tensor:
             raise InputError(f"{name} must be real numbers, but is of type {array.dtype}.")
         if not array.dtype.isnative or min(array.strides, default=0) < 0:
             array = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
-        with warnings.catch_warnings(action="ignore"):  # of a read-only memory map, which we only read
+        with warnings.catch_warnings(action="ignore"):  # torch warns of a read-only memory map, which we only read
             values = torch.from_numpy(array)
     if values.ndim < 2 or values.shape[2:].numel() != 1 or values.numel() == 0:
         raise InputError(

@@ -1,4 +1,4 @@
-"""W&B, for jobs that nobody watches: it never asks for a login, and never takes the run down."""
+"""A W&B logger for unattended jobs. It never asks for a login, and its failures never stop the run."""
 
 import os
 import shlex
@@ -28,11 +28,11 @@ class DashboardLogger(WandbLogger):
     Args:
         project: By default $WANDB_PROJECT, or else ssl-framework.
         entity: The user or team that owns the project.
-        name: The run's name. The command line's default is that of its folder.
+        name: The run's name. The command line's default is the name of the run's folder.
         id: A run to continue. The command line takes it from the checkpoint.
-        group: For runs that belong together.
+        group: A name shared by runs that belong together.
         tags: The run's tags.
-        notes: Its description.
+        notes: The run's description.
         offline: Don't try to connect.
         log_model: Log last.ckpt as an artifact when the run has finished.
         save_dir: Where the wandb folder goes. The command line's default is the run's folder.
@@ -53,20 +53,14 @@ class DashboardLogger(WandbLogger):
     ) -> None:
         project = project or os.environ.get("WANDB_PROJECT", "ssl-framework")
         super().__init__(name, save_dir, project=project, id=id)  # type: ignore[arg-type]
-        self._arguments: dict[str, Any] = {
-            "project": project,
-            "entity": entity,
-            "name": name,
-            "id": id,
-            "dir": save_dir,
-        }
-        self._arguments |= {"group": group, "tags": tags, "notes": notes, "resume": "allow"}
+        self._arguments: dict[str, Any] = {"project": project, "entity": entity, "name": name, "id": id}
+        self._arguments |= {"dir": save_dir, "group": group, "tags": tags, "notes": notes, "resume": "allow"}
         self._wandb_run: Any = None
         self.offline, self.log_model = offline, log_model
         self._has_failed = False
 
     def suggest(self, **settings: str | None) -> None:
-        """Set those arguments of `wandb.init` that neither the user nor a WANDB_ variable has."""
+        """Set default arguments of `wandb.init`. The user's arguments and WANDB_ variables take precedence."""
         for key, value in settings.items():
             if self._arguments.get(key) is None and f"WANDB_{key.replace('id', 'run_id').upper()}" not in os.environ:
                 self._arguments[key] = value
@@ -134,7 +128,7 @@ class DashboardLogger(WandbLogger):
 
 
 def _obstacle() -> str | None:
-    """Why W&B can't be used online. The client would prompt, or retry for minutes."""
+    """The reason why W&B can't be used online, or None. W&B's own client would prompt, or retry for minutes."""
     import wandb
 
     url = urlsplit(wandb.setup().settings.base_url)
@@ -147,7 +141,7 @@ def _obstacle() -> str | None:
 
 
 def _unsynced_parts(wandb_folder: Path, run_id: str) -> list[str]:
-    """The offline parts of a run. Those from before it was extended are in the versions beside this one."""
+    """The folders of a run's unsynced offline parts. An extended run has earlier parts in other version folders."""
     versions = [wandb_folder.parent]
     if wandb_folder.parent.name.startswith("version_"):
         versions = sorted(wandb_folder.parents[1].glob("version_*"))

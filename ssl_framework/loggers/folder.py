@@ -21,7 +21,7 @@ _REDRAW_SECONDS = 600
 
 
 class MetricsFile:
-    """Writes each row to disk at once. The first row replaces the file's old content, and `earlier` goes before it."""
+    """Writes each row to disk at once. The first write replaces the file, and starts it with the rows `earlier`."""
 
     def __init__(self, path: Path, earlier: Iterable[Mapping[str, Any]] = ()) -> None:
         self.path, self._earlier = path, list(earlier)
@@ -60,7 +60,7 @@ class FolderLogger(CSVLogger):
 
     @property
     def version(self) -> int | str:
-        """The N of the folder version_N, which is claimed the first time that this is asked."""
+        """The N of the folder version_N. The first access creates the folder."""
         self._folder_name = self._folder_name or f"version_{self._claim_version()}"
         number = self._folder_name.removeprefix("version_")
         return int(number) if self._folder_name == f"version_{number}" and number.isdecimal() else self._folder_name
@@ -71,7 +71,7 @@ class FolderLogger(CSVLogger):
 
     @rank_zero_only
     def log_hyperparams(self, params: Any = None) -> None:
-        """They are in config.yaml and in the checkpoint."""
+        """Do nothing: the hyperparameters are in config.yaml and in the checkpoint."""
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
@@ -110,7 +110,7 @@ class FolderLogger(CSVLogger):
 
 
 def read_metrics(path: Path) -> list[dict[str, str]]:
-    """The filled cells of each whole row. A kill may have cut the last one short."""
+    """The non-empty cells of each complete row. A killed job may have left its last row incomplete."""
     if not path.is_file():
         return []
     text = path.read_text(encoding="utf-8-sig", errors="replace")

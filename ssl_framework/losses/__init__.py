@@ -1,6 +1,6 @@
 """Losses: plain functions of tensors that return scalar means, computed in float32.
 
-Those with negatives from the batch draw them from every rank, so under DDP all ranks must call them together.
+Losses with negatives from the batch gather them from every rank, so under DDP all ranks must call them together.
 """
 
 from ssl_framework.losses.contrastive import (

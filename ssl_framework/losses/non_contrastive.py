@@ -11,10 +11,10 @@ def byol_loss(prediction: Tensor, target: Tensor) -> Tensor:
 
 
 def discriminator_loss(encoded: Tensor, generated: Tensor) -> Tensor:
-    """A hinge on each of the (B, 3) scores, which should be above 1 for (x, E(x)) and below -1 for (G(z), z)."""
+    """The discriminator's hinge loss. The (B, 3) scores should be above 1 for (x, E(x)) and below -1 for (G(z), z)."""
     return ((1 - widen(encoded)).relu() + (1 + widen(generated)).relu()).sum(1).mean()
 
 
 def encoder_generator_loss(encoded: Tensor, generated: Tensor) -> Tensor:
-    """The encoder and the generator push the same scores the other way."""
+    """The loss of the encoder and the generator, which push the discriminator's scores the opposite way."""
     return (widen(encoded) - widen(generated)).sum(1).mean()

@@ -1,4 +1,4 @@
-"""What keeps every loss finite under mixed precision."""
+"""Helpers that keep the losses finite and accurate under mixed precision."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -25,6 +25,6 @@ def unit(x: Tensor) -> Tensor:
 
 
 def dot_products(a: Tensor, b: Tensor) -> Tensor:
-    """(N, D) and (M, D) -> (N, M). Autocast would round these to 8 bits before they meet the temperature."""
+    """(N, D) and (M, D) -> (N, M). Autocast would round to 8 bits, and the temperature would magnify the error."""
     with no_autocast(a):
         return a @ b.T

@@ -26,9 +26,9 @@ def relic_terms(
 ) -> tuple[Tensor, Tensor]:
     """ReLIC's contrastive and invariance terms for any number of crops, each a mean over pairs of crops.
 
-    p[i, k] is the distribution with which an image's online crop i picks it among the target crops k of the batch.
-    The invariance term is the mean of both KL directions between p[i, k] and its mirror p[k, i]. Where there is no
-    mirror (i is a small crop, or is k), the next large crop's p[k + 1, k] stands in.
+    p[i, k] is the softmax, over the batch, of the similarities of an image's online crop i to all target crops k.
+    The invariance term is the mean of both KL directions between p[i, k] and its mirror p[k, i]. If there is no
+    mirror, because i is a small crop or equals k, the next large crop's p[k + 1, k] is used instead.
 
     Args:
         online: A (B, D) embedding of each crop, large crops first.

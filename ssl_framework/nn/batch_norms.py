@@ -13,7 +13,7 @@ from ssl_framework.errors import InputError
 
 
 class StandIn(_BatchNorm):
-    """Takes over the tensors of `norm`, so the state dict stays as it was. A subclass defines `normalize`."""
+    """Base class for a replacement of `norm`. It keeps the tensors and their keys. Subclasses define `normalize`."""
 
     def __init__(self, norm: _BatchNorm) -> None:
         super().__init__(norm.num_features, norm.eps, norm.momentum, norm.affine, norm.track_running_stats)
@@ -55,7 +55,7 @@ def replace_batch_norms(
 class GlobalBatchNorm(StandIn):
     """Batch norm that in training takes its statistics from the batches of all ranks.
 
-    On a GPU it is torch's `SyncBatchNorm`. Unlike that, it also runs on CPUs, and keeps timm's activations.
+    On a GPU it runs torch's `SyncBatchNorm`. Unlike `SyncBatchNorm`, it also runs on CPUs and keeps timm's activations.
     """
 
     process_group = None
@@ -129,6 +129,5 @@ class SplitBatchNorm(StandIn):
 
 def split_batch_norms(module: nn.Module, splits: int, across_ranks: bool = False) -> None:
     """Make every 2-D batch norm inside `module` a `SplitBatchNorm` with `splits` groups."""
-    replace_batch_norms(
-        module, lambda norm: SplitBatchNorm(norm, splits, across_ranks), (nn.BatchNorm2d, SplitBatchNorm)
-    )
+    kinds = nn.BatchNorm2d, SplitBatchNorm
+    replace_batch_norms(module, lambda norm: SplitBatchNorm(norm, splits, across_ranks), kinds)

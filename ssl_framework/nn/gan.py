@@ -19,7 +19,7 @@ class Residual(nn.Module):
 
 
 class ResidualMLP(nn.Sequential):
-    """A linear layer to `width`, then `blocks` residual pairs of them."""
+    """A linear layer to `width`, then `blocks` residual blocks of two linear layers."""
 
     def __init__(self, inputs: int, width: int, blocks: int) -> None:
         pairs = (
@@ -29,7 +29,7 @@ class ResidualMLP(nn.Sequential):
 
 
 class Generator(nn.Module):
-    """From (B, dim) latents to (B, channels, size, size) images in [0, 1]. `width` is that of its last maps."""
+    """Maps (B, dim) latents to (B, channels, size, size) images in [0, 1]. Its last maps have `width` channels."""
 
     def __init__(self, dim: int, size: int, channels: int, width: int) -> None:
         super().__init__()
@@ -40,9 +40,8 @@ class Generator(nn.Module):
         for a, b in pairwise(widths):
             layers = [nn.BatchNorm2d(a), nn.ReLU(), nn.Upsample(scale_factor=2), _conv(a, b, bias=False)]
             shortcut = nn.Sequential(nn.Conv2d(a, b, 1, bias=False), nn.Upsample(scale_factor=2))
-            self.layers.append(
-                Residual(*layers, nn.BatchNorm2d(b), nn.ReLU(), _conv(b, b, bias=False), shortcut=shortcut)
-            )
+            layers += [nn.BatchNorm2d(b), nn.ReLU(), _conv(b, b, bias=False)]
+            self.layers.append(Residual(*layers, shortcut=shortcut))
         self.layers.extend([nn.BatchNorm2d(width), nn.ReLU(), _conv(width, channels), nn.Tanh()])
         _normalise_spectra(self)
 
@@ -51,7 +50,7 @@ class Generator(nn.Module):
 
 
 class Discriminator(nn.Module):
-    """(B, 3) scores of pairs: of the image alone, of the latent alone, and of both."""
+    """Gives (B, 3) scores for (image, latent) pairs: of the image alone, of the latent alone, and of both."""
 
     def __init__(self, dim: int, size: int, channels: int, width: int, hidden_dim: int, blocks: int) -> None:
         super().__init__()
@@ -59,9 +58,8 @@ class Discriminator(nn.Module):
         self.image = nn.Sequential(_conv(channels, width))
         for a, b in pairwise(widths):
             shortcut = nn.Sequential(nn.AvgPool2d(2), nn.Conv2d(a, b, 1))
-            self.image.append(
-                Residual(nn.ReLU(), _conv(a, a), nn.ReLU(), nn.AvgPool2d(2), _conv(a, b), shortcut=shortcut)
-            )
+            layers = [nn.ReLU(), _conv(a, a), nn.ReLU(), nn.AvgPool2d(2), _conv(a, b)]
+            self.image.append(Residual(*layers, shortcut=shortcut))
         self.latent = ResidualMLP(dim, hidden_dim, blocks)
         self.joint = ResidualMLP(widths[-1] + hidden_dim, hidden_dim, blocks)
         self.scores = nn.ModuleList(nn.Linear(n, 1, bias=False) for n in (widths[-1], hidden_dim, hidden_dim))
@@ -78,7 +76,7 @@ def resized(images: Tensor, size: int) -> Tensor:
 
 
 def _widths(size: int, width: int) -> list[int]:
-    """Of the maps from the image's size down to 4 x 4."""
+    """The channel counts of the feature maps, from the image's size down to 4 x 4."""
     return [width * min(2**level, 16) for level in range(max(1, math.ceil(math.log2(size / 4))) + 1)]
 
 

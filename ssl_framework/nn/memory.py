@@ -1,6 +1,6 @@
 """Embeddings remembered from earlier batches. Both kinds are equal on all ranks and change only in training.
 
-A change makes a new tensor, because the step's backward pass may still need the old one. Embeddings that have
+An update makes a new tensor, because the step's backward pass may still need the old tensor. Embeddings that have
 overflowed are left out. A `Method` that owns either kind gets the `MemoryUpkeep` callback.
 """
 
@@ -39,9 +39,9 @@ class Queue(_Memory):
 
 
 class MemoryBank(_Memory):
-    """One unit vector for each of `size` training images, in `vectors`. An update keeps `momentum` of the old one.
+    """One unit vector for each of `size` training images, in `vectors`. An update keeps `momentum` of the old vector.
 
-    With a `size` of None, the training data decides it. The slots start random. With `empty` they start as zeros, and
+    If `size` is None, the training data sets it. The slots start random. With `empty` they start as zeros, and
     one pass over the data fills them before training.
     """
 
@@ -52,11 +52,11 @@ class MemoryBank(_Memory):
         self.vectors *= not empty
 
     def resize(self, size: int) -> None:
-        """Start again with that many slots."""
+        """Reinitialise the bank with `size` slots."""
         self.vectors = F.normalize(torch.randn(size, self.vectors.shape[1])).to(self.vectors) * (not self.empty)
 
     def sample(self, count: int) -> Tensor:
-        """Slots drawn uniformly, with replacement."""
+        """The vectors of `count` slots, drawn uniformly with replacement."""
         return self.vectors[torch.randint(len(self.vectors), (count,), device=self.vectors.device)]
 
     def contrast(self, indices: Tensor, negatives: int, unaugmented: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:

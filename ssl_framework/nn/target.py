@@ -8,7 +8,7 @@ from ssl_framework.schedules import decay_ends
 
 
 class Target(nn.Module):
-    """A copy of some modules, run one after the other, whose parameters are a moving average of theirs.
+    """A momentum copy of the `online` modules, run in sequence. Its parameters are a moving average of theirs.
 
     It takes no gradient and keeps batch-norm statistics of its own. A `Method` that owns one gets the
     `EMAUpdate` callback, which calls `update` after each optimiser step.

@@ -1,4 +1,4 @@
-"""What a `source` means. Each kind has a module that lists it as a `Catalog`."""
+"""Opens a `source`. Each kind of source has a module that lists its images as a `Catalog`."""
 
 import os
 import re

@@ -70,7 +70,7 @@ def _catalog(arrays: dict[str, Load], path: str, decoding: Decoding) -> Catalog:
 
 
 def _roles(arrays: dict[str, Load], path: str) -> tuple[dict[str, str], dict[str, str]]:
-    """The keys of the images and of the labels, by part."""
+    """Find which array holds each part's images, and which holds its labels."""
     images: dict[str, str] = {}
     labels: dict[str, str] = {}
     words = {key: set(re.split(r"[\W_]+", key.lower())) for key in arrays}
@@ -84,12 +84,9 @@ def _roles(arrays: dict[str, Load], path: str) -> tuple[dict[str, str], dict[str
         shapes = ", ".join(f"{key} {load().shape}".strip() for key, load in arrays.items())
         raise InputError(f"{path} has no images, only {shapes or 'nothing'}. Save an (N, H, W) or (N, H, W, C) array.")
     labels = {part: key for part, key in labels.items() if part in images}
-    if unused := sorted(
-        arrays.keys() - {*images.values(), *labels.values()} - ({"split"} if WHOLE in images else set())
-    ):
-        announce(
-            f"{path}: ignoring {', '.join(unused)}. Labels are called labels or y, with their split's name if any."
-        )
+    used = {*images.values(), *labels.values()} | ({"split"} if WHOLE in images else set())
+    if unused := ", ".join(sorted(arrays.keys() - used)):
+        announce(f"{path}: ignoring {unused}. Labels are called labels or y, with their split's name if any.")
     return images, labels
 
 
@@ -127,28 +124,21 @@ def _header(file: IO[bytes], path: Path) -> tuple[tuple[int, ...], bool, np.dtyp
     major, _ = np.lib.format.read_magic(file)
     header = (np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0)(file)
     if header[2].hasobject:
-        raise InputError(
-            f"{path} holds Python objects, which aren't safe to load. Save numbers, and labels.astype(str)."
-        )
+        raise InputError(f"{path} holds Python objects, which aren't safe to load. Use numbers and labels.astype(str).")
     return header
 
 
 def _labels(values: np.ndarray, title: str) -> list[str]:
     if values.ndim == 0 or values.size != len(values):
-        raise InputError(
-            f"{title} must have one class for each image, but has the shape {values.shape}. Take its argmax."
-        )
-    return class_names(
-        (np.char.decode(values, "utf-8", "replace") if values.dtype.kind == "S" else values).ravel().tolist()
-    )
+        raise InputError(f"{title} must have one class for each image, not the shape {values.shape}. Take its argmax.")
+    decoded = np.char.decode(values, "utf-8", "replace") if values.dtype.kind == "S" else values
+    return class_names(decoded.ravel().tolist())
 
 
 def _channels_last(load: Load, title: str, channels: int) -> Load:
-    shape = load().shape
-    if len(shape) > 4 or 0 in shape or load().dtype.kind not in "uifb" or sorted(shape[1:])[-2] < 4:
-        raise InputError(
-            f"{title} is {shape} of {load().dtype}, so it isn't images. Save (N, H, W) or (N, H, W, C) numbers."
-        )
+    shape, dtype = load().shape, load().dtype
+    if len(shape) > 4 or 0 in shape or dtype.kind not in "uifb" or sorted(shape[1:])[-2] < 4:
+        raise InputError(f"{title} is {shape} of {dtype}, so it isn't images. Save (N, H, W) or (N, H, W, C) numbers.")
     if len(shape) == 3:
         return partial(_moved, load, None)
     is_first = shape[3] != channels and (shape[1] == channels or shape[1] < shape[3])

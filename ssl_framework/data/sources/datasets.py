@@ -1,9 +1,7 @@
 """Datasets by name: torchvision's, and the bundled sample."""
 
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 from http.client import HTTPException
 from pathlib import Path
@@ -34,9 +32,8 @@ def _split(images: Any, labels: Any, channels_last: bool = False) -> Split:
 
 def _arrays(dataset: Any, root: Path) -> Catalog:
     train, test = (dataset(root, train=train, download=True) for train in (True, False))
-    return Catalog(
-        {"train": _split(train.data, train.targets, True), "test": _split(test.data, test.targets, True)}, train.classes
-    )
+    parts = {"train": _split(train.data, train.targets, True), "test": _split(test.data, test.targets, True)}
+    return Catalog(parts, train.classes)
 
 
 def _stl10(root: Path) -> Catalog:
@@ -87,28 +84,16 @@ DATASETS: dict[str, Callable[[Path], Catalog]] = {
 
 def open_dataset(name: str, root: Path, decoding: Decoding) -> Catalog:
     """The dataset `name`, downloaded into `root` if it isn't there."""
+    # torchvision sets no timeout, and would wait for ever behind a firewall that drops packets.
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT_SECONDS)
     try:
-        with _socket_timeout(_DOWNLOAD_TIMEOUT_SECONDS):
-            catalog = DATASETS[name](root)
+        catalog = DATASETS[name](root)
     except (OSError, RuntimeError, HTTPException) as error:
         raise InputError(
             f"Couldn't download {name} into {root}: {first_line(error)}. Check the connection, point "
             f"{setting('data.root')} at a copy that torchvision downloaded, or give a folder of images."
         ) from error
-    if decoding.channels == 3:
-        return catalog
-    parts = {
-        name: replace(split, images=replace(split.store, decoding=decoding)) for name, split in catalog.parts.items()
-    }
-    return Catalog(parts, catalog.classes)
-
-
-@contextmanager
-def _socket_timeout(seconds: float) -> Iterator[None]:
-    """torchvision sets none, and would wait for ever behind a firewall that drops packets."""
-    before = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(seconds)
-    try:
-        yield
     finally:
-        socket.setdefaulttimeout(before)
+        socket.setdefaulttimeout(timeout)
+    return catalog if decoding.channels == 3 else catalog.with_decoding(decoding)

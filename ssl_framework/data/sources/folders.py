@@ -41,30 +41,20 @@ def open_folder(root: Path, labels: bool | None, decoding: Decoding, known: Sequ
             announce(f"Reading {other.root} as unlabelled: {other.why_not_classes(may_nest=True)}.")
         elif set(other.top_folders) & set(train.top_folders):
             labelled.append(other)
-    classes = sorted(
-        {
-            name
-            for listing in labelled
-            for name in set(listing.top_folders)
-            if name and _part_named(name) != "unlabelled"
-        }
-    )
-    return Catalog(
-        {
-            name: Split(
-                Files.of(part.paths, decoding), number_labels(part.top_folders, classes if part in labelled else ())
-            )
-            for name, part in listings.items()
-        },
-        classes,
-    )
+    names = {name for listing in labelled for name in listing.top_folders}
+    classes = sorted(name for name in names if name and _part_named(name) != "unlabelled")
+    parts = {}
+    for name, listing in listings.items():
+        numbers = number_labels(listing.top_folders, classes if listing in labelled else ())
+        parts[name] = Split(Files.of(listing.paths, decoding), numbers)
+    return Catalog(parts, classes)
 
 
 @dataclass(frozen=True, eq=False)
 class _Listing:
     root: Path
     paths: list[str]
-    top_folders: list[str]  # of each path; "" for a file in the root itself
+    top_folders: list[str]  # each path's first folder under the root; "" for a file in the root itself
 
     @classmethod
     def of(cls, root: Path) -> "_Listing":
@@ -98,7 +88,7 @@ def _parts(root: Path) -> dict[str, _Listing]:
             if listing.paths:
                 parts[part if part and part not in parts else listing.root.name] = listing
         splits = parts.keys() & PARTS.values()
-        # As in bus/, car/, train/.
+        # train/ may be a class and not a split, as in bus/, car/, train/.
         is_a_class = splits == {"train"} and len(parts) > 1 and not any(parts["train"].top_folders)
         if ("train" in parts or (parts and all(named))) and not is_a_class:
             return parts | ({"loose files": _Listing(root, loose, [""] * len(loose))} if loose else {})
@@ -107,29 +97,29 @@ def _parts(root: Path) -> dict[str, _Listing]:
 
 
 def _part_named(folder: str) -> str | None:
-    """As in Train, val2017 or test_images."""
+    """The part that a folder's name stands for, as in Train, val2017 or test_images."""
     return PARTS.get(re.sub(r"[\W_]*(\d{4}|images?|imgs?|set|data)$", "", folder.lower()))
 
 
 def image_files(root: Path) -> list[str]:
-    """Every image under `root`, in a fixed order. A file with an unusual extension counts if it holds one."""
+    """Every image under `root`, in a fixed order. A file with an unusual extension is judged by its content."""
     files = [path for batch in progress(walk(root), f"Listing {root.name}") for path in batch]
     others = defaultdict(list)
     for path in files:
-        if (extension := _extension(path)) not in EXTENSIONS:
+        if (extension := os.path.splitext(path)[1].lower()) not in EXTENSIONS:  # noqa: PTH122
             others[extension].append(path)
     if unreadable := [path for extension in sorted(_UNREADABLE & others.keys()) for path in others[extension]]:
         announce(f"Leaving out {len(unreadable):,} images such as {unreadable[0]}. Convert them to JPEG or PNG.")
     left_out: set[str] = set()
     for extension, paths in others.items():
-        # A sample first, or a million captions would each be opened.
+        # Check a sample first, to avoid opening every one of a million caption files.
         may_be_images = extension not in _UNREADABLE and any(map(is_image, paths[:: max(1, len(paths) // _SAMPLED)]))
         left_out.update(path for path in paths if not (may_be_images and is_image(path)))
     return [path for path in files if path not in left_out] if left_out else files
 
 
 def walk(root: Path) -> Iterator[list[str]]:
-    """The files of each visible folder, by name. A link that leads up, or across to another of them, isn't followed."""
+    """Yield each visible folder's files, sorted. Links to a parent or to a visible folder in `root` are skipped."""
     top, visited, waiting = root.resolve(), set(), [root]
     while waiting:
         folder = waiting.pop()
@@ -147,7 +137,7 @@ def walk(root: Path) -> Iterator[list[str]]:
 
 
 def children(folder: str | Path) -> tuple[list[str], list[str]]:
-    """The paths of its visible (folders, files)."""
+    """The sorted paths of the visible (folders, files) in `folder`."""
     folders: list[str] = []
     files: list[str] = []
     try:
@@ -165,8 +155,3 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return entry.is_dir()
     except OSError:  # a link to itself
         return False
-
-
-def _extension(path: str) -> str:
-    dot = path.rfind(".")
-    return path[dot:].lower() if dot > path.rfind(os.sep) else ""

@@ -6,7 +6,7 @@ import math
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -21,7 +21,7 @@ from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import Files
 from ssl_framework.errors import InputError
 
-# By preference, in lower case and without separators.
+# The accepted titles of each column, in order of preference, in lower case and without separators.
 _COLUMNS = {
     "path": ("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagefile", "imagename", "image", "img"),
     "label": ("label", "class", "classname", "category", "target"),
@@ -58,49 +58,45 @@ def open_manifest(manifest: Path, decoding: Decoding) -> Catalog:
 
 def _entries(manifest: Path) -> Iterator[tuple[int, str, str, str]]:
     """(line, absolute path, label, part) for each row."""
-    rows = read_table(manifest, _count_titles, is_data=lambda cells: _is_image_name(cells[0]))
+    rows = _read_table(manifest)
     if (first := next(rows, None)) is None:
         raise InputError(
             f"{manifest} has no column of images. Give it a header line with path, and optionally label and split."
         )
-    header, rows = (first[1], rows) if _count_titles(first[1]) else _without_header(first, rows, manifest)
+    header = first[1]
+    if not _count_titles(header):
+        if any(header[1:]):
+            announce(f"{manifest} has no header that names a path, so its columns are taken as path, label and split.")
+        header, rows = list(_COLUMNS), chain([first], rows)
     columns, folder = _find_columns(header), str(manifest.parent)
     width = max(place for place, title in enumerate(header, start=1) if title)
-    if "label" not in columns and (
-        others := [t for place, t in enumerate(header) if t and place not in columns.values()]
-    ):
+    others = [title for place, title in enumerate(header) if title and place not in columns.values()]
+    if others and "label" not in columns:
         announce(f"{manifest} has no column called label, so it is unlabelled. If {others[0]!r} is one, rename it.")
     for line, cells in rows:
         if cells == header or (cells[0].startswith("#") and not any(map(_is_image_name, cells))):
             continue
+        where = f"{manifest}, line {line}"
         if any(cells[width:]):
-            raise InputError(
-                f"{manifest}, line {line} has more cells than the header. Put names with separators in quotes."
-            )
+            raise InputError(f"{where} has more cells than the header. Put names with separators in quotes.")
         name, label, part = (cells[columns[c]] if columns.get(c, len(cells)) < len(cells) else "" for c in _COLUMNS)
         path = _locate(name, folder)
         if not _is_image_name(name) and not os.path.isfile(path):  # noqa: PTH113
-            raise InputError(
-                f"{manifest}, line {line}: {name[:80]!r} isn't the path of an image. Mend or remove the row."
-            )
+            raise InputError(f"{where}: {name[:80]!r} isn't the path of an image. Mend or remove the row.")
         if "\n" in label:
-            raise InputError(
-                f"{manifest}, line {line} has a line break in its label. Check for a quote that is never closed."
-            )
+            raise InputError(f"{where} has a line break in its label. Check for a quote that is never closed.")
         if part and part.lower() not in PARTS:
-            raise InputError(
-                f"{manifest}, line {line} has the split {part[:80]!r}. Use train, val or test, or leave it empty."
-            )
+            raise InputError(f"{where} has the split {part[:80]!r}. Use train, val or test, or leave it empty.")
         yield line, path, unicodedata.normalize("NFC", " ".join(label.split())), PARTS.get(part.lower(), "")
 
 
 def _find_columns(header: Sequence[str]) -> dict[str, int]:
     titles = [re.sub(r"[\W_]", "", title.lower()).removesuffix("s") for title in header]
-    found = {
-        column: [titles.index(n.removesuffix("s")) for n in names if n.removesuffix("s") in titles]
-        for column, names in _COLUMNS.items()
-    }
-    return {column: places[0] for column, places in found.items() if places}
+    columns: dict[str, int] = {}
+    for column, names in _COLUMNS.items():
+        if found := [title for name in names if (title := name.removesuffix("s")) in titles]:
+            columns[column] = titles.index(found[0])
+    return columns
 
 
 def _count_titles(cells: Sequence[str]) -> int:
@@ -108,18 +104,12 @@ def _count_titles(cells: Sequence[str]) -> int:
     return len(columns) if "path" in columns and not any(map(_is_image_name, cells)) else 0
 
 
-def _without_header(first: Row, rest: Iterator[Row], manifest: Path) -> tuple[list[str], Iterator[Row]]:
-    if any(first[1][1:]):
-        announce(f"{manifest} has no header that names a path, so its columns are taken as path, label and split.")
-    return list(_COLUMNS), chain([first], rest)
-
-
 def _is_image_name(cell: str) -> bool:
     return cell.lower().endswith(_IMAGE_ENDINGS)
 
 
 def _locate(name: str, folder: str) -> str:
-    """Paths count from the manifest's folder. This runs for each of millions of rows, hence no pathlib."""
+    """Resolve a path against the manifest's folder. This runs for millions of rows, and pathlib would be too slow."""
     path = os.path.join(folder, os.path.expanduser(name))  # noqa: PTH111, PTH118
     if ("\\" in name or not name.isascii()) and not os.path.exists(path):  # noqa: PTH110
         path = path.replace("\\", "/")
@@ -136,9 +126,7 @@ def _point_out_twins(classes: Sequence[str], manifest: Path) -> None:
             return
 
 
-def read_table(
-    path: Path, titles_in: Callable[[Sequence[str]], int], is_data: Callable[[Sequence[str]], bool]
-) -> Iterator[Row]:
+def _read_table(path: Path) -> Iterator[Row]:
     """The rows that aren't blank, starting at the header: the row above the data with the most known titles.
 
     If there is no header, start at the first data row. If there is no data row either, there are no rows.
@@ -149,9 +137,10 @@ def read_table(
     for preference, delimiter in enumerate(_DELIMITERS):
         with suppress(InputError):
             for line, cells in _rows(top, delimiter, path):
-                if titles_in(cells) or is_data(cells):
-                    starts.append((-titles_in(cells), line, -len(cells), preference))
-                if is_data(cells):
+                titles, is_data = _count_titles(cells), _is_image_name(cells[0])
+                if titles or is_data:
+                    starts.append((-titles, line, -len(cells), preference))
+                if is_data:
                     break
     if starts:
         _, first, _, best = min(starts)
@@ -172,7 +161,7 @@ def _rows(text: str, delimiter: str, path: Path) -> Iterator[Row]:
 def _decode(path: Path) -> str:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over 1 GiB, the limit for a manifest. Use folders or shards for so many images.")
-    # Given more encodings to choose from, it misreads short files. `threshold` lets odd file names through.
+    # With more candidate encodings, the detector misreads short files. `threshold` lets odd file names through.
     found = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf).best()
     if found is None or "\0" in (text := str(found).rstrip("\0")):
         raise InputError(f"{path} isn't plain text in a known encoding. Save it as CSV (UTF-8).")

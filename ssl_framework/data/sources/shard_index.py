@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ssl_framework.atomic import write_atomically
 from ssl_framework.console import announce
@@ -18,11 +18,6 @@ from ssl_framework.errors import first_line
 STREAM_ERRORS = (OSError, EOFError, tarfile.TarError)
 
 
-class Member(NamedTuple):
-    name: str
-    content: bytes
-
-
 def require_webdataset() -> Any:
     try:
         import webdataset
@@ -31,12 +26,12 @@ def require_webdataset() -> Any:
     return webdataset
 
 
-def members(url: str) -> Generator[Member, None, None]:
-    """The images and .cls files of a shard, in order. Nothing is decoded here, so nothing is unpickled."""
+def members(url: str) -> Generator[tuple[str, bytes], None, None]:
+    """The (name, content) of a shard's images and .cls files, in order. Nothing is decoded, so nothing is unpickled."""
     webdataset = require_webdataset()
     with Path(url).open("rb") if Path(url).is_absolute() else webdataset.gopen(url) as stream:
         for file in webdataset.tariterators.tar_file_iterator(stream, select_files=_is_wanted):
-            yield Member(file["fname"], file["data"])
+            yield file["fname"], file["data"]
 
 
 def is_label(name: str) -> bool:
@@ -50,7 +45,7 @@ def _is_wanted(name: str) -> bool:
 
 
 def index_of(url: str, root: Path) -> tuple[list[str], list[str | None]]:
-    """The names of a shard's images, and their labels as `_labels` gives them. One pass, kept under `root`."""
+    """The names of a shard's images, and their labels as `_labels` gives them. The result is cached under `root`."""
     status = Path(url).stat() if Path(url).is_absolute() else None
     version = f"{url} {status.st_size} {status.st_mtime_ns}" if status else url
     file = root / "shards" / f"{hashlib.sha256(version.encode(errors='replace')).hexdigest()}.json"
@@ -78,14 +73,14 @@ def index_of(url: str, root: Path) -> tuple[list[str], list[str | None]]:
 
 
 def _has_an_end(path: str) -> bool:
-    """tarfile takes a cut within a header for the end, which two empty blocks should mark."""
+    """Whether a tar file ends with two empty blocks. tarfile mistakes a cut inside a header for a normal end."""
     with Path(path).open("rb") as file:
         file.seek(max(0, Path(path).stat().st_size - 2 * tarfile.BLOCKSIZE))
         return not any(file.read())
 
 
 def _labels(files: list[tuple[str, str | None]]) -> Iterator[str | None]:
-    """For each image its label, "" without one, or None if it accompanies another, as 1.mask.png does 1.jpg."""
+    """Yield each image's label: "" if it has none, or None for a companion image, such as 1.mask.png beside 1.jpg."""
     for key, group in groupby(files, lambda file: _key(file[0])):
         stems = [(name.rpartition(".")[0], text) for name, text in group]
         label_of = {stem: text for stem, text in stems if text is not None}

@@ -4,7 +4,7 @@ import glob
 import os
 import re
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -18,21 +18,14 @@ from ssl_framework.data.catalog import PARTS, Catalog, by_part, class_names, num
 from ssl_framework.data.files import Decoded, decode
 from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.sources.folders import walk
-from ssl_framework.data.sources.shard_index import (
-    STREAM_ERRORS,
-    Member,
-    index_of,
-    is_label,
-    members,
-    require_webdataset,
-)
+from ssl_framework.data.sources.shard_index import STREAM_ERRORS, index_of, is_label, members, require_webdataset
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import LANES, WINDOW, SourceError, Stream, Strings
 from ssl_framework.errors import InputError, first_line, setting
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _PAUSES = (0, 1, 10)  # seconds before each new attempt at a stream that broke
-_REACH = 4 * WINDOW  # rows; wider than a window, which a held-out share thins
+_REACH = 4 * WINDOW  # how far back passed rows are kept; holding out images spreads a window over more rows
 
 
 def shards_in(folder: Path) -> list[str]:
@@ -40,20 +33,17 @@ def shards_in(folder: Path) -> list[str]:
 
 
 def open_shards(given: str | Sequence[str], root: Path, decoding: Decoding) -> Catalog:
-    """From a list of files, or a pattern with {000..123} or *."""
+    """Open shards from a list of files, or from a pattern with {000..123} or *."""
     urls = _expand(given) if isinstance(given, str) else given
     with ThreadPoolExecutor(LANES) as pool:
         indices = list(progress(pool.map(partial(index_of, root=root), urls), f"Indexing {len(urls):,} shards"))
     counts = torch.tensor([len(names) for names, _ in indices])
     if not counts.any():
-        raise InputError(
-            f"There are no images in {urls[0]} and its like. A shard holds files such as 001.jpg and 001.cls."
-        )
+        raise InputError(f"There are no images in shards like {urls[0]}. They need files like 001.jpg and 001.cls.")
     names = Strings(name for names, _ in indices for name in names)
     given_labels = [label for _, labels in indices for label in labels]
-    store = Shards(
-        urls=urls, names=names, starts=counts.cumsum(0) - counts, rows=torch.arange(len(names)), decoding=decoding
-    )
+    starts = counts.cumsum(0) - counts
+    store = Shards(urls=urls, names=names, starts=starts, rows=torch.arange(len(names)), decoding=decoding)
     parts = [part for part, count in zip(_parts(urls), counts.tolist(), strict=True) for _ in range(count)]
     kept = [row for row, label in enumerate(given_labels) if label is not None]
     if len(kept) < len(names):
@@ -76,7 +66,7 @@ def _expand(pattern: str) -> list[str]:
 
 
 def _parts(urls: Sequence[str]) -> list[str]:
-    """By a word such as train or val in that part of their addresses in which the shards differ."""
+    """Each shard's part, from a word such as train or val in its address, after the prefix that all shards share."""
     common = re.sub(r"[A-Za-z]+$", "", os.path.commonprefix(list(urls)))  # noqa: RUF071
     words = [re.findall("[a-z]+", url.removeprefix(common).lower()) for url in urls]
     parts = [next((PARTS[word] for word in found if word in PARTS), "") for found in words]
@@ -101,13 +91,13 @@ class Shards(Stream):
 
 
 class _Reader:
-    """Gives any row, and is quick for those that lie a little ahead of or behind the ones it has just given."""
+    """Reads any row. It is fast for rows a little ahead of or behind the rows that it has just read."""
 
     def __init__(self, shards: Shards, wanted: Tensor) -> None:
         self.shards = shards
         self.wanted = torch.zeros(len(shards.names), dtype=torch.bool).index_fill_(0, wanted, True).numpy()
         self.passed: dict[int, bytes] = {}
-        self.streams: list[tuple[int, int, Generator[Member, None, None]]] = []  # (shard, next row, its members)
+        self.streams: list[tuple[int, int, Iterator[tuple[str, bytes]]]] = []  # (shard, next row, its members)
 
     def content(self, row: int) -> bytes:
         for pause in (*_PAUSES, None):
@@ -135,12 +125,12 @@ class _Reader:
         end = int(self.shards.starts[shard + 1]) if shard + 1 < len(self.shards.starts) else len(self.shards.names)
         stop = end if end - row <= WINDOW else row + 1  # finishing a shard early frees its connection
         for current in range(start, stop):
-            member = next((member for member in stream if not is_label(member.name)), None)
-            if member is None:
+            name, content = next((member for member in stream if not is_label(member[0])), (None, b""))
+            if name is None:
                 raise EOFError("the shard ends early")
-            if member.name != self.shards.names[current]:
+            if name != self.shards.names[current]:
                 raise SourceError(f"{url} has changed since it was indexed. Delete shards/ in {setting('data.root')}.")
             if current == row or (self.wanted[current] and row - current < _REACH):
-                self.passed[current] = member.content
+                self.passed[current] = content
         if stop < end:
             self.streams = [*self.streams[1 - 2 * LANES :], (shard, stop, stream)]

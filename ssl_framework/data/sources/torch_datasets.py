@@ -33,7 +33,7 @@ class Items(Store):
             if isinstance(image, Image.Image):
                 image.load()
                 return image
-        except OSError as error:  # as Pillow reports a damaged file. Anything else is a fault in the dataset's code
+        except OSError as error:  # Pillow's error for a damaged file. Other errors are bugs in the dataset's code
             raise InputError(f"{first_line(error)}. Replace or remove it") from error
         return self._values(image)
 
@@ -79,21 +79,20 @@ def _class_names(dataset: Any) -> list[Any]:
 
 def _parts(item: Any) -> tuple[Any, Any]:
     if isinstance(item, Mapping):
-        return item.get("image", item.get("img", item)), next(
-            (item[key] for key in ("label", "labels", "target") if key in item), None
-        )
+        label = next((item[key] for key in ("label", "labels", "target") if key in item), None)
+        return item.get("image", item.get("img", item)), label
     return (item[0], item[1] if len(item) > 1 else None) if isinstance(item, list | tuple) else (item, None)
 
 
 def _labels(dataset: Any) -> list[Any]:
-    targets = getattr(dataset, "targets", None)  # as torchvision's have, which spares reading every image
+    targets = getattr(dataset, "targets", None)  # torchvision's datasets have this, which saves reading every image
     if targets is not None and len(targets) == len(dataset) and not getattr(dataset, "target_transform", None):
         return [_plain(label) for label in targets]
     labels = []
     for index in progress(range(len(dataset)), "Reading labels"):
         try:
             item = dataset[index]
-        except OSError:  # listed when its image is read
+        except OSError:  # the image is reported as skipped when it is read
             item = (None, None)
         if not isinstance(item, list | tuple | Mapping) or len(item) < 2:
             return [None] * len(dataset)
@@ -105,9 +104,7 @@ def _plain(label: Any) -> Any:
     if isinstance(label, torch.Tensor | np.ndarray) and np.size(np.asarray(label)) == 1:
         return label.item()
     if label is not None and not np.isscalar(label):
-        raise InputError(
-            f"A dataset's label must be one number or name, not a {type(label).__name__}. Pass labels=False."
-        )
+        raise InputError(f"A label must be one number or name, not a {type(label).__name__}. Pass labels=False.")
     return label
 
 
@@ -116,7 +113,5 @@ def _read_once(dataset: IterableDataset[Any]) -> list[Any]:
     for item in progress(dataset, "Reading"):
         items.append(item)
         if (size := size + np.asarray(_parts(item)[0]).nbytes) > MAX_CACHED_BYTES:
-            raise InputError(
-                "An IterableDataset is held in memory, and this one is over 2 GiB. Write it as tar shards."
-            )
+            raise InputError("An IterableDataset is held in memory, and this one is over 2 GiB. Use tar shards.")
     return items

@@ -10,7 +10,7 @@ import torch
 from ssl_framework.errors import InputError, require_between
 from ssl_framework.evaluation.ridge import Ridge
 from ssl_framework.evaluation.rrm import experiments
-from ssl_framework.evaluation.rrm.gaps import Gaps
+from ssl_framework.evaluation.rrm.gaps import Gaps, require_eta
 from ssl_framework.evaluation.rrm.settings import END_TO_END, Settings
 from ssl_framework.evaluation.rrm.trials import (
     Procedure,
@@ -90,7 +90,7 @@ def rrm_audit(
         device: Where to compute. By default a GPU if there is one.
         sweep_eta: Repeat the audit at these noise levels.
         augmented_features: (t, n, dim) features of augmented copies of the training images.
-        copies: Repeat the audit on so many of those copies. By default on 1 to t.
+        copies: Repeat the audit with each of these numbers of augmented copies. By default 1 to t.
         convergence: Record the bounds as trials accumulate.
         random_labels: Fit fully random labels.
         margin: Compute the margin bound of Lemma F.1. Ridge only.
@@ -171,7 +171,7 @@ def rrm_audit_procedure(
 def _experiments(
     trials: Trials, settings: Settings, etas: Sequence[float], convergence: bool, random_runs: int
 ) -> dict[str, Any]:
-    """Those that any learner allows."""
+    """Run the experiments that work for any learner, including an end-to-end procedure."""
     results: dict[str, Any] = {}
     if etas:
         results["sweep_eta"] = experiments.sweep_eta(trials.learner, settings, etas)
@@ -183,10 +183,10 @@ def _experiments(
 
 
 def plan(sweep_eta: Sequence[float], copies: Sequence[int], needs_ridge: bool, **settings: Any) -> Settings:
-    """Check all that can be checked without features, so that a mistake costs no encoding."""
+    """Check the settings before there are features, so that a mistake is found before any time is spent on encoding."""
     chosen = Settings.of(**settings)
     for eta in sweep_eta:
-        replace(chosen, eta=eta)
+        require_eta(eta)
     for count in copies:
         require_between(1, 100, copies=count)
     if needs_ridge and chosen.classifier != "ridge":

@@ -29,7 +29,7 @@ def sweep_eta(learner: Learner, settings: Settings, etas: Sequence[float]) -> Ro
 def sweep_copies(
     task: Task, settings: Settings, augmented: Tensor, counts: Sequence[int], device: torch.device
 ) -> Rows:
-    """Figure 5: the same with the first t of the (copies, n, dim) `augmented` features, each with noise of its own."""
+    """Figure 5: the gaps from the first t of the (copies, n, dim) `augmented` features. Each copy has its own noise."""
     rows = []
     for count in progress(sorted(set(counts)), "Augmented copies"):
         larger = replace(task, train=Features(augmented[:count].flatten(0, 1), task.train.labels.repeat(count)))
@@ -39,7 +39,7 @@ def sweep_copies(
 
 
 def sweep_trials(trials: Trials) -> Rows:
-    """Figure D.2: the same from the first 2, 3, ... trials, in about ten steps."""
+    """Figure D.2: the gaps and bounds from the first 2, 3, ... trials, in about ten steps."""
     total = len(trials.labelings) - 1
     changed = (trials.labelings[1:] != trials.labelings[0]).any(1)
     counts = sorted({round(total ** (step / 12)) for step in range(3, 13)})
@@ -63,7 +63,7 @@ def fit_random_labels(learner: Learner, seed: int, runs: int) -> dict[str, float
 def margin_bound(task: Task, ridge: Ridge, eta: float) -> dict[str, Any]:
     """Lemma F.1: Train(eta) >= p - 4 eta / gamma^2, where the share p is classified correctly with margin gamma.
 
-    Its proof needs only that the fit shrinks the noise vector, which a ridge fit does as a projection does.
+    The proof needs only that the fit shrinks the noise vector, which holds for ridge as it does for a projection.
     """
     (scorer,), labels = ridge.fit(task.train.labels[None]), task.train.labels
     margins = torch.empty(len(labels), dtype=torch.float64)
@@ -89,9 +89,8 @@ def refit_with_each_test_point(task: Task, ridge: Ridge, noisy_labelings: Tensor
     all labels is exact. The standardisation and the penalty stay those of the training set.
     """
     features, labels = task.test
-    leverage = torch.cat(
-        [ridge.leverage(features[rows]).cpu() for rows in row_chunks(len(features), features.shape[1], "Leverage")]
-    )
+    chunks = row_chunks(len(features), features.shape[1], "Leverage")
+    leverage = torch.cat([ridge.leverage(features[rows]).cpu() for rows in chunks])
     plain = refitted = 0.0
     for scorer in ridge.fit(noisy_labelings):
         for rows, scores in score_chunks(scorer, features):

@@ -1,4 +1,4 @@
-"""The audit's figures. Users' text stays out of them: encoders go by number, and a table names them."""
+"""The audit's figures. They hold no text from the user: encoders are numbered, and a table gives their names."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
@@ -17,7 +17,7 @@ Rows = Sequence[Mapping[str, Any]]
 
 _COLORS = dict(zip(GAPS, ("#009e73", "#f0c442", "#d55e00"), strict=True))  # the paper's hues, safe for colour blindness
 _BLUE, _GREY = "#0072b2", "#777777"
-_MAX_MARKS = 8  # more would cover each other
+_MAX_MARKS = 8  # more labels would overlap
 _PERCENT = FuncFormatter(lambda value, _: f"{100 * value:.3g}%")
 
 
@@ -26,9 +26,8 @@ def overview(audit: Audit) -> Figure:
     figure, (left, right) = _canvas(2)
     gaps, names = asdict(audit.gaps), ["train", "train_eta", "ntrain_eta", "test"]
     errors = [0, gaps["train_eta_se"], gaps["ntrain_eta_se"], audit.test_se]
-    left.errorbar(
-        [ROWS[name][0] for name in names], [gaps[name] for name in names], errors, fmt="o", color="black", capsize=3
-    )
+    titles = [ROWS[name][0] for name in names]
+    left.errorbar(titles, [gaps[name] for name in names], errors, fmt="o", color="black", capsize=3)
     for step, name in enumerate(("robustness_gap", "memorization_gap", "rationality_gap")):
         left.plot([step, step + 1], [gaps[end] for end in names[step : step + 2]], color=_COLORS[name], lw=3, zorder=1)
     left.set_title("From Train to Test in three steps")
@@ -39,7 +38,7 @@ def overview(audit: Audit) -> Figure:
 
 
 def sweep(rows: Rows, variable: str, label: str) -> Figure:
-    """Figures D.1 and 5."""
+    """Figures D.1 and 5: the gaps and bounds against the noise level, or against the number of augmented copies."""
     figure, (left, right) = _canvas(2)
     steps = [f"{row[variable]:g}" for row in rows]
     _stack(left, steps, rows, width=0.6)
@@ -52,7 +51,7 @@ def sweep(rows: Rows, variable: str, label: str) -> Figure:
 
 
 def convergence(rows: Rows) -> Figure:
-    """Figure D.2."""
+    """Figure D.2: the memorization bounds as trials accumulate."""
     figure, (axes,) = _canvas(1)
     trials = _column(rows, "trials")
     axes.plot(trials, _column(rows, "memorization_bound"), "o-", color=_BLUE, label="Bound from C^dc")
@@ -66,28 +65,24 @@ def convergence(rows: Rows) -> Figure:
 
 
 def random_labels(audit: Audit) -> Figure:
-    """Table D.1."""
-    result, gaps = audit.experiments["random_labels"], audit.gaps
-    bars = {
-        "Train": gaps.train,
-        "Test": gaps.test,
-        "Train, random labels": result["train"],
-        "Test, random labels": result["test"],
-    }
+    """Table D.1: the accuracies with true labels and with random labels."""
+    result = audit.experiments["random_labels"]
+    bars = {"Train": audit.gaps.train, "Test": audit.gaps.test}
+    bars |= {"Train, random labels": result["train"], "Test, random labels": result["test"]}
     figure = _accuracies(bars, [_BLUE, _BLUE, _GREY, _GREY])
     figure.axes[0].axhline(result["chance"], color="black", ls=":", label="Chance")
     return _with_legend(figure)
 
 
 def refit(audit: Audit) -> Figure:
-    """Theorem 3.2."""
+    """Theorem 3.2: the test accuracy before and after refitting with each test point."""
     result, gaps = audit.experiments["refit"], audit.gaps
     bars = {"Test": gaps.test, "Test, noisy fit": result["test_eta"], "Test, refitted": result["test_refitted"]}
     return _accuracies(bars | {"NTrain(η)": gaps.ntrain_eta}, [_GREY, _GREY, _BLUE, _GREY])
 
 
 def margin(audit: Audit) -> Figure:
-    """Lemma F.1."""
+    """Lemma F.1: the lower bound on Train(η) at each margin."""
     figure, (axes,) = _canvas(1)
     curve = audit.experiments["margin"]["curve"]
     axes.plot(curve["gamma"], curve["share"], color=_GREY, label="Correct with this margin")
@@ -98,7 +93,7 @@ def margin(audit: Audit) -> Figure:
 
 
 def bounds_by_encoder(audits: Mapping[str, Audit]) -> Figure:
-    """Figure 1, with each audit marked by its key. As there, frozen encoders leave no room for whole networks."""
+    """Figure 1: each audit's bounds, marked by its key. End-to-end audits appear only if there are no others."""
     figure, (left, right) = _canvas(2)
     audits = {mark: audit for mark, audit in audits.items() if not audit.is_end_to_end} or audits
     rows = [asdict(audit.gaps) for audit in audits.values()]
@@ -116,7 +111,7 @@ def bounds_by_encoder(audits: Mapping[str, Audit]) -> Figure:
 
 
 def gaps_by_encoder(audits: Mapping[str, Audit]) -> Figure:
-    """Figure 2."""
+    """Figure 2: each audit's three gaps against its test accuracy."""
     figure, panels = _canvas(3)
     rows = [asdict(audit.gaps) for audit in audits.values()]
     whole, x = np.array([audit.is_end_to_end for audit in audits.values()]), _column(rows, "test")

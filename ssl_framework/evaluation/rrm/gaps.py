@@ -65,10 +65,10 @@ def rrm_gaps(
 
     Args:
         labels: (n,) clean training labels, from 0 to `num_classes` - 1.
-        predictions: (n,) training predictions of the classifier fitted to those.
+        predictions: (n,) training predictions of the classifier fitted to `labels`.
         noisy_labels: (trials, n) labels of each noisy trial.
-        noisy_predictions: (trials, n) training predictions of the classifiers fitted to those.
-        test_accuracy: The clean classifier's, as a fraction.
+        noisy_predictions: (trials, n) training predictions of the classifiers fitted to `noisy_labels`.
+        test_accuracy: The test accuracy of the classifier fitted to `labels`, as a fraction.
         num_classes: At least 2.
         eta: The probability that a label was changed.
         classifier_bits: The size of one classifier, for `memorization_bound_mdl`.
@@ -76,13 +76,9 @@ def rrm_gaps(
     require_eta(eta)
     test = float(test_accuracy)
     require_between(0, 1, test_accuracy=test)
-    labels, predictions, noisy_labels, noisy_predictions = _checked(
-        int(num_classes),
-        labels=labels,
-        predictions=predictions,
-        noisy_labels=noisy_labels,
-        noisy_predictions=noisy_predictions,
-    )
+    clean = {"labels": labels, "predictions": predictions}
+    noisy = {"noisy_labels": noisy_labels, "noisy_predictions": noisy_predictions}
+    labels, predictions, noisy_labels, noisy_predictions = _checked(int(num_classes), clean | noisy)
     trials, n = noisy_labels.shape
     noise = (noisy_labels - labels).remainder_(num_classes)
     deviation = (noisy_predictions - labels).remainder_(num_classes)
@@ -93,8 +89,8 @@ def rrm_gaps(
     def theorem_2(complexity: Any) -> Tensor:
         return (torch.as_tensor(complexity, dtype=torch.float64) / (2 * n)).sqrt() / eta
 
-    # Each of these holds the estimate from all trials, then those with one trial left out.
     train = (predictions == labels).double().mean().item()
+    # Each tensor below holds the estimate from all trials, followed by the estimates that leave out one trial.
     train_eta = _totals(right) / _totals(torch.ones_like(right))
     ntrain_eta = _totals(right & corrupted) / _totals(corrupted)
     differences = {
@@ -120,7 +116,7 @@ def rrm_gaps(
         "memorization_bound_bits": theorem_2(c_dc / math.log(2)).clamp(max=1),
         "generalization_bound": robustness + rationality + bound,
     }
-    # The plug-in estimate's bias where there is no dependence: by formula, and against noise from another trial.
+    # The plug-in estimate's bias under independence, by formula and as measured against another trial's noise.
     bias = (num_classes - 1) ** 2 / (2 * trials)
     shifts = range(1, 2 + min(7, 50 // (num_classes - 1) ** 2))  # with few classes one draw is too noisy
     unrelated = [pooled_information(deviation, noise.roll((1, shift), (0, 1)), num_classes)[0] for shift in shifts]
@@ -133,7 +129,7 @@ def rrm_gaps(
         bound_floor_bits=theorem_2(bias / math.log(2)).item(),
         bound_floor_measured=theorem_2(n * torch.stack(unrelated).mean()).item(),
         **{name: values[0].item() for name, values in estimates.items()},
-        # A gap's error is that of the difference: clipping at 0 would make it look certain.
+        # A gap's standard error comes from the unclipped difference, since clipping at 0 would understate it.
         **{f"{name}_se": _jackknife_error(values[1:]) for name, values in (estimates | differences).items()},
     )
 
@@ -152,7 +148,7 @@ def _jackknife_error(left_out: Tensor) -> float:
     return math.sqrt((len(left_out) - 1) * left_out.var(correction=0).item()) if len(left_out) > 1 else math.nan
 
 
-def _checked(classes: int, **arrays: Any) -> list[Tensor]:
+def _checked(classes: int, arrays: dict[str, Any]) -> list[Tensor]:
     if classes < 2:
         raise InputError(f"There is only {classes} class. At least two are needed.")
     tensors = {name: torch.as_tensor(array).cpu() for name, array in arrays.items()}
@@ -164,19 +160,17 @@ def _checked(classes: int, **arrays: Any) -> list[Tensor]:
     for name, tensor in tensors.items():
         whole = tensor.long()
         if whole.min() < 0 or whole.max() >= classes or (whole != tensor).any():
-            raise InputError(
-                f"{name} must be whole numbers from 0 to {classes - 1}. Renumber them, or mend num_classes."
-            )
+            raise InputError(f"{name} must be whole numbers from 0 to {classes - 1}. Renumber, or fix num_classes.")
     return [tensor.long() for tensor in tensors.values()]
 
 
 def pooled_information(a: Tensor, b: Tensor, classes: int) -> Tensor:
-    """I(a; b) in nats over (trials, n) classes: the estimate from all trials, then those without each trial."""
+    """I(a; b) in nats for (trials, n) classes: the estimate from all trials, then each leave-one-trial-out estimate."""
     return (_pooled_entropy(a) + _pooled_entropy(b) - _pooled_entropy(a * classes + b)).clamp(min=0)
 
 
 def mean_sample_information(a: Tensor, b: Tensor, classes: int) -> Tensor:
-    """The mean over samples of I(a; b) across that sample's trials, with and without each trial as above."""
+    """The mean over samples of I(a; b) across each sample's trials: from all trials, then leaving out each trial."""
     trials, count = a.shape
     total = torch.zeros(1 + trials, dtype=torch.float64)
     for samples in row_chunks(count, 8 * trials, "Estimating"):
@@ -197,7 +191,10 @@ def _pooled_entropy(codes: Tensor) -> Tensor:
 
 
 def _summed_row_entropy(codes: Tensor) -> Tensor:
-    """With c the counts of a row's R values, its entropy is log R - sum(c log c) / R. A trial left out lowers one c."""
+    """The sum of the rows' entropies: from all trials, then leaving out each trial.
+
+    If a row's R values have the counts c, its entropy is log R - sum(c log c) / R. Leaving out a trial lowers one c.
+    """
     rows, trials = codes.shape
     ordered = codes.sort(1).values
     counts = torch.searchsorted(ordered, codes, right=True) - torch.searchsorted(ordered, codes)  # of each entry

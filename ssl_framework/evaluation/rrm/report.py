@@ -28,7 +28,7 @@ _EXPERIMENTS = {
 
 
 def write_report(audits: Mapping[str, Audit], folder: str | os.PathLike[str]) -> None:
-    """Write rrm.json and report.html for audits by name. The first one's fields are the JSON's top level."""
+    """Write rrm.json and report.html for named audits. The first audit's fields form the top level of the JSON."""
     results = [{"encoder": name, **audit.as_dict()} for name, audit in audits.items()]
     content = {"format": FORMAT, **results[0], **({"encoders": results} if len(results) > 1 else {})}
     formats.write_json(Path(folder, "rrm.json"), content)
@@ -75,7 +75,7 @@ def _comparison(audits: Mapping[str, Audit]) -> Iterator[str]:
     yield formats.table(["Encoder", *columns.values()], rows)
     numbered = {str(number): audit for number, audit in enumerate(audits.values(), 1)}
     yield formats.image(figures.bounds_by_encoder(numbered), "Each encoder's bounds against its generalization gap")
-    yield formats.image(figures.gaps_by_encoder(numbered), "Each one's three gaps against its test accuracy")
+    yield formats.image(figures.gaps_by_encoder(numbered), "Each encoder's three gaps against its test accuracy")
 
 
 def _section(name: str, audit: Audit) -> Iterator[str]:

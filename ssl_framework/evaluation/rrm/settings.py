@@ -1,4 +1,4 @@
-"""What an audit can be told."""
+"""The settings of an audit."""
 
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
@@ -38,7 +38,7 @@ class Settings:
 
     @classmethod
     def of(cls, **options: Any) -> "Settings":
-        """From flat options, where None means the default. One that the classifier would ignore is refused."""
+        """Build settings from flat options, where None means the default. Refuses another classifier's options."""
         given = {name: v.item() if isinstance(v, np.generic) else v for name, v in options.items() if v is not None}
         for name in given:
             require_known("audit setting", name, [*(f.name for f in fields(cls) if f.name != "training"), *_TRAINING])
@@ -48,12 +48,12 @@ class Settings:
         for name in given.keys() - settings.recorded().keys():
             takers = " or ".join(classifier for classifier, taken in _OPTIONS_OF.items() if name in taken)
             raise InputError(
-                f"{name} is a setting of the {takers} classifier, not of {settings.classifier}. Change one."
+                f"{name} is a setting of the {takers} classifier, not of {settings.classifier}. Remove it."
             )
         return settings
 
     def recorded(self) -> dict[str, Any]:
-        """The settings that bear on the result, flat."""
+        """The settings that affect the result, as a flat dict."""
         flat = asdict(self) | asdict(self.training)
         options = _OPTIONS_OF.get(self.classifier, [])
         return {name: flat[name] for name in ("eta", "trials", "noise", "seed", "classifier", *options)}

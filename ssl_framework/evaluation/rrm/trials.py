@@ -21,15 +21,15 @@ from ssl_framework.seeding import derive_seed
 Procedure = Callable[[Tensor], tuple[Any, Any]]
 """Trains on the (n,) labels that it is given, and returns its (n,) training and (m,) test predictions."""
 MAX_LABELS = 200_000_000
-"""Samples x trials. The audit holds about 60 bytes for each."""
+"""The limit on samples x trials. The audit holds about 60 bytes for each label."""
 
 
 @dataclass(frozen=True)
 class Learner:
-    """A way to fit labels, with the true ones.
+    """A function that fits classifiers to labels, together with the true labels.
 
     Attributes:
-        fit: From (labelings, n) labels to the training predictions of each, and the test predictions of the first few.
+        fit: Takes (labelings, n) labels and a count k. Returns all training predictions and the first k test ones.
         bits: The size of one fitted classifier.
     """
 
@@ -61,7 +61,7 @@ def on_features(task: Task, classifier: Ridge | Descent) -> Learner:
 
 
 def end_to_end(procedure: Procedure, labels: Tensor, test_labels: Tensor, classes: int, trainings: int) -> Learner:
-    """`trainings` is how many are planned, for the notes on progress."""
+    """A learner that runs `procedure` once per labeling. `trainings` is the planned total, for progress messages."""
     done: dict[bytes, tuple[Tensor, Tensor]] = {}  # a sweep asks for the true labels again and again
 
     def train(labeling: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,7 +85,7 @@ def end_to_end(procedure: Procedure, labels: Tensor, test_labels: Tensor, classe
 
 
 def as_classes(name: str, values: Any, classes: float = math.inf, count: int | None = None) -> Tensor:
-    """(count,) whole numbers under `classes`, on the CPU."""
+    """Check that `values` are (count,) whole numbers below `classes`, and return a copy on the CPU."""
     try:
         numbers = torch.as_tensor(values).cpu()
     except (TypeError, ValueError, RuntimeError):
@@ -140,7 +140,7 @@ class Trials:
         return cls(learner, labelings, predictions, test_predictions, settings.change_probability(learner.classes))
 
     def gaps(self, trials: int | None = None) -> Gaps:
-        """From the first so many noisy trials, or from all."""
+        """The gaps from the first `trials` noisy trials, or from all trials if it is None."""
         return rrm_gaps(
             self.labelings[0],
             self.predictions[0],

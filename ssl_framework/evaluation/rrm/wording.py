@@ -58,20 +58,17 @@ def setup(audit: Audit) -> str:
 
 
 def findings(audit: Audit) -> list[str]:
-    """Which gap dominates and what that suggests, then what the bound is worth."""
+    """Two findings: which gap dominates and what to do about it, and how informative the bound is."""
     return [_dominant_gap(audit), f"{_bound(audit)} {_floor(audit)}"]
 
 
 def experiment_findings(audit: Audit) -> dict[str, str]:
     """A sentence on each experiment that was run."""
     gaps, sentences = audit.gaps, {}
-    for name, variable, label in (
-        ("sweep_eta", "eta", "η"),
-        ("copies", "copies", "copies"),
-        ("convergence", "trials", "trials"),
-    ):
+    for name, variable in {"sweep_eta": "eta", "copies": "copies", "convergence": "trials"}.items():
         if rows := audit.experiments.get(name):
             first, last = rows[0] if len(rows) > 1 else vars(gaps), rows[-1]
+            label = "η" if variable == "eta" else variable
             start = f"{label} = {first[variable]:g}" if variable in first else "the audit above"
             sentences[name] = (
                 f"From {start} to {label} = {last[variable]:g}, the memorization gap goes from "
