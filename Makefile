@@ -1,17 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Two marks: the package alone, and the package with every development tool.
+RUNNABLE := .venv/.runnable
 READY := .venv/.installed
 
 .PHONY: install quickstart test test-quick lint format docs notebooks check-release bench bench-recipes bench-gpu
 
 install: $(READY)
 
-$(READY): setup.cfg pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --editable ".[dev]"
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+$(RUNNABLE): setup.cfg pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable .
 	touch $@
 
-quickstart: $(READY)
+$(READY): setup.cfg pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable ".[dev]"
+	touch $@ $(RUNNABLE)
+
+quickstart: $(RUNNABLE)
 	@$(BIN)/ssl-framework fit -c quickstart
 
 test: $(READY)

@@ -3,6 +3,7 @@ site_description: Self-supervised pretraining of image encoders on PyTorch Light
 
 nav:
   - index.md
+  - python.md
   - Training:
       - data.md
       - methods.md
@@ -24,6 +25,7 @@ nav:
       - architecture.md
       - compatibility.md
   - API reference:
+      - api/functions.md
       - api/methods.md
       - api/parts.md
       - api/data.md

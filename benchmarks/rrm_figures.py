@@ -17,8 +17,8 @@ from ssl_framework.data import Loader, Split, Splits, open_source
 from ssl_framework.evaluation import Audit, encode, rrm_audit, rrm_audit_procedure
 from ssl_framework.evaluation.rrm import figures
 from ssl_framework.methods import retraining
-from ssl_framework.runs.environment import quiet_console
 from ssl_framework.runs.folder import last_checkpoints
+from ssl_framework.runs.job import quiet_console
 from ssl_framework.runs.recipes import recipes
 
 SUPERVISED = "supervised/cifar10-memorize"

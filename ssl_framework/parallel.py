@@ -19,6 +19,14 @@ T = TypeVar("T")
 _IS_ON = ContextVar("compiling", default=False)
 
 
+def prepare(net: nn.Module, compile: bool, checkpoint_activations: bool) -> None:
+    """Check a method's two speed options, and set up its network for them."""
+    if checkpoint_activations and compile:  # a break in the graph would have batch norm count each batch twice
+        raise InputError("compile and checkpoint_activations don't work together. Leave out one of them.")
+    if checkpoint_activations:
+        recompute_blocks(net)
+
+
 @contextmanager
 def compiling(device: torch.device, enabled: bool = True) -> Iterator[None]:
     """Within this block, `compilable` functions run compiled if `device` has a compiler."""

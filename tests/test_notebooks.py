@@ -11,7 +11,8 @@ SMALLER = "EPOCHS = SUPERVISED_EPOCHS = 1; SHARE = 5; IMAGES = SAMPLE = 256; FEW
 
 
 def pictures(notebook):
-    return sum("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ()))
+    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())]
+    return sum(("image/png" in data) + data.get("text/html", "").count("<img") for data in shown)
 
 
 @pytest.mark.slow

@@ -3,13 +3,12 @@
 import re
 import shlex
 import subprocess
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
-import pytorch_lightning as pl
 
+import ssl_framework as sf
 from ssl_framework.runs.recipes import overlays, presets, recipes
 from tests.helpers import data, fit, trainer, write_folder
 
@@ -41,11 +40,22 @@ def test_the_readmes_commands(cli):
     assert [result for result in results if not Path(result).is_file()] == []
 
 
-def test_the_readmes_python(monkeypatch):
-    monkeypatch.setattr(pl, "Trainer", partial(pl.Trainer, max_steps=1, limit_val_batches=1))
-    (example,), names = blocks(ROOT / "README.md", "python"), {}
-    exec(example, names)
-    assert names["encoder"].dim == 256
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_python_examples(page, monkeypatch):
+    def briefly(*args, overrides=(), pretrain=sf.pretrain, **kwargs):
+        small = {} if "method" in kwargs else {"model.image_size": 32}
+        limits = {"data.batch_size": 8, "data.num_workers": 0, "trainer.max_steps": 1}
+        return pretrain(*args, overrides=dict(overrides) | small | limits, **kwargs)
+
+    write_folder(Path("my_photos"), 20, classes="a", enlarge=True)
+    write_folder(Path("my_labelled_photos"), 12, classes="ab")
+    monkeypatch.setattr(sf, "pretrain", briefly)
+    names = {}
+    for example in blocks(ROOT / page, "python"):
+        exec(example.replace("Trainer(", "Trainer(limit_train_batches=3, limit_val_batches=1, "), names)
+    assert names["run"].encoder.dim == names["features"].shape[1]
+    assert Path("encoder/model.safetensors").is_file()
 
 
 def test_the_method_in_the_manual_trains():
@@ -54,7 +64,10 @@ def test_the_method_in_the_manual_trains():
         exec(example, names)
     method = names["MyBYOL"](backbone="my_net", image_size=16, lr=0.03)
     (before,) = trainer().validate(method, data(), verbose=False)
-    assert fit(method, max_epochs=2).callback_metrics["val/loss"] < 0.75 * before["val/loss"]
+    after = fit(method, max_epochs=2).callback_metrics
+    assert after["val/loss"] < 0.75 * before["val/loss"]
+    assert after["val/loss"].item() == pytest.approx(after["val/a_to_b"].item() + after["val/b_to_a"].item())
+    assert [view.solarize for view in method.views] == [0, 0.2]
 
 
 def test_every_make_target_and_recipe_that_a_page_names_exists():
@@ -64,3 +77,8 @@ def test_every_make_target_and_recipe_that_a_page_names_exists():
     named = {name for flag, name in pairs if flag in ("-c", "--recipe") and not name.endswith(".yaml")}
     assert {"quickstart", "test"} <= targets
     assert {"quickstart", "r2d2/atari"} <= named <= (recipes() | overlays() | presets()).keys()
+
+
+def test_the_quickstart_installs_no_extras():
+    plan = subprocess.check_output(["make", "--dry-run", "--always-make", "quickstart"], cwd=ROOT, text=True)
+    assert re.findall(r"pip install (.*)", plan) == ["--editable ."]

@@ -142,36 +142,30 @@ def audit(
     given = {name: value for name, value in locals().items() if _is_given(value)}
     _require_inputs(given)
     settings = plan(sweep_eta, copies, margin or refit, **{n: given.get(n) for n in (*_NOISE, *_CLASSIFIER)})
-    images, where = (
-        Images(given.get("data", ""), labels, value_range, data_root, None, max_samples),
-        choose_device(device),
-    )
-    folder, splits_by = None if out is None else writable_folder(out), cache(images.labelled)
+    images = Images(given.get("data", ""), labels, value_range, data_root, max_samples=max_samples)
+    where, folder, splits_by = choose_device(device), out and writable_folder(out), cache(images.labelled)
     shared: dict[str, Any] = {"sweep_eta": sweep_eta, "convergence": convergence, "random_labels": random_labels}
+    more: dict[str, Any] = {"device": where, "copies": copies, "margin": margin, "refit": refit}
 
     def of_features(read: Callable[[], Mapping[str, Any]]) -> Audit:
-        return rrm_audit(
-            **read(), device=where, copies=copies, margin=margin, refit=refit, **shared, **settings.recorded()
-        )
+        return rrm_audit(**read(), **shared, **more, **settings.recorded())
 
     # Every input is checked before the first one is audited.
-    of_files = [_features_reader(source) for source in features]
+    of_files = [(name, partial(of_features, read)) for name, read in map(_features_reader, features)]
     planned: list[tuple[str, Callable[[], Audit]]] = []
     for source, network in [(source, open_encoder(source, image_size, backbone)) for source in encoder]:
         splits = splits_by(images.decoding(network))
         require_size(len(splits.train), len(splits.classes), settings, sweep_eta, copies)
         read = partial(_encoded, source, network, splits, max(copies, default=0), seed, where)
         planned.append((name_of(source), partial(of_features, read)))
-    planned += [(name, partial(of_features, read)) for name, read in of_files]
-    for name in recipe:
+    planned += of_files
+    for name in map(os.fspath, recipe):
         from ssl_framework.runs.retraining import recipe_procedure  # it imports Lightning, which takes seconds
 
         procedure, splits = recipe_procedure(name, overrides, images.decoding, splits_by, seed, where)
         require_size(len(splits.train), len(splits.classes), settings, sweep_eta, ())
-        own: dict[str, Any] = {"class_names": splits.classes} | {n: given[n] for n in _NOISE} | shared
-        planned.append(
-            (os.fspath(name), partial(rrm_audit_procedure, procedure, splits.train.labels, splits.val.labels, **own))
-        )
+        own: dict[str, Any] = shared | {key: given[key] for key in _NOISE} | {"class_names": splits.classes}
+        planned.append((name, partial(rrm_audit_procedure, procedure, splits.train.labels, splits.val.labels, **own)))
 
     result = Audits({})
     for name, run in planned:
@@ -180,7 +174,7 @@ def audit(
             result.by_name[unique] = run()
         except InputError as error:
             raise InputError(f"{name}: {error}") from error
-        if folder is not None:
+        if folder:
             result.save(folder)  # each time, so that a later failure loses nothing
     return result
 
@@ -195,20 +189,14 @@ def _require_inputs(given: Mapping[str, Any]) -> None:
     if not given.keys() & {"encoder", "features", "recipe"}:
         sources = f"{setting('data', 'D')} with {setting('encoder', 'E')} or {setting('recipe', 'R')}"
         raise InputError(f"There is nothing to audit. Give {setting('features', 'F.npz')}, or {sources}.")
-    for name in given.keys() & {"encoder", "recipe"} if "data" not in given else ():
-        raise InputError(
-            f"{setting(name)} needs labelled images. Add {setting('data')} with a dataset's name or a folder."
-        )
+    if "data" not in given and (kinds := sorted(given.keys() & {"encoder", "recipe"})):
+        raise InputError(f"{setting(kinds[0])} needs labelled images. Add {setting('data')} with a folder or a name.")
     if {"copies", "features"} <= given.keys():
-        raise InputError(
-            f"{setting('copies')} augments images, and a features file has none. Use {setting('encoder')}."
-        )
+        raise InputError(f"{setting('copies')} augments images, and a features file has none. Give an encoder.")
     for names, needed in _NEEDS.items():
-        for name in (name for name in names if name in given and not given.keys() & needed):
-            shown = next(iter(given[name])).partition("=")[0] if name == "overrides" else name
-            raise InputError(
-                f"{setting(shown)} goes with {setting(needed[0])}, and does nothing without one. Leave it out."
-            )
+        if not given.keys() & needed and (idle := next((name for name in names if name in given), None)):
+            idle = next(iter(given[idle])).partition("=")[0] if idle == "overrides" else idle
+            raise InputError(f"{setting(idle)} goes with {setting(needed[0])}, and does nothing without one.")
     for name in (*_CLASSIFIER, "margin", "refit"):
         if name in given and not given.keys() & {"encoder", "features"}:
             raise InputError(f"{setting(name)} is for classifiers on frozen features. A recipe has its own settings.")

@@ -130,10 +130,8 @@ def embed(
         features = _joined((features[row : row + 1] for row in order), network, file)
     titles, namers = list(parts), [images.namer(title) for title, images in parts.items()]
     paths, splits = [namers[part](index) for part, index, _ in rows], [titles[part] for part, *_ in rows]
-    skipped = sum(map(len, parts.values())) - len(rows)
-    result = Embeddings(
-        features, np.array([label for *_, label in rows], np.int64), paths, splits, list(classes), skipped
-    )
+    numbers = np.array([label for *_, label in rows], np.int64)
+    result = Embeddings(features, numbers, paths, splits, list(classes), sum(map(len, parts.values())) - len(rows))
     if file is not None:
         result.save(file)
     return result

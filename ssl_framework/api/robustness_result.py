@@ -78,11 +78,7 @@ class Robustness(Result):
             yield "The renditions are partial: some of ImageNet-R's 200 classes have no images."
         if self.corruptions:
             by = self.normalised_by
-            yield (
-                f"CE is relative to {by}."
-                if by
-                else f"For CE, give an encoder to compare with as {setting('baseline')}."
-            )
+            yield f"CE is relative to {by}." if by else f"For CE, give another encoder as {setting('baseline')}."
             if by and any(row["ce"] is not None and row["relative_ce"] is None for row in self.corruptions.values()):
                 yield "Where a corruption doesn't hurt the baseline there is no relative CE, and then no mean of them."
 
@@ -90,9 +86,8 @@ class Robustness(Result):
         rows = self.corruptions
         errors = np.array([row["errors"] for row in rows.values()], float)
         figure = Figure(figsize=(7, 1.1 + 0.28 * len(rows)), layout="constrained")
-        axes = figure.add_subplot(
-            title="Top-1 error, %" + " (generated corruptions)" * self.generated, xlabel="Severity"
-        )
+        title = "Top-1 error, %" + " (generated corruptions)" * self.generated
+        axes = figure.add_subplot(title=title, xlabel="Severity")
         axes.imshow(errors, cmap="OrRd", vmin=0, vmax=1, aspect="auto")
         axes.set_xticks(range(len(SEVERITIES)), list(map(str, SEVERITIES)))
         axes.set_yticks(range(len(rows)), [_title(name, row) for name, row in rows.items()])

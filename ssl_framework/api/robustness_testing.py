@@ -74,9 +74,7 @@ def robustness(
         fix = f"Add {setting('corrupted', 'DIR')} or {setting('generate')}."
         raise InputError(f"{setting('select')} and {setting('baseline')} need corruptions. {fix}")
     if classifier is not None and (image_size or backbone):
-        raise InputError(
-            f"A classifier is fitted already. Leave out {setting('image_size')} and {setting('backbone')}."
-        )
+        raise InputError(f"{setting('image_size')} and {setting('backbone')} go with an encoder, not a classifier.")
     images, where = Images(data, labels, value_range, data_root, split, max_samples), choose_device(device)
     folder = None if out is None else writable_folder(out)
 
@@ -97,18 +95,14 @@ def robustness(
         elif generate:
             cells = corruptions.generated(clean, network.image_size, seed)
         if select and not any(name in corruptions.VALIDATION for name, _ in cells):
-            raise InputError(
-                f"{setting('select')} needs {', '.join(corruptions.VALIDATION)}, and {corrupted} has none."
-            )
+            raise InputError(f"{setting('select')} needs one of {', '.join(corruptions.VALIDATION)} in {corrupted}.")
         heads = fitted.heads if fitted else fit_heads(network, splits.train, len(classes), select)
         return Subject(network, heads if select else heads[:1], classes, clean, cells, max_samples)
 
     given = encoder if classifier is None else classifier
     tested, other = subject(given), None if baseline is None else subject(baseline)
     is_imagenet = len(tested.classes) == 1000 and all(re.fullmatch(r"n\d{8}", name) for name in tested.classes)
-    drawn = (
-        corruptions.by_class_name(renditions, tested.classes, images.decoding(tested.encoder)) if renditions else None
-    )
+    drawn = renditions and corruptions.by_class_name(renditions, tested.classes, images.decoding(tested.encoder))
     errors, chosen, cut = tested.corruption_errors()
     reference, normalised_by = (ALEXNET, "AlexNet") if is_imagenet and corrupted else (None, None)
     if other is not None:
@@ -126,7 +120,7 @@ def robustness(
         normalised_by=normalised_by,
         clean_error=errors.clean,
         cut=cut,
-        renditions=tested.rendition_error(drawn, chosen, is_imagenet) if drawn else None,
+        renditions=tested.rendition_error(drawn, chosen, is_imagenet) if isinstance(drawn, Split) else None,
         **summary,
     )
     if folder is not None:

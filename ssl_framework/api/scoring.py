@@ -66,23 +66,14 @@ class Scores(Result):
         yield formats.text("h2", f"{self.encoder} on {self.data}")
         yield formats.text("p", self._setup(), "note")
         yield formats.table(HEADER, self._rows())
-        yield formats.image(
-            _figure(self._evaluation), "Accuracy by the number of labels, the Fisher ratios, and the confusion matrix"
-        )
-        confusion, names = np.array(self.confusion), self.classes
-        mistakes = confusion * (1 - np.eye(len(names), dtype=int))
-        rows = (
-            [
-                f"{number}. {names[number]}",
-                f"{row.sum():,}",
-                _number(accuracy, ".1%"),
-                names[wrong.argmax()] if wrong.any() else "",
-            ]
-            for number, (row, wrong, accuracy) in enumerate(zip(confusion, mistakes, self.class_accuracy, strict=True))
-        )
-        yield formats.text("h3", "By class") + formats.table(
-            ["Class", "Test images", "Accuracy", "Most often taken for"], rows
-        )
+        yield formats.image(_figure(self._evaluation), "Accuracy by the number of labels, Fisher ratios and confusion")
+        confusion, names, rows = np.array(self.confusion), self.classes, []
+        for number, mistakes in enumerate(confusion * (1 - np.eye(len(names), dtype=int))):
+            accuracy = _number(self.class_accuracy[number], ".1%")
+            usual = names[mistakes.argmax()] if mistakes.any() else ""
+            rows.append([f"{number}. {names[number]}", f"{confusion[number].sum():,}", accuracy, usual])
+        yield formats.text("h3", "By class")
+        yield formats.table(["Class", "Test images", "Accuracy", "Most often taken for"], rows)
 
     def _setup(self) -> str:
         sizes = f"{self.train_samples:,} training and {self.test_samples:,} {self.split} images"
@@ -156,7 +147,7 @@ def evaluate(
 
 
 def _figure(evaluation: Evaluation) -> Figure:
-    """Classes go by number, and the table names them."""
+    """Classes appear by number, and the table below gives their names."""
     figure = Figure(figsize=(9.5, 3.2), layout="constrained")
     labels, fisher, matrix = figure.subplots(1, 3)
     curve = evaluation.scores["by_label_share"]

@@ -165,7 +165,7 @@ def pretrain(
         callbacks: Further callbacks. Each replaces the recipe's of the same class. config.yaml doesn't record them.
         name: The run's folder is OUT/NAME/version_N. By default it is the method's name.
         ckpt_path: A run or checkpoint to resume. "last" resumes the newest run of this `name`, or starts one.
-        out: The folder of all runs. By default runs.
+        out: The folder that holds all runs. By default ./runs.
     """
     if method is not None and not isinstance(method, Trainable):
         raise InputError(f"method takes a built method, such as SimCLR(backbone='resnet18'), not {method!r:.60}.")
@@ -196,16 +196,12 @@ def validate(
         overrides: Settings by their dotted names, as in `pretrain`.
         callbacks: Further callbacks, as in `pretrain`.
         name: The name of the run.
-        out: Write the results to OUT/NAME-validate/version_N. True takes the run's own folder of all runs as OUT.
+        out: Write the results to OUT/NAME-validate/version_N. With True, OUT is the trainer's default_root_dir.
     """
-    arguments = _sources_of(ckpt_path, data) | {"name": name, "ckpt_path": ckpt_path}
+    root = None if isinstance(out, bool) else out
+    arguments = _sources_of(ckpt_path, data) | {"name": name, "ckpt_path": ckpt_path, ROOT: root}
     with short_errors():
-        request = arrange(
-            several(recipe),
-            overrides,
-            arguments | {ROOT: None if isinstance(out, bool) else out},
-            may_start_afresh=False,
-        )
+        request = arrange(several(recipe), overrides, arguments, may_start_afresh=False)
         job = Job("validate", request, several(callbacks), keeps_files=bool(out))
         folder = job.validate()
     metrics = {name: float(value) for name, value in job.trainer.callback_metrics.items() if "/" in name}
@@ -214,7 +210,5 @@ def validate(
 
 def _sources_of(run: object, data: Source | None, labelled: Source | None = None) -> dict[str, Any]:
     """The given sources, and otherwise those in memory that `run` was trained on, which config.yaml can't name."""
-    given = {
-        name: source for name, source in (("data.source", data), ("data.labelled", labelled)) if source is not None
-    }
+    given = {key: value for key, value in (("data.source", data), ("data.labelled", labelled)) if value is not None}
     return {**(run._sources if isinstance(run, Run) else {}), **given}

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ssl_framework.augment.boxes import center_box
 from ssl_framework.augment.color import ColorJitter, Grayscale, Intensity, Solarize
 from ssl_framework.augment.operation import Operation, may_branch
 from ssl_framework.augment.randaugment import RandAugmentStep
-from ssl_framework.augment.spatial import Flip, GaussianBlur, ResizedCrop, Shift, to_float
+from ssl_framework.augment.spatial import Flip, GaussianBlur, ResizedCrop, Shift, center_box, to_float
 from ssl_framework.augment.view import View
 from ssl_framework.errors import InputError, first_line, require_known
 

@@ -77,9 +77,7 @@ class Backbone(nn.Module):
         try:
             self._dry_run(self.forward, size)
         except (AssertionError, RuntimeError, ValueError) as error:
-            raise InputError(
-                f"The backbone can't take {size} px views: {first_line(error)}. Change their size."
-            ) from error
+            raise InputError(f"The backbone can't take {size} px views: {first_line(error)}. Resize them.") from error
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Switch to evaluation mode within a `with` block, then restore each layer's previous mode."""

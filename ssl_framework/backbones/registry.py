@@ -137,9 +137,7 @@ def _refit_first_convolution(net: nn.Module, channels: int) -> None:
     """Change the input channels but keep the output's variance. timm's `adapt_input_conv` keeps 1/4 at 12 channels."""
     first = next((layer for layer in net.modules() if isinstance(layer, nn.Conv2d) and layer.in_channels == 3), None)
     if first is None:
-        raise InputError(
-            f"This backbone has no convolution to give {channels} channels. Let its builder take `channels`."
-        )
+        raise InputError(f"The backbone has no convolution to give {channels} channels. Give its builder `channels`.")
     filters = first.weight.detach()[:, torch.arange(channels) % 3]  # repeating the RGB filters suits pretrained weights
     if channels > 3:
         filters = filters + 0.1 * filters.std() * torch.randn_like(filters)

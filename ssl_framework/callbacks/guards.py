@@ -58,7 +58,7 @@ class SkippedSteps:
         self._scale = self.scaler.get_scale() if self.scaler else 1.0
 
     def just_skipped(self) -> bool:
-        """Ask once after each optimiser step. The scaler lowers its scale exactly when it skips."""
+        """Call this once after each optimiser step. The scaler lowers its scale exactly when it skips."""
         if self.scaler is None:
             return False
         before, self._scale = self._scale, self.scaler.get_scale()
@@ -68,7 +68,7 @@ class SkippedSteps:
 class OverflowRepair(Callback):
     """Under `16-mixed`, puts back the batch-norm statistics that an overflow has made infinite. Every method has one.
 
-    The loss scaler protects the weights alone, and a running mean that is once NaN stays so.
+    The loss scaler protects only the weights, and a running mean that has become NaN never recovers.
     """
 
     def __init__(self) -> None:

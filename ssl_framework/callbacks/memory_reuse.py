@@ -8,7 +8,7 @@ _MIB = 1024**2
 
 
 class MemoryReuse(Callback):
-    """While a method trains on a CPU, has glibc keep freed memory for the next step. Every method has one.
+    """Makes glibc keep freed memory for the next step while training on a CPU. Every method has one.
 
     glibc hands each large tensor back to the kernel, and faulting its pages in again can take half of a step.
 

@@ -1,18 +1,53 @@
-"""Callbacks that score the frozen features of the validation images."""
+"""Callbacks that score frozen features, and what they share: when to measure, and on which labelled images."""
 
 import warnings
 from typing import Any
+from weakref import WeakSet
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from ssl_framework.callbacks.measuring import encode_labelled, is_due, labelled_data
-from ssl_framework.data import ImageDataModule
-from ssl_framework.errors import require_between, require_positive
-from ssl_framework.evaluation import Features, knn_accuracy, rankme, ridge_accuracy, spread
+from ssl_framework.console import announce
+from ssl_framework.data import ImageDataModule, Split
+from ssl_framework.data.datamodule import image_data
+from ssl_framework.distributed import copy_from_first_rank
+from ssl_framework.errors import require_between, require_positive, setting
+from ssl_framework.evaluation import Features, encode, knn_accuracy, rankme, ridge_accuracy, spread
+from ssl_framework.lightning_internals import is_stopping
+
+_TOLD: WeakSet[Trainer] = WeakSet()
+
+
+def is_due(trainer: Trainer, every_n_epochs: int | None) -> bool:
+    """Whether to make a costly measurement now: every so many epochs, at the end of `fit`, and in `validate`."""
+    epochs = trainer.current_epoch + 1
+    is_end = epochs == trainer.max_epochs or is_stopping(trainer)
+    return trainer.state.fn != "fit" or is_end or (every_n_epochs is not None and epochs % every_n_epochs == 0)
+
+
+def labelled_data(trainer: Trainer, needed_by: str) -> ImageDataModule | None:
+    """The trainer's data if it has labels. Otherwise None, after a note that `needed_by` is off."""
+    if (data := image_data(trainer)) is None:
+        announce(f"{needed_by} is off: it needs an ImageDataModule.")
+    elif not data.classes:
+        if trainer not in _TOLD:
+            fix = f"{setting('data.labelled', 'FOLDER')} adds some."
+            announce(f"The probe, kNN and RRM are off, as the data has no labels. {fix}")
+        _TOLD.add(trainer)
+    else:
+        return data
+    return None
+
+
+def encode_labelled(method: LightningModule, data: ImageDataModule, split: Split, limit: int | None) -> Features:
+    """The unaugmented features of at most `limit` labelled images of `split`, in the trainer's precision."""
+    loader = data.plain_loader(split.sample(limit, labelled=True))
+    copy_from_first_rank(method.backbone.buffers())  # type: ignore[union-attr]  # unsynchronised norms drift apart
+    with method.trainer.precision_plugin.forward_context():
+        return encode(method.backbone, loader)  # type: ignore[arg-type]
 
 
 class FeatureMonitor(Callback):
-    """Collects the validation features of all ranks, and logs what a subclass's `measure` makes of them."""
+    """Collects the validation features of all ranks, and logs the metrics that a subclass's `measure` returns."""
 
     def __init__(self) -> None:
         self._parts: list[Features] = []
@@ -55,11 +90,8 @@ class HealthMonitor(FeatureMonitor):
 
     def measure(self, method: LightningModule, val: Features) -> dict[str, float]:
         rank, scatter = rankme(val.values), spread(val.values)
-        if (
-            (rank < self.min_rank or scatter < self.min_spread)
-            and len(val.values) > 2
-            and method.trainer.is_global_zero
-        ):
+        has_collapsed = len(val.values) > 2 and (rank < self.min_rank or scatter < self.min_spread)
+        if has_collapsed and method.trainer.is_global_zero:
             warnings.warn(
                 f"The encoder may have collapsed: after {method.global_step} steps its features have rank {rank:.1f} "
                 f"and spread {scatter:.3f}. If that lasts, lower lr, lengthen the warm-up or raise ema_decay.",
@@ -111,7 +143,7 @@ class BeforeAfter(Callback):
 
     Attributes:
         before: The untrained encoder's scores, by name.
-        after: The trained one's.
+        after: The trained encoder's scores.
     """
 
     def __init__(self, max_samples: int | None = 50_000) -> None:

@@ -4,7 +4,7 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from ssl_framework.callbacks.measuring import is_due
+from ssl_framework.callbacks.monitors import is_due
 from ssl_framework.errors import require_positive
 from ssl_framework.evaluation import Features, pictures
 from ssl_framework.loggers import publish
@@ -17,11 +17,11 @@ _IMAGES, _DRAWS = 8, 4
 class Pictures(Callback):
     """Draws views.png at the start, and neighbours.png and embedding.png from the first rank's validation images.
 
-    They go to the run's folder and to W&B.
+    They go to the run's folder, and to W&B, TensorBoard or MLflow.
 
     Args:
-        every_n_epochs: How often to draw the last two while fitting, besides at the end. None draws at the end only.
-        max_samples: The most validation images that they draw on.
+        every_n_epochs: How often to draw the neighbours and the embedding. They are always drawn at the end.
+        max_samples: The most validation images to draw them from.
         enabled: False draws nothing.
     """
 
@@ -41,11 +41,8 @@ class Pictures(Callback):
         whole = None if batch.images is None else batch.images[:_IMAGES]
         crops = [crop[:_IMAGES] for crop in batch.crops]
         with seeded(0, device=pl_module.device):
-            views = [
-                view
-                for _ in range(max(1, 2 * _DRAWS // len(pl_module.views)))
-                for view in pl_module.views(whole, crops)
-            ]
+            draws = range(max(1, 2 * _DRAWS // len(pl_module.views)))
+            views = [view for _ in draws for view in pl_module.views(whole, crops)]
         originals = [] if whole is None else [whole]
         publish(trainer, "views", pictures.grid([pictures.thumbnails(x) for x in (*originals, *views)], len(originals)))
 

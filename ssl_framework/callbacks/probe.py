@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torchmetrics import MetricCollection
 from torchmetrics.classification import MulticlassAccuracy
 
-from ssl_framework.callbacks.measuring import encode_labelled, labelled_data
+from ssl_framework.callbacks.monitors import encode_labelled, labelled_data
 from ssl_framework.callbacks.progress import show_in_bar
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule
@@ -27,7 +27,7 @@ class _Head(nn.Module):
     def __init__(self, dim: int, classes: int) -> None:
         super().__init__()
         self.norm = nn.BatchNorm1d(dim, affine=False)
-        # Zeros are equal on all ranks, and take nothing from the generator that training draws on.
+        # Zeros are equal on all ranks, and use none of training's random numbers.
         self.weight = nn.Parameter(torch.zeros(classes, dim))
         self.bias = nn.Parameter(torch.zeros(classes))
 
@@ -39,7 +39,7 @@ class OnlineProbe(Callback):
     """Trains a linear classifier on the detached features of each training step, and logs its accuracy.
 
     It logs `train/probe_top1`, `val/probe_top1` and, with more than five classes, `val/probe_top5`. With a separate
-    labelled set, or labels for under a tenth of the images, it is instead fitted to those before each validation.
+    labelled set, or labels for under a tenth of the images, it is instead refitted before each validation.
 
     Args:
         lr: The first rate of its own AdamW, which falls along a cosine to a tenth.
@@ -67,7 +67,7 @@ class OnlineProbe(Callback):
             if data and (data.splits.train.labels != UNLABELLED).float().mean() < _SCARCE:
                 self._refit_on = data
         device = trainer.strategy.root_device
-        if classes != self.classes or self._method is not pl_module:  # else it goes on from an earlier fit
+        if classes != self.classes or self._method is not pl_module:  # otherwise keep the head of an earlier fit
             self.classes, self._method, self.head = classes, pl_module, None
             if classes:
                 self.head = _Head(pl_module.backbone.dim, len(classes))  # type: ignore[arg-type]
@@ -87,7 +87,7 @@ class OnlineProbe(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         if self.head is None or self._refit_on:
             return
-        # Every rank takes the same step on the global batch. A step that overflowed teaches nothing.
+        # Every rank takes the same step on the global batch. Features that overflowed are left out.
         features, labels = gather(outputs["features"]), gather(outputs["labels"])
         finite = features.isfinite().all(1)
         logits = self.head.train()(features.where(finite[:, None], 0))
@@ -108,7 +108,7 @@ class OnlineProbe(Callback):
         if self.head is None or not self._refit_on or trainer.sanity_checking:
             return
         known = encode_labelled(pl_module, self._refit_on, self._refit_on.splits.for_classifiers, _REFIT_IMAGES)
-        if len(known.labels) < 2:  # the others can't be read
+        if len(known.labels) < 2:  # the other labelled images can't be read
             return
         with torch.inference_mode(False), torch.enable_grad():
             features, labels = (tensor.to(pl_module.device).clone() for tensor in known)

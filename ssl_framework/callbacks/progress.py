@@ -28,7 +28,7 @@ def on_screen(name: str, value: float) -> str:
 
 
 class ProgressBar(TQDMProgressBar):
-    """One line with the loss and the probe's accuracy. In a log file it is redrawn seldom."""
+    """One line with the loss and the probe's accuracy. In a log file it is redrawn every 50 steps."""
 
     def __init__(self) -> None:
         super().__init__(refresh_rate=1 if sys.stdout.isatty() or "ipykernel" in sys.modules else 50)
@@ -57,7 +57,7 @@ class ProgressBar(TQDMProgressBar):
 
 
 def show_in_bar(method: LightningModule, name: str, value: Tensor) -> None:
-    """Put a step's value in the progress bar. Reading it waits for a GPU, so there it is read only now and then."""
+    """Put a step's value in the progress bar. On a GPU, reading it stalls the device, so only some steps do."""
     if value.device.type == "cpu" or method.global_step % _EVERY_N_STEPS == 0:
         method.log(name, value.detach().cpu(), prog_bar=True, logger=False)
 

@@ -3,7 +3,7 @@ from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from ssl_framework.callbacks.measuring import encode_labelled, is_due, labelled_data
+from ssl_framework.callbacks.monitors import encode_labelled, is_due, labelled_data
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule
 from ssl_framework.errors import InputError, require_positive
@@ -79,10 +79,8 @@ class RRMGaps(Callback):
         if self._data is None:
             return {}
         splits = self._data.splits
-        train, val = (
-            encode_labelled(method, self._data, split, self.max_samples)
-            for split in (splits.for_classifiers, splits.val)
-        )
+        train = encode_labelled(method, self._data, splits.for_classifiers, self.max_samples)
+        val = encode_labelled(method, self._data, splits.val, self.max_samples)
         device = method.device if method.device.type == "cuda" else "cpu"  # Apple's GPUs have no float64
         try:
             self.audit = rrm_audit(*train, *val, class_names=splits.classes, device=device, **self.settings.recorded())

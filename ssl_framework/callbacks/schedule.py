@@ -89,6 +89,5 @@ def _rate(optimization: Optimization, trainer: Trainer) -> float:
     if batch_size is None and optimization.lr_scaling != "none":
         raise InputError("The loader has no batch_size to scale the learning rate by. Set lr_scaling to 'none'.")
     global_batch = (batch_size or 0) * trainer.world_size * trainer.accumulate_grad_batches
-    return optimization.rate(
-        trainer.global_step, trainer.estimated_stepping_batches, steps_per_epoch(trainer), global_batch
-    )
+    step, total = trainer.global_step, trainer.estimated_stepping_batches
+    return optimization.rate(step, total, steps_per_epoch(trainer), global_batch)

@@ -122,10 +122,12 @@ def put_back(method: LightningModule, kinds: Iterable[type[Callback]], hook: str
 
 
 class DataStatistics(Callback):
-    """Gives a backbone that has no normalisation yet the mean and deviation of each channel of the training images."""
+    """Sets a backbone's normalisation to each channel's mean and deviation in the training images, if it has none."""
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        backbones = [module for module in pl_module.modules() if isinstance(module, Backbone)]  # a target's too
+        backbones = [
+            module for module in pl_module.modules() if isinstance(module, Backbone)
+        ]  # including a target's copy
         data, first = trainer.datamodule, backbones[0]  # type: ignore[attr-defined]
         if trainer.ckpt_path or first.mean.any() or (first.std != 1).any():
             return

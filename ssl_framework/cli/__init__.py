@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ssl_framework import __version__
 from ssl_framework.cli import commands
-from ssl_framework.cli.spelling import as_flags
+from ssl_framework.cli.flags import as_flags
 from ssl_framework.errors import InputError, require_known
 
 # name: (the function that carries it out, its line in the help)

@@ -7,19 +7,25 @@ jsonargparse's `add_function_arguments` needs that import, and takes neither `--
 import argparse
 import ast
 import importlib
+import os
 import re
+import shlex
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
 import docstring_parser
 
-from ssl_framework.errors import InputError, did_you_mean, first_line
+from ssl_framework.errors import InputError, Spelling, did_you_mean, first_line
 
 _API = Path(__file__).parents[1] / "api"
 _MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
 _RECIPE_EDITS = r"--(model\.|trainer\.|data\.(batch_size|num_workers))"
+_UNDER_FIT = {"recipe": "-c", "data": "--data.source", "backbone": "--model.backbone"}
+_ELSEWHERE = {"data.root": "--data_root", "data.labels": "--labels"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -121,3 +127,39 @@ def _truth(text: str) -> bool:
     if text.lower() not in ("true", "false"):
         raise argparse.ArgumentTypeError(f"must be true or false, but is {text!r}")
     return text.lower() == "true"
+
+
+@dataclass
+class _Flags(Spelling):
+    """While a command runs, messages spell settings as flags."""
+
+    command: str
+    args: Sequence[str]
+
+    def setting(self, name: str, value: str = "") -> str:
+        flag = (_UNDER_FIT if self.command in ("fit", "validate") else _ELSEWHERE).get(name, f"--{name}")
+        return f"{flag} {shlex.quote(value.lower() if value in ('True', 'False') else value)}" if value else flag
+
+    def help(self) -> str:
+        return "--help lists the options, and --model.help NAME a method's."
+
+    def importing(self) -> str:
+        return "import its module with --import MODULE"
+
+    def resuming(self, checkpoint: Path) -> str:
+        """The same command line, from `checkpoint`."""
+        pairs = zip(["", *self.args], self.args, strict=False)
+        kept = [arg for before, arg in pairs if "--ckpt_path" not in (before, arg.partition("=")[0])]
+        command = shlex.join(["ssl-framework", "fit", *kept, "--ckpt_path", str(checkpoint)])
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            return f"{command}  # after the same torchrun options, and --no-python"
+        return f"srun {command}" if int(os.environ.get("SLURM_NTASKS", 1)) > 1 else command
+
+
+@contextmanager
+def as_flags(command: str, args: Sequence[str]) -> Iterator[None]:
+    before, Spelling.current = Spelling.current, _Flags(command, args)
+    try:
+        yield
+    finally:
+        Spelling.current = before

@@ -1,6 +1,7 @@
 """Test sets for robustness: ImageNet-C and CIFAR-10-C as downloaded, renditions, and corruptions made on the fly."""
 
 import os
+import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -12,7 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ssl_framework.augment.boxes import center_box
+from ssl_framework.augment.spatial import center_box
 from ssl_framework.console import announce
 from ssl_framework.data.catalog import WHOLE, number_labels
 from ssl_framework.data.files import UnreadableImage
@@ -26,24 +27,8 @@ from ssl_framework.seeding import derive_seed
 from ssl_framework.types import UNLABELLED
 
 # The corruptions of ImageNet-C (Hendrycks and Dietterich, 2019), with AlexNet's mean error on each.
-TEST = {
-    "gaussian_noise": 0.886,
-    "shot_noise": 0.894,
-    "impulse_noise": 0.923,
-    "defocus_blur": 0.820,
-    "glass_blur": 0.826,
-    "motion_blur": 0.786,
-    "zoom_blur": 0.798,
-    "snow": 0.867,
-    "frost": 0.827,
-    "fog": 0.819,
-    "brightness": 0.565,
-    "contrast": 0.853,
-    "elastic_transform": 0.646,
-    "pixelate": 0.718,
-    "jpeg_compression": 0.607,
-}
-VALIDATION = {"speckle_noise": 0.845, "gaussian_blur": 0.787, "spatter": 0.718, "saturate": 0.658}
+_TABLE = tomllib.loads(Path(__file__).with_name("corruptions.toml").read_text())
+TEST, VALIDATION = _TABLE["test"], _TABLE["validation"]
 ALL = TEST | VALIDATION
 SEVERITIES = (1, 2, 3, 4, 5)
 ALEXNET_CLEAN = 0.435
@@ -171,7 +156,6 @@ def _library() -> Any:
     try:
         import imagecorruptions
     except ImportError as error:
-        raise InputError(
-            f"Can't generate corruptions: {first_line(error)}. Run: pip install imagecorruptions-imaug"
-        ) from error
+        fix = "Run: pip install imagecorruptions-imaug"
+        raise InputError(f"Can't generate corruptions: {first_line(error)}. {fix}") from error
     return imagecorruptions

@@ -1,4 +1,4 @@
-"""Reading one image file as the picture that a person sees."""
+"""Reading one image file as the picture that a person sees, at any bit depth and with any number of bands."""
 
 import io
 import os
@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
+import tifffile
 from PIL import Image, ImageFile, ImageOps
 from torch import Tensor
 
-from ssl_framework.data.deep import TIFF_MARKS, on_white, tiff_bands
 from ssl_framework.data.pixels import MAX_PIXELS, TOO_LARGE, Decoding, Picture, to_tensor
 from ssl_framework.errors import InputError, first_line
 
@@ -23,6 +23,9 @@ EXTENSIONS = frozenset(f".{kind}" for kind in _KINDS.split())
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "PPM", "AVIF", "JPEG2000", "PSD", "QOI", "DIB", "PCX", "TGA")
 
 Decoded = Image.Image | np.ndarray
+TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_MIN_IS_WHITE, _MIN_IS_BLACK, _RGB = 0, 1, 2
+_ALPHAS = (1, 2)
 
 
 class UnreadableImage(InputError):
@@ -119,3 +122,42 @@ def _upright(image: Image.Image) -> Image.Image:
 def _is_deep(image: Image.Image) -> bool:
     """Whether the image has more than 8 bits, so that Pillow's conversion would clip it at 255."""
     return image.mode.startswith("I") or image.mode == "F"
+
+
+def tiff_bands(file: IO[bytes], decoding: Decoding) -> np.ndarray | None:
+    """Read a TIFF as upright (H, W, bands) values. Return None if Pillow should read this file instead."""
+    with tifffile.TiffFile(file) as tiff:
+        page, as_seen = tiff.pages.first, decoding.channels in (1, 3)
+        has_alpha = as_seen and page.samplesperpixel in (2, 4) and any(kind in _ALPHAS for kind in page.extrasamples)
+        is_deep = isinstance(page.bitspersample, int) and page.bitspersample > 8
+        is_picture = page.samplesperpixel == 1 or has_alpha or page.photometric == _RGB
+        if as_seen and (page.photometric not in (_MIN_IS_WHITE, _MIN_IS_BLACK, _RGB) or (is_picture and not is_deep)):
+            return None
+        stored = tiff.series[0] if not as_seen and page.samplesperpixel == 1 else page  # a page for each band
+        if page.imagewidth * page.imagelength > MAX_PIXELS or stored.size > 4 * MAX_PIXELS:
+            raise InputError(TOO_LARGE)
+        if page.compression not in tifffile.TIFF.DECOMPRESSORS or page.predictor not in tifffile.TIFF.UNPREDICTORS:
+            # Pillow has the codec, but reduces deep colour, and garbles most big-endian numbers.
+            if as_seen and page.samplesperpixel == 1 and (tiff.byteorder == "<" or page.dtype == np.uint16):
+                return None
+            raise InputError("its compression needs another package. Run: pip install imagecodecs")
+        values = np.moveaxis(stored.asarray(), [stored.axes.index("Y"), stored.axes.index("X")], [0, 1])
+        values = _turned(values.reshape(*values.shape[:2], -1), page.tags.valueof("Orientation", 1))
+        if page.photometric == _MIN_IS_WHITE and values.dtype.kind == "u":
+            black, white = decoding.range_of(values)
+            values = (black + white - values.clip(black, white)).astype(values.dtype)
+        return on_white(values, decoding) if has_alpha else values
+
+
+def on_white(values: np.ndarray, decoding: Decoding) -> np.ndarray:
+    """Composite onto white if the last band looks like a mask. Some writers mark a band of measurements as alpha."""
+    colour, alpha = values[..., :-1], values[..., -1:]
+    if np.isin(alpha, [0, alpha.max()]).mean() < 0.5:
+        return values
+    opacity = alpha / (alpha.max() or 1)
+    return (colour * opacity + decoding.range_of(colour)[1] * (1 - opacity)).astype(values.dtype)
+
+
+def _turned(values: np.ndarray, orientation: int) -> np.ndarray:
+    values = values.swapaxes(0, 1) if orientation > 4 else values
+    return values[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]

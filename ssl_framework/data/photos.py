@@ -16,8 +16,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ssl_framework.augment import View
-from ssl_framework.augment.boxes import center_box, random_box
-from ssl_framework.augment.spatial import resized_crop
+from ssl_framework.augment.spatial import center_box, random_box, resized_crop
 from ssl_framework.data.files import UnreadableImage
 from ssl_framework.data.pixels import Picture, to_tensor
 from ssl_framework.data.stores import Store

@@ -90,9 +90,7 @@ def starting_backbone(
         except InputError:
             raise error from None
     if channels not in (None, backbone.channels):
-        raise InputError(
-            f"{source} takes {backbone.channels} channels, not {channels}. Leave out channels; grey is read as RGB."
-        )
+        raise InputError(f"{source} takes {backbone.channels} channels, not {channels}. Leave out channels.")
     announce(f"Starting from {source}: {backbone.spec['name']} at {backbone.image_size} px, with new heads.")
     if measured:
         backbone.mean.zero_()

@@ -83,9 +83,7 @@ def read_plain_data(file: Path) -> dict[str, Any]:
     try:
         content = load_file(file) if file.suffix == ".safetensors" else _unpickle_safely(file)
     except (*DAMAGED, SafetensorError, TypeError) as error:
-        raise InputError(
-            f"Can't read {file}: it is damaged, or isn't a checkpoint of plain data. {FEATURES_FILE}"
-        ) from error
+        raise InputError(f"Can't read {file}: it is damaged, or isn't plain data. {FEATURES_FILE}") from error
     if not isinstance(content, dict):
         raise InputError(f"{file} holds a whole object, which isn't safe to load. Save its state_dict() instead.")
     return content

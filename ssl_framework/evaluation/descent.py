@@ -48,9 +48,8 @@ class _Copies(nn.Module):
         self.copies = copies
         self.weight = nn.Parameter(first.weight.detach().repeat(copies, 1))
         self.bias = nn.Parameter(first.bias.detach().repeat(copies))
-        self.head = nn.ParameterList(
-            p.detach().repeat(copies, 1, 1) for layer in second for p in (layer.weight, layer.bias)
-        )
+        originals = (parameter for layer in second for parameter in (layer.weight, layer.bias))
+        self.head = nn.ParameterList(parameter.detach().repeat(copies, 1, 1) for parameter in originals)
 
     def forward(self, x: Tensor) -> Tensor:
         x = F.linear(x, self.weight, self.bias).unflatten(1, (self.copies, -1))  # (B, copies, width)

@@ -58,9 +58,8 @@ def _read_run(file: Path) -> Fitted:
     about, state = checkpoint[HEADER].get("heads"), checkpoint["state_dict"]
     if about is None:
         raise InputError(f"{file} has an encoder but no classifier. {_fix()}")
-    heads = [
-        Logistic(state[f"heads.{i}.weight"], state[f"heads.{i}.bias"], None, lr) for i, lr in enumerate(about["rates"])
-    ]
+    rates = enumerate(about["rates"])
+    heads = [Logistic(state[f"heads.{i}.weight"], state[f"heads.{i}.bias"], None, lr) for i, lr in rates]
     settings = checkpoint.get(RUN, {}).get("settings", {})
     data = settings.get("data.labelled") or settings.get("data.source")
     return Fitted(file, [heads.pop(about["chosen"]), *heads], about["classes"], data)

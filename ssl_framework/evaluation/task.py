@@ -39,9 +39,8 @@ class Task:
         train_x, train_y = _labelled_rows("train", train_features, train_y, is_signed)
         test_x, test_y = _labelled_rows("test", test_features, test_y, is_signed)
         if train_x.shape[1] != test_x.shape[1]:
-            raise InputError(
-                f"train_features are {train_x.shape[1]} wide and test_features {test_x.shape[1]}. Use one encoder."
-            )
+            widths = f"train_features are {train_x.shape[1]} wide and test_features {test_x.shape[1]}"
+            raise InputError(f"{widths}. Use one encoder.")
         names, train_numbers = np.unique(train_y, return_inverse=True)
         classes = names.tolist()
         if len(classes) < 2:
@@ -113,9 +112,7 @@ def _labels(name: str, values: Any) -> np.ndarray:
 def _labelled_rows(split: str, values: Any, labels: np.ndarray, is_signed: bool) -> tuple[Tensor, np.ndarray]:
     features = _matrix(f"{split}_features", values)
     if len(features) != len(labels):
-        raise InputError(
-            f"{split}_features has {len(features):,} rows and {split}_labels {len(labels):,}. They must match."
-        )
+        raise InputError(f"{split}_features has {len(features):,} rows and {split}_labels {len(labels):,}. Match them.")
     if labels.dtype.kind == "i" and not is_signed and not (known := labels != UNLABELLED).all():
         if not known.any():
             raise InputError(f"There are no labels: all {split}_labels are -1. The audit needs labels for both splits.")

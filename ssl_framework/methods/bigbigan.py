@@ -21,11 +21,11 @@ class BigBiGAN(Method):
     Args:
         dim: The width of the latents.
         generated_size: The generator's and the discriminator's image side. By default `image_size`, up to 128.
-        width: The channels of their largest maps.
+        width: The number of channels of the generator's and the discriminator's largest maps.
         hidden_dim: The width of the discriminator's MLPs. The encoder's is twice that.
         blocks: The residual blocks in each of the discriminator's MLPs. The encoder's has half as many.
-        encoder_lr_factor: The encoder's learning rate over the generator's.
-        discriminator_lr_factor: The discriminator's.
+        encoder_lr_factor: The encoder's learning rate, as a multiple of the generator's.
+        discriminator_lr_factor: The discriminator's learning rate, as a multiple of the generator's.
     """
 
     view_count = 1
@@ -47,9 +47,8 @@ class BigBiGAN(Method):
         super().__init__(**kwargs)
         self.encoder_lr_factor, self.discriminator_lr_factor = encoder_lr_factor, discriminator_lr_factor
         shape = dim, generated_size or min(self.image_size, 128), self.backbone.channels, width
-        self.head = nn.Sequential(
-            ResidualMLP(self.backbone.dim, 2 * hidden_dim, blocks // 2), nn.Linear(2 * hidden_dim, 2 * dim)
-        )
+        trunk = ResidualMLP(self.backbone.dim, 2 * hidden_dim, blocks // 2)
+        self.head = nn.Sequential(trunk, nn.Linear(2 * hidden_dim, 2 * dim))
         self.generator, self.discriminator = Generator(*shape), Discriminator(*shape, hidden_dim, blocks)
 
     def objective(self, batch: Batch) -> Output:

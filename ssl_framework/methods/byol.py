@@ -15,7 +15,7 @@ class BYOL(Method):
 
     Args:
         hidden_dim: The hidden width of the projector and the predictor.
-        dim: The width of their outputs.
+        dim: The width of the embeddings.
         ema_decay: The target's decay: a constant, or [start, end] along a cosine.
     """
 

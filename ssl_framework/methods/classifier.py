@@ -23,7 +23,7 @@ class Classifier(Method):
     """The base of the methods that learn from labels: linear heads on the backbone, and their accuracy.
 
     Args:
-        label_share: The share of each class's labelled images to train on, and at least one.
+        label_share: The share of each class's labelled images to train on. Each class keeps at least one image.
         label_seed: Chooses those images. They are the ones that `evaluate` chooses with the same seed.
         num_classes: Only for data that doesn't come from an `ImageDataModule`.
     """
@@ -63,7 +63,7 @@ class Classifier(Method):
         return self.logits(self(images))[self.chosen_head()][0]
 
     def logits(self, features: Tensor) -> Tensor:
-        """(heads, B, classes), never in half precision."""
+        """The (heads, B, classes) logits, never in half precision."""
         with no_autocast(features):
             return torch.stack([head(features.to(self.dtype)) for head in self.heads])
 
@@ -109,7 +109,7 @@ class Classifier(Method):
                 nn.init.normal_(head.weight, std=0.01)
             nn.init.zeros_(head.bias)
             self.heads.extend(deepcopy(head).to(self.backbone.mean) for _ in self.head_rates())
-        elif self.hparams["num_classes"] and self.classes == _numbers(len(classes)):  # so far they had no names
+        elif self.hparams["num_classes"] and self.classes == _numbers(len(classes)):  # the classes had only numbers
             self.classes = list(classes)
         elif list(classes) != self.classes:
             odd = sorted(set(classes) ^ set(self.classes))

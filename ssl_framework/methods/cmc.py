@@ -47,12 +47,10 @@ class CMC(Method):
         if kwargs.get("own_statistics") and self.backbone.net.color_space != "none":
             raise InputError("A colour space has statistics of its own. Leave out own_statistics.")
         self.temperature, self.negatives = temperature, negatives
-        self.heads = nn.ModuleList(
-            MLP(self.backbone.dim // 2, *hidden_dims, dim, norm=head_norm, output_norm=head_norm) for _ in range(2)
-        )
-        self.lightness_bank, self.color_bank = (
-            MemoryBank(bank_size, dim, bank_momentum, empty=warm_bank) for _ in range(2)
-        )
+        widths = self.backbone.dim // 2, *hidden_dims, dim
+        self.heads = nn.ModuleList(MLP(*widths, norm=head_norm, output_norm=head_norm) for _ in range(2))
+        self.lightness_bank = MemoryBank(bank_size, dim, bank_momentum, empty=warm_bank)
+        self.color_bank = MemoryBank(bank_size, dim, bank_momentum, empty=warm_bank)
 
     def objective(self, batch: Batch) -> Output:
         features = self.backbone(batch.views[0])

@@ -22,12 +22,12 @@ class CPC(Method):
     """CPC v2 (Hénaff et al., 2020): from the patches on one side of an image, pick those further along.
 
     Args:
-        backbone: It sees each patch alone, with layer norm. `backbone_args` also takes `patch_size` and `stride`.
+        backbone: Encodes each patch alone, with layer norm. `backbone_args` also takes `patch_size` and `stride`.
         offsets: How many rows ahead to predict. By default the nearest whose patches don't overlap.
-        directions: How many of down, left, up and right.
+        directions: How many directions to predict in, out of down, left, up and right.
         context_width: The width inside each direction's context network.
-        context_blocks: Its depth.
-        dim: The width at which predictions meet their targets.
+        context_blocks: The number of blocks in each context network.
+        dim: The width of the predictions and their targets.
         patch_views: Edits the view that each patch gets on its own.
     """
 

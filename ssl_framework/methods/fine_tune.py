@@ -12,7 +12,7 @@ class FineTune(Classifier):
     """Trains the encoder in `init_from` and a new linear head on labels, as in SimCLR's appendix B.5.
 
     Args:
-        head_lr_factor: The head's learning rate over the encoder's.
+        head_lr_factor: The head's learning rate, as a multiple of the encoder's.
     """
 
     _expects_trained_encoder = True

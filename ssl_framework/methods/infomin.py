@@ -16,13 +16,13 @@ class InfoMin(Method):
     """InfoMin Aug. (Tian et al., 2020): MoCo with views that share less, by RandAugment and a jigsaw.
 
     Args:
-        temperature: Divides the cosines.
+        temperature: Divides the cosine similarities.
         jigsaw_weight: The jigsaw's share of the loss.
         hidden_dim: The heads' hidden width. By default the backbone's.
-        dim: The width of their outputs.
+        dim: The width of the embeddings.
         queue_size: The number of negatives. Keep it well under the number of training images.
         ema_decay: The key encoder's decay: a constant, or [start, end] along a cosine.
-        bn_splits: The groups in which batch norm sees the global batch, as in `MoCo`.
+        bn_splits: The number of batch-norm groups in the global batch, as in `MoCo`.
     """
 
     view_count = 3

@@ -14,13 +14,13 @@ class InsDis(Method):
     """Instance discrimination (Wu et al., 2018): a view picks its image's slot in a bank of earlier embeddings.
 
     Args:
-        temperature: Divides the cosines.
+        temperature: Divides the cosine similarities.
         hidden_dims: The head's hidden widths. By default it is linear.
         head_norm: Give the head batch norm, which centres the embeddings.
-        dim: The width of its output.
+        dim: The width of the embeddings.
         negatives: How many slots are drawn at each step.
         bank_momentum: The share of a slot that an update keeps.
-        warm_bank: Start from the untrained network's embeddings. The paper's random slots make the first epoch noise.
+        warm_bank: Start from the untrained network's embeddings. With random slots, the first epoch learns noise.
         bank_size: The number of training images, if they don't come from an `ImageDataModule`.
     """
 

@@ -6,7 +6,7 @@ import torch
 from pytorch_lightning.callbacks import LearningRateFinder
 from torch import Tensor, nn
 
-from ssl_framework.callbacks.measuring import encode_labelled
+from ssl_framework.callbacks.monitors import encode_labelled
 from ssl_framework.checkpoint import as_plain
 from ssl_framework.data import Split, Splits
 from ssl_framework.data.datamodule import image_data
@@ -73,9 +73,7 @@ class LinearEval(Classifier):
             if any(isinstance(callback, LearningRateFinder) for callback in callbacks_of(self.trainer)):
                 raise InputError("LinearEval already compares several lrs. To use lr_find instead, set one lr.")
             if (data := image_data(self.trainer)) is None:
-                raise InputError(
-                    "Choosing among lrs needs an ImageDataModule to hold images out of. Set one lr instead."
-                )
+                raise InputError("Choosing among lrs needs an ImageDataModule, to hold images out. Set one lr instead.")
             _, self._held_out = self._hold_out(data.splits)
 
     def training_images(self, splits: Splits) -> Split:

@@ -19,7 +19,7 @@ from ssl_framework.lightning_internals import attached_trainer, take_over_sync_b
 from ssl_framework.nn.batch_norms import synchronise_across
 from ssl_framework.nn.memory import resize_banks
 from ssl_framework.optim import Optimization
-from ssl_framework.parallel import compiling, recompute_blocks
+from ssl_framework.parallel import compiling, prepare
 from ssl_framework.seeding import draw_seed, seeded
 from ssl_framework.trainable import Trainable
 from ssl_framework.types import PADDING, Batch, Output, as_batch, for_callbacks
@@ -37,18 +37,17 @@ class Method(Trainable):
         views: A dict that edits every view, as in {"blur": 0.0}, or a list with a dict for each view.
         optimizer: adamw, adam, lars or sgd.
         lr: The peak learning rate before `lr_scaling`.
-        weight_decay: For all but biases and norm parameters.
-        optimizer_args: More for the optimiser, such as `momentum` or `betas`.
+        weight_decay: It applies to all parameters except biases and those of norm layers.
+        optimizer_args: Further arguments of the optimiser, such as `momentum` or `betas`.
         lr_scaling: With B the global batch, `lr` is multiplied by B / 256 (linear), sqrt(B) (sqrt) or 1 (none).
         warmup_epochs: The length of the linear warm-up, which takes at most half of the run.
-        warmup_steps: The same in optimiser steps, in place of `warmup_epochs`.
+        warmup_steps: The length of the warm-up in optimiser steps, in place of `warmup_epochs`.
         milestones: Fractions of the run at which the rate drops. With an empty list it follows a cosine to 0.
         milestone_decay: The factor of each drop.
         sync_batchnorm: Whether batch norm spans the batches of all devices.
-        channels: Of the images, if not 3.
-        own_statistics: Normalise by the training images' mean and deviation. By default only if `channels` isn't 3
-            and `backbone_args` has no `mean`.
-        init_from: A trained encoder to go on from, as `load_encoder` takes it. It decides the backbone.
+        channels: The number of channels of the images, if not 3.
+        own_statistics: Normalise by the data's mean and deviation. The default for other `channels` without a `mean`.
+        init_from: A trained encoder to start from, as `load_encoder` takes it. It decides the backbone.
         compile: Run the backbone and the colour jitter through `torch.compile` in training steps.
         checkpoint_activations: Save memory by running the backbone's blocks again in the backward pass.
     """
@@ -85,10 +84,7 @@ class Method(Trainable):
         self.backbone = starting_backbone(*start)
         if init_from is not None and "init_from" in self._arguments:
             self._arguments |= rebuilding_arguments(self.backbone)
-        if checkpoint_activations and compile:  # a break in the graph would have batch norm count each batch twice
-            raise InputError("compile and checkpoint_activations don't work together. Leave out one of them.")
-        if checkpoint_activations:
-            recompute_blocks(self.backbone.net)
+        prepare(self.backbone.net, compile, checkpoint_activations)
         self._measures_data = self.backbone.channels != 3 if own_statistics is None else own_statistics
         self.image_size = self.backbone.image_size
         self.set_views(edit_views(self.default_views(), as_plain(views)))

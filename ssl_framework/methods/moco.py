@@ -18,12 +18,12 @@ class MoCo(Method):
 
     Args:
         version: 1 or 2. It sets the defaults of the head, the temperature, the views and the schedule.
-        temperature: Divides the cosines. By default 0.07 in v1 and 0.2 in v2.
+        temperature: Divides the cosine similarities. By default 0.07 in v1 and 0.2 in v2.
         hidden_dim: The head's hidden width. By default v1's head is linear, and v2's as wide as the backbone.
-        dim: The width of its output.
+        dim: The width of the embeddings.
         queue_size: The number of negatives. Keep it well under the number of training images.
         ema_decay: The key encoder's decay: a constant, or [start, end] along a cosine.
-        bn_splits: The groups in which batch norm sees the global batch: the paper's 8 devices. Keys are shuffled
+        bn_splits: The number of batch-norm groups in the global batch, like the paper's 8 devices. Keys are shuffled
             among them, so that a query can't find its key by their common batch statistics.
         symmetric: Let each view be the query in turn, and add the two losses.
     """
@@ -45,9 +45,8 @@ class MoCo(Method):
     ) -> None:
         if version not in (1, 2):
             raise InputError(f"MoCo's version must be 1 or 2, but is {version!r}. The third is the class MoCoV3.")
-        require_positive(
-            temperature=temperature, hidden_dim=hidden_dim, dim=dim, queue_size=queue_size, bn_splits=bn_splits
-        )
+        require_positive(temperature=temperature, hidden_dim=hidden_dim, dim=dim)
+        require_positive(queue_size=queue_size, bn_splits=bn_splits)
         super().__init__(**kwargs)
         self.temperature = temperature or (0.07 if version == 1 else 0.2)
         self.bn_splits, self.symmetric = bn_splits, symmetric

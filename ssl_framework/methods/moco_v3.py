@@ -17,10 +17,10 @@ class MoCoV3(Method):
 
     Args:
         backbone: The paper's ViT-B/16, or any other.
-        temperature: Divides the cosines.
+        temperature: Divides the cosine similarities.
         head_layers: The projector's depth. The paper's ResNet has 2.
         hidden_dim: The hidden width of the projector and the predictor.
-        dim: The width of their outputs.
+        dim: The width of the embeddings.
         ema_decay: The key encoder's decay: a constant, or [start, end] along a cosine.
         freeze_patch_embedding: Leave a ViT's first layer random, which steadies its training.
     """

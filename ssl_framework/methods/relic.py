@@ -19,15 +19,15 @@ class ReLIC(Method):
 
     Args:
         alpha: The weight of the invariance penalty.
-        temperature: Divides the cosines.
+        temperature: Divides the cosine similarities.
         target_network: Score against a moving average of the network, with BYOL's heads. False uses one network.
         hidden_dims: The critic's hidden widths. By default [4096], or with one network [4096, 2048, 1024, 512].
-        dim: The width of its output. By default 256, or with one network 128.
+        dim: The width of the embeddings. By default 256, or with one network 128.
         predictor: Whether the online critic is followed by a predictor. By default only with a target network.
         ema_decay: The target's decay: a constant, or [start, end] along a cosine.
         large_crops: How many full-size views there are, unless `views` lists them.
         small_crops: Extra small views, as in ReLICv2. Only the online network sees them.
-        small_crop_size: Their side. By default about 3/7 of `image_size`, in whole ViT patches: 96 px at 224.
+        small_crop_size: The small views' side. By default 3/7 of `image_size`, in whole ViT patches: 96 px at 224.
         small_crop_scale: The range of their share of the image's area.
         invariance: "kl" is the paper's penalty. "euclidean" is that of its appendix's equation 5, which keeps each
             view's embedding near that of the unaugmented image, and costs one more pass.
@@ -63,9 +63,8 @@ class ReLIC(Method):
 
         patch = 16 if self.image_size >= 96 else 1
         size = small_crop_size or patch * round(self.image_size * 3 / 7 / patch)
-        small = [
-            replace(view, size=size, crop_scale=small_crop_scale) for view in islice(cycle(self.views), small_crops)
-        ]
+        models = islice(cycle(self.views), small_crops)
+        small = [replace(view, size=size, crop_scale=small_crop_scale) for view in models]
         self.set_views([*self.views, *small, *[UNAUGMENTED] * self.is_euclidean])
 
         if hidden_dims is None:

@@ -18,7 +18,7 @@ class RotNet(Method):
     """RotNet (Gidaris et al., 2018): tell by which of four right angles an image was turned.
 
     Args:
-        head_widths: Convolutions between the backbone's last map and the answer. The last layers of a rotation network
+        head_widths: The widths of the head's convolutions, after the backbone. The last layers of a rotation network
             learn little else, so the encoder should end before them. With none, the head is linear.
     """
 
@@ -53,7 +53,5 @@ class RotNet(Method):
         return [SHIFT_AND_FLIP if self.image_size <= 32 else CROP_AND_FLIP.edit({"crop_scale": (0.6, 1.0)})]
 
     def default_optimization(self) -> Optimization:
-        nesterov = {"nesterov": True}
-        return Optimization(
-            "sgd", 0.2, 5e-4, nesterov, warmup_epochs=0, milestones=(0.3, 0.6, 0.8), milestone_decay=0.2
-        )
+        nesterov, drops = {"nesterov": True}, (0.3, 0.6, 0.8)
+        return Optimization("sgd", 0.2, 5e-4, nesterov, warmup_epochs=0, milestones=drops, milestone_decay=0.2)

@@ -14,10 +14,10 @@ class SimCLR(Method):
     """SimCLR (Chen et al., 2020): each view picks its partner among all the other views of the batch.
 
     Args:
-        temperature: Divides the cosines.
+        temperature: Divides the cosine similarities.
         head_layers: The head's depth: 1 is linear, 2 is SimCLR's and 3 is SimCLRv2's.
         hidden_dim: The width of its hidden layers. By default the backbone's.
-        dim: The width of its output.
+        dim: The width of the embeddings.
     """
 
     view_count = 2
@@ -38,7 +38,7 @@ class SimCLR(Method):
 
     def objective(self, batch: Batch) -> Output:
         a, b = batch.views
-        passes = [torch.cat([a, b])] if a.shape == b.shape else [a, b]  # one if possible: batch norm spans both views
+        passes = [torch.cat([a, b])] if a.shape == b.shape else [a, b]  # one pass lets batch norm span both views
         h = torch.cat([self.backbone(images) for images in passes])
         za, zb = self.projector(h).chunk(2)
         return Output(nt_xent_loss(za, zb, self.temperature), features=h[: len(a)])

@@ -94,10 +94,8 @@ class Config:
 
 
 def _parser(command: str, needs_model: bool) -> LightningArgumentParser:
-    header = [f"pytorch_lightning=={pl.__version__}"]
-    parser = LightningArgumentParser(
-        prog=f"ssl-framework {command}", exit_on_error=False, allow_abbrev=False, dump_header=header
-    )
+    parser = LightningArgumentParser(prog=f"ssl-framework {command}", exit_on_error=False, allow_abbrev=False)
+    parser.dump_header = [f"pytorch_lightning=={pl.__version__}"]
     parser.description = "Settings come from the checkpoint, then from each recipe in turn, then from the flags."
     parser.add_argument("-c", "--config", action="config", help="A recipe, overlay or preset, by name or as a file.")
     parser.add_argument("--seed_everything", type=bool | int, default=0, help="The seed, or true for a random one.")

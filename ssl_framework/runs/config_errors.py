@@ -49,9 +49,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def _missing(names: str, request: Request) -> str:
     if "model" in names.split(", ") and request.saved:
-        return (
-            f"The checkpoint's method, {request.saved.method}, is unknown here. First {Spelling.current.importing()}."
-        )
+        return f"The checkpoint's method, {request.saved.method}, is unknown. First {Spelling.current.importing()}."
     if "model" in names.split(", "):
         example = setting("recipe", "quickstart")
         return f"No method was chosen. Give a recipe, as in {example}; `ssl-framework recipes` lists them."

@@ -91,13 +91,13 @@ def running(trainer: Trainer, start: Start, config: str) -> Iterator[Path | None
         exit_code = 0
     except BaseException as error:
         if not isinstance(error, Stopped) and (launcher := trainer.strategy.launcher):
-            atexit.register(launcher.kill, getattr(signal, "SIGKILL", signal.SIGTERM))  # or they would wait for us
+            atexit.register(launcher.kill, getattr(signal, "SIGKILL", signal.SIGTERM))  # or the ranks would hang
         raise
     finally:
         is_empty = start.version is None and not ((folder / "metrics.csv").exists() or any(folder.rglob("*.ckpt")))
         for dashboard in dashboards:
             dashboard.finish(exit_code, hint=not is_empty)
-        if is_empty:  # it was refused, or had nothing left to do
+        if is_empty:  # the run was refused, or had nothing left to do
             shutil.rmtree(folder, ignore_errors=True)
 
 

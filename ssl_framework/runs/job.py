@@ -1,12 +1,16 @@
-"""Carries out a request: builds its trainer, and fits or validates in the run's folder."""
+"""Carries out a request: builds a trainer that suits the machine, and fits or validates in the run's folder."""
 
 import json
+import logging
+import os
 import traceback
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import ProgressBar as AnyProgressBar
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
@@ -19,10 +23,17 @@ from ssl_framework.evaluation import Audit
 from ssl_framework.lightning_internals import callbacks_of
 from ssl_framework.loggers import FolderLogger
 from ssl_framework.runs.config import Config
-from ssl_framework.runs.environment import quiet_console, settings_for_here
 from ssl_framework.runs.folder import Start, folder_of, running
 from ssl_framework.runs.request import ROOT, Request
 from ssl_framework.runs.resuming import RunRecord, defining_settings, plan_start
+
+_IDLE_WARNINGS = (
+    "The number of training batches",  # `RunRecord` lowers the interval
+    "[GT]PU available but not used",  # the CPU recipes ask for the CPU
+    r".*isinstance\(treespec, LeafSpec\)",  # between Lightning and torch
+    r"(?s).*(``instantiate_classes`` was deprecated|JsonargparseDeprecationWarning)",  # in Lightning's code
+    "(?s).*skip_none parameter",  # older jsonargparse lacks its replacement
+)
 
 
 class Job:
@@ -124,3 +135,52 @@ def short_errors() -> Iterator[None]:
 
 def _as_list(value: Any) -> list[Any]:
     return [] if value is None or isinstance(value, bool) else list(value) if isinstance(value, list) else [value]
+
+
+def settings_for_here(trainer: Any) -> dict[str, Any]:
+    """What to change in the `trainer` section of a config. config.yaml keeps the section as it was given."""
+    return _layout(trainer) | _precision(trainer)
+
+
+def _layout(trainer: Any) -> dict[str, Any]:
+    """Take the numbers of devices and nodes from torchrun or SLURM, so that users give them only once."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        per_node = int(os.environ["LOCAL_WORLD_SIZE"])
+        nodes = int(os.environ["WORLD_SIZE"]) // per_node
+    elif os.environ.get("SLURM_NTASKS_PER_NODE", "").isdecimal() and trainer.devices not in (1, "1"):
+        per_node, nodes = int(os.environ["SLURM_NTASKS_PER_NODE"]), int(os.environ["SLURM_NNODES"])
+        if per_node == 1 and torch.cuda.device_count() > 1:  # a mistake, which Lightning explains
+            return {}
+    else:
+        return {}
+    layout: dict[str, Any] = {"devices": per_node} if trainer.devices in ("auto", 1, "1") else {}
+    layout |= {"num_nodes": nodes} if trainer.num_nodes == 1 else {}
+    return layout | ({"strategy": "ddp"} if trainer.strategy == "auto" and per_node * nodes > 1 else {})
+
+
+def _precision(trainer: Any) -> dict[str, Any]:
+    if trainer.accelerator not in ("auto", "gpu", "cuda") or not torch.cuda.is_available():
+        return {}
+    has_bf16 = torch.cuda.get_device_capability()[0] >= 8
+    if trainer.precision == "bf16-mixed" and not has_bf16:
+        announce(f"This GPU only emulates bf16. {setting('trainer.precision', '16-mixed')} is faster on it.")
+    is_unset = trainer.precision is None and not trainer.plugins
+    return {"precision": "bf16-mixed" if has_bf16 else "16-mixed"} if is_unset else {}
+
+
+@contextmanager
+def quiet_console() -> Iterator[None]:
+    """No banners or advertisements from Lightning, and each warning on one line."""
+    loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings():
+        for pattern in _IDLE_WARNINGS:
+            warnings.filterwarnings("ignore", pattern)
+        warnings.showwarning = lambda message, *_, **__: announce(f"warning: {message}")
+        for logger in loggers:
+            logger.setLevel(logging.WARNING)
+        try:
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)

@@ -61,9 +61,8 @@ def read_config(path: Path) -> str:
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "it isn't text"
         fix = "Indent with spaces, not tabs." if "\\t" in problem else "Check the indentation, colons and quotes."
-        raise InputError(
-            f"{path}{f', line {mark.line + 1}' if mark else ''} isn't valid YAML: {problem}. {fix}"
-        ) from error
+        line = f", line {mark.line + 1}" if mark else ""
+        raise InputError(f"{path}{line} isn't valid YAML: {problem}. {fix}") from error
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path} holds no settings. `ssl-framework recipes quickstart` prints an example.")
     _refuse_repeats(root, path, set())

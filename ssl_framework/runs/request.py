@@ -22,11 +22,12 @@ Overrides = Mapping[str, Any] | Sequence[str]
 
 SOURCES = ("data.source", "data.labelled", "data.validation")
 ROOT = "trainer.default_root_dir"
+_OWN = ("name", "ckpt_path", "seed_everything", ROOT)  # these are needed before parsing, to find the checkpoint
 
 
 @dataclass
 class Saved:
-    """What a run needs to know of its checkpoint. One that a bare `Trainer` wrote has no `settings`."""
+    """What a run needs to know of its checkpoint. A checkpoint that a bare `Trainer` wrote has no `settings`."""
 
     file: Path
     step: int
@@ -72,57 +73,46 @@ def arrange(
     may_start_afresh: bool = True,
 ) -> Request:
     """`arguments` are further overrides, among them `name` and `ckpt_path`. Those that are None are left out."""
-    pairs = [*_pairs(overrides), *((name, value) for name, value in arguments.items() if value is not None)]
+    pairs = [*_pairs(overrides), *((key, value) for key, value in arguments.items() if value is not None)]
     sources = {k: v for k, v in pairs if k in SOURCES and not isinstance(v, str | os.PathLike | None) and v is not ...}
-    own = {key: _text(key, value) for key, value in pairs if key in ("name", "ckpt_path", "seed_everything", ROOT)}
-    words = [_word(key, None if key in sources else value) for key, value in pairs if key not in own]
-    # As JSON, or a name such as 2024 or 1e-3 would be read as a number.
-    words += [
-        _config({key: own[key]}) if key in ("name", ROOT) else _word(key, own[key])
-        for key in own.keys() - {"ckpt_path"}
-    ]
+    own = {key: _text(key, value) for key, value in pairs if key in _OWN and value is not None}
+    words = [_word(key, None if key in sources else value) for key, value in pairs if key not in _OWN]
+    # As a config, or a name such as 2024 or 1e-3 would be read as a number.
+    words += [_word("config", {key: own[key]}) for key in ("name", ROOT) if key in own]
+    words += [_word(key, own[key]) for key in own.keys() & {"seed_everything"}]
     # Overlays and presets go last, or a recipe's own devices and callbacks would undo them.
     files = sorted(map(find_config, recipes), key=lambda path: path in (overlays() | presets()).values())
     configs = [read_config(path) for path in files]
-    has_recipe, sets_model = any(map(_names_a_model, configs)), any(key.startswith("model") for key, _ in pairs)
-    if method is not None and sets_model:
+    has_recipe = any(_setting(configs, key) for key in ("model", "model.class_path"))  # an overlay names no model
+    has_model = has_recipe or method is not None or "model" in dict(pairs)
+    edits_model = any(key.startswith("model") for key, _ in pairs)
+    if method is not None and edits_model:
         raise InputError("A method that is built already can't be overridden. Pass those settings to its constructor.")
 
-    wants_last, saved = own.get("ckpt_path") == "last", None
-    if wants_last:
-        name, root = (own.get(key) or _setting(configs, key) for key in ("name", ROOT))
-        file = _last_checkpoint(name, root, may_start_afresh)
-    else:
-        file = checkpoint_file(own["ckpt_path"]) if "ckpt_path" in own else None
-    is_complete = has_recipe or method is not None or "model" in dict(pairs)
-    if file is not None:
-        saved = Saved.read(file)
-    # A job that finds its last checkpoint must use the same settings as one that finds none.
-    if saved is not None and not (wants_last and is_complete and may_start_afresh):
+    saved, wants_last = _find_checkpoint(own, configs, may_start_afresh), own.get("ckpt_path") == "last"
+    # A job that finds its last checkpoint must use the same settings as a job that finds none.
+    if saved is not None and not (wants_last and has_model and may_start_afresh):
         if own.get("seed_everything") not in (None, saved.global_seed):
             raise InputError(f"A checkpoint brings its own random streams, so leave out {setting('seed_everything')}.")
         configs = [*_own_configs(saved, with_folders=not has_recipe), *configs]
-        if not (is_complete or sets_model) and (kind := _find_class(saved.method)) and is_local(kind):
+        if not (has_model or edits_model) and (kind := _find_class(saved.method)) and is_local(kind):
             method = kind(**saved.arguments)
     elif method is not None and not has_recipe:
         configs.insert(0, read_config(find_config("simclr/folder")))
     if method is not None:
-        configs = [
-            json.dumps({k: v for k, v in yaml.safe_load(c).items() if k != "model"}, default=str) for c in configs
-        ]
+        sections = ({key: value for key, value in yaml.safe_load(text).items() if key != "model"} for text in configs)
+        configs = [json.dumps(rest, default=str) for rest in sections]
     elif saved is not None and _has_lost_its_start(saved):
-        words.append(_config({"model": {"init_args": {key: saved.arguments[key] for key in REBUILDING}}}))
+        words.append(_word("config", {"model": {"init_args": {key: saved.arguments[key] for key in REBUILDING}}}))
         saved.settings = {k: v for k, v in saved.settings.items() if k.removeprefix("model.") not in REBUILDING}
-    return Request([*(f"--config={text}" for text in configs), *words], method, sources, saved, wants_last)
+    return Request([*(_word("config", text) for text in configs), *words], method, sources, saved, wants_last)
 
 
 def _pairs(overrides: Overrides) -> list[tuple[str, Any]]:
     """(name, value), with `...` for a switch such as print_config, which has no value."""
     if isinstance(overrides, Mapping):
         return list(overrides.items())
-    split = (
-        override.lstrip("-").partition("=") for override in ([overrides] if isinstance(overrides, str) else overrides)
-    )
+    split = (text.lstrip("-").partition("=") for text in ([overrides] if isinstance(overrides, str) else overrides))
     return [(name, value if equals else ...) for name, equals, value in split]
 
 
@@ -140,11 +130,10 @@ def _word(name: str, value: Any) -> str:
     return f"--{name}" if value is ... else f"--{name}={_text(name, value)}"
 
 
-def _config(settings: Mapping[str, Any]) -> str:
-    return _word("config", settings)
-
-
-def _last_checkpoint(name: str | None, root: str | None, may_start_afresh: bool) -> Path | None:
+def _find_checkpoint(own: Mapping[str, str], configs: list[str], may_start_afresh: bool) -> Saved | None:
+    if own.get("ckpt_path") != "last":
+        return Saved.read(checkpoint_file(own["ckpt_path"])) if "ckpt_path" in own else None
+    name, root = (own.get(key) or _setting(configs, key) for key in ("name", ROOT))
     if not name:
         raise InputError(f"{setting('ckpt_path', 'last')} needs {setting('name', 'NAME')}, to know which run is meant.")
     require_name(name)
@@ -153,7 +142,7 @@ def _last_checkpoint(name: str | None, root: str | None, may_start_afresh: bool)
     if file is None and not may_start_afresh:
         raise InputError(f"There is no checkpoint in {runs}. Check {setting('name')} and {setting(ROOT)}.")
     announce(f"Using {file}." if file else f"There is no checkpoint in {runs} yet, so the run starts afresh.")
-    return file
+    return Saved.read(file) if file else None
 
 
 def _setting(configs: list[str], key: str) -> str | None:
@@ -172,11 +161,6 @@ def _has_lost_its_start(saved: Saved) -> bool:
     """Whether the `init_from` encoder of a run is gone. The run's checkpoint can rebuild the network without it."""
     start = saved.settings.get("model.init_from") or ""
     return bool(start) and not is_timm_name(start) and not Path(start).expanduser().exists()
-
-
-def _names_a_model(config: str) -> bool:
-    """True for a recipe, and False for an overlay."""
-    return bool(_setting([config], "model.class_path") or _setting([config], "model"))
 
 
 def _own_configs(saved: Saved, with_folders: bool) -> Iterator[str]:

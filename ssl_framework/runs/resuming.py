@@ -8,7 +8,7 @@ from typing import Any
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.loggers import WandbLogger
 
-from ssl_framework.callbacks.measuring import is_due
+from ssl_framework.callbacks.monitors import is_due
 from ssl_framework.callbacks.schedule import steps_per_epoch
 from ssl_framework.checkpoint import RUN
 from ssl_framework.console import announce
@@ -54,9 +54,7 @@ def defining_settings(config: Mapping[str, Any], method: type, devices: int) -> 
 def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
     """A sentence for each setting that differs. Settings that only one side has, such as a callback's, don't count."""
     pairs = (pair for name in now if name in saved for pair in _differing(name, saved[name], now[name]))
-    return {
-        name: f"{name} is {json.dumps(new)}, where the checkpoint had {json.dumps(old)}" for name, old, new in pairs
-    }
+    return {key: f"{key} is {json.dumps(new)}, where the checkpoint had {json.dumps(old)}" for key, old, new in pairs}
 
 
 def _differing(name: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:

@@ -20,7 +20,7 @@ from ssl_framework.evaluation.rrm.trials import Procedure
 from ssl_framework.methods.classifier import Classifier
 from ssl_framework.methods.linear_eval import LinearEval
 from ssl_framework.runs.config import Config
-from ssl_framework.runs.environment import quiet_console
+from ssl_framework.runs.job import quiet_console
 from ssl_framework.runs.request import Overrides, arrange
 from ssl_framework.runs.resuming import TRAINING
 from ssl_framework.seeding import seeded
@@ -38,7 +38,7 @@ _TRAINER: dict[str, Any] = {
 def retraining(build: Callable[[], Classifier], data: ImageDataModule, seed: int = 0, **trainer_args: Any) -> Procedure:
     """Each call trains a new `build()` on the training images of `data` with the given labels. It writes no files.
 
-    All start from the same weights and see the same views in the same order, so that only the labels differ.
+    Every training starts from the same weights and sees the same views in the same order, so only the labels differ.
 
     Args:
         build: Makes a `Supervised` or a `FineTune`.

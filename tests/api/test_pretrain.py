@@ -157,9 +157,10 @@ def test_bad_input_names_arguments_and_leaves_nothing_behind(pretrain, options, 
 
 @pytest.mark.slow
 def test_in_a_script_on_two_ranks_both_get_the_run(small_folder):
+    overrides = SMALL | {"trainer.devices": 2}
     Path("script.py").write_text(f"""
 import os, ssl_framework as sf
-run = sf.pretrain(["relic/cifar10-cpu", "ddp", "rrm"], {str(small_folder)!r}, overrides={SMALL | {"trainer.devices": 2}})
+run = sf.pretrain(["relic/cifar10-cpu", "ddp", "rrm"], {str(small_folder)!r}, overrides={overrides})
 open(os.environ["LOCAL_RANK"], "w").write(f"{{run.folder}} {{run.encoder.dim}}")
 """)
     subprocess.run([sys.executable, "script.py"], check=True, timeout=3600)

@@ -21,8 +21,8 @@ from ssl_framework.augment import (
     Shift,
     Solarize,
 )
-from ssl_framework.augment.boxes import random_box, random_boxes
 from ssl_framework.augment.jigsaw import jigsaw
+from ssl_framework.augment.spatial import random_box, random_boxes
 from tests.helpers import assert_identical, photos
 
 OPERATIONS = {

@@ -16,7 +16,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 
 from ssl_framework import InputError
 from ssl_framework.callbacks import LastCheckpoint, OnlineProbe, Stopped
-from ssl_framework.callbacks.signals import StopRequest
+from ssl_framework.callbacks.checkpoints import StopRequest
 from tests.helpers import VARIANTS, Hook, assert_identical, fit, tiny
 
 
@@ -88,7 +88,7 @@ def test_a_signal_counts_while_min_epochs_holds_off_another_stop():
 def test_ctrl_c_that_also_kills_the_reader_of_the_output():
     program = """
 import signal, sys
-from ssl_framework.callbacks.signals import StopRequest
+from ssl_framework.callbacks.checkpoints import StopRequest
 StopRequest().listen([signal.SIGINT])
 sys.stdin.read()
 signal.raise_signal(signal.SIGINT)

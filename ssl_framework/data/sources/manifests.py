@@ -60,9 +60,7 @@ def _entries(manifest: Path) -> Iterator[tuple[int, str, str, str]]:
     """(line, absolute path, label, part) for each row."""
     rows = _read_table(manifest)
     if (first := next(rows, None)) is None:
-        raise InputError(
-            f"{manifest} has no column of images. Give it a header line with path, and optionally label and split."
-        )
+        raise InputError(f"{manifest} has no column of images. Add a header with path, and optionally label and split.")
     header = first[1]
     if not _count_titles(header):
         if any(header[1:]):

@@ -43,9 +43,8 @@ def sweep_trials(trials: Trials) -> Rows:
     total = len(trials.labelings) - 1
     changed = (trials.labelings[1:] != trials.labelings[0]).any(1)
     counts = sorted({round(total ** (step / 12)) for step in range(3, 13)})
-    return [
-        {"trials": count, **asdict(trials.gaps(count))} for count in progress(counts, "Trials") if changed[:count].any()
-    ]
+    counts = [count for count in counts if changed[:count].any()]
+    return [{"trials": count, **asdict(trials.gaps(count))} for count in progress(counts, "Trials")]
 
 
 def fit_random_labels(learner: Learner, seed: int, runs: int) -> dict[str, float]:

@@ -107,9 +107,7 @@ def require_size(count: int, classes: int, settings: Settings, etas: Sequence[fl
             "Use more samples, or raise eta."
         )
     if (most := count * max(copies, default=1)) * settings.trials > MAX_LABELS:
-        raise InputError(
-            f"{most:,} samples x {settings.trials:,} trials is over the limit of {MAX_LABELS:,}. Use fewer of either."
-        )
+        raise InputError(f"{most:,} samples x {settings.trials:,} trials is over the limit, {MAX_LABELS:,}. Use fewer.")
 
 
 def corrupt(labels: Tensor, classes: int, eta: float, noise: str, seed: int, trials: int) -> Tensor:
