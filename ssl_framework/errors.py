@@ -21,15 +21,13 @@ class Spelling:
     """How a message spells what the user should type. This is Python's spelling; the command line has its own."""
 
     current: ClassVar["Spelling"]
+    help = "The options are the arguments of the method, of ImageDataModule and of Lightning's Trainer."
+    importing = "import the module that defines it"
+    recipes = "list_recipes() lists the recipes."
 
     def setting(self, name: str, value: str = "") -> str:
-        return f"`{name}={value}`" if value else f"`{name}`"
-
-    def help(self) -> str:
-        return "The options are the arguments of the method, of ImageDataModule and of Lightning's Trainer."
-
-    def importing(self) -> str:
-        return "import the module that defines it"
+        is_literal = value.isupper() or value.isdecimal() or value in ("True", "False")
+        return f"`{name}={value if is_literal else repr(value)}`" if value else f"`{name}`"
 
     def resuming(self, checkpoint: Path) -> str:
         return f"call pretrain again with ckpt_path={str(checkpoint)!r}"

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.plugins import TorchSyncBatchNorm
 from pytorch_lightning.plugins.environments import ClusterEnvironment
+from pytorch_lightning.tuner.lr_finder import _LRCallback
 
 
 def attached_trainer(module: LightningModule) -> Trainer | None:
@@ -24,6 +25,10 @@ def batches_done(trainer: Trainer) -> int:
 def is_stopping(trainer: Trainer) -> bool:
     """Whether this step is the last one because of `max_steps` or a request to stop."""
     return trainer.global_step == trainer.max_steps or (trainer.should_stop and trainer.fit_loop._can_stop_early)
+
+
+def is_finding_rate(trainer: Trainer) -> bool:
+    return any(isinstance(callback, _LRCallback) for callback in callbacks_of(trainer))
 
 
 def will_log_this_step(trainer: Trainer) -> bool:

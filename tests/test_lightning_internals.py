@@ -58,6 +58,13 @@ def test_is_stopping():
     assert after_each_batch(internals.is_stopping, keep_asking, min_steps=3, min_epochs=0) == [False, False, True]
 
 
+def test_is_finding_rate():
+    method, answers = tiny("simclr"), []
+    method.projector.register_forward_hook(lambda *_: answers.append(internals.is_finding_rate(method.trainer)))
+    fit(method, pl.callbacks.LearningRateFinder(num_training_steps=2, update_attr=False), limit_val_batches=0)
+    assert answers == [True] * 2 + [False] * 4
+
+
 def test_will_log_this_step():
     options = {"logger": (logger := Recorder()), "log_every_n_steps": 2, "accumulate_grad_batches": 2}
     assert after_each_batch(internals.will_log_this_step, **options) == [False, False, False, True]

@@ -61,5 +61,5 @@ def at_its_best(run: Callable[[int, Clock], Clock], items: int, steps: int) -> d
 
     half = max(1, cores // 2)
     settings = sorted({(0, cores), (half, half), (cores, half), (cores, cores)})
-    best = max(settings, key=lambda setting: statistics.median(measure(setting, rounds=1)["rates"]))
+    best = max(settings, key=lambda setting: statistics.median(measure(setting, rounds=3)["rates"]))
     return measure(best, ROUNDS) | {"note": f"workers {best[0]}, threads {best[1]}"}

@@ -13,6 +13,7 @@ from ssl_framework.data import Decoding, Split, Splits, catalog_of, open_source
 from ssl_framework.data.catalog import Catalog
 from ssl_framework.data.inspection import looked_over
 from ssl_framework.data.sources import DEFAULT_ROOT, Source, anchored, title_of
+from ssl_framework.data.sources.arrays import named_arrays
 from ssl_framework.encoders.load import copy_encoder, load_encoder
 from ssl_framework.errors import InputError, require_positive
 
@@ -96,4 +97,5 @@ class Images:
 
     def require_classes(self, classes: Sequence[str]) -> None:
         if not classes:
-            raise InputError(f"{self.title} has no labels, and this command needs them. Sort it into class folders.")
+            fix = "Give (images, labels)." if named_arrays(self.source) else "Sort it into class folders."
+            raise InputError(f"{self.title} has no labels, and this command needs them. {fix}")

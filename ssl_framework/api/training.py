@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from pytorch_lightning import Callback
 
@@ -21,7 +20,7 @@ from ssl_framework.evaluation import Audit, formats
 from ssl_framework.evaluation.rrm import report, wording
 from ssl_framework.loggers.folder import MetricsFile, read_metrics
 from ssl_framework.runs.job import Job, short_errors
-from ssl_framework.runs.request import ROOT, Overrides, arrange
+from ssl_framework.runs.request import ROOT, SOURCES, Overrides, arrange, in_order
 from ssl_framework.trainable import Trainable
 
 _TITLES = {
@@ -90,8 +89,7 @@ class Validation(Result):
         lines = [formats.text_table(header, rows)] if rows else []
         if self.audit:
             lines.append(report.summary("Why it generalises (RRM audit)", self.audit, _BRIEF_AUDIT))
-        if self.folder:
-            names = sorted(path.name for path in self.folder.glob("[!.]*"))
+        if self.folder and (names := sorted(path.name for path in self.folder.glob("[!.]*"))):
             lines.append(f"Files are in {self.folder}: {', '.join(names)}")
         return "\n".join(lines)
 
@@ -113,12 +111,13 @@ class Run(Validation):
 
     folder: Path
 
-    def __init__(self, folder: Place) -> None:
+    def __init__(self, folder: Place, _job: Job | None = None) -> None:
         path = Path(folder).expanduser()
-        if not path.is_dir():
+        if _job is None and not path.is_dir():  # a job that trained nothing, or is on another node, has no folder
             raise InputError(f"There is no run in {path}. Give a folder such as runs/relic/version_0.")
         super().__init__(path, _last_values(read_metrics(path / "metrics.csv")))
-        self._sources: Mapping[str, Any] = {}
+        self.audit, self.method = (_job.audit, _job.model) if _job else (None, None)
+        self._sources = _job.request.sources if _job else {}  # images in memory, which config.yaml can't name
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -167,14 +166,13 @@ def pretrain(
         ckpt_path: A run or checkpoint to resume. "last" resumes the newest run of this `name`, or starts one.
         out: The folder that holds all runs. By default ./runs.
     """
-    if method is not None and not isinstance(method, Trainable):
-        raise InputError(f"method takes a built method, such as SimCLR(backbone='resnet18'), not {method!r:.60}.")
-    arguments = _sources_of(ckpt_path, data, labelled) | {"name": name, "ckpt_path": ckpt_path, ROOT: out}
+    if isinstance(recipe, Trainable) or not isinstance(method, Trainable | None):
+        raise InputError("A recipe is a name or a file. Give a built method, such as SimCLR(), as `method=`.")
+    given = {"data.source": data, "data.labelled": labelled, "name": name, "ckpt_path": ckpt_path, ROOT: out}
     with short_errors():
-        job = Job("fit", arrange(several(recipe), overrides, arguments, method), several(callbacks))
-        run = Run(job.fit())
-    run.audit, run.method, run._sources = job.audit, job.model, job.request.sources
-    return run
+        settings = in_order(ckpt_path._sources if isinstance(ckpt_path, Run) else {}, overrides, given)
+        job = Job("fit", arrange(several(recipe), settings, method), several(callbacks))
+        return Run(job.fit(), job)
 
 
 def validate(
@@ -191,24 +189,19 @@ def validate(
 
     Args:
         ckpt_path: The run or checkpoint. "last" is the newest run of this `name`.
-        data: Other images to measure on. By default the run's.
+        data: Other images to measure on, in place of all of the run's sources.
         recipe: Recipes, overlays or presets to apply, as in `pretrain`.
         overrides: Settings by their dotted names, as in `pretrain`.
         callbacks: Further callbacks, as in `pretrain`.
         name: The name of the run.
         out: Write the results to OUT/NAME-validate/version_N. With True, OUT is the trainer's default_root_dir.
     """
-    root = None if isinstance(out, bool) else out
-    arguments = _sources_of(ckpt_path, data) | {"name": name, "ckpt_path": ckpt_path, ROOT: root}
+    own = ckpt_path._sources if isinstance(ckpt_path, Run) else {}
+    given = {"data.source": data, "name": name, "ckpt_path": ckpt_path, ROOT: None if isinstance(out, bool) else out}
     with short_errors():
-        request = arrange(several(recipe), overrides, arguments, may_start_afresh=False)
+        settings = in_order(own if data is None else dict.fromkeys(SOURCES), overrides, given)
+        request = arrange(several(recipe), settings, may_start_afresh=False)
         job = Job("validate", request, several(callbacks), keeps_files=bool(out))
         folder = job.validate()
     metrics = {name: float(value) for name, value in job.trainer.callback_metrics.items() if "/" in name}
     return Validation(folder, metrics, job.audit, job.model)
-
-
-def _sources_of(run: object, data: Source | None, labelled: Source | None = None) -> dict[str, Any]:
-    """The given sources, and otherwise those in memory that `run` was trained on, which config.yaml can't name."""
-    given = {key: value for key, value in (("data.source", data), ("data.labelled", labelled)) if value is not None}
-    return {**(run._sources if isinstance(run, Run) else {}), **given}

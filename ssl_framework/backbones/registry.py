@@ -166,6 +166,6 @@ def _find(name: str) -> _Entry:
             near = f" Did you mean 'timm/{name}'?"
         raise InputError(
             f"Unknown backbone {name!r}.{near} timm/NAME and torchvision/NAME reach those libraries; "
-            f"for one of your own, {Spelling.current.importing()}."
+            f"for one of your own, {Spelling.current.importing}."
         )
     return _REGISTRY[name]

@@ -8,6 +8,7 @@ from pytorch_lightning import Callback, Trainer
 
 from ssl_framework.checkpoint import HEADER
 from ssl_framework.errors import InputError
+from ssl_framework.lightning_internals import is_finding_rate
 from ssl_framework.optim import Optimization
 
 
@@ -20,13 +21,12 @@ def steps_per_epoch(trainer: Trainer) -> float:
 class RateSchedule(Callback):
     """Sets the learning rate from the method's `optimization`. Every method has one.
 
-    If the trainer has a scheduler, as it does during `Tuner.lr_find`, that scheduler decides the rate instead. A rate
-    that `lr_find` suggests becomes the peak of the schedule, without scaling by the batch size.
+    During `Tuner.lr_find`, the finder decides the rate. Its suggestion then becomes the peak, without batch scaling.
     """
 
     def __init__(self) -> None:
         self._saved_steps = math.inf
-        self._found_lr: float | None = None
+        self._tuned: dict[str, Any] = {}
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         saved, self._saved_steps = self._saved_steps, math.inf
@@ -35,7 +35,7 @@ class RateSchedule(Callback):
                 f"The checkpoint's epochs have {saved} steps and this run's {steps_per_epoch(trainer)}, which would "
                 "put its schedules out of step. Keep the data and the global batch size, or start a new run."
             )
-        self._found_lr = _found_lr(pl_module)
+        self._tuned = tuned_arguments(pl_module)
         self._set_rates(trainer, pl_module)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
@@ -47,7 +47,7 @@ class RateSchedule(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         own = {"steps_per_epoch": steps_per_epoch(trainer), "optimizer": pl_module.optimization.optimizer}
-        checkpoint.setdefault(HEADER, {}).update(own, found_lr=_found_lr(pl_module))
+        checkpoint.setdefault(HEADER, {}).update(own, found_lr=tuned_arguments(pl_module).get("lr"))
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         header, optimizer = checkpoint[HEADER], pl_module.optimization.optimizer
@@ -59,7 +59,7 @@ class RateSchedule(Callback):
                 "Keep its optimizer, or start a new run."
             )
         self._saved_steps = header.get("steps_per_epoch", math.inf)
-        if header.get("found_lr") and _found_lr(pl_module) is None:
+        if header.get("found_lr") and not tuned_arguments(pl_module):
             pl_module.hparams["lr"] = header["found_lr"]
 
     def _set_rates(self, trainer: Trainer, method: Any) -> float | None:
@@ -67,18 +67,17 @@ class RateSchedule(Callback):
         groups = [g for optimizer in trainer.optimizers for g in optimizer.param_groups if g.get("scheduled")]
         if not groups:
             return None
-        optimization = method.optimization
-        if self._found_lr is not None:
-            optimization = optimization.edit(lr=self._found_lr, lr_scaling="none")
-        rate = groups[0]["lr"] if trainer.lr_scheduler_configs else _rate(optimization, trainer)
+        optimization = method.optimization.edit(**self._tuned) if self._tuned else method.optimization
+        rate = groups[0]["lr"] if is_finding_rate(trainer) else _rate(optimization, trainer)
         for group in groups:
             group["lr"] = rate * group.get("lr_factor", 1)
         return rate
 
 
-def _found_lr(method: Any) -> float | None:
-    """The rate that `Tuner.lr_find` has written into the method's hyperparameters, if it has."""
-    return lr if (lr := method.hparams.get("lr")) != method.hparams_initial.get("lr") else None
+def tuned_arguments(method: Any) -> dict[str, Any]:
+    """If `Tuner.lr_find` has written a rate into the method's hyperparameters, the arguments that would give it."""
+    lr = method.hparams.get("lr")
+    return {} if lr == method.hparams_initial.get("lr") else {"lr": lr, "lr_scaling": "none"}
 
 
 def _rate(optimization: Optimization, trainer: Trainer) -> float:

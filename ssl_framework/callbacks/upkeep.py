@@ -56,27 +56,25 @@ class EMAUpdate(Callback):
             pl_module.log("train/ema_decay", torch.tensor(decay))  # a float would be copied to the device
 
 
-class MemoryUpkeep(Callback):
-    """Gives each `MemoryBank` a slot for every training image, fills empty banks, and warns of too long a `Queue`."""
+def size_banks(method: Any, seed: int) -> None:
+    """Give each `MemoryBank` a slot for every training image. No callback hook comes between `setup` and resuming."""
+    banks, data, stage = banks_of(method), image_data(method.trainer), method.trainer.state.fn
+    if not banks or stage == "predict":
+        return
+    keep_out_of_ddp(method, banks)  # every rank makes the same updates
+    count = len(method.training_images(data.splits)) if data else 0
+    with seeded(seed):
+        for bank in banks.values():
+            if not (slots := len(bank.vectors)) and data is None:
+                raise InputError("A memory bank needs an ImageDataModule, or bank_size and (images, labels, indices).")
+            if not slots:
+                bank.resize(count)
+            elif stage == "fit" and slots < count:
+                raise InputError(f"The bank has {slots:,} slots for {count:,} images. Leave out bank_size.")
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        banks, data = banks_of(pl_module), image_data(trainer)
-        if not banks or stage == "predict":
-            return
-        keep_out_of_ddp(pl_module, banks)  # every rank makes the same updates
-        if data is None:
-            if not all(len(bank.vectors) for bank in banks.values()):
-                raise InputError(
-                    "A memory bank needs an ImageDataModule, or bank_size and a loader of (images, labels, indices)."
-                )
-            return
-        count = len(pl_module.training_images(data.splits))
-        with seeded(pl_module._seed), trainer.precision_plugin.module_init_context():
-            for bank in banks.values():
-                if not (slots := len(bank.vectors)):
-                    bank.resize(count)
-                elif stage == "fit" and slots < count:
-                    raise InputError(f"The bank has {slots:,} slots for {count:,} images. Leave out bank_size.")
+
+class MemoryUpkeep(Callback):
+    """Makes each `MemoryBank` equal on all ranks, fills empty banks, and warns of too long a `Queue`."""
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         banks, images = banks_of(pl_module).values(), getattr(trainer.train_dataloader, "split", None)
@@ -119,6 +117,14 @@ def put_back(method: LightningModule, kinds: Iterable[type[Callback]], hook: str
     for callback in missing_callbacks(method, kinds):
         callbacks_of(method.trainer).append(callback)
         getattr(callback, hook)(method.trainer, method, *args)
+
+
+class ValueRange(Callback):
+    """Notes on the backbone which values the data reads as black and white, for checkpoints and exports."""
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        if data := image_data(trainer):
+            pl_module.backbone.value_range = list(data.decoding.value_range or ()) or None
 
 
 class DataStatistics(Callback):

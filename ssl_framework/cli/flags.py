@@ -135,16 +135,13 @@ class _Flags(Spelling):
 
     command: str
     args: Sequence[str]
+    help = "--help lists the options, and --model.help NAME a method's."
+    importing = "import its module with --import MODULE"
+    recipes = "`ssl-framework recipes` lists the recipes."
 
     def setting(self, name: str, value: str = "") -> str:
         flag = (_UNDER_FIT if self.command in ("fit", "validate") else _ELSEWHERE).get(name, f"--{name}")
         return f"{flag} {shlex.quote(value.lower() if value in ('True', 'False') else value)}" if value else flag
-
-    def help(self) -> str:
-        return "--help lists the options, and --model.help NAME a method's."
-
-    def importing(self) -> str:
-        return "import its module with --import MODULE"
 
     def resuming(self, checkpoint: Path) -> str:
         """The same command line, from `checkpoint`."""

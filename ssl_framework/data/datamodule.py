@@ -39,6 +39,11 @@ class InputSpec:
     value_range: Sequence[float] | None
     training_images: Callable[[Splits], Split]
 
+    @classmethod
+    def of(cls, method: Any) -> "InputSpec":
+        channels, value_range = method.backbone.channels, method.backbone.value_range
+        return cls(tuple(method.views), method.image_size, channels, value_range, method.training_images)
+
 
 class ImageDataModule(LightningDataModule):
     """Images from a named dataset, a folder, a manifest, arrays, tar shards or a torch `Dataset`.
@@ -115,7 +120,7 @@ class ImageDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         if self.trainer is None:
             return
-        self.read_for(_spec(self.trainer))
+        self.read_for(_spec(self.trainer.lightning_module))
         self._is_being_tuned = any(isinstance(c, BatchSizeFinder) for c in callbacks_of(self.trainer))
         # Rank 0 downloads first. Then one process on each node does, and finds the files there if the disk is shared.
         for its_turn in (self.trainer.is_global_zero, self.trainer.local_rank == 0):
@@ -131,10 +136,7 @@ class ImageDataModule(LightningDataModule):
 
     def train_dataloader(self) -> Loader:
         trainer = self._running_trainer()
-        images = self.splits.train if trainer is None else _spec(trainer).training_images(self.splits)
-        if self._is_being_tuned:  # the finder doubles the batch until it has passed the number of images
-            self.batch_size = min(self.batch_size, len(images) // world_size())
-        self._require_batch_size(len(images), world_size())
+        images = self.training_images(trainer and trainer.lightning_module, world_size())
         return self._loader(images, training=True, shuffle=True, position=self._position)
 
     def val_dataloader(self) -> Loader:
@@ -160,7 +162,7 @@ class ImageDataModule(LightningDataModule):
         if (trainer := self._running_trainer()) is None:  # outside a run there is no method, and so no InputSpec
             workers = self.num_workers or 0
             return Loader(split, self.batch_size, image_size, seed=self.seed, num_workers=workers, **options)
-        spec = _spec(trainer)
+        spec = _spec(trainer.lightning_module)
         options.setdefault("views", spec.views)
         return Loader(
             split,
@@ -184,7 +186,9 @@ class ImageDataModule(LightningDataModule):
 
     def training_images(self, method: Any, devices: int) -> Split:
         """The images that `method` trains on, or all training images if it is None. Refuses too large a batch size."""
-        images = self.splits.train if method is None else method.input_spec.training_images(self.splits)
+        images = self.splits.train if method is None else _spec(method).training_images(self.splits)
+        if self._is_being_tuned:  # the finder doubles the batch until it has passed the number of images
+            self.batch_size = min(self.batch_size, len(images) // devices)
         self._require_batch_size(len(images), devices)
         return images
 
@@ -208,5 +212,5 @@ def image_data(trainer: Trainer) -> ImageDataModule | None:
     return data if isinstance(data, ImageDataModule) else None
 
 
-def _spec(trainer: Trainer) -> InputSpec:
-    return trainer.lightning_module.input_spec  # type: ignore[return-value]
+def _spec(method: Any) -> InputSpec:
+    return getattr(method, "input_spec", None) or InputSpec.of(method)

@@ -54,7 +54,7 @@ def open_source(
         train, val = train.hold_out(one_in=10 if pool is None else 5)
         if not val:
             raise InputError(f"No class of {title} has two images, so none can be held out. Set labels to false.")
-        hint = f" If they aren't classes, set {setting('data.labels', 'False')}." if labels is None and not pool else ""
+        hint = f" If they aren't, train with {setting('data.labels', 'False')}." if labels is None and not pool else ""
         announce(
             f"{title} has {len(with_labels.classes):,} classes, such as {with_labels.classes[0]!r}, and no validation "
             f"split, so {len(val):,} of its images are held out.{hint}"

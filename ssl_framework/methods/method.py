@@ -9,14 +9,14 @@ from ssl_framework.augment import SIMCLR_VIEWS, Pipeline, View, center_view, edi
 from ssl_framework.callbacks import DataStatistics
 from ssl_framework.callbacks.progress import show_in_bar
 from ssl_framework.callbacks.schedule import RateSchedule
-from ssl_framework.callbacks.upkeep import MemoryUpkeep, missing_callbacks, put_back, upkeep_of
+from ssl_framework.callbacks.upkeep import MemoryUpkeep, ValueRange, missing_callbacks, put_back, size_banks, upkeep_of
 from ssl_framework.checkpoint import HEADER, as_plain
 from ssl_framework.data import Split, Splits
-from ssl_framework.data.datamodule import InputSpec, image_data
+from ssl_framework.data.datamodule import InputSpec
 from ssl_framework.encoders.load import rebuilding_arguments, starting_backbone
 from ssl_framework.errors import InputError
 from ssl_framework.lightning_internals import attached_trainer, take_over_sync_batchnorm
-from ssl_framework.nn.batch_norms import synchronise_across
+from ssl_framework.nn.batch_norms import settle_batch_norms
 from ssl_framework.nn.memory import resize_banks
 from ssl_framework.optim import Optimization
 from ssl_framework.parallel import compiling, prepare
@@ -102,8 +102,7 @@ class Method(Trainable):
 
     @property
     def input_spec(self) -> InputSpec:
-        channels, value_range = self.backbone.channels, self.backbone.value_range
-        return InputSpec(tuple(self.views), self.image_size, channels, value_range, self.training_images)
+        return InputSpec.of(self)
 
     # What a subclass defines. The two `default_` methods may read `self.hparams` and `self.image_size`.
 
@@ -167,16 +166,15 @@ class Method(Trainable):
         return self.optimization.build(self, self.lr_factors())
 
     def _needed_callbacks(self) -> Iterable[type[Callback]]:
-        return RateSchedule, *super()._needed_callbacks(), *[DataStatistics] * self._measures_data
+        return RateSchedule, ValueRange, *super()._needed_callbacks(), *[DataStatistics] * self._measures_data
 
     def configure_model(self) -> None:
         if trainer := attached_trainer(self):
-            put_back(self, [RateSchedule, MemoryUpkeep], "setup", trainer.state.fn)  # if a subclass left them out
+            # A subclass's own `configure_callbacks` may have left these out.
+            put_back(self, [RateSchedule, ValueRange, MemoryUpkeep], "setup", trainer.state.fn)
+            size_banks(self, self._seed)
             self.sync_batchnorm |= take_over_sync_batchnorm(trainer)
-            if self.sync_batchnorm:
-                synchronise_across(self, trainer.world_size)
-            if data := image_data(trainer):
-                self.backbone.value_range = list(data.decoding.value_range or ()) or None
+            settle_batch_norms(self, self.sync_batchnorm, trainer.world_size)
 
     def on_train_start(self) -> None:
         if missing_callbacks(self, [RateSchedule]):  # Lightning's `Tuner` removes all callbacks while it searches

@@ -89,11 +89,13 @@ def synchronise_batch_norms(module: nn.Module) -> None:
     replace_batch_norms(module, GlobalBatchNorm)
 
 
-def synchronise_across(module: nn.Module, ranks: int) -> None:
-    """`synchronise_batch_norms` if there are several ranks. Refuses batch norms that are meant to be split."""
-    if any(isinstance(norm, SplitBatchNorm) and norm.across_ranks for norm in module.modules()):
-        raise InputError("Synchronised batch norm would undo MoCo's shuffling. Set sync_batchnorm to false.")
-    if ranks > 1:
+def settle_batch_norms(module: nn.Module, synchronise: bool, ranks: int) -> None:
+    """Before a run, give all batch norms the same kind, including those that a subclass has added."""
+    if split := next((m for m in module.modules() if isinstance(m, SplitBatchNorm) and m.across_ranks), None):
+        if synchronise:
+            raise InputError("Synchronised batch norm would undo MoCo's shuffling. Set sync_batchnorm to false.")
+        split_batch_norms(module, split.splits, across_ranks=True)
+    elif synchronise and ranks > 1:
         synchronise_batch_norms(module)
 
 

@@ -11,6 +11,7 @@ from pytorch_lightning.cli import LightningArgumentParser
 from torch.utils.data import Dataset
 
 import ssl_framework.agents  # noqa: F401  # so that the parser finds R2D2 by its name
+from ssl_framework.callbacks.schedule import tuned_arguments
 from ssl_framework.checkpoint import as_plain, class_path
 from ssl_framework.data import ImageDataModule
 from ssl_framework.data.sources import anchored
@@ -18,7 +19,7 @@ from ssl_framework.errors import InputError, require_between, require_positive, 
 from ssl_framework.methods import Method
 from ssl_framework.runs.config_errors import explain
 from ssl_framework.runs.folder import DEFAULT_ROOT_DIR, require_name
-from ssl_framework.runs.request import SOURCES, Request, is_local
+from ssl_framework.runs.request import IN_MEMORY, SOURCES, Request, is_local
 from ssl_framework.trainable import Trainable
 
 _TRAINER_DEFAULTS = {
@@ -64,9 +65,9 @@ class Config:
                 settings.seed_everything = pl.seed_everything(seed, workers=True)
             self.built = parser.instantiate_classes(settings)
         except (argparse.ArgumentError, ValueError) as error:  # jsonargparse wraps what a constructor raises
-            raise InputError(explain(error, request)) from error
+            raise InputError(explain(error, request)) from None  # its traceback would fill a notebook's page
         self.model: Trainable = request.method or self.built.model
-        self._sets_data = bool(request.sources) or settings.data != parser.get_defaults().data
+        self._sets_data = settings.data != parser.get_defaults().data
         if not isinstance(self.model, Method):
             settings.pop("data")
         self.text = parser.dump(settings, skip_none=False) + (_describe(self.model) if request.method else "")
@@ -75,7 +76,7 @@ class Config:
         """The settings as JSON data. A built method's include its parents' arguments, as a parsed one's do."""
         settings = yaml.safe_load(self.text)
         if self.request.method:
-            settings["model"]["init_args"] = as_plain(dict(self.model.hparams_initial))
+            settings["model"]["init_args"] = as_plain(dict(self.model.hparams_initial) | tuned_arguments(self.model))
         return json.loads(json.dumps(settings, default=str))
 
     def data(self) -> ImageDataModule | None:
@@ -88,6 +89,8 @@ class Config:
         arguments = dict(vars(self.built.data)) | {k.removeprefix("data."): v for k, v in self.request.sources.items()}
         if arguments["source"] is None:
             raise InputError(f"No images were named. Add {setting('data', 'FOLDER')}, or a file or a dataset's name.")
+        if lost := next((key for key, v in arguments.items() if isinstance(v, str) and v == IN_MEMORY), None):
+            raise InputError(f"The run's {setting(f'data.{lost}')} was in memory, so it wasn't saved. Give it again.")
         data = ImageDataModule(**arguments)
         data.read_for(self.model.input_spec)
         return data
@@ -143,5 +146,5 @@ def _describe(method: Trainable) -> str:
     """The `model` section for a method that was built in Python."""
     kind = type(method)
     arguments = {name: method.hparams_initial.get(name, value) for name, value in method._arguments.items()}
-    section = {"class_path": kind.__name__ if is_local(kind) else class_path(kind), "init_args": as_plain(arguments)}
-    return yaml.safe_dump({"model": section}, sort_keys=False)
+    path, arguments = kind.__name__ if is_local(kind) else class_path(kind), arguments | tuned_arguments(method)
+    return yaml.safe_dump({"model": {"class_path": path, "init_args": as_plain(arguments)}}, sort_keys=False)

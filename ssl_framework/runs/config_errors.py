@@ -19,13 +19,14 @@ def explain(error: Exception, request: Request) -> str:
     for cause in _causes(error):
         if isinstance(cause, InputError):
             return str(cause)
-    text, see_help = str(error), Spelling.current.help()
+    text, see_help = str(error), Spelling.current.help
     keys = re.findall(r'Parser key "(.+?)"', text)
     if found := re.search(r"arguments are required: (.*)", text):
         return _missing(found[1], request)
     if found := re.search(r"class_path '(.+?)':\s+Option '(.+?)' is not accepted", text):
         owner = found[1].rpartition(".")[2]
-        return f"{owner} has no option {found[2]!r}.{did_you_mean(found[2], _options_of(owner))} {see_help}"
+        options = [f"data.{found[2]}"] if found[2] in _arguments(ImageDataModule) else _options_of(owner)
+        return f"{owner} has no option {found[2]!r}.{did_you_mean(found[2], options)} {see_help}"
     if found := re.search(r"[Uu]nrecognized arguments: ([^\s=]+)|Option '(.+?)' is not accepted", text):
         return _unknown_option(found[1] or found[2])
     if found := re.search(r"Group '(.+?)' does not accept option '(.+?)'", text):
@@ -49,10 +50,10 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def _missing(names: str, request: Request) -> str:
     if "model" in names.split(", ") and request.saved:
-        return f"The checkpoint's method, {request.saved.method}, is unknown. First {Spelling.current.importing()}."
+        return f"The checkpoint's method, {request.saved.method}, is unknown. First {Spelling.current.importing}."
     if "model" in names.split(", "):
         example = setting("recipe", "quickstart")
-        return f"No method was chosen. Give a recipe, as in {example}; `ssl-framework recipes` lists them."
+        return f"No method was chosen. Give a recipe, as in {example}. {Spelling.current.recipes}"
     return f"These have no default, so set them: {names}."
 
 
@@ -69,12 +70,12 @@ def _unknown_option(flag: str) -> str:
     # A config file's keys have no dashes, whoever reads it.
     given, *options = (n if flag == name else setting(n).strip("`") for n in (name, *(elsewhere or known)))
     near = did_you_mean(given, options, cutoff=0 if elsewhere else 0.75)
-    return f"Unknown option {given!r}.{near} {Spelling.current.help()}"
+    return f"Unknown option {given!r}.{near} {Spelling.current.help}"
 
 
 def _unknown_class(path: str, base: type) -> str:
     near = did_you_mean(path.rpartition(".")[2], [cls.__name__ for cls in subclasses(base)])
-    return f"Can't find the class {path!r}.{near} For one of your own, {Spelling.current.importing()}."
+    return f"Can't find the class {path!r}.{near} For one of your own, {Spelling.current.importing}."
 
 
 def _expected_kinds(text: str) -> list[str]:

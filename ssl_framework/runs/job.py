@@ -69,7 +69,7 @@ class Job:
         return next((c.audit for c in callbacks_of(self.trainer) if isinstance(c, RRMGaps)), None)
 
     def fit(self) -> Path:
-        """Train, and return the run's folder."""
+        """Train, and return the run's folder. With `fast_dev_run` there are no loggers, and the folder doesn't exist."""
         self._warn_of_idle_settings()
         self.record.settings = defining_settings(self.config.plain(), type(self.model), self.trainer.world_size)
         start = plan_start(self.request, self.record.settings, Path(self.logger.root_dir))
@@ -89,7 +89,7 @@ class Job:
             fix = f"To go on, give its path and raise {setting(f'trainer.{limit}')}."
             announce(f"That run had already reached its end. {fix}")
             return folder_of(self.request.saved.file)
-        return folder or self.record.folder
+        return self.record.folder if self.trainer.logger is self.logger else Path(self.logger.root_dir, "none")
 
     def validate(self) -> Path | None:
         """Measure the model, and return the folder of the results, if this process has written one."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from ssl_framework.errors import InputError, require_known, setting
+from ssl_framework.errors import InputError, Spelling, require_known, setting
 
 MAX_BYTES = 1024**2
 _PACKAGE = Path(__file__).parents[1]
@@ -49,7 +49,7 @@ def find_config(given: str | os.PathLike[str]) -> Path:
     if name not in bundled and (path / "config.yaml").is_file():
         return path / "config.yaml"
     known = name.removesuffix(".yaml") if name.removesuffix(".yaml") in bundled else name
-    require_known("recipe", known, bundled, "No file has that path either. `ssl-framework recipes` lists the recipes.")
+    require_known("recipe", known, bundled, f"No file has that path either. {Spelling.current.recipes}")
     return bundled[known]
 
 
@@ -64,7 +64,7 @@ def read_config(path: Path) -> str:
         line = f", line {mark.line + 1}" if mark else ""
         raise InputError(f"{path}{line} isn't valid YAML: {problem}. {fix}") from error
     if not isinstance(root, yaml.MappingNode):
-        raise InputError(f"{path} holds no settings. `ssl-framework recipes quickstart` prints an example.")
+        raise InputError(f"{path} holds no settings. A recipe has the sections model, data and trainer.")
     _refuse_repeats(root, path, set())
     return text + "\n"
 

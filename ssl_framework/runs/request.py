@@ -13,6 +13,7 @@ from ssl_framework.checkpoint import HEADER, RUN, as_plain, checkpoint_file, cla
 from ssl_framework.console import announce
 from ssl_framework.encoders.load import REBUILDING, is_timm_name
 from ssl_framework.errors import InputError, setting
+from ssl_framework.methods import Method
 from ssl_framework.runs.folder import DEFAULT_ROOT_DIR, folder_of, last_checkpoints, require_name
 from ssl_framework.runs.recipes import find_config, overlays, presets, read_config
 from ssl_framework.trainable import Trainable
@@ -20,6 +21,9 @@ from ssl_framework.trainable import Trainable
 Overrides = Mapping[str, Any] | Sequence[str]
 """Settings by their dotted names: a dict, or a list of "NAME=VALUE" in which a name may come more than once."""
 
+Pairs = list[tuple[str, Any]]
+
+IN_MEMORY = "<in memory>"  # what config.yaml says for arrays and datasets
 SOURCES = ("data.source", "data.labelled", "data.validation")
 ROOT = "trainer.default_root_dir"
 _OWN = ("name", "ckpt_path", "seed_everything", ROOT)  # these are needed before parsing, to find the checkpoint
@@ -45,6 +49,10 @@ class Saved:
         known = {name: run[name] for name in ("settings", "wandb_id") if name in run}
         return cls(file, checkpoint["global_step"], header["method"], arguments, header["global_seed"], **known)
 
+    def forget_start(self) -> None:
+        """Don't compare how the backbone was first built, as it is being rebuilt from `arguments`."""
+        self.settings = {k: v for k, v in self.settings.items() if k.removeprefix("model.") not in REBUILDING}
+
 
 @dataclass
 class Request:
@@ -65,18 +73,22 @@ class Request:
     wants_last: bool
 
 
+def in_order(defaults: Mapping[str, Any], overrides: Overrides, arguments: Mapping[str, Any]) -> Pairs:
+    """Settings from the weakest to the strongest. Arguments that are None are left out."""
+    if isinstance(overrides, Mapping):
+        edits = list(overrides.items())
+    else:  # a switch such as print_config has no value, which `...` marks
+        split = (text.lstrip("-").partition("=") for text in ([overrides] if isinstance(overrides, str) else overrides))
+        edits = [(name, value if equals else ...) for name, equals, value in split]
+    return [*defaults.items(), *edits, *((name, value) for name, value in arguments.items() if value is not None)]
+
+
 def arrange(
-    recipes: Sequence[str | os.PathLike[str]],
-    overrides: Overrides,
-    arguments: Mapping[str, Any],
-    method: Trainable | None = None,
-    may_start_afresh: bool = True,
+    recipes: Sequence[Any], pairs: Pairs, method: Trainable | None = None, may_start_afresh: bool = True
 ) -> Request:
-    """`arguments` are further overrides, among them `name` and `ckpt_path`. Those that are None are left out."""
-    pairs = [*_pairs(overrides), *((key, value) for key, value in arguments.items() if value is not None)]
-    sources = {k: v for k, v in pairs if k in SOURCES and not isinstance(v, str | os.PathLike | None) and v is not ...}
+    sources = {key: value for key, value in dict(pairs).items() if _is_in_memory(key, value)}
     own = {key: _text(key, value) for key, value in pairs if key in _OWN and value is not None}
-    words = [_word(key, None if key in sources else value) for key, value in pairs if key not in _OWN]
+    words = [_word(key, IN_MEMORY if _is_in_memory(key, value) else value) for key, value in pairs if key not in _OWN]
     # As a config, or a name such as 2024 or 1e-3 would be read as a number.
     words += [_word("config", {key: own[key]}) for key in ("name", ROOT) if key in own]
     words += [_word(key, own[key]) for key in own.keys() & {"seed_everything"}]
@@ -97,23 +109,20 @@ def arrange(
         configs = [*_own_configs(saved, with_folders=not has_recipe), *configs]
         if not (has_model or edits_model) and (kind := _find_class(saved.method)) and is_local(kind):
             method = kind(**saved.arguments)
-    elif method is not None and not has_recipe:
+            saved.forget_start()
+    elif isinstance(method, Method) and not has_recipe:
         configs.insert(0, read_config(find_config("simclr/folder")))
     if method is not None:
         sections = ({key: value for key, value in yaml.safe_load(text).items() if key != "model"} for text in configs)
         configs = [json.dumps(rest, default=str) for rest in sections]
     elif saved is not None and _has_lost_its_start(saved):
         words.append(_word("config", {"model": {"init_args": {key: saved.arguments[key] for key in REBUILDING}}}))
-        saved.settings = {k: v for k, v in saved.settings.items() if k.removeprefix("model.") not in REBUILDING}
+        saved.forget_start()
     return Request([*(_word("config", text) for text in configs), *words], method, sources, saved, wants_last)
 
 
-def _pairs(overrides: Overrides) -> list[tuple[str, Any]]:
-    """(name, value), with `...` for a switch such as print_config, which has no value."""
-    if isinstance(overrides, Mapping):
-        return list(overrides.items())
-    split = (text.lstrip("-").partition("=") for text in ([overrides] if isinstance(overrides, str) else overrides))
-    return [(name, value if equals else ...) for name, equals, value in split]
+def _is_in_memory(name: str, value: Any) -> bool:
+    return name in SOURCES and not isinstance(value, str | os.PathLike | None) and value is not ...
 
 
 def _text(name: str, value: Any) -> str:
@@ -122,7 +131,7 @@ def _text(name: str, value: Any) -> str:
     try:
         return plain if isinstance(plain := as_plain(value), str) else json.dumps(plain)
     except InputError as error:
-        fix = f"Give callback objects as {setting('callbacks')}, and other classes by their names."
+        fix = f"Give callback objects as {setting('callbacks')}, an encoder as its run or path, and a class by name."
         raise InputError(f"The override {name} isn't plain data, so config.yaml can't record it. {fix}") from error
 
 

@@ -21,7 +21,7 @@ from ssl_framework.methods.classifier import Classifier
 from ssl_framework.methods.linear_eval import LinearEval
 from ssl_framework.runs.config import Config
 from ssl_framework.runs.job import quiet_console
-from ssl_framework.runs.request import Overrides, arrange
+from ssl_framework.runs.request import Overrides, arrange, in_order
 from ssl_framework.runs.resuming import TRAINING
 from ssl_framework.seeding import seeded
 from ssl_framework.types import PADDING
@@ -78,7 +78,7 @@ def recipe_procedure(
 ) -> tuple[Procedure, Splits]:
     """A recipe as a procedure. The recipe gives the method, the batch size and the length, but not the data."""
     with quiet_console():
-        config = Config("rrm", arrange([recipe], overrides, {}))
+        config = Config("rrm", arrange([recipe], in_order({}, overrides, {})))
     method, given = require_retrainable(config.model), config.settings
     workers = default_workers(devices=1) if given.data.num_workers is None else given.data.num_workers
     data = ImageDataModule("the data", given.data.batch_size, num_workers=workers, seed=seed)

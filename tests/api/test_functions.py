@@ -189,7 +189,11 @@ def test_every_result_shows_in_a_notebook_with_names_as_text(run):
         (lambda run: sf.embed(run, arrays(), out="a.txt"), "`out` is a file that ends in .npz or .csv"),
         (lambda run: sf.embed(run, (arrays()[0], [0, 1])), "60 images and 2 labels"),
         (lambda run: sf.embed(run, np.zeros((5, 7))), "has no images"),
-        (lambda run: sf.evaluate(run, arrays()[0]), "has no labels"),
+        (
+            lambda run: sf.evaluate(run, arrays()[0]),
+            "has no labels, and this command needs them. Give (images, labels)",
+        ),
+        (lambda run: sf.embed(run, arrays()[0] / 128 - 1), "Remove any Normalize"),
         (lambda run: sf.predict(run.encoder, arrays()), "not a Backbone"),
         (lambda run: sf.predict(run, arrays()), "an encoder but no classifier"),
         (lambda run: sf.audit(run), "`encoder` needs labelled images. Add `data`"),

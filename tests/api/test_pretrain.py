@@ -117,8 +117,32 @@ def test_images_in_memory(pretrain):
     run = pretrain(data=images[:32], labelled=(images[32:], labels[32:]))
     assert (checkpoint(run.folder)["global_step"], "val/probe_top1" in run.metrics) == (4, True)
     assert sf.validate(run).metrics["val/knn_top1"] == run.metrics["val/knn_top1"]
-    with pytest.raises(sf.InputError, match=r"No images were named\. Add `data=FOLDER`"):
+    with pytest.raises(sf.InputError, match=r"`data\.source` was in memory"):
         sf.validate(run.folder)
+    with pytest.raises(sf.InputError, match=r"`data\.labelled` was in memory"):
+        sf.validate(run.folder, overrides={"data.source": images[:32]})
+
+
+def test_other_data_replaces_all_of_the_runs_sources(pretrain, small_folder, photo_folder):
+    arrays = fashion().train.images[:32].numpy()
+    run = pretrain(data=arrays, labelled=small_folder, overrides={"data.num_workers": 0})
+    expected = sf.validate(run.folder, overrides={"data.source": photo_folder, "data.labelled": None}).metrics
+    assert expected["val/loss"] != run.metrics["val/loss"]
+    assert sf.validate(run, photo_folder).metrics == expected
+    assert sf.validate(run, overrides={"data.source": photo_folder, "data.labelled": None}).metrics == expected
+
+
+@pytest.mark.parametrize("flag", ["fast_dev_run true", "max_epochs 0", "limit_train_batches 0"])
+def test_a_fit_that_leaves_no_folder_still_succeeds(cli, tiny_fit, flag):
+    assert "Files are in" not in cli(f"{tiny_fit} --trainer.{flag}")
+    assert not RUN.exists()
+
+
+def test_a_method_of_ones_own_that_started_from_an_encoder_resumes_in_place(pretrain, small_folder):
+    method = type(own_method())(init_from=pretrain())
+    stopped = sf.pretrain(method=method, data=small_folder, overrides=BRIEF, callbacks=[stop_at(2)])
+    resumed = sf.pretrain(ckpt_path=stopped)
+    assert (resumed.folder, checkpoint(resumed.folder)["global_step"]) == (stopped.folder, 6)
 
 
 def test_a_callback_object_replaces_the_recipes(pretrain):
@@ -129,6 +153,7 @@ def test_a_callback_object_replaces_the_recipes(pretrain):
 def test_an_agent_is_pretrained_the_same_way():
     run = sf.pretrain("r2d2/recall-cpu", overrides={"model": {"init_args": TINY_AGENT}, "trainer.max_epochs": 1})
     assert sf.validate(run).metrics["val/return"] == run.metrics["val/return"]
+    assert "val/return" in sf.pretrain(method=sf.R2D2(**TINY_AGENT), overrides={"trainer.max_epochs": 1}).metrics
     assert "data" not in yaml.safe_load((run.folder / "config.yaml").read_text())
 
 
@@ -143,9 +168,11 @@ def test_an_agent_is_pretrained_the_same_way():
         ({"overrides": {"model.lr": "fast"}}, "model.lr must be a number"),
         ({"overrides": {"data.batch_size": 99}}, "Set `data.batch_size` to 48 or less"),
         ({"overrides": {"trainer.callbacks+": [KNNMonitor()]}}, "Give callback objects as `callbacks`"),
-        ({"method": sf.SimCLR}, "takes a built method"),
+        ({"overrides": {"model.batch_size": 8}}, "Did you mean 'data.batch_size'"),
+        ({"data": torch.utils.data.DataLoader([0])}, "give its dataset"),
+        ({"method": sf.SimCLR}, "Give a built method"),
         ({"method": tiny("simclr")}, "Pass those settings to its constructor"),
-        ({"ckpt_path": "last"}, "`ckpt_path=last` needs `name=NAME`"),
+        ({"ckpt_path": "last"}, "`ckpt_path='last'` needs `name=NAME`"),
     ],
 )
 def test_bad_input_names_arguments_and_leaves_nothing_behind(pretrain, options, message):
@@ -165,3 +192,16 @@ open(os.environ["LOCAL_RANK"], "w").write(f"{{run.folder}} {{run.encoder.dim}}")
 """)
     subprocess.run([sys.executable, "script.py"], check=True, timeout=3600)
     assert [Path(rank).read_text() for rank in "01"] == [f"{RUN} 16"] * 2
+
+
+def test_a_method_in_the_recipes_place_is_pointed_out(small_folder):
+    with pytest.raises(sf.InputError, match="as `method=`"):
+        sf.pretrain(tiny("simclr"), small_folder)
+
+
+def test_a_rate_from_the_finder_is_in_the_config(small_folder):
+    (method := tiny("simclr", warmup_epochs=0)).hparams["lr"] = 0.003  # as `Tuner.lr_find` leaves it
+    run = sf.pretrain(method=method, data=small_folder, overrides=BRIEF | {"trainer.log_every_n_steps": 1})
+    again = sf.pretrain(run.folder / "config.yaml")
+    first, second = ([row["train/lr"] for row in history(each.folder) if "train/lr" in row] for each in (run, again))
+    assert (first, first[0]) == (second, pytest.approx(0.003))

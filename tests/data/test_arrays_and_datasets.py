@@ -153,7 +153,7 @@ def test_torchvisions_datasets_train_with_classes_matched_by_name(photo_folder):
         (TensorDataset(IMAGES / 127.5 - 1.5), "Remove any Normalize"),
         (["a.png", "b.png"], "must give a PIL image"),
         (TensorDataset(IMAGES, IMAGES), "one number or name"),
-        (DataLoader(IMAGES), "Trainer.fit takes loaders"),
+        (DataLoader(IMAGES), "give its dataset"),
         ([], "is empty"),
     ],
 )

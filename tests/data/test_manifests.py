@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -109,12 +109,16 @@ def test_paths_that_count_from_elsewhere_are_refused_at_once():
 
 
 @given(
-    st.lists(st.text(st.characters(categories=["L", "N"]), min_size=1, max_size=9), min_size=1, max_size=5),
+    st.lists(st.text(st.characters(categories=["L", "N", "Sc", "So"]), min_size=1, max_size=9), min_size=1, max_size=5),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
+@example(["猫", "b"], "utf-8")
+@example(["β-cell", "€5", "naïve™", "№5"], "utf-8")
+@example(["charset=cp1252", "é"], "utf-8")
+@settings(max_examples=300)
 def test_unicode_is_never_taken_for_another_encoding(tmp_path_factory, names, encoding):
     text, file = (
-        "path,label\n" + "".join(f"{n}.png,{name}\n" for n, name in enumerate(names)),
+        "path,label\n" + "".join(f"{name}/{name}{n}.png,{name}\n" for n, name in enumerate(names)),
         tmp_path_factory.mktemp("m"),
     )
     (file / "m.csv").write_bytes(text.encode(encoding))

@@ -148,7 +148,7 @@ def test_any_other_network_by_name():
     net = timm.create_model("test_efficientnet").eval()
     torch.save(LAYOUTS["solo-learn"](net), "theirs.pth")
     net.reset_classifier(0)
-    with pytest.raises(InputError, match="`backbone=timm/NAME`"):
+    with pytest.raises(InputError, match="`backbone='timm/NAME'`"):
         load_encoder("theirs.pth")
     assert_gives(net, backbone="timm/test_efficientnet")
     assert_identical(

@@ -15,6 +15,7 @@ import ssl_framework as sf
 from ssl_framework import ImageDataModule, InputError
 from ssl_framework.callbacks import HealthMonitor, LastCheckpoint, OnlineProbe, Pictures, RRMGaps
 from ssl_framework.loggers import FolderLogger
+from ssl_framework.nn import SplitBatchNorm
 from tests.commands import RUN, logged, rows
 from tests.helpers import TINY, VARIANTS, assert_identical, data, fit, state, stop_at, tiny, trainer
 
@@ -122,14 +123,32 @@ def test_a_subclass_with_callbacks_of_its_own_keeps_its_schedule_and_its_bank():
     assert_identical(mine.state_dict(), stock.state_dict())
 
 
-def test_a_scheduler_of_ones_own_decides_the_rate(stepped):
-    class Halving(sf.SimCLR):
-        def configure_optimizers(self):
-            optimizer = super().configure_optimizers()
-            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+def test_a_subclass_may_prepare_in_setup_add_layers_and_replace_configure_model():
+    class Few(sf.InsDis):
+        def setup(self, stage):
+            self.chosen = torch.arange(16)
 
-    fit(Halving(**TINY, lr=0.1), max_epochs=2)
-    assert [rates[0] for rates in stepped] == pytest.approx([0.1] * 4 + [0.05] * 4)
+        def training_images(self, splits):
+            return splits.train.subset(self.chosen)
+
+    assert (fit(few := Few(**TINY, negatives=4)).global_step, len(few.bank.vectors)) == (2, 16)
+
+    moco = tiny("moco-v2")
+    moco.added = torch.nn.BatchNorm2d(3, affine=False)
+    fit(moco, max_steps=1)
+    assert isinstance(moco.added, SplitBatchNorm)
+
+    (own := tiny("simclr")).configure_model = lambda: None
+    fit(own, datamodule=ImageDataModule(np.zeros((8, 16, 16), np.uint16), 4, value_range=[0, 4095]), max_steps=1)
+    assert own.backbone.value_range == [0, 4095]
+
+
+def test_a_data_module_may_choose_its_training_images():
+    class Few(ImageDataModule):
+        def training_images(self, method, devices):
+            return super().training_images(method, devices).sample(16)
+
+    assert fit(tiny("simclr"), datamodule=Few("fashion-mnist-sample", 8), limit_val_batches=0).global_step == 2
 
 
 @pytest.mark.parametrize("folder", ["small_folder", "photo_folder"])

@@ -51,7 +51,7 @@ def arguments(name, value):
     function = value.__init__ if inspect.isclass(value) else value
     if not inspect.isfunction(function := getattr(function, "__func__", function)):
         return
-    parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in ("self", "cls")]
+    parameters = [p for p in inspect.signature(function).parameters.values() if not re.match("self$|cls$|_job", p.name)]
     yield f"{name}()"
     for place, p in enumerate(parameters):
         if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD):

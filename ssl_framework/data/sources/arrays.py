@@ -45,8 +45,13 @@ def named_arrays(source: object) -> Mapping[str, Any] | None:
 
 
 def open_arrays_in_memory(arrays: Mapping[str, Any], title: str, decoding: Decoding) -> Catalog:
-    on_cpu = {key: value.numpy(force=True) if torch.is_tensor(value) else value for key, value in arrays.items()}
-    return _catalog({key: partial(np.asarray, np.asarray(value)) for key, value in on_cpu.items()}, title, decoding)
+    values = {
+        key: np.asarray(each.numpy(force=True) if torch.is_tensor(each) else each) for key, each in arrays.items()
+    }
+    floats = (each for each in values.values() if each.ndim > 2 and each.size and each.dtype.kind == "f")
+    if decoding.value_range is None and (lowest := min((each[:64].min() for each in floats), default=0)) < -0.1:
+        raise InputError(f"The images have values down to {lowest:.3g}. Remove any Normalize, or set value_range.")
+    return _catalog({key: partial(np.asarray, each) for key, each in values.items()}, title, decoding)
 
 
 def _catalog(arrays: dict[str, Load], path: str, decoding: Decoding) -> Catalog:

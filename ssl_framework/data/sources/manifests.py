@@ -28,6 +28,7 @@ _COLUMNS = {
     "split": ("split", "set", "subset", "partition"),
 }
 _IMAGE_ENDINGS = tuple(EXTENSIONS)
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 MAX_BYTES = 1024**3
 _DELIMITERS = "\t;,|"
 _LINES_BEFORE_THE_START = 30
@@ -159,8 +160,9 @@ def _rows(text: str, delimiter: str, path: Path) -> Iterator[Row]:
 def _decode(path: Path) -> str:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over 1 GiB, the limit for a manifest. Use folders or shards for so many images.")
-    # With more candidate encodings, the detector misreads short files. `threshold` lets odd file names through.
-    found = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf).best()
+    # Its own ranking misreads short files, so it only lists the encodings that fit, and Unicode goes first.
+    fitting = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    found = min(fitting, key=lambda match: match.encoding == "cp1252", default=None)
     if found is None or "\0" in (text := str(found).rstrip("\0")):
         raise InputError(f"{path} isn't plain text in a known encoding. Save it as CSV (UTF-8).")
     if found.encoding == "cp1252":

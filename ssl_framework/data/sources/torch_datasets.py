@@ -56,9 +56,7 @@ def open_torch_dataset(dataset: Any, labels: bool | None, decoding: Decoding) ->
     if isinstance(dataset, IterableDataset):
         dataset = _read_once(dataset)
     if isinstance(dataset, DataLoader) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        raise InputError(
-            f"A source is a name, a path, arrays or a Dataset with a length, not a {title}. Trainer.fit takes loaders."
-        )
+        raise InputError(f"Data is a name, a path, arrays or a Dataset, not a {title}. For a loader, give its dataset.")
     if not len(dataset):
         raise InputError(f"The {title} is empty. Check how it was made.")
     names = [""] * len(dataset) if labels is False else class_names(_labels(dataset))
