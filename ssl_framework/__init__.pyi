@@ -7,7 +7,7 @@ from .api.exporting import Export as Export
 from .api.exporting import export as export
 from .api.predicting import Predictions as Predictions
 from .api.predicting import predict as predict
-from .api.robustness_result import Robustness as Robustness
+from .api.robustness_testing import Robustness as Robustness
 from .api.robustness_testing import robustness as robustness
 from .api.scoring import Scores as Scores
 from .api.scoring import evaluate as evaluate

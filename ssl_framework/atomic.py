@@ -17,9 +17,8 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         kept = "The earlier file is whole. " if path.is_file() else ""
-        raise InputError(
-            f"Can't write {path}: {error.strerror or error}. {kept}Check the free space and the permissions there."
-        ) from error
+        fix = "Check the free space and the permissions there."
+        raise InputError(f"Can't write {path}: {error.strerror or error}. {kept}{fix}") from error
 
 
 @contextmanager

@@ -176,12 +176,9 @@ class BeforeAfter(Callback):
         splits = self._data.splits
         train = encode_labelled(method, self._data, splits.for_classifiers, self.max_samples)
         val = encode_labelled(method, self._data, splits.val, None)
-        scores = {
-            "ridge_top1": ridge_accuracy(train, val),
-            "knn_top1": knn_accuracy(train.to(method.device), val.to(method.device)),
-            "rank": rankme(val.values),
-            "spread": spread(val.values),
-        }
+        knn = knn_accuracy(train.to(method.device), val.to(method.device))
+        scores = {"ridge_top1": ridge_accuracy(train, val), "knn_top1": knn}
+        scores |= {"rank": rankme(val.values), "spread": spread(val.values)}
         for logger in method.loggers:
             logger.log_metrics({f"{prefix}/{name}": score for name, score in scores.items()}, method.global_step)
         return scores

@@ -29,7 +29,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a console without "η" is no reason to fail
     if command in ("-h", "--help", "--version"):
-        _parser().parse_args([command])
+        about, start = "Self-supervised pretraining of image encoders.", "Start with: ssl-framework fit -c quickstart"
+        parser = argparse.ArgumentParser("ssl-framework", description=about, epilog=start)
+        parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+        listed = parser.add_subparsers(title="commands", metavar="COMMAND")
+        for name, (_, summary) in COMMANDS.items():
+            listed.add_parser(name, help=summary)
+        parser.parse_args([command])
     try:
         require_known("command", command, COMMANDS)
         with as_flags(command, args):
@@ -39,16 +45,3 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise SystemExit(2) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="ssl-framework",
-        description="Self-supervised pretraining of image encoders.",
-        epilog="Start with: ssl-framework fit -c quickstart",
-    )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, (_, summary) in COMMANDS.items():
-        commands.add_parser(name, help=summary)
-    return parser

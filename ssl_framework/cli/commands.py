@@ -74,11 +74,8 @@ def list_recipes(command: str, args: Sequence[str]) -> None:
     if name := parser.parse_args(args).name:
         print(find_config(name).read_text(encoding="utf-8"), end="")
         return
-    sections = {
-        "Recipes (ssl-framework fit -c NAME)": recipes(),
-        "Overlays (add with another -c)": overlays(),
-        "Callback presets (the same)": presets(),
-    }
+    titles = "Recipes (ssl-framework fit -c NAME)", "Overlays (add with another -c)", "Callback presets (the same)"
+    sections = dict(zip(titles, (recipes(), overlays(), presets()), strict=True))
     width = max(len(name) for files in sections.values() for name in files)
     for title, files in sections.items():
         print(f"{title}:", *(f"  {name:{width}}  {description(path)}" for name, path in files.items()), "", sep="\n")

@@ -93,9 +93,8 @@ def import_users_module(name: str) -> None:
     try:
         importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise InputError(
-            f"Can't import {name}: {first_line(error)}. Give a .py file or a module's name, and install what it needs."
-        ) from error
+        fix = "Give a .py file or a module's name, and install what it needs."
+        raise InputError(f"Can't import {name}: {first_line(error)}. {fix}") from error
 
 
 def _definition(function: str) -> ast.FunctionDef:

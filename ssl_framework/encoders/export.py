@@ -114,9 +114,8 @@ def _write_graphs(encoder: Backbone, folder: Path, onnx: bool, program: bool) ->
     except OSError:
         raise
     except Exception as error:  # tracing fails with many unrelated exception types
-        raise InputError(
-            f"torch can't export {encoder.spec['name']!r} as a graph: {first_line(error)}. Use it through load_encoder."
-        ) from error
+        problem = f"torch can't export {encoder.spec['name']!r} as a graph: {first_line(error)}"
+        raise InputError(f"{problem}. Use it through load_encoder.") from error
     finally:
         logging.disable(level)
 

@@ -19,14 +19,8 @@ from ssl_framework.errors import InputError, setting
 
 Weights = dict[str, Tensor]
 
-_CONTAINERS = (
-    "state_dict",
-    "model",
-    "teacher",
-    "student",
-    "model_state_dict",
-    "classy_state_dict.base_model.model.trunk",
-)
+_VISSL_TRUNK = "classy_state_dict.base_model.model.trunk"
+_CONTAINERS = ("state_dict", "model", "teacher", "student", "model_state_dict", _VISSL_TRUNK)
 # The first prefix that matches is used. A momentum encoder has a different prefix, so it is never chosen.
 _PREFIXES = {
     "encoder_q.": "MoCo",

@@ -95,8 +95,5 @@ class _Problem:
         # In float64, or the large mean of a nearly constant feature would cancel badly.
         weight = (self.weight @ self.axes.T).double() * self.standardize.scale.double()
         bias = self.bias - weight @ self.standardize.mean.double()
-        return Logistic(
-            weight.new_zeros(self.classes, weight.shape[1]).index_copy(0, self.seen, weight),
-            bias.new_full((self.classes,), -math.inf).index_copy(0, self.seen, bias),
-            penalty,
-        )
+        weight = weight.new_zeros(self.classes, weight.shape[1]).index_copy(0, self.seen, weight)
+        return Logistic(weight, bias.new_full((self.classes,), -math.inf).index_copy(0, self.seen, bias), penalty)

@@ -69,13 +69,8 @@ def _row(name: str, errors: Errors, baseline: Errors | None) -> dict[str, Any]:
         ce = own / theirs if theirs > 0 else None
         loss = theirs - baseline.clean
         relative_ce = (own - errors.clean) / loss if loss > 1e-9 else None  # a tie may differ by rounding
-    return {
-        "errors": [errors.corrupted.get((name, severity)) for severity in SEVERITIES],
-        "error": own,
-        "ce": ce,
-        "relative_ce": relative_ce,
-        "validation": name in corruptions.VALIDATION,
-    }
+    each, is_validation = [errors.corrupted.get((name, s)) for s in SEVERITIES], name in corruptions.VALIDATION
+    return {"errors": each, "error": own, "ce": ce, "relative_ce": relative_ce, "validation": is_validation}
 
 
 @dataclass

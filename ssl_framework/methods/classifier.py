@@ -77,8 +77,6 @@ class Classifier(Method):
     def default_views(self) -> Sequence[View]:
         return [CROP_AND_FLIP]
 
-    # The data
-
     def setup(self, stage: str) -> None:
         if data := image_data(self.trainer):
             if stage != "predict":
@@ -119,8 +117,6 @@ class Classifier(Method):
                 f"run from this one with {setting('model.init_from')}."
             )
 
-    # Steps
-
     def on_train_start(self) -> None:
         super().on_train_start()
         args = self.hparams["backbone_args"] or {}
@@ -154,8 +150,6 @@ class Classifier(Method):
         """What to log, given the (3, heads) means of `scores`."""
         loss, top1, top5 = means[:, int(self.chosen_head())].tolist()
         return {"val/loss": loss, "val/top1": top1} | ({"val/top5": top5} if len(self.classes) > 5 else {})
-
-    # Checkpoints
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

@@ -55,8 +55,6 @@ class LinearEval(Classifier):
         top = max(self.head_rates())
         return Optimization("sgd", lr=top, weight_decay=0.0, optimizer_args={"nesterov": True}, warmup_epochs=0)
 
-    # The sweep
-
     def head_rates(self) -> Sequence[float]:
         given = as_plain(dict(self.hparams_initial))  # `Tuner.lr_find` changes `hparams`
         return given["lrs"] or (RATES if given["lr"] is None else [given["lr"]])

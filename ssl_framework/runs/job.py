@@ -69,7 +69,7 @@ class Job:
         return next((c.audit for c in callbacks_of(self.trainer) if isinstance(c, RRMGaps)), None)
 
     def fit(self) -> Path:
-        """Train, and return the run's folder. With `fast_dev_run` there are no loggers, and the folder doesn't exist."""
+        """Train, and return the run's folder. With `fast_dev_run`, that folder doesn't exist."""
         self._warn_of_idle_settings()
         self.record.settings = defining_settings(self.config.plain(), type(self.model), self.trainer.world_size)
         start = plan_start(self.request, self.record.settings, Path(self.logger.root_dir))

@@ -20,17 +20,8 @@ from ssl_framework.runs.request import Request, Saved
 
 LENGTH = {"trainer.max_epochs", "trainer.max_steps"}
 
-TRAINING = (
-    "max_epochs",
-    "max_steps",
-    "limit_train_batches",
-    "overfit_batches",
-    "accumulate_grad_batches",
-    "gradient_clip_val",
-    "gradient_clip_algorithm",
-    "precision",
-    "sync_batchnorm",
-)
+_OPTIMISING = ("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "precision", "sync_batchnorm")
+TRAINING = ("max_epochs", "max_steps", "limit_train_batches", "overfit_batches", *_OPTIMISING)
 _INCIDENTAL_MODEL = ("compile", "checkpoint_activations", "replay_budget_gb")
 _INCIDENTAL_DATA = ("batch_size", "num_workers", "root")
 
@@ -91,11 +82,9 @@ def plan_start(request: Request, settings: Mapping[str, Any], runs: Path) -> Sta
         announce(f"{change}.")
     folder, is_last = folder_of(saved.file), saved.file.name == "last.ckpt" and bool(saved.settings)
     in_place = is_last and not changes and saved.file.parent.resolve().parent == runs.resolve()
-    return Start(
-        version=folder.name if in_place else None,
-        earlier=[row for row in read_metrics(folder / "metrics.csv") if int(row["step"]) < saved.step],
-        wandb_id=saved.wandb_id if is_last and changes.keys() <= LENGTH else None,
-    )
+    earlier = [row for row in read_metrics(folder / "metrics.csv") if int(row["step"]) < saved.step]
+    wandb_id = saved.wandb_id if is_last and changes.keys() <= LENGTH else None
+    return Start(folder.name if in_place else None, earlier, wandb_id)
 
 
 class RunRecord(Callback):

@@ -42,9 +42,8 @@ def open_manifest(manifest: Path, decoding: Decoding) -> Catalog:
     for line, path, label, part in progress(_entries(manifest), f"Reading {manifest.name}"):
         earlier, *same = entries.setdefault(path, (line, label, part))
         if same != [label, part]:
-            raise InputError(
-                f"{manifest}, line {line} lists the image of line {earlier} with another label or split. Keep one."
-            )
+            problem = f"{manifest}, line {line} lists the image of line {earlier} with another label or split"
+            raise InputError(f"{problem}. Keep one.")
         repeats += earlier != line
     if not entries:
         raise InputError(f"{manifest} lists no images. Add a row for each.")

@@ -54,11 +54,8 @@ class Audit:
 
     def as_dict(self) -> dict[str, Any]:
         details = {name: value for name, value in vars(self).items() if name not in ("gaps", "settings")}
-        derived = {
-            "test_se": self.test_se,
-            "vacuous": self.vacuous,
-            "change_probability": self.settings.change_probability(len(self.classes)),
-        }
+        changed = self.settings.change_probability(len(self.classes))
+        derived = {"test_se": self.test_se, "vacuous": self.vacuous, "change_probability": changed}
         return asdict(self.gaps) | derived | self.settings.recorded() | details
 
 

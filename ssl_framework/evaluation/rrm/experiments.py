@@ -51,12 +51,8 @@ def fit_random_labels(learner: Learner, seed: int, runs: int) -> dict[str, float
     """Table D.1: how much of a random labeling the classifier fits, and its accuracy on the real test labels."""
     labelings = corrupt(learner.labels, learner.classes, 1.0, "uniform", seed, runs)
     train, test = learner.fit(labelings, runs)
-    return {
-        "train": (train == labelings).double().mean().item(),
-        "test": (test == learner.test_labels).double().mean().item(),
-        "chance": 1 / learner.classes,
-        "runs": runs,
-    }
+    fitted, tested = (train == labelings).double().mean().item(), (test == learner.test_labels).double().mean().item()
+    return {"train": fitted, "test": tested, "chance": 1 / learner.classes, "runs": runs}
 
 
 def margin_bound(task: Task, ridge: Ridge, eta: float) -> dict[str, Any]:
@@ -73,12 +69,8 @@ def margin_bound(task: Task, ridge: Ridge, eta: float) -> dict[str, Any]:
     shares = 1 - torch.searchsorted(margins.sort().values, gammas).double() / len(labels)
     bounds = shares - 4 * eta / gammas**2
     best = bounds.argmax()
-    return {
-        "train_eta_bound": max(bounds[best].item(), 0.0),
-        "gamma": gammas[best].item(),
-        "share": shares[best].item(),
-        "curve": {"gamma": gammas.tolist(), "share": shares.tolist(), "bound": bounds.tolist()},
-    }
+    top = {"train_eta_bound": max(bounds[best].item(), 0.0), "gamma": gammas[best].item(), "share": shares[best].item()}
+    return top | {"curve": {"gamma": gammas.tolist(), "share": shares.tolist(), "bound": bounds.tolist()}}
 
 
 def refit_with_each_test_point(task: Task, ridge: Ridge, noisy_labelings: Tensor) -> dict[str, float]:

@@ -65,14 +65,9 @@ def page_body(audits: Mapping[str, Audit]) -> Iterator[str]:
 
 def _comparison(audits: Mapping[str, Audit]) -> Iterator[str]:
     yield formats.text("h2", "Side by side (Figures 1 and 2)")
-    columns = {
-        "test": "Test",
-        "generalization_gap": "Gap",
-        "rrm_bound": "RRM bound",
-        "memorization_bound": "Memorization bound",
-    }
-    rows = ([name, *(wording.cell(audit, field) for field in columns)] for name, audit in audits.items())
-    yield formats.table(["Encoder", *columns.values()], rows)
+    fields = "test", "generalization_gap", "rrm_bound", "memorization_bound"
+    rows = ([name, *(wording.cell(audit, field) for field in fields)] for name, audit in audits.items())
+    yield formats.table(["Encoder", "Test", "Gap", "RRM bound", "Memorization bound"], rows)
     numbered = {str(number): audit for number, audit in enumerate(audits.values(), 1)}
     yield formats.image(figures.bounds_by_encoder(numbered), "Each encoder's bounds against its generalization gap")
     yield formats.image(figures.gaps_by_encoder(numbered), "Each encoder's three gaps against its test accuracy")
