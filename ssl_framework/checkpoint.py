@@ -37,7 +37,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         checkpoint = torch.load(file, map_location="cpu", weights_only=True)
     except DAMAGED as error:
-        raise InputError(f"Can't read {file}: it is damaged, or isn't plain data. Use a run's checkpoint.") from error
+        raise InputError(f"{file} is damaged, or isn't a checkpoint of plain data. Use a run's checkpoint.") from error
     read_header(checkpoint, str(file))
     return checkpoint
 

@@ -14,7 +14,7 @@ ACTION_REPEAT = 4
 def make_game(name: str, count: int, image_size: int, max_frames: int, full_action_space: bool) -> Any:
     """A gymnasium vector environment of `count` copies, with R2D2's preprocessing and single grey frames."""
     if not (find_spec("gymnasium") and find_spec("ale_py")):
-        raise InputError("Games need the atari extra. Run: pip install gymnasium ale-py")
+        raise InputError('Games need the atari extra. Run: pip install "ssl-framework[atari]"')
     import ale_py
     from gymnasium.vector import SyncVectorEnv
 

@@ -55,9 +55,8 @@ def test_an_epoch_streams_little_more_than_the_data_and_the_index_is_kept(monkey
     write_shards(Path("set"), [10] * 40)
     whole("set")
     read = []
-    for module in ("shards", "shard_index"):
-        counting = lambda url, members=shards.members: (read.append(m) or m for m in members(url))  # noqa: E731
-        monkeypatch.setattr(f"ssl_framework.data.sources.{module}.members", counting)
+    counting = lambda url, members=shards.members: (read.append(m) or m for m in members(url))  # noqa: E731
+    monkeypatch.setattr(shards, "members", counting)
     epoch(whole("set"))
     assert 800 <= len(read) <= 1000
 
