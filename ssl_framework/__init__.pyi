@@ -1,6 +1,8 @@
 from .agents import R2D2 as R2D2
 from .api.auditing import Audits as Audits
 from .api.auditing import audit as audit
+from .api.comparing import Comparison as Comparison
+from .api.comparing import compare as compare
 from .api.embedding import Embeddings as Embeddings
 from .api.embedding import embed as embed
 from .api.exporting import Export as Export

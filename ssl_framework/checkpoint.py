@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ssl_framework.augment import View
 from ssl_framework.backbones import Backbone
 from ssl_framework.errors import InputError, require_format
+from ssl_framework.types import Framing
 
 FORMAT = 1
 HEADER = "ssl_framework"
@@ -52,7 +53,13 @@ def write_header(checkpoint: dict[str, Any], kind: type, arguments: Any, seed: i
         "global_seed": os.environ.get("PL_GLOBAL_SEED"),
         "encoder": backbone.spec,
         "value_range": backbone.value_range,
+        "framing": backbone.framing._asdict(),
     }
+
+
+def saved_framing(header: Mapping[str, Any]) -> Framing:
+    """A checkpoint without the entry was trained and measured with the usual framing."""
+    return Framing(**header.get("framing", {}))
 
 
 def class_path(kind: type) -> str:

@@ -7,10 +7,43 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ssl_framework.errors import InputError
+from ssl_framework.errors import InputError, require_between, require_positive
 
 UNLABELLED = -1
 PADDING = -1
+
+
+class Framing(NamedTuple):
+    """How an image is cut and resized for an encoder, when it isn't augmented.
+
+    Attributes:
+        crop_share: The central square's share of the shorter side. None is 0.875 above 96 px, and otherwise 1.
+        interpolation: "bicubic" or "bilinear".
+    """
+
+    crop_share: float | None = None
+    interpolation: str = "bicubic"
+
+    @classmethod
+    def published(cls, crop_share: float, interpolation: str) -> "Framing":
+        """The nearest that we can do to what a pretrained model's configuration asks for."""
+        return cls(min(1.0, float(crop_share)), "bilinear" if interpolation == "bilinear" else "bicubic")
+
+    def with_share(self, crop_share: float | None) -> "Framing":
+        require_positive(crop_share=crop_share)
+        require_between(0, 1, crop_share=crop_share)
+        return self if crop_share is None else self._replace(crop_share=float(crop_share))
+
+
+USUAL_FRAMING = Framing()
+
+
+class Tokens(NamedTuple):
+    """A backbone's (B, dim) `pooled` features, and its (B, rows x columns, width) `patches` row by row."""
+
+    pooled: Tensor
+    patches: Tensor
+    grid: tuple[int, int]
 
 
 class Batch(NamedTuple):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ssl_framework.api.inputs import Encoder, Images, choose_device, name_of, open_encoder, several
+from ssl_framework.api.labelled import Labelled, from_embeddings, is_embedded, title_of_features
 from ssl_framework.api.results import Place, Result, writable_folder
 from ssl_framework.augment import SIMCLR_VIEWS, View
 from ssl_framework.backbones import Backbone
@@ -33,7 +34,7 @@ _CLASSIFIER = ("classifier", "penalty", "hidden_dim", *(field.name for field in 
 _NEEDS = {
     ("overrides",): ("recipe",),
     ("data", "max_samples", "value_range"): ("encoder", "recipe"),
-    ("image_size", "backbone", "copies"): ("encoder",),
+    ("image_size", "backbone", "backbone_args", "crop_share", "copies"): ("encoder",),
 }
 
 
@@ -94,6 +95,8 @@ def audit(
     refit: bool = False,
     image_size: int | None = None,
     backbone: str | None = None,
+    backbone_args: dict[str, Any] | None = None,
+    crop_share: float | None = None,
     labels: bool | None = None,
     value_range: tuple[float, float] | None = None,
     data_root: Place | None = None,
@@ -104,9 +107,9 @@ def audit(
     Several encoders, features and recipes are shown side by side.
 
     Args:
-        encoder: A run, checkpoint or export, a pretrained timm/NAME, or another project's checkpoint.
+        encoder: A run, checkpoint or export, hf/OWNER/NAME, a pretrained timm/NAME, or another project's checkpoint.
         data: Labelled images: a dataset's name, a folder, a manifest, an array file or tar shards.
-        features: An .npz file or a dict with train_features, train_labels, test_features and test_labels.
+        features: What `embed` gave, or an .npz or dict of train_features, train_labels, test_features and test_labels.
         recipe: A supervised or finetune recipe, which is trained again for each trial.
         overrides: Edits of the recipe's `model` and `trainer` settings, and of `data.batch_size`.
         out: A folder for rrm.json and report.html.
@@ -133,12 +136,16 @@ def audit(
         refit: Refit with each test point under a random label (Theorem 3.2).
         image_size: The side of the images. By default the encoder's own.
         backbone: The network of another project's checkpoint, if its weights don't reveal it.
+        backbone_args: Arguments of the network, such as {num_heads: 12}. mean and std replace its normalisation.
+        crop_share: The share of an image's shorter side to keep, up to 1. By default the encoder's own.
         labels: Whether a folder's subfolders are classes. By default its layout decides.
         value_range: The values that become black and white in deep images. By default the encoder's own.
         data_root: Where named datasets are kept. By default ~/.cache/ssl-framework.
         device: cpu, cuda or cuda:N. By default a GPU if there is one.
     """
     encoder, features, recipe, sweep_eta, copies = map(several, (encoder, features, recipe, sweep_eta, copies))
+    features += [source for source in encoder if is_embedded(source)]
+    encoder = [source for source in encoder if not is_embedded(source)]
     given = {name: value for name, value in locals().items() if _is_given(value)}
     _require_inputs(given)
     settings = plan(sweep_eta, copies, margin or refit, **{n: given.get(n) for n in (*_NOISE, *_CLASSIFIER)})
@@ -153,7 +160,8 @@ def audit(
     # Every input is checked before the first one is audited.
     of_files = [(name, partial(of_features, read)) for name, read in map(_features_reader, features)]
     planned: list[tuple[str, Callable[[], Audit]]] = []
-    for source, network in [(source, open_encoder(source, image_size, backbone)) for source in encoder]:
+    networks = [open_encoder(source, image_size, backbone, backbone_args, crop_share) for source in encoder]
+    for source, network in zip(encoder, networks, strict=True):
         splits = splits_by(images.decoding(network))
         require_size(len(splits.train), len(splits.classes), settings, sweep_eta, copies)
         read = partial(_encoded, source, network, splits, max(copies, default=0), seed, where)
@@ -203,12 +211,18 @@ def _require_inputs(given: Mapping[str, Any]) -> None:
 
 
 def _features_reader(source: Any) -> tuple[str, Callable[[], Mapping[str, Any]]]:
+    if is_embedded(source):
+        return title_of_features(source), lambda: _as_arguments(from_embeddings(source))
     if isinstance(source, str | os.PathLike):
         require_features_file(source)
         return os.fspath(source), partial(read_features_file, source)
     if not isinstance(source, Mapping) or set(ARRAYS) - source.keys():
         raise InputError(f"Features in memory are a dict with the keys {', '.join(ARRAYS)}.")
     return "features", lambda: {name: source[name] for name in ARRAYS}
+
+
+def _as_arguments(labelled: Labelled) -> dict[str, Any]:
+    return dict(zip(ARRAYS, (*labelled.train, *labelled.test), strict=True), class_names=labelled.classes)
 
 
 def _encoded(

@@ -9,13 +9,14 @@ import torch
 from torch import nn
 
 from ssl_framework.backbones import Backbone
+from ssl_framework.checkpoint import as_plain
 from ssl_framework.data import Decoding, Split, Splits, catalog_of, open_source
 from ssl_framework.data.catalog import Catalog
 from ssl_framework.data.inspection import looked_over
 from ssl_framework.data.sources import DEFAULT_ROOT, Source, anchored, title_of
 from ssl_framework.data.sources.arrays import named_arrays
 from ssl_framework.encoders.load import copy_encoder, load_encoder
-from ssl_framework.errors import InputError, require_positive
+from ssl_framework.errors import InputError, require_positive, setting
 
 Encoder = str | os.PathLike[str] | nn.Module
 """Whatever `load_encoder` takes, a `Run`, a `Backbone`, or a `Method`."""
@@ -28,11 +29,20 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     return torch.device(name or ("cuda" if "cuda" in usable else "cpu"))
 
 
-def open_encoder(source: Encoder, image_size: int | None = None, backbone: str | None = None) -> Backbone:
+def open_encoder(
+    source: Encoder,
+    image_size: int | None = None,
+    backbone: str | None = None,
+    backbone_args: dict[str, Any] | None = None,
+    crop_share: float | None = None,
+) -> Backbone:
     """An encoder in memory is copied, so that the caller's keeps its device and its mode."""
+    args = as_plain(backbone_args or {}, "backbone_args")
+    if own := args.keys() & {"source", "encoder", "image_size", "backbone", "crop_share"}:
+        raise InputError(f"{min(own)} isn't an argument of the network. Take it out of {setting('backbone_args')}.")
     if isinstance(source, str | os.PathLike):
-        return load_encoder(source, image_size, backbone)
-    return copy_encoder(_backbone_of(source), image_size)
+        return load_encoder(source, image_size, backbone, crop_share, **args)
+    return copy_encoder(_backbone_of(source), image_size, crop_share, **args)
 
 
 def name_of(source: Encoder) -> str:

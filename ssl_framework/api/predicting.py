@@ -63,6 +63,7 @@ def predict(
     *,
     out: Place | None = None,
     split: str | None = None,
+    crop_share: float | None = None,
     value_range: tuple[float, float] | None = None,
     data_root: Place | None = None,
     device: str | None = None,
@@ -74,13 +75,14 @@ def predict(
         data: A dataset's name, a folder, a manifest, an array file or tar shards.
         out: A .csv file for each image's path, class and confidence.
         split: Only this part of the data, such as train or test. By default all parts.
+        crop_share: The share of an image's shorter side to keep, up to 1. By default the encoder's own.
         value_range: The values that become black and white in deep images. By default the encoder's own.
         data_root: Where named datasets are kept. By default ~/.cache/ssl-framework.
         device: cpu, cuda or cuda:N. By default a GPU if there is one.
     """
     file = None if out is None else writable_file(out, [".csv"], data)
     encoder, (head, *_), classes, _ = open_classifier(classifier)
-    network = open_encoder(encoder).to(choose_device(device))
+    network = open_encoder(encoder, crop_share=crop_share).to(choose_device(device))
     rows: list[tuple[str, str, float]] = []
     for title, images in Images(data, False, value_range, data_root, split).parts(network)[0].items():
         found: list[tuple[int, int, float]] = []
@@ -98,6 +100,8 @@ def predict(
 
 def open_classifier(source: object) -> Fitted:
     if isinstance(source, Scores):
+        if source._fitted is None:
+            raise InputError("Those scores come from features, so they have no encoder. Evaluate an encoder.")
         return source._fitted
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"A classifier is the result of `evaluate`, a run or a path, not a {type(source).__name__}.")

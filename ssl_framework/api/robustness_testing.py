@@ -134,6 +134,8 @@ def robustness(
     seed: int = 0,
     image_size: int | None = None,
     backbone: str | None = None,
+    backbone_args: dict[str, Any] | None = None,
+    crop_share: float | None = None,
     labels: bool | None = None,
     value_range: tuple[float, float] | None = None,
     data_root: Place | None = None,
@@ -142,7 +144,7 @@ def robustness(
     """Measure a linear classifier's error on corrupted images and on renditions.
 
     Args:
-        encoder: A run, checkpoint or export, a pretrained timm/NAME, or another project's checkpoint.
+        encoder: A run, checkpoint or export, hf/OWNER/NAME, a pretrained timm/NAME, or another project's checkpoint.
         data: Labelled images: a dataset's name, a folder, a manifest, an array file or tar shards.
         classifier: In place of an encoder: the result of `evaluate` or its folder, or a linear or finetune run.
         corrupted: A folder with ImageNet-C's folders, or CIFAR-10-C's arrays.
@@ -156,6 +158,8 @@ def robustness(
         seed: Decides the generated corruptions.
         image_size: The side of the images. By default the encoder's own.
         backbone: The network of another project's checkpoint, if its weights don't reveal it.
+        backbone_args: Arguments of the network, such as {num_heads: 12}. mean and std replace its normalisation.
+        crop_share: The share of an image's shorter side to keep, up to 1. By default the encoder's own.
         labels: Whether a folder's subfolders are classes. By default its layout decides.
         value_range: The values that become black and white in deep images. By default the encoder's own.
         data_root: Where named datasets are kept. By default ~/.cache/ssl-framework.
@@ -170,14 +174,17 @@ def robustness(
     if (select or baseline is not None) and not (corrupted or generate):
         fix = f"Add {setting('corrupted', 'DIR')} or {setting('generate')}."
         raise InputError(f"{setting('select')} and {setting('baseline')} need corruptions. {fix}")
-    if classifier is not None and (image_size or backbone):
-        raise InputError(f"{setting('image_size')} and {setting('backbone')} go with an encoder, not a classifier.")
+    if classifier is not None and (image_size or backbone or backbone_args):
+        options = f"{setting('backbone_args')}, {setting('image_size')} and {setting('backbone')}"
+        raise InputError(f"{options} go with an encoder, not a classifier.")
     images, where = Images(data, labels, value_range, data_root, split, max_samples), choose_device(device)
     folder = None if out is None else writable_folder(out)
 
     def subject(source: Any) -> Subject:
         fitted = None if classifier is None else open_classifier(source)
-        network = open_encoder(fitted.encoder if fitted else source, image_size, backbone).to(where)
+        network = open_encoder(
+            fitted.encoder if fitted else source, image_size, backbone, backbone_args, crop_share
+        ).to(where)
         decoding, cells = images.decoding(network), {}
         if fitted is None:
             splits = images.labelled(decoding)
@@ -190,7 +197,7 @@ def robustness(
         if corrupted:
             cells = corruptions.downloaded(corrupted, classes, decoding)
         elif generate:
-            cells = corruptions.generated(clean, network.image_size, seed)
+            cells = corruptions.generated(clean, network.image_size, seed, network.framing)
         if select and not any(name in corruptions.VALIDATION for name, _ in cells):
             raise InputError(f"{setting('select')} needs one of {', '.join(corruptions.VALIDATION)} in {corrupted}.")
         heads = fitted.heads if fitted else fit_heads(network, splits.train, len(classes), select)

@@ -3,23 +3,31 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+from PIL import Image
 
+from ssl_framework.api.embedding import Embeddings
 from ssl_framework.api.inputs import Encoder, Images, choose_device, name_of, open_encoder
+from ssl_framework.api.labelled import Labelled, from_embeddings, from_images, is_embedded, title_of_features
 from ssl_framework.api.results import Place, Result, writable_folder
-from ssl_framework.data.loader import loader_for
 from ssl_framework.data.sources import Source
-from ssl_framework.errors import require_between
-from ssl_framework.evaluation import Evaluation, encode, evaluate_features, formats
-from ssl_framework.evaluation.saved_classifier import Fitted, save_classifier
-from ssl_framework.evaluation.scores import FOLDS, require_classes
+from ssl_framework.encoders.export import HEAD
+from ssl_framework.errors import InputError, require_between, require_positive, setting
+from ssl_framework.evaluation import Evaluation, evaluate_features, formats
+from ssl_framework.evaluation.pictures import thumbnail_of
+from ssl_framework.evaluation.saved_classifier import FOLDER, Fitted, save_classifier
+from ssl_framework.evaluation.scores import require_classes
 
 HEADER = ("Measure", "Protocol", "Value")
 _BLUE = "#0072b2"
+_MAX_NAMED, _MAX_MISTAKES = 40, 48
+
+Mistake = tuple[Image.Image | None, Sequence[str]]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,13 +37,15 @@ class Scores(Result):
     encoder: str
     data: str
     split: str
-    image_size: int
+    image_size: int | None
+    headline: dict[str, Any]
     linear_top1: float
     linear_top1_interval: list[float]
     linear_top5: float
     balanced_accuracy: float
     penalty: float
     knn_top1: float
+    knn_settings: dict[str, float]
     mean_classifier_top1: float
     within_class_variance: float
     fisher_ratio: dict[str, float]
@@ -49,31 +59,43 @@ class Scores(Result):
     class_accuracy: list[float]
     confusion: list[list[int]]
     _evaluation: Evaluation
-    _fitted: Fitted
+    _fitted: Fitted | None
+    _mistakes: list[Mistake]
     format = 1
 
     def save(self, out: Place) -> None:
-        """Write evaluation.json, evaluation.html and classifier/ to a folder."""
-        folder, (encoder, (head,), classes, data) = writable_folder(out), self._fitted
+        """Write evaluation.json, evaluation.html and, if there was an encoder, classifier/ to a folder."""
+        folder = writable_folder(out)
         formats.write_json(folder / "evaluation.json", self._content())
         formats.write_page(folder / "evaluation.html", "Evaluation", self._html())
-        save_classifier(folder, open_encoder(encoder), head, classes, data if isinstance(data, str) else "")
+        if self._fitted:
+            save_classifier(folder / FOLDER, self._fitted)
+        else:  # an earlier evaluation's classifier would pass for this one's
+            (folder / FOLDER / HEAD).unlink(missing_ok=True)
 
     def _text(self) -> str:
         return f"{self._setup()}\n{formats.text_table(HEADER, self._rows(), text_columns=2)}"
 
     def _html(self) -> Iterator[str]:
-        yield formats.text("h2", f"{self.encoder} on {self.data}")
+        yield formats.text("h2", f"{self.encoder} on {self.data}" if self._fitted else self.encoder)
         yield formats.text("p", self._setup(), "note")
         yield formats.table(HEADER, self._rows())
-        yield formats.image(_figure(self._evaluation), "Accuracy by the number of labels, Fisher ratios and confusion")
+        yield formats.image(_figure(self._evaluation), "Accuracy by the number of labels, and Fisher ratios")
+        if len(self.classes) <= _MAX_NAMED:
+            yield formats.image(_confusion(self.confusion, self.classes), "The confusion matrix")
         confusion, names, rows = np.array(self.confusion), self.classes, []
         for number, mistakes in enumerate(confusion * (1 - np.eye(len(names), dtype=int))):
             accuracy = _number(self.class_accuracy[number], ".1%")
             usual = names[mistakes.argmax()] if mistakes.any() else ""
-            rows.append([f"{number}. {names[number]}", f"{confusion[number].sum():,}", accuracy, usual])
+            rows.append([names[number], f"{confusion[number].sum():,}", accuracy, usual])
         yield formats.text("h3", "By class")
         yield formats.table(["Class", "Test images", "Accuracy", "Most often taken for"], rows)
+        if self._mistakes:
+            wrong = int(confusion.sum() - confusion.trace())
+            yield formats.text("h3", "Misclassified images")
+            note = f"The classifier's {len(self._mistakes):,} most confident mistakes, of {wrong:,}."
+            yield formats.text("p", f"{note} Some may be wrongly labelled.", "note")
+            yield formats.gallery(self._mistakes)
 
     def _setup(self) -> str:
         sizes = f"{self.train_samples:,} training and {self.test_samples:,} {self.split} images"
@@ -81,16 +103,22 @@ class Scores(Result):
 
     def _rows(self) -> Iterator[tuple[str, str, str]]:
         protocol = f"logistic regression, penalty {self.penalty:.1g}"
-        yield "Linear, top-1", protocol, _with_interval(self.linear_top1, self.linear_top1_interval)
-        if crossed := self.cross_validation:
-            how = f"{FOLDS} folds of all {crossed['samples']:,} images"
-            yield "  cross-validated", how, _with_interval(crossed["linear_top1"], crossed["interval"])
+        title = "Linear, top-1"
+        if crossed := self.cross_validation:  # a small test split alone can be far off
+            how = f"cross-validated on all {crossed['samples']:,} images"
+            yield title, how, _with_interval(crossed["linear_top1"], crossed["interval"])
+            title = f"  on {self.test_samples:,} {self.split} images"
+        yield title, protocol, _with_interval(self.linear_top1, self.linear_top1_interval)
         if len(self.classes) > 5:
             yield "  top-5", "", f"{self.linear_top5:.1%}"
         yield "  balanced", "mean over the classes", f"{self.balanced_accuracy:.1%}"
         for row in self.by_label_share[-2::-1]:
             yield f"  {row['share']:.0%} of the labels", f"{row['labels']:,} images", f"{row['linear_top1']:.1%}"
-        yield "kNN, top-1", "weighted vote by cosine", f"{self.knn_top1:.1%}"
+        yield (
+            "kNN, top-1",
+            "cosine vote, k {k}, temperature {temperature}".format_map(self.knn_settings),
+            f"{self.knn_top1:.1%}",
+        )
         yield "Mean classifier, top-1", "inner product with class means", f"{self.mean_classifier_top1:.1%}"
         yield "Within-class variance", "of unit-length features", _number(self.within_class_variance, ".3f")
         yield "Fisher ratio", "median over pairs of classes", _number(self.fisher_ratio["median"], ".3f")
@@ -98,15 +126,18 @@ class Scores(Result):
 
 
 def evaluate(
-    encoder: Encoder,
-    data: Source,
+    encoder: Encoder | Embeddings | None = None,
+    data: Source | None = None,
     *,
+    features: Place | Embeddings | None = None,
     out: Place | None = None,
     split: str | None = None,
     max_samples: int | None = None,
     seed: int = 0,
     image_size: int | None = None,
     backbone: str | None = None,
+    backbone_args: dict[str, Any] | None = None,
+    crop_share: float | None = None,
     labels: bool | None = None,
     value_range: tuple[float, float] | None = None,
     data_root: Place | None = None,
@@ -115,41 +146,68 @@ def evaluate(
     """Score a frozen encoder on labelled images, and fit a linear classifier for `predict`.
 
     Args:
-        encoder: A run, checkpoint or export, a pretrained timm/NAME, or another project's checkpoint.
+        encoder: A run, checkpoint or export, hf/OWNER/NAME, a pretrained timm/NAME, or another project's checkpoint.
         data: Labelled images: a dataset's name, a folder, a manifest, an array file or tar shards.
+        features: In place of an encoder and images: the result of `embed`, or its .npz file.
         out: A folder for evaluation.json, evaluation.html and the classifier.
         split: The part to test on. By default val, or else test, or else a held-out tenth.
         max_samples: The most images to take from each split. By default all.
         seed: Decides the subsets of labels and the folds.
         image_size: The side of the images. By default the encoder's own.
         backbone: The network of another project's checkpoint, if its weights don't reveal it.
+        backbone_args: Arguments of the network, such as {num_heads: 12}. mean and std replace its normalisation.
+        crop_share: The share of an image's shorter side to keep, up to 1. By default the encoder's own.
         labels: Whether a folder's subfolders are classes. By default its layout decides.
         value_range: The values that become black and white in deep images. By default the encoder's own.
         data_root: Where named datasets are kept. By default ~/.cache/ssl-framework.
         device: cpu, cuda or cuda:N. By default a GPU if there is one.
     """
     require_between(0, seed=seed)
-    images, where = Images(data, labels, value_range, data_root, split, max_samples), choose_device(device)
-    folder = None if out is None else writable_folder(out)
-    network = open_encoder(encoder, image_size, backbone).to(where)
-    decoding = images.decoding(network)
-    network.value_range = list(decoding.value_range or ()) or None  # so that the classifier reads images the same way
-    splits = images.labelled(decoding)
-    require_classes(len(splits.classes))
-    train, test = (encode(network, loader_for(network, part)).to(where) for part in (splits.train, splits.val))
-    evaluation = evaluate_features(train, test, splits.classes, seed)
-    fitted = Fitted(network.cpu(), [evaluation.classifier], list(splits.classes), images.identity)
-    about = name_of(encoder), images.title, splits.val_part, network.image_size
-    result = Scores(*about, **evaluation.scores, _evaluation=evaluation, _fitted=fitted)
+    if is_embedded(encoder) and features is None:
+        encoder, features = None, encoder  # type: ignore[assignment]
+    where, folder = choose_device(device), None if out is None else writable_folder(out)
+    if features is not None:
+        if any(x is not None for x in (encoder, data, image_size, backbone, backbone_args, crop_share)):
+            raise InputError("Features are encoded already and have their labels. Leave out the encoder and the data.")
+        require_positive(max_samples=max_samples)
+        network, labelled = None, from_embeddings(features, split, max_samples)
+        about = title_of_features(features), title_of_features(features)
+    elif encoder is None or data is None or isinstance(encoder, Embeddings):
+        raise InputError(f"Give {setting('encoder')} and {setting('data')}, or {setting('features', 'F.npz')}.")
+    else:
+        images = Images(data, labels, value_range, data_root, split, max_samples)
+        network = open_encoder(encoder, image_size, backbone, backbone_args, crop_share).to(where)
+        decoding = images.decoding(network)
+        network.value_range = list(decoding.value_range or ()) or None  # so that the classifier reads images alike
+        splits = images.labelled(decoding)
+        require_classes(len(splits.classes))
+        labelled, about = from_images(network, splits), (name_of(encoder), images.title)
+    evaluation = evaluate_features(labelled.train.to(where), labelled.test.to(where), labelled.classes, seed)
+    fitted = network and Fitted(network.cpu(), [evaluation.classifier], list(labelled.classes), images.identity)
+    own: dict[str, Any] = {"_evaluation": evaluation, "_fitted": fitted, "_mistakes": _mistakes(labelled, evaluation)}
+    result = Scores(*about, labelled.test_part, network and network.image_size, **evaluation.scores, **own)
     if folder is not None:
         result.save(folder)
     return result
 
 
+def _mistakes(labelled: Labelled, evaluation: Evaluation) -> list[Mistake]:
+    """The test images that the classifier gets most confidently wrong, each with its caption."""
+    (values, labels), (_, images), names = labelled.test, labelled.images, labelled.classes
+    (wrong,) = (evaluation.predictions != labels).nonzero(as_tuple=True)
+    confidences, guesses = evaluation.classifier(values[wrong]).softmax(1).cpu().max(1)
+    name_of_row = images.namer(labelled.test_part)
+    mistakes: list[Mistake] = []
+    for place in confidences.argsort(descending=True, stable=True)[:_MAX_MISTAKES].tolist():
+        row, guess = int(wrong[place]), f"{names[guesses[place]]} ({confidences[place]:.0%})"
+        caption = [names[labels[row]], f"taken for {guess}", Path(name_of_row(row)).name]
+        mistakes.append((thumbnail_of(images, row), caption))
+    return mistakes
+
+
 def _figure(evaluation: Evaluation) -> Figure:
-    """Classes appear by number, and the table below gives their names."""
     figure = Figure(figsize=(9.5, 3.2), layout="constrained")
-    labels, fisher, matrix = figure.subplots(1, 3)
+    labels, fisher = figure.subplots(1, 2)
     curve = evaluation.scores["by_label_share"]
     labels.semilogx([row["labels"] for row in curve], [row["linear_top1"] for row in curve], "o-", color=_BLUE)
     labels.set(title="Linear top-1", xlabel="Labelled images", ylim=(0, 1.02))
@@ -161,14 +219,23 @@ def _figure(evaluation: Evaluation) -> Figure:
     if not len(evaluation.fisher_ratios):
         fisher.set(xticks=[], ylim=(0, 1))
         fisher.text(0.5, 0.5, "Too few images", ha="center")
-    counts = np.array(evaluation.scores["confusion"])
-    totals = np.ma.masked_equal(counts.sum(1, keepdims=True), 0)  # the row of a class without images stays grey
-    shares = matrix.imshow(counts / totals, cmap="Blues", vmin=0, vmax=1)
-    matrix.set_facecolor("lightgrey")
-    matrix.set(title="Confusion", xlabel="Predicted class", ylabel="True class")
-    figure.colorbar(shares, format=PercentFormatter(1), shrink=0.8)
-    for axis in (matrix.xaxis, matrix.yaxis, fisher.yaxis):
-        axis.set_major_locator(MaxNLocator(integer=True))
+    fisher.yaxis.set_major_locator(MaxNLocator(integer=True))
+    return figure
+
+
+def _confusion(confusion: list[list[int]], classes: Sequence[str]) -> Figure:
+    """Each cell has its number of images, and is shaded by its share of the true class."""
+    counts, names = np.array(confusion), [name[:24] for name in classes]
+    figure = Figure(figsize=(9.5, min(9.5, 2 + 0.4 * len(names))), layout="constrained")
+    axes = figure.add_subplot(title="Confusion", xlabel="Predicted class", ylabel="True class", facecolor="lightgrey")
+    shares = counts / np.ma.masked_equal(counts.sum(1, keepdims=True), 0)  # a class without images stays grey
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    size = min(10, 220 / len(names))
+    axes.set_xticks(range(len(names)), names, rotation=45, ha="right", parse_math=False, fontsize=size)
+    axes.set_yticks(range(len(names)), names, parse_math=False, fontsize=size)
+    for row, column in zip(*counts.nonzero(), strict=True):
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(column, row, f"{counts[row, column]:,}", ha="center", va="center", color=colour, fontsize=0.8 * size)
     return figure
 
 

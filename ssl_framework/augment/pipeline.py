@@ -16,6 +16,7 @@ from ssl_framework.augment.randaugment import RandAugmentStep
 from ssl_framework.augment.spatial import Flip, GaussianBlur, ResizedCrop, Shift, center_box, to_float
 from ssl_framework.augment.view import View
 from ssl_framework.errors import InputError, first_line, require_known
+from ssl_framework.types import USUAL_FRAMING, Framing
 
 CPU_CHUNK = 2**20  # a CPU augments this many pixel values at once, so that they stay in its cache
 
@@ -26,9 +27,9 @@ class Pipeline(Sequence[View]):
     It is deliberately not an `nn.Module`: some kornia operations have buffers, which would leak into checkpoints.
     """
 
-    def __init__(self, views: Sequence[View], image_size: int) -> None:
+    def __init__(self, views: Sequence[View], image_size: int, framing: Framing = USUAL_FRAMING) -> None:
         self._views = [replace(view, size=view.size or image_size) for view in views]
-        self._chains = [_Chain(view) for view in self._views]
+        self._chains = [_Chain(view, framing) for view in self._views]
         # After glibc has freed a block this large, it reuses smaller blocks, which avoids page faults in every batch.
         torch.empty(30 * 2**20, dtype=torch.uint8, device="cpu")
 
@@ -56,9 +57,9 @@ class Pipeline(Sequence[View]):
 class _Chain:
     """The kornia operations of one view."""
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, framing: Framing) -> None:
         assert view.size is not None
-        self.view, self.size, self.device = view, view.size, torch.device("cpu")
+        self.view, self.size, self.framing, self.device = view, view.size, framing, torch.device("cpu")
         scale = view.crop_scale
         self.crop = ResizedCrop(view.size, scale, view.crop_ratio, view.interpolation) if scale else None
         self.flip = Flip(p=view.flip)
@@ -91,7 +92,7 @@ class _Chain:
         elif self.crop:
             images = self.crop.transform(source, self.crop.generate_parameters(source.shape))
         else:
-            images = center_view(source, self.size)
+            images = center_view(source, self.size, self.framing)
         if images is source:  # the operations overwrite it
             images = images.clone(memory_format=torch.contiguous_format)
         if self.view.flip:
@@ -133,11 +134,11 @@ def _kornia_operation(description: Mapping[str, Any] | str) -> nn.Module:
         raise InputError(f"kornia's {name} refused its arguments {args}: {first_line(error)}.") from error
 
 
-def center_view(images: Tensor, size: int) -> Tensor:
+def center_view(images: Tensor, size: int, framing: Framing = USUAL_FRAMING) -> Tensor:
     """The unaugmented (B, C, size, size) view that evaluation uses."""
     images = to_float(images)
     if images.shape[2:] == (size, size):
         return images
-    top, left, height, width = center_box(images.shape[2], images.shape[3], size)
+    top, left, height, width = center_box(images.shape[2], images.shape[3], size, framing.crop_share)
     center = images[:, :, top : top + height, left : left + width]
-    return F.interpolate(center, (size, size), mode="bicubic", antialias=True).clamp(0, 1)
+    return F.interpolate(center, (size, size), mode=framing.interpolation, antialias=True).clamp(0, 1)

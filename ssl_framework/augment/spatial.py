@@ -61,16 +61,16 @@ def _pair(first: int, second: int, device: torch.device | None) -> Tensor:
     return torch.linspace(first, second, 2, device=device, dtype=torch.float32)
 
 
-def center_box(height: int, width: int, size: int) -> Box:
+def center_box(height: int, width: int, size: int, share: float | None = None) -> Box:
     """The square that evaluation sees. An image that has the size already is taken whole."""
     if height == width == size:
         return 0, 0, size, size
-    side = max(1, round(min(height, width) * center_share(size)))
+    side = max(1, round(min(height, width) * (share or center_share(size))))
     return (height - side) // 2, (width - side) // 2, side, side
 
 
 def center_share(size: int) -> float:
-    """The centre crop's share of the shorter side. Above 96 px it drops a margin, as in "resize to 256, crop 224"."""
+    """The usual crop's share of the shorter side. Above 96 px it drops a margin, as in "resize to 256, crop 224"."""
     return 0.875 if size > 96 else 1.0
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ssl_framework.errors import InputError, first_line
 from ssl_framework.parallel import compilable
+from ssl_framework.types import USUAL_FRAMING, Framing, Tokens
 
 T = TypeVar("T")
 
@@ -25,6 +26,7 @@ class Backbone(nn.Module):
         image_size: The side of the images that it was built for.
         spec: The `name`, `image_size` and `args` that `build_backbone` was given.
         value_range: The pixel values read as black and white in training images of more than 8 bits, if set.
+        framing: The crop share and interpolation of its unaugmented images. Pretrained weights bring their own.
     """
 
     mean: Tensor
@@ -38,6 +40,7 @@ class Backbone(nn.Module):
         self.image_size, self.channels = image_size, channels
         self.spec: dict[str, Any] = {}
         self.value_range: list[float] | None = None
+        self.framing: Framing = getattr(net, "framing", USUAL_FRAMING)
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).expand(channels).reshape(-1, 1, 1).clone())
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).expand(channels).reshape(-1, 1, 1).clone())
         self.dim: int = self._dry_run(self.forward).shape[1]
@@ -59,6 +62,23 @@ class Backbone(nn.Module):
         else:
             output, maps = _stage_maps(net, x)
         return pool(output), [m for m in maps if m.ndim == 4 and m.shape[2:] != (1, 1)]
+
+    def forward_tokens(self, images: Tensor) -> Tokens:
+        """The features and, from the same pass, a ViT's final patch tokens or the cells of the last feature map."""
+        net: Any = self.net
+        if _is_plain_vit(net):
+            pooled, patches = _vit_tokens(net, self.normalize(images))
+            return Tokens(pooled, patches, net.patch_embed.dynamic_feat_size(images.shape[2:]))
+        pooled, maps = self.forward_maps(images)
+        if not maps:
+            name = self.spec.get("name", "This backbone")
+            raise InputError(f"{name} has no patch features at {images.shape[-1]} px. Use its pooled features.")
+        return Tokens(pooled, maps[-1].flatten(2).mT, (maps[-1].shape[2], maps[-1].shape[3]))
+
+    def patch_shape(self) -> tuple[int, int, int]:
+        """The rows, columns and width of the patches of `forward_tokens`."""
+        tokens = self._dry_run(self.forward_tokens)
+        return *tokens.grid, tokens.patches.shape[2]
 
     def map_widths(self) -> list[int]:
         """The channel count of each map of `forward_maps`."""
@@ -115,6 +135,17 @@ def pool(output: Tensor) -> Tensor:
         found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
         raise ValueError(f"its output must be a (B, dim) or (B, C, H, W) tensor, not {found}")
     return output.mean((2, 3)) if output.ndim == 4 else output
+
+
+def _is_plain_vit(net: nn.Module) -> bool:
+    patch_embed = getattr(net, "patch_embed", None)
+    return hasattr(net, "num_prefix_tokens") and hasattr(patch_embed, "dynamic_feat_size")
+
+
+@compilable()
+def _vit_tokens(net: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    tokens = net.forward_features(x)
+    return net.forward_head(tokens), tokens[:, net.num_prefix_tokens :]
 
 
 @compilable()

@@ -8,6 +8,9 @@ from torch import nn
 from torchvision import models
 
 from ssl_framework.errors import InputError, first_line, require_known
+from ssl_framework.types import Framing
+
+_WITH_SIDE_HEADS = ("googlenet", "inception_v3")
 
 
 def is_timm_model(name: str) -> bool:
@@ -25,7 +28,9 @@ def timm_network(name: str) -> tuple[Callable[..., nn.Module], int, Sequence[flo
     require_known("timm model", name, timm.list_pretrained() if tagged else timm.list_models(), hint)
     config = timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
 
-    def build(image_size: int, channels: int = 3, pretrained: bool = False, **args: Any) -> nn.Module:
+    def build(
+        image_size: int, channels: int = 3, pretrained: bool = False, norm_eps: float | None = None, **args: Any
+    ) -> nn.Module:
         if pretrained and not config.has_weights:
             raise InputError(f"timm has no pretrained weights for {name!r}. timm.list_pretrained() names those it has.")
         # Transformers need the image size. Some also accept other sizes with dynamic_img_size, which small crops need.
@@ -36,7 +41,8 @@ def timm_network(name: str) -> tuple[Callable[..., nn.Module], int, Sequence[flo
             options: dict[str, Any] = {"num_classes": 0, **sizings.pop(0), **args}
             options |= {} if channels == 3 else {"in_chans": channels}
             try:
-                return _noting(timm.create_model(name, pretrained=pretrained, **options), "timm", name, options)
+                net = _noting(timm.create_model(name, pretrained=pretrained, **options), "timm", name, options)
+                break
             except TypeError as error:
                 if not sizings or "img_size" not in str(error):
                     raise
@@ -45,8 +51,29 @@ def timm_network(name: str) -> tuple[Callable[..., nn.Module], int, Sequence[flo
                     f"Couldn't download the weights of timm/{name}: {first_line(error)}. "
                     "Check the connection to huggingface.co, or fill its cache (HF_HOME) on a machine that has one."
                 ) from error
+        for layer in net.modules():
+            if norm_eps and isinstance(layer, nn.LayerNorm):  # timm has no plain argument for it
+                layer.eps = norm_eps
+        if pretrained:
+            net.framing = timm_framing(name)
+        return net
 
     return build, config.input_size[-1], config.mean, config.std
+
+
+def timm_framing(name: str) -> Framing:
+    import timm
+
+    config = timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    return Framing.published(config.crop_pct, config.interpolation)
+
+
+def without_download(name: str, args: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that build the same network without fetching its pretrained weights."""
+    kept = {key: value for key, value in args.items() if key not in ("pretrained", "weights")}
+    if name.endswith(tuple(f"torchvision/{model}" for model in _WITH_SIDE_HEADS)) and args.get("weights"):
+        return {"transform_input": True} | kept  # torchvision turns it on along with the weights
+    return kept
 
 
 def torchvision_network(name: str, /, image_size: int, **args: Any) -> nn.Module:
@@ -56,7 +83,7 @@ def torchvision_network(name: str, /, image_size: int, **args: Any) -> nn.Module
         args = {"image_size": image_size} | args
     elif name.startswith("maxvit"):
         args = {"input_size": (image_size, image_size)} | args
-    elif name in ("googlenet", "inception_v3") and not args.get("weights"):
+    elif name in _WITH_SIDE_HEADS and not args.get("weights"):
         args = {"aux_logits": False, "init_weights": True} | args
     net = torchvision_model(name, args)
     _remove_classifier(net)
@@ -64,11 +91,17 @@ def torchvision_network(name: str, /, image_size: int, **args: Any) -> nn.Module
 
 
 def torchvision_model(name: str, args: dict[str, Any]) -> nn.Module:
-    without_download = {key: value for key, value in args.items() if key != "weights"}
-    return _noting(models.get_model(name, **args), "torchvision", name, without_download)
+    net, plain = models.get_model(name, **args), without_download(f"torchvision/{name}", args)
+    if args.get("weights"):
+        steps = models.get_model_weights(name).verify(args["weights"]).transforms()
+        net.framing = Framing.published(steps.crop_size[0] / steps.resize_size[0], steps.interpolation.value)
+        if name in _WITH_SIDE_HEADS:  # the weights can't be loaded without them
+            net.aux_logits, net.aux1, net.aux2, net.AuxLogits = False, None, None, None
+            plain |= {"aux_logits": False, "init_weights": True}
+    return _noting(net, "torchvision", name, plain)
 
 
-def _noting(net: Any, library: str, name: str, args: dict[str, Any]) -> nn.Module:
+def _noting(net: Any, library: str, name: str, args: dict[str, Any]) -> Any:
     net.built_by = (library, name, args)  # for an export's instructions
     return net
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from ssl_framework.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD, Backbone
 from ssl_framework.backbones.libraries import is_timm_model, timm_network, torchvision_network
+from ssl_framework.backbones.transformers_models import TransformersNetwork
 from ssl_framework.backbones.wrappers import PatchGrid, TwoEncoders
 from ssl_framework.errors import InputError, Spelling, did_you_mean, first_line, require_known, require_positive
 
@@ -160,10 +161,16 @@ def _find(name: str) -> _Entry:
         return _Entry(*timm_network(model))
     if library == "torchvision":
         return _Entry(partial(torchvision_network, model), image_size=299 if model == "inception_v3" else 224)
+    if library == "transformers":
+        return _Entry(partial(TransformersNetwork, model), image_size=224, built_in=False)
+    if library == "hf":
+        raise InputError(f"{name} is a trained encoder, which build_backbone can't build. Use load_encoder.")
     if name not in _REGISTRY:
         near = did_you_mean(name, _REGISTRY)
         if is_timm_model(name):
             near = f" Did you mean 'timm/{name}'?"
+        elif name.count("/") == 1:
+            near += f" A Hugging Face model is spelt 'hf/{name}'."
         raise InputError(
             f"Unknown backbone {name!r}.{near} timm/NAME and torchvision/NAME reach those libraries; "
             f"for one of your own, {Spelling.current.importing}."

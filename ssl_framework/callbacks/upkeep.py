@@ -143,7 +143,7 @@ class DataStatistics(Callback):
         moments = []
         for batch in data.plain_loader(data.splits.train.sample(_IMAGES)):
             assert batch.images is not None
-            images = center_view(batch.images.to(pl_module.device), first.image_size)
+            images = center_view(batch.images.to(pl_module.device), first.image_size, first.framing)
             each = gather(torch.stack(torch.var_mean(images, (2, 3), correction=0), 1))  # (B, 2, C)
             moments.append(each[gather(batch.indices.to(pl_module.device)) != PADDING])
         variances, means = torch.cat(moments).unbind(1)

@@ -15,11 +15,12 @@ COMMANDS = {
     "fit": (commands.train, "Train an encoder, a classifier or an agent from a recipe."),
     "validate": (commands.train, "Measure a checkpoint on the validation split."),
     "evaluate": (commands.evaluate, "Score a frozen encoder: linear, kNN, few labels, geometry."),
+    "compare": (commands.compare, "Rank several encoders on your labelled images."),
     "predict": (commands.predict, "Label images with a classifier from evaluate or fit."),
     "robustness": (commands.robustness, "Measure errors on corrupted images and renditions."),
     "rrm": (commands.audit, "Audit why an encoder's classifier generalises."),
     "embed": (commands.embed, "Write the features of images to a .npz or .csv file."),
-    "export": (commands.export, "Write an encoder for plain timm, torchvision, torch or ONNX."),
+    "export": (commands.export, "Write an encoder or classifier for plain timm, torchvision, torch or ONNX."),
     "recipes": (commands.list_recipes, "List the bundled recipes and callback presets."),
 }
 

@@ -39,8 +39,14 @@ def train(command: str, args: Sequence[str]) -> None:
 
 def evaluate(command: str, args: Sequence[str]) -> None:
     result, out, modules = _call("evaluate", command, args, needs_out=False)
-    print(f"{result}\nWrote {out / 'evaluation.json'} and {out / 'evaluation.html'}. To label new images:")
-    print(f"  {_labelling(out, modules)}")
+    labelling = f" To label new images:\n  {_labelling(out, modules)}"
+    advice = labelling if result.image_size else " For a classifier that labels new images, evaluate an encoder."
+    print(f"{result}\nWrote {out / 'evaluation.json'} and {out / 'evaluation.html'}.{advice}")
+
+
+def compare(command: str, args: Sequence[str]) -> None:
+    result, out, _ = _call("compare", command, args, needs_out=False)
+    print(f"{result}\nWrote {out / 'comparison.json'} and {out / 'comparison.html'}")
 
 
 def predict(command: str, args: Sequence[str]) -> None:
@@ -61,7 +67,8 @@ def audit(command: str, args: Sequence[str]) -> None:
 def embed(command: str, args: Sequence[str]) -> None:
     result, out, _ = _call("embed", command, args)
     (images, dim), skipped = result.features.shape, f", and skipped {result.skipped:,}" if result.skipped else ""
-    print(f"Wrote {dim:,} features of {images:,} images to {out}{skipped}.")
+    patches = "" if result.patches is None else ", with those of {} x {} patches,".format(*result.patches.shape[1:])
+    print(f"Wrote {dim:,} features{patches} of {images:,} images to {out}{skipped}.")
 
 
 def export(command: str, args: Sequence[str]) -> None:

@@ -12,12 +12,13 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
 import docstring_parser
+import yaml
 
 from ssl_framework.errors import InputError, Spelling, did_you_mean, first_line
 
@@ -25,6 +26,7 @@ _API = Path(__file__).parents[1] / "api"
 _MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
 _RECIPE_EDITS = r"--(model\.|trainer\.|data\.(batch_size|num_workers))"
 _UNDER_FIT = {"recipe": "-c", "data": "--data.source", "backbone": "--model.backbone"}
+_UNDER_FIT |= {"backbone_args": "--model.init_from_args"}
 _ELSEWHERE = {"data.root": "--data_root", "data.labels": "--labels"}
 
 
@@ -75,7 +77,8 @@ def training_arguments(args: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
             raise InputError(f"Unknown option {word!r}. A recipe goes after -c.")
         if not equals and words and not re.match(r"--|-[ch]$", words[0]) and name not in ("--help", "--print_config"):
             equals, value = "=", words.pop(0)
-        if (name := name.removeprefix("--")) not in ("config", "import"):
+        name = re.sub("^crop_share$", "model.crop_share", name.removeprefix("--"))  # as the other commands spell it
+        if name not in ("config", "import"):
             found["overrides"].append(name + equals + value)
         elif not value:
             raise InputError(f"{word} needs a value after it.")
@@ -117,9 +120,17 @@ def _kind(annotation: str) -> dict[str, Any]:
     special: dict[str, dict[str, Any]] = {
         "bool": {"action": "store_true"},
         "bool | None": {"type": _truth, "metavar": "{true,false}"},
+        "dict[str, Any] | None": {"type": _mapping, "metavar": "'{NAME: VALUE}'"},
         "tuple[float, float] | None": {"type": float, "nargs": 2, "metavar": ("LOW", "HIGH")},
     }
     return special.get(annotation, {"type": kind, **(_MANY if "Sequence[" in annotation else {})})
+
+
+def _mapping(text: str) -> dict[str, Any]:
+    with suppress(yaml.YAMLError):
+        if isinstance(mapping := yaml.safe_load(text), dict):
+            return mapping
+    raise argparse.ArgumentTypeError(f"must be a dict such as '{{num_heads: 12}}', but is {text!r}")
 
 
 def _truth(text: str) -> bool:

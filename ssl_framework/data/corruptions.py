@@ -24,7 +24,7 @@ from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import Store
 from ssl_framework.errors import InputError, first_line
 from ssl_framework.seeding import derive_seed
-from ssl_framework.types import UNLABELLED
+from ssl_framework.types import UNLABELLED, USUAL_FRAMING, Framing
 
 # The corruptions of ImageNet-C (Hendrycks and Dietterich, 2019), with AlexNet's mean error on each.
 _TABLE = tomllib.loads(Path(__file__).with_name("corruptions.toml").read_text())
@@ -107,7 +107,7 @@ def _from_arrays(file: Path, severity: int, classes: Sequence[str], decoding: De
 _MIN_SIDE = 32  # the smallest image that the imagecorruptions package accepts
 
 
-def generated(clean: Split, size: int, seed: int) -> Cells:
+def generated(clean: Split, size: int, seed: int, framing: Framing = USUAL_FRAMING) -> Cells:
     """All 95 corruptions of `clean`, each applied to the `size` px view that evaluation would see."""
     _library()
     if clean.store.decoding.channels not in (1, 3):
@@ -115,7 +115,8 @@ def generated(clean: Split, size: int, seed: int) -> Cells:
 
     def corrupted(name: str, severity: int) -> Split:
         rows, cell = torch.arange(len(clean)), (name, severity)
-        return replace(clean, images=Corrupted(clean=clean.store, cell=cell, size=size, seed=seed, rows=rows))
+        images = Corrupted(clean=clean.store, cell=cell, size=size, seed=seed, framing=framing, rows=rows)
+        return replace(clean, images=images)
 
     return {(name, severity): partial(corrupted, name, severity) for name in ALL for severity in SEVERITIES}
 
@@ -126,6 +127,7 @@ class Corrupted(Store):
     cell: Cell
     size: int
     seed: int
+    framing: Framing
 
     def name_of(self, row: int) -> str:
         return self.clean.name(row)
@@ -140,9 +142,10 @@ class Corrupted(Store):
         return read
 
     def _corrupt(self, image: Image.Image, row: int) -> Image.Image:
-        top, left, height, width = center_box(image.height, image.width, self.size)
+        top, left, height, width = center_box(image.height, image.width, self.size, self.framing.crop_share)
         side, (name, severity) = max(self.size, _MIN_SIDE), self.cell
-        view = image.crop((left, top, left + width, top + height)).resize((side, side), Image.Resampling.BICUBIC)
+        resampling = Image.Resampling[self.framing.interpolation.upper()]
+        view = image.crop((left, top, left + width, top + height)).resize((side, side), resampling)
         seed, state = derive_seed(self.seed, row, list(ALL).index(name), severity), np.random.get_state()
         np.random.seed(seed)  # most corruptions use NumPy's global generator, but the two below take a seed
         try:

@@ -19,6 +19,7 @@ from ssl_framework.data.train_val import open_source
 from ssl_framework.distributed import world_size
 from ssl_framework.errors import InputError, require_between, require_positive, setting
 from ssl_framework.lightning_internals import batches_done, callbacks_of
+from ssl_framework.types import USUAL_FRAMING, Framing
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class InputSpec:
         channels: The number of channels to read images with.
         value_range: The values read as black and white in images of more than 8 bits, unless the data sets its own.
         training_images: Chooses the images to train on.
+        framing: How the unaugmented images are cut.
     """
 
     views: Sequence[View]
@@ -38,11 +40,13 @@ class InputSpec:
     channels: int
     value_range: Sequence[float] | None
     training_images: Callable[[Splits], Split]
+    framing: Framing = USUAL_FRAMING
 
     @classmethod
     def of(cls, method: Any) -> "InputSpec":
-        channels, value_range = method.backbone.channels, method.backbone.value_range
-        return cls(tuple(method.views), method.image_size, channels, value_range, method.training_images)
+        backbone, views = method.backbone, tuple(method.views)
+        reading = backbone.channels, backbone.value_range
+        return cls(views, method.image_size, *reading, method.training_images, backbone.framing)
 
 
 class ImageDataModule(LightningDataModule):
@@ -171,6 +175,7 @@ class ImageDataModule(LightningDataModule):
             seed=self.seed,
             num_workers=default_workers(trainer.num_devices) if self.num_workers is None else self.num_workers,
             pin_memory=trainer.strategy.root_device.type == "cuda",
+            framing=spec.framing,
             **options,
         )
 

@@ -19,7 +19,7 @@ from ssl_framework.data.stores import LANES, WINDOW, Array, Store, Stream
 from ssl_framework.distributed import own_rows, world_size
 from ssl_framework.errors import InputError
 from ssl_framework.seeding import seeded_permutation
-from ssl_framework.types import PADDING, UNLABELLED, Batch
+from ssl_framework.types import PADDING, UNLABELLED, USUAL_FRAMING, Batch, Framing
 
 
 def default_workers(devices: int) -> int:
@@ -43,6 +43,7 @@ class Loader:
             across ranks with repeats marked `PADDING`.
         shuffle: Whether the order is drawn from the seed and the epoch.
         position: Returns the epoch and the number of its batches already done. It is called at the first batch.
+        framing: How unaugmented images are cut from photos.
     """
 
     split: Split
@@ -55,6 +56,7 @@ class Loader:
     num_workers: int = 0
     pin_memory: bool = False
     position: Callable[[], tuple[int, int]] = lambda: (0, 0)
+    framing: Framing = USUAL_FRAMING
 
     @property
     def dataset(self) -> Split:
@@ -106,10 +108,11 @@ class Loader:
     def _photo_batches(self, store: Store, order: Tensor, epoch: int) -> Iterator[Batch]:
         self.split.skipped.share()
         plan = order.split(self.batch_size)
-        whole = [] if self.training and self.views else [View(size=self.image_size, crop_scale=None)]
+        centre = View(size=self.image_size, crop_scale=None, interpolation=self.framing.interpolation)
+        whole = [] if self.training and self.views else [centre]
         count = min(self.num_workers, len(plan))
         workers: DataLoader[Any] = DataLoader(
-            PhotoCrops(store, order, self.batch_size, [*whole, *self.views], self.seed, epoch),
+            PhotoCrops(store, order, self.batch_size, [*whole, *self.views], self.seed, epoch, self.framing.crop_share),
             batch_size=None,
             num_workers=workers_for_lanes(count) if isinstance(store, Stream) else count,
             pin_memory=self.pin_memory,
@@ -138,11 +141,14 @@ class Loader:
 
 
 def loader_for(encoder: Backbone, split: Split, **options: Any) -> Loader:
-    """Batches of a size that suits the encoder and its device."""
-    size = encoder.image_size
-    # A CPU is fastest on batches that fit its cache.
-    batch_size = 256 if encoder.mean.is_cuda else max(4, min(128, 2**18 // size**2))
-    return Loader(split, batch_size, size, num_workers=default_workers(devices=1), **options)
+    """Batches with the encoder's image size and framing."""
+    options = {"num_workers": default_workers(devices=1), "framing": encoder.framing} | options
+    return Loader(split, batch_size_for(encoder), encoder.image_size, **options)
+
+
+def batch_size_for(encoder: Backbone) -> int:
+    """A CPU is fastest on batches that fit its cache."""
+    return 256 if encoder.mean.is_cuda else max(4, min(128, 2**18 // encoder.image_size**2))
 
 
 def shuffled_shards(shard_of: Tensor, *position: int) -> Tensor:

@@ -47,6 +47,7 @@ class PhotoCrops(IterableDataset[Crops | InputError]):
     views: Sequence[View]
     seed: int
     epoch: int
+    crop_share: float | None = None
 
     def __iter__(self) -> Iterator[Crops | InputError]:
         worker = get_worker_info()
@@ -69,7 +70,7 @@ class PhotoCrops(IterableDataset[Crops | InputError]):
                 unreadable.append(photo)
                 return False
             draws = Random(derive_seed(self.seed, self.epoch, index))  # the same whichever worker or rank cuts them
-            crops[index] = list(_cut(photo, self.views, draws))
+            crops[index] = list(_cut(photo, self.views, draws, self.crop_share))
             return True
 
         good, stand_in, count = [index for index in indices if add(index)], None, len(self.store)
@@ -93,13 +94,13 @@ def _side_needed(views: Sequence[View]) -> int | None:
     return math.ceil(max(sides))
 
 
-def _cut(photo: Picture, views: Sequence[View], draws: Random) -> Iterator[Tensor]:
+def _cut(photo: Picture, views: Sequence[View], draws: Random, crop_share: float | None) -> Iterator[Tensor]:
     """A uint8 (1, C, S, S) crop for each view."""
     pixels, (width, height) = None, photo[0].size
     for view in views:
         assert view.size is not None
         if view.crop_scale is None:  # resize with Pillow, to match an export's instructions
-            top, left, h, w = center_box(height, width, view.size)
+            top, left, h, w = center_box(height, width, view.size, crop_share)
             size, resampling = (view.size, view.size), Image.Resampling[view.interpolation.upper()]
             yield to_tensor([[plane.crop((left, top, left + w, top + h)).resize(size, resampling) for plane in photo]])
         else:  # resize with torch, which is several times faster

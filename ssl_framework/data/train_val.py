@@ -51,19 +51,33 @@ def open_source(
         val, val_part = (val, val_part) if val else (train.sample(UNLABELLED_VALIDATION_IMAGES), "train")
         return Splits(train.without_labels(), val.without_labels(), [], val_part=val_part)
     if val is None:
-        train, val = train.hold_out(one_in=10 if pool is None else 5)
-        if not val:
-            raise InputError(f"No class of {title} has two images, so none can be held out. Set labels to false.")
         hint = f" If they aren't, train with {setting('data.labels', 'False')}." if labels is None and not pool else ""
-        announce(
-            f"{title} has {len(with_labels.classes):,} classes, such as {with_labels.classes[0]!r}, and no validation "
-            f"split, so {len(val):,} of its images are held out.{hint}"
-        )
+        train, val = _hold_out(train, 10 if pool is None else 5, title, with_labels.classes, hint)
     if pool is None:
         return Splits(train, val, with_labels.classes, val_part=val_part)
     # Add unlabelled images to a small validation set, which would cap the measured rank and make the loss noisy.
     extra = pool.sample(max(0, UNLABELLED_VALIDATION_IMAGES - len(val)))
     return Splits(pool, in_memory(val.followed_by(extra)) if extra else val, with_labels.classes, train, val_part)
+
+
+def train_and_test(catalog: Catalog, title: str, part: str | None) -> Splits:
+    """The labelled splits that `open_source` would make of these parts, without reading any image."""
+    train, val, val_part = _choose(catalog, title, part)
+    if not _has_classes(train):
+        raise InputError(f"{title} has fewer than two classes to train on. Embed labelled images.")
+    train, val = _hold_out(train, 10, title, catalog.classes) if val is None else (train, val)
+    return Splits(train, val, catalog.classes, val_part=val_part)
+
+
+def _hold_out(train: Split, one_in: int, title: str, classes: Sequence[str], hint: str = "") -> tuple[Split, Split]:
+    train, val = train.hold_out(one_in)
+    if not val:
+        raise InputError(f"No class of {title} has two images, so none can be held out. Set labels to false.")
+    announce(
+        f"{title} has {len(classes):,} classes, such as {classes[0]!r}, and no validation split, so {len(val):,} of "
+        f"its images are held out.{hint}"
+    )
+    return train, val
 
 
 def _with_validation(catalog: Catalog, other: Catalog) -> Catalog:

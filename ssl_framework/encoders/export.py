@@ -9,23 +9,25 @@ import warnings
 from copy import deepcopy
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torchvision import models
 
 from ssl_framework.atomic import writing
 from ssl_framework.augment.spatial import center_share
 from ssl_framework.backbones import Backbone
+from ssl_framework.backbones.libraries import without_download
 from ssl_framework.encoders.weights import Trained, read_plain_data
 from ssl_framework.errors import InputError, first_line, require_format
+from ssl_framework.types import Framing
 
 FORMAT = 1
-FILES = ("config.json", "model.safetensors", "model.pt2", "model.onnx", "README.md")
-CONFIG, WEIGHTS, PROGRAM, ONNX, README = FILES
+FILES = ("config.json", "model.safetensors", "model.pt2", "model.onnx", "README.md", "head.safetensors")
+CONFIG, WEIGHTS, PROGRAM, ONNX, README, HEAD = FILES
 _MARK = "ssl_framework_export"
 _SNIPPETS = tomllib.loads(Path(__file__).with_name("snippets.toml").read_text())
 
@@ -39,22 +41,41 @@ def export_encoder(
         onnx: Also write it as ONNX.
         program: Also write a `torch.export` file. By default only if neither timm nor torchvision has the network.
     """
-    folder = Path(folder).expanduser()
+    return write_export(encoder, Path(folder).expanduser(), onnx, program)
+
+
+class Head(NamedTuple):
+    """A linear classifier on an encoder's features, with its classes' names and the metadata of its file."""
+
+    weight: Tensor
+    bias: Tensor
+    classes: list[str]
+    about: dict[str, str]
+
+
+def write_export(
+    encoder: Backbone, folder: Path, onnx: bool, program: bool | None, head: Head | None = None
+) -> list[Path]:
+    """As `export_encoder`. With a `head`, the graphs give logits, and the folder is a classifier for `predict`."""
     if onnx and not (find_spec("onnx") and find_spec("onnxscript")):
         raise InputError("ONNX needs two more packages. Run: pip install onnx onnxscript")
     if (taken := [name for name in FILES if (folder / name).exists()]) and not export_folder(folder):
         raise InputError(f"{folder} has a {taken[0]} that isn't from an export. Choose another folder.")
     encoder = deepcopy(encoder).to("cpu", torch.float32).eval()
-    constructor, config = plain_constructor(encoder), _config(encoder)
+    constructor, config = plain_constructor(encoder), _config(encoder) | ({"classes": head.classes} if head else {})
     program = constructor is None if program is None else program
     with writing(folder / WEIGHTS), tempfile.TemporaryDirectory(dir=folder, prefix=".partial") as staging:
         new = Path(staging)
         weights = {k: v.clone(memory_format=torch.contiguous_format) for k, v in encoder.net.state_dict().items()}
         (new / WEIGHTS).write_bytes(save(weights, metadata={"format": "pt"}))
+        if head:
+            tensors = {"weight": head.weight.cpu().contiguous(), "bias": head.bias.cpu()}
+            (new / HEAD).write_bytes(save(tensors, head.about))
         if onnx or program:
-            _write_graphs(encoder, new, onnx, program)
+            _write_graphs(encoder, head, new, onnx, program)
         (new / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
         (new / README).write_text(instructions(config, constructor, program, onnx), encoding="utf-8")
+        (folder / HEAD).unlink(missing_ok=True)  # so that a failure can't pair an old head with the new encoder
         for name in FILES:
             if (new / name).exists():
                 (new / name).replace(folder / name)
@@ -78,36 +99,43 @@ def read_export(folder: Path) -> Trained:
     require_format(folder, config[_MARK], FORMAT)
     args = config["backbone_args"] | {name: config[name] for name in ("mean", "std")}
     weights = read_plain_data(folder / WEIGHTS)
-    return Trained(config["backbone"], config["image_size"], args, weights, config["value_range"])
+    framing = Framing(config["crop_share"] if config.get("own_crop_share") else None, config["interpolation"])
+    return Trained(config["backbone"], config["image_size"], args, weights, config["value_range"], framing)
 
 
 def _config(encoder: Backbone) -> dict[str, Any]:
-    ignored = ("mean", "std", "pretrained", "weights")
+    args = without_download(encoder.spec["name"], encoder.spec["args"])
     return {
         _MARK: FORMAT,
         "backbone": encoder.spec["name"],
-        "backbone_args": {name: value for name, value in encoder.spec["args"].items() if name not in ignored},
+        "backbone_args": {name: value for name, value in args.items() if name not in ("mean", "std")},
         "dim": encoder.dim,
         "channels": encoder.channels,
         "value_range": encoder.value_range,
-        "crop_share": center_share(encoder.image_size),
+        "crop_share": encoder.framing.crop_share or center_share(encoder.image_size),
+        "own_crop_share": encoder.framing.crop_share is not None,
         "image_size": encoder.image_size,
-        "interpolation": "bicubic",
+        "interpolation": encoder.framing.interpolation,
         **{name: [float(str(value)) for value in getattr(encoder, name).flatten().numpy()] for name in ("mean", "std")},
     }
 
 
-def _write_graphs(encoder: Backbone, folder: Path, onnx: bool, program: bool) -> None:
+def _write_graphs(encoder: Backbone, head: Head | None, folder: Path, onnx: bool, program: bool) -> None:
+    network: nn.Module = encoder
+    if head:
+        linear = nn.utils.skip_init(nn.Linear, encoder.dim, len(head.classes))
+        linear.load_state_dict({"weight": head.weight, "bias": head.bias})
+        network = nn.Sequential(encoder, linear).eval()
     images = torch.rand(2, encoder.channels, encoder.image_size, encoder.image_size, generator=torch.Generator())
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"):
-            graph = torch.export.export(encoder, (images,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+            graph = torch.export.export(network, (images,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
             if program:
                 torch.export.save(graph, folder / PROGRAM)
             if onnx:
-                names: dict[str, Any] = {"input_names": ["images"], "output_names": ["features"]}
+                names: dict[str, Any] = {"input_names": ["images"], "output_names": ["logits" if head else "features"]}
                 torch.onnx.export(
                     graph, (), folder / ONNX, dynamic_shapes=[{0: "batch"}], external_data=False, verbose=False, **names
                 )
@@ -122,25 +150,29 @@ def _write_graphs(encoder: Backbone, folder: Path, onnx: bool, program: bool) ->
 
 def instructions(config: dict[str, Any], constructor: str | None, program: bool, onnx: bool) -> str:
     shape = "(B, {channels}, {image_size}, {image_size})".format_map(config)
+    output, width = ("logits", len(config["classes"])) if "classes" in config else ("features", config["dim"])
+    order = " The logits are in the order of `classes` in config.json." * ("classes" in config)
     parts = [
         f"# {config['backbone']}",
-        f"Each `encode` below maps {shape} floats in [0, 1] to (B, {config['dim']}) features, and normalises them.",
+        f"Each `encode` below normalises {shape} floats in [0, 1], and maps them to (B, {width}) {output}.{order}",
         "## Preprocessing",
-        f"Take the central square with {config['crop_share']:.1%} of the shorter side, and resize it bicubically. "
-        "An image that has the size already is taken whole.",
+        f"Take the central square with {config['crop_share']:.1%} of the shorter side, "
+        f"and resize it with {config['interpolation']} interpolation. An image that has the size already is taken whole.",
     ]
     if config["value_range"]:
         parts.append("In images of more than 8 bits, {:g} becomes 0 and {:g} becomes 1.".format(*config["value_range"]))
     elif mode := {1: "L", 3: "RGB"}.get(config["channels"]):
-        parts.append(_code(_SNIPPETS["preprocessing"].format(mode=mode, **config)))
+        parts.append(
+            _code(_SNIPPETS["preprocessing"].format(mode=mode, kernel=config["interpolation"].upper(), **config))
+        )
     if constructor:
         pooling = ".mean((2, 3))" * ("global_pool=''" in constructor)
         snippet = _SNIPPETS["from_weights"].format(constructor=constructor, pooling=pooling, **config)
-        parts += ["## From the weights", _code(snippet)]
+        parts += ["## From the weights", _code(snippet + _SNIPPETS["with_head"] * ("classes" in config))]
     if program:
         parts += ["## From the program", _code(_SNIPPETS["from_program"])]
     if onnx:
-        parts += ["## With ONNX", _code(_SNIPPETS["from_onnx"])]
+        parts += ["## With ONNX", _code(_SNIPPETS["from_onnx"].replace("OUTPUT", output))]
     return "\n\n".join(parts) + "\n"
 
 
@@ -152,7 +184,8 @@ def plain_constructor(encoder: Backbone) -> str | None:
     library, name, args = call
     arguments = ", ".join([repr(name), *(f"{key}={value!r}" for key, value in args.items())])
     if library == "timm":
-        return f"import timm\n\nmodel = timm.create_model({arguments})"
+        eps = encoder.spec["args"].get("norm_eps")
+        return f"import timm\n\nmodel = timm.create_model({arguments})" + _SNIPPETS["norm_eps"].format(eps) * bool(eps)
     with torch.device("meta"):
         changes = _changes(models.get_model(name, **args), encoder.net)
     return "\n".join(["import torchvision\n", f"model = torchvision.models.get_model({arguments})", *changes])

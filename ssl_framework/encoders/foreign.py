@@ -1,6 +1,5 @@
 """Other projects' checkpoints: where they keep the backbone, and which network its weights belong to."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,12 +11,12 @@ from torch import Tensor, nn
 from ssl_framework.backbones import build_backbone
 from ssl_framework.backbones.amdim import AMDIMEncoder
 from ssl_framework.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD
+from ssl_framework.backbones.libraries import timm_framing
 from ssl_framework.backbones.scaled_resnet import STAGES
 from ssl_framework.console import announce
+from ssl_framework.encoders.vits import Weights, has_fixed_positions, recognise_vit, with_timms_names
 from ssl_framework.encoders.weights import FEATURES_FILE, Trained
 from ssl_framework.errors import InputError, setting
-
-Weights = dict[str, Tensor]
 
 _VISSL_TRUNK = "classy_state_dict.base_model.model.trunk"
 _CONTAINERS = ("state_dict", "model", "teacher", "student", "model_state_dict", _VISSL_TRUNK)
@@ -36,7 +35,8 @@ _PREFIXES = {
     "model.": "Lightning",
     "": "bare",
 }
-_HEADS = ("fc.", "head.", "classifier.", "heads.")
+_NARROW_VITS = ("timm/vit_tiny_patch16", "timm/vit_small_patch16")
+_MAX_DEPTH = 4
 _SOLO_LEARN_CIFAR = {  # solo-learn's mean and standard deviation, by the number of classes
     10: {"mean": [0.4914, 0.4822, 0.4465], "std": [0.2470, 0.2435, 0.2616]},
     100: {"mean": [0.5071, 0.4865, 0.4409], "std": [0.2673, 0.2564, 0.2762]},
@@ -53,7 +53,6 @@ _RESNETS = {
     (6, True, 128, 4): "torchvision/resnext50_32x4d",
     (23, True, 256, 8): "torchvision/resnext101_32x8d",
 }
-_VIT_WIDTHS = {192: "tiny", 384: "small", 768: "base", 1024: "large"}
 _SIZES = {"width": "ndf", "dim": "n_rkhs", "depth": "n_depth", "batch_norm": "use_bn"}
 _STATISTICS = {  # AMDIM's normalisation by image size: CIFAR's, STL-10's and ImageNet's
     32: {"mean": [125.3 / 255, 123.0 / 255, 113.9 / 255], "std": [63.0 / 255, 62.1 / 255, 66.7 / 255]},
@@ -63,10 +62,9 @@ _STATISTICS = {  # AMDIM's normalisation by image size: CIFAR's, STL-10's and Im
 _UNIT = {"residual.0": "conv1", "residual.1": "bn1.bn", "residual.3": "conv2"}
 
 
-def read_foreign(content: dict[str, Any], title: str, backbone: str | None) -> Trained:
-    state = next(_states(content), None)
-    if state is None:
-        raise InputError(f"{title} wasn't written by ssl-framework, or by a project that it knows. {FEATURES_FILE}")
+def read_foreign(content: dict[str, Any], title: str, backbone: str | None, given: Mapping[str, Any]) -> Trained:
+    """Read another project's checkpoint, and say how. `given` are the user's arguments of the backbone."""
+    place, state = _state(content, title)
     if any(key.startswith("encoder1.") for key in state):
         layout, trained = "PyContrast", recognise_cmc(state, title)
     elif "hyperparams" in content and any(key.startswith("encoder.module.") for key in state):
@@ -74,29 +72,53 @@ def read_foreign(content: dict[str, Any], title: str, backbone: str | None) -> T
     else:
         prefix = next(prefix for prefix in _PREFIXES if _under(prefix, state))
         layout, weights = _PREFIXES[prefix], _under(prefix, state)
-        weights = {key: value for key, value in weights.items() if backbone or not key.startswith(_HEADS)}
         trained = recognise(weights if backbone else _with_resnet_names(weights), title, backbone)
         # Set what changes the features but can't be told from the weights' shapes.
-        if "channels" not in trained.args:  # timm's default statistics for this network may not be ImageNet's
+        if trained.name.startswith("timm/") and "." in trained.name:  # a tag names weights, and so their statistics
+            trained.framing = timm_framing(trained.name.removeprefix("timm/"))
+        elif "channels" not in trained.args:  # timm's default statistics for this network may not be ImageNet's
             trained.args |= {"mean": list(IMAGENET_MEAN), "std": list(IMAGENET_STD)}
-        if layout == "MoCo v3" and trained.name.startswith("timm/vit_small"):
-            trained.args["num_heads"] = 12
+        is_moco = layout == "MoCo v3" or str(content.get("arch")) == "vit_small"
+        if trained.name.startswith(_NARROW_VITS) and (is_moco or has_fixed_positions(weights)):
+            trained.args["num_heads"] = 12  # in MoCo v3, and in solo-learn's MoCo v3 and MAE
         if not backbone and "solo-learn" in layout and "state_dict" in content:
             _apply_solo_learns_stem(trained, state)
-    shown = {name: v if isinstance(v, str) else np.round(v, 3).tolist() for name, v in trained.args.items()}
-    announce(f"Reading {title} ({layout} layout) as {trained.name}{f' with {shown}' if shown else ''}.")
+    trained.args |= given
+    trained.is_foreign = True
+    shown = {name: np.round(v, 3).tolist() if name in ("mean", "std") else v for name, v in trained.args.items()}
+    source = f"{place!r} of {title}" if place else title
+    announce(f"Reading {source} ({layout} layout) as {trained.name}{f' with {shown}' if shown else ''}.")
+    if trained.name.startswith(_NARROW_VITS) and "num_heads" not in trained.args and "." not in trained.name:
+        fix = f"If they have another number, such as MoCo v3's 12, set num_heads in {setting('backbone_args')}."
+        announce(f"Weights don't reveal a ViT's attention heads, so it gets one for each 64 features. {fix}")
     return trained
 
 
-def _states(content: dict[str, Any]) -> Iterator[Weights]:
-    for path in (*_CONTAINERS, ""):
-        inner: Any = content
-        for key in filter(None, path.split(".")):
-            inner = inner.get(key) if isinstance(inner, Mapping) else None
-        if isinstance(inner, Mapping):
-            wrappers = r"^module\.|_orig_mod\."  # prefixes that DDP and torch.compile add
-            if state := {re.sub(wrappers, "", str(k)): v for k, v in inner.items() if isinstance(v, Tensor)}:
-                yield state
+def _state(content: dict[str, Any], title: str) -> tuple[str, Weights]:
+    """The state dict in a place that projects are known to use, or else the only one in the file, and its place."""
+    states = dict(_states(content))
+    if place := next((place for place in _CONTAINERS if place in states), None):
+        return place, states[place]
+    # An optimiser's state is tensors too, but has no weights among its names.
+    networks = [place for place, state in states.items() if any(key.endswith("weight") for key in state)]
+    if len(networks) > 1 and "" not in networks:
+        raise InputError(
+            f"{title} holds {len(networks)} state dicts: {', '.join(networks[:6])}. Save the one that you mean by "
+            "itself, with torch.save(torch.load(FILE)[KEY], NEW_FILE)."
+        )
+    if not networks:
+        raise InputError(f"{title} wasn't written by ssl-framework, or by a project that it knows. {FEATURES_FILE}")
+    return networks[0], states[networks[0]]
+
+
+def _states(content: Mapping[Any, Any], place: str = "", depth: int = 0) -> Iterator[tuple[str, Weights]]:
+    """Every dict of tensors, outermost first, with the dotted path of its keys."""
+    wrappers = r"^module\.|_orig_mod\."  # prefixes that DDP and torch.compile add
+    if state := {re.sub(wrappers, "", str(k)): v for k, v in content.items() if isinstance(v, Tensor)}:
+        yield place, state
+    for key, inner in content.items():
+        if isinstance(inner, Mapping) and depth < _MAX_DEPTH:
+            yield from _states(inner, f"{place}.{key}" if place else str(key), depth + 1)
 
 
 def _under(prefix: str, state: Weights) -> Weights:
@@ -105,8 +127,8 @@ def _under(prefix: str, state: Weights) -> Weights:
 
 def _with_resnet_names(weights: Weights) -> Weights:
     """Restore a ResNet's layer names. lightly's examples put the layers in a `Sequential`, which numbers them."""
-    firsts = {key.partition(".")[0] for key in weights}
-    if len(firsts) != 6 or not all(map(str.isdecimal, firsts)):
+    firsts = {first for key in weights if (first := key.partition(".")[0]).isdecimal()}
+    if len(firsts) != 6:
         return weights
     names = dict(zip(sorted(firsts, key=int), ("conv1", "bn1", "layer1", "layer2", "layer3", "layer4"), strict=True))
     return {re.sub(r"^\d+", lambda number: names[number[0]], key): value for key, value in weights.items()}
@@ -122,13 +144,11 @@ def recognise(weights: dict[str, Tensor], title: str, backbone: str | None) -> T
     if backbone:
         with torch.device("meta"):
             own = build_backbone(backbone).net.state_dict()
-        modules = {key.rpartition(".")[0] for key in own}
-        is_head = re.compile(r"(fc|heads?|classifier)\.").match
-        kept = {key: value for key, value in weights.items() if key.rpartition(".")[0] in modules or not is_head(key)}
+        kept = with_timms_names(weights) if backbone.startswith("timm/") else weights
         stem = next((key for key, value in own.items() if value.ndim == 4 and value.shape[1] == 3), "")
         channels = kept[stem].shape[1] if stem in kept and kept[stem].ndim == 4 else 3
         return Trained(backbone, None, {} if channels == 3 else {"channels": channels}, kept)
-    if trained := _resnet(weights) or _vit(weights):
+    if trained := _resnet(weights) or recognise_vit(weights):
         return trained
     found = f"such as {next(iter(weights))}" if weights else "of which there are none"
     raise InputError(
@@ -158,18 +178,6 @@ def _resnet(weights: dict[str, Tensor]) -> Trained | None:
         return None
     args = {} if stem.shape[1] == 3 else {"channels": stem.shape[1]}
     return Trained(f"{name}_cifar" if stem.shape[-1] == 3 and "/" not in name else name, None, args, weights)
-
-
-def _vit(weights: dict[str, Tensor]) -> Trained | None:
-    patches, positions = weights.get("patch_embed.proj.weight"), weights.get("pos_embed")
-    if patches is None or positions is None or len(patches) not in _VIT_WIDTHS:
-        return None
-    patch, size = patches.shape[-1], _VIT_WIDTHS[len(patches)]
-    depth = 1 + max((int(key.split(".")[1]) for key in weights if key.startswith("blocks.")), default=0)
-    if depth != (24 if size == "large" else 12):
-        return None
-    args = {} if patch == 16 else {"patch_size": patch}
-    return Trained(f"timm/vit_{size}_patch16_224", patch * math.isqrt(positions.shape[1]), args, weights)
 
 
 def read_amdim(theirs: dict[str, Tensor], sizes: Mapping[str, Any], title: str) -> Trained:

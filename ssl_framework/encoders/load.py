@@ -1,6 +1,7 @@
 """Opening an encoder from any source, for use as it is or as the start of a method."""
 
 import os
+import re
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -8,85 +9,138 @@ from typing import Any
 import torch
 
 from ssl_framework.backbones import Backbone, build_backbone
-from ssl_framework.checkpoint import HEADER, checkpoint_file, read_header
+from ssl_framework.backbones.libraries import without_download
+from ssl_framework.checkpoint import HEADER, checkpoint_file, read_header, saved_framing
 from ssl_framework.console import announce
 from ssl_framework.encoders.export import export_folder, read_export
 from ssl_framework.encoders.foreign import read_foreign
+from ssl_framework.encoders.hub import is_hub_name, model_folder, read_model
 from ssl_framework.encoders.weights import Trained, read_plain_data
 from ssl_framework.errors import InputError
+from ssl_framework.types import Framing
 
-REBUILDING = ("backbone", "backbone_args", "image_size", "init_from")
+REBUILDING = ("backbone", "backbone_args", "image_size", "init_from", "init_from_args")
+_FILE_ENDINGS = (".ckpt", ".pt", ".pth", ".tar", ".bin", ".safetensors")
 
 
 def load_encoder(
-    source: str | os.PathLike[str], image_size: int | None = None, backbone: str | None = None
+    source: str | os.PathLike[str],
+    image_size: int | None = None,
+    backbone: str | None = None,
+    crop_share: float | None = None,
+    **backbone_args: Any,
 ) -> Backbone:
     """A trained backbone in evaluation mode. It maps float images in [0, 1] to (B, dim) features.
 
     Args:
-        source: One of our checkpoints, run folders or exports; a pretrained `timm/NAME`; or a checkpoint of another
-            project. The method's class needn't exist any more.
+        source: One of our checkpoints, run folders or exports; `hf/OWNER/NAME` or a folder with such a model's files;
+            a pretrained `timm/NAME`; or a checkpoint of another project. The method's class needn't exist any more.
         image_size: The side of its input images. By default the size that it was trained at.
         backbone: The architecture of another project's checkpoint, if it can't be recognised from the weights.
+        crop_share: The share of an image's shorter side that its central crop keeps. By default the encoder's own.
+        backbone_args: Arguments of the network, such as `num_heads`. `mean` and `std` replace its normalisation.
     """
     if is_timm_name(source):
-        encoder = build_backbone(str(source), image_size, pretrained=True)
+        encoder = build_backbone(str(source), image_size, **backbone_args | {"pretrained": True}).eval()
         del encoder.spec["args"]["pretrained"]
-        return encoder.eval()
-    trained = _read(source, backbone)
-    return trained.build(image_size, f"It was read as {trained.name!r}, and none of its weights may be missing.")
+    else:
+        trained = _read(source, backbone, backbone_args)
+        trained.args |= backbone_args
+        encoder = trained.build(image_size, f"It was read as {trained.name!r}, and none of its weights may be missing.")
+    encoder.framing = encoder.framing.with_share(crop_share)
+    return encoder
 
 
 def training_views(source: str | os.PathLike[str]) -> list[dict[str, Any]] | None:
     """The settings of the views that an encoder was pretrained with, if it is one of our checkpoints."""
-    if is_timm_name(source) or export_folder(source):
-        return None
-    return read_plain_data(checkpoint_file(source)).get(HEADER, {}).get("views")
+    return own_checkpoint(source).get(HEADER, {}).get("views")
+
+
+def own_checkpoint(source: str | os.PathLike[str]) -> dict[str, Any]:
+    """The content of an encoder's file if it is one of our checkpoints, and otherwise an empty dict."""
+    if is_published(source) or export_folder(source) or model_folder(source):
+        return {}
+    return content if HEADER in (content := read_plain_data(checkpoint_file(source))) else {}
 
 
 def is_timm_name(source: str | os.PathLike[str]) -> bool:
     return isinstance(source, str) and source.startswith("timm/") and not Path(source).exists()
 
 
-def _read(source: str | os.PathLike[str], backbone: str | None) -> Trained:
+def is_published(source: str | os.PathLike[str]) -> bool:
+    """Whether `source` names weights to download, and so is no path."""
+    return is_timm_name(source) or is_hub_name(source)
+
+
+def _read(source: str | os.PathLike[str], backbone: str | None, args: dict[str, Any]) -> Trained:
     if folder := export_folder(source):
         return read_export(folder)
+    if folder := model_folder(source):
+        return read_model(folder, os.fspath(source))
+    _refuse_bare_hub_name(os.fspath(source))
     file = checkpoint_file(source)
     content = read_plain_data(file)
     if HEADER not in content:
-        return read_foreign(content, str(file), backbone)
+        return read_foreign(content, str(file), backbone, args)
     header = read_header(content, str(file))
     state = {k.removeprefix("backbone."): v for k, v in content["state_dict"].items() if k.startswith("backbone.")}
-    return _from_state(header["encoder"], state, header.get("value_range"))
+    return _from_state(header["encoder"], state, header.get("value_range"), saved_framing(header))
 
 
-def copy_encoder(encoder: Backbone, image_size: int | None = None) -> Backbone:
-    """A copy in evaluation mode, on the CPU. At another `image_size` it is rebuilt, as `load_encoder` would."""
-    if image_size in (None, encoder.image_size):
-        return deepcopy(encoder).to("cpu", torch.float32).eval()
-    trained = _from_state(encoder.spec, encoder.state_dict(), encoder.value_range)
-    return trained.build(image_size, "Keep the image size that it was built for.")
+def _refuse_bare_hub_name(source: str) -> None:
+    found = re.fullmatch(r"(https://huggingface\.co/)?(\w[\w.-]*/[\w.-]+)/?", source)
+    if found and not Path(source).parent.exists() and not source.endswith(_FILE_ENDINGS):
+        raise InputError(f"There is no checkpoint {source}. For the Hugging Face model, write hf/{found[2]}.")
 
 
-def _from_state(spec: dict[str, Any], state: dict[str, Any], value_range: list[float] | None) -> Trained:
-    args = {name: value for name, value in spec["args"].items() if name not in ("pretrained", "weights")}  # no download
+def copy_encoder(
+    encoder: Backbone, image_size: int | None = None, crop_share: float | None = None, **backbone_args: Any
+) -> Backbone:
+    """A copy in evaluation mode, on the CPU. With another size or arguments it is rebuilt, as `load_encoder` would."""
+    if image_size in (None, encoder.image_size) and not backbone_args:
+        copy = deepcopy(encoder).to("cpu", torch.float32).eval()
+    else:
+        trained = _from_state(encoder.spec, encoder.state_dict(), encoder.value_range, encoder.framing)
+        trained.args |= backbone_args
+        copy = trained.build(image_size, "Keep the image size and the arguments that it was built with.")
+    copy.framing = copy.framing.with_share(crop_share)
+    return copy
+
+
+def _from_state(
+    spec: dict[str, Any], state: dict[str, Any], value_range: list[float] | None, framing: Framing
+) -> Trained:
+    args = without_download(spec["name"], spec["args"])
     args |= {name: state[name].flatten().tolist() for name in ("mean", "std")}
     weights = {key.removeprefix("net."): value for key, value in state.items() if key.startswith("net.")}
-    return Trained(spec["name"], spec["image_size"], args, weights, value_range)
+    return Trained(spec["name"], spec["image_size"], args, weights, value_range, framing)
 
 
 def starting_backbone(
-    name: str, size: int | None, args: dict[str, Any] | None, channels: int | None, source: str | None, measured: bool
+    name: str,
+    size: int | None,
+    args: dict[str, Any] | None,
+    channels: int | None,
+    source: str | None,
+    source_args: dict[str, Any] | None,
+    measured: bool,
 ) -> Backbone:
     """Build or load a method's backbone, as `Method` describes. With `measured`, `DataStatistics` sets mean and std."""
+    options = {"image_size": size} | (source_args or {})
+    if source is None and is_hub_name(name):
+        source, options = name, options | (args or {})
     if source is None:
+        if source_args:
+            raise InputError("init_from_args goes with init_from. For a new network, use backbone_args.")
         args = (args or {}) | ({"mean": [0.0], "std": [1.0]} if measured else {})
         return build_backbone(name, size, **(args if channels is None else {**args, "channels": channels}))
     try:
-        backbone = load_encoder(source, size)
+        backbone = load_encoder(source, **options)
     except InputError as error:
+        if is_published(source):
+            raise
         try:  # the recipe's backbone counts only if the weights don't reveal their network
-            backbone = load_encoder(source, size, backbone=name)
+            backbone = load_encoder(source, **{"backbone": name} | options)
         except InputError:
             raise error from None
     if channels not in (None, backbone.channels):
@@ -100,4 +154,5 @@ def starting_backbone(
 
 def rebuilding_arguments(backbone: Backbone) -> dict[str, Any]:
     """The arguments with which a method builds this network again, without the file that it came from."""
-    return dict(zip(REBUILDING, (backbone.spec["name"], backbone.spec["args"], backbone.image_size, None), strict=True))
+    values = backbone.spec["name"], backbone.spec["args"], backbone.image_size, None, None
+    return dict(zip(REBUILDING, values, strict=True))

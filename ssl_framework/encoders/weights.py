@@ -17,44 +17,70 @@ from torch import Tensor
 
 from ssl_framework.backbones import Backbone, build_backbone
 from ssl_framework.checkpoint import DAMAGED, require_fit
+from ssl_framework.console import announce
 from ssl_framework.errors import InputError
+from ssl_framework.types import USUAL_FRAMING, Framing
 
 FEATURES_FILE = "To audit any other model, save its features in an .npz file and audit that."
 _MAX_KINDS = 50
+_FOR_TRAINING_ONLY = re.compile(
+    r"(mask_token|masked_embed|logit_scale|center|queue\w*|fc|(\w+_)?heads?\d*|head_dist|(\w+_)?classifier|last_linear"
+    r"|aux\d|AuxLogits|(momentum_)?project(or|ion)\w*|predict(or|ion)\w*|prototypes|decoder\w*)(\.|$)"
+)
 
 
 @dataclass
 class Trained:
-    """What rebuilds an encoder: the arguments of `build_backbone`, and the weights by the bare network's keys."""
+    """What rebuilds an encoder: the arguments of `build_backbone`, and the weights by the bare network's keys.
+
+    Attributes:
+        antialias: How a position embedding is resampled for another image size.
+        is_foreign: Whether the weights may include another project's heads and tokens, which are then dropped.
+    """
 
     name: str
     image_size: int | None
     args: dict[str, Any]
     weights: dict[str, Tensor]
     value_range: list[float] | None = None
+    framing: Framing = USUAL_FRAMING
+    antialias: bool = True
+    is_foreign: bool = False
 
     def build(self, image_size: int | None, fix: str) -> Backbone:
         encoder = build_backbone(self.name, image_size or self.image_size, **self.args)
         own = encoder.net.state_dict()
         # Old checkpoints lack batch norm's step counters.
-        counters = {key: value for key, value in own.items() if key.endswith("num_batches_tracked")}
-        weights = counters | self.weights
-        if "pos_embed" in own.keys() & weights.keys() and hasattr(encoder.net, "num_prefix_tokens"):
-            weights["pos_embed"] = _resized(weights["pos_embed"], own["pos_embed"], encoder.net)
+        weights = {key: value for key, value in own.items() if key.endswith("num_batches_tracked")} | self.weights
+        spare = [key for key in weights if self.is_foreign and key not in own and _FOR_TRAINING_ONLY.match(key)]
+        for key in spare:
+            del weights[key]
+        for key in own.keys() & weights.keys():
+            if weights[key].shape != own[key].shape:
+                weights[key] = self._resized(key, weights[key], encoder.net)
         require_fit(encoder.net, weights, fix)
+        if spare:
+            parts = ", ".join(sorted({key.partition(".")[0] for key in spare}))
+            announce(f"Leaving out {parts}, which the encoder doesn't use.")
         encoder.net.load_state_dict(weights)
-        encoder.value_range = self.value_range
+        encoder.value_range, encoder.framing = self.value_range, self.framing
         return encoder.eval()
 
+    def _resized(self, key: str, saved: Tensor, net: Any) -> Tensor:
+        """Resample a timm transformer's table of positions for another image size. Other tensors stay as they are."""
+        from timm.layers import resample_abs_pos_embed, resize_rel_pos_bias_table
 
-def _resized(saved: Tensor, wanted: Tensor, net: Any) -> Tensor:
-    """Resample a timm transformer's position embedding for another image size."""
-    from timm.layers import resample_abs_pos_embed
-
-    prefix = 0 if getattr(net, "no_embed_class", False) else net.num_prefix_tokens
-    if saved.shape == wanted.shape or saved.ndim != 3 or math.sqrt(max(0, saved.shape[1] - prefix)) % 1:
+        owner, _, name = key.rpartition(".")
+        module = net.get_submodule(owner)
+        if name == "relative_position_bias_table" and hasattr(module, "window_size") and saved.ndim == 2:
+            if saved.shape[1] == (wanted := getattr(module, name).shape)[1]:  # the number of heads
+                return resize_rel_pos_bias_table(saved, module.window_size, wanted)
+        elif key == "pos_embed" and hasattr(net, "num_prefix_tokens") and saved.ndim == 3:
+            prefix = 0 if getattr(net, "no_embed_class", False) else net.num_prefix_tokens
+            if not math.sqrt(max(0, saved.shape[1] - prefix)) % 1:
+                grid = list(net.patch_embed.grid_size)
+                return resample_abs_pos_embed(saved, grid, num_prefix_tokens=prefix, antialias=self.antialias)
         return saved
-    return resample_abs_pos_embed(saved, list(net.patch_embed.grid_size), num_prefix_tokens=prefix)
 
 
 class _Inert:

@@ -41,19 +41,29 @@ class Features(NamedTuple):
 
 def encode(backbone: Backbone, batches: Iterable[Batch], view: View | None = None) -> Features:
     """The features of unaugmented images, or of a random `view` of each, in the order of their indices."""
+    return encode_with_indices(backbone, batches, view)[0]
+
+
+def encode_with_indices(
+    backbone: Backbone, batches: Iterable[Batch], view: View | None = None
+) -> tuple[Features, Tensor]:
+    """As `encode`, with each row's index in its split. An image that can't be read has no row."""
     parts, indices = zip(*encoded_batches(backbone, batches, view), strict=True)
-    features, order = Features.join(parts), torch.cat(indices).argsort(stable=True)
+    features, (ordered, order) = Features.join(parts), torch.cat(indices).sort(stable=True)
     is_sorted = bool((order.diff() == 1).all())
-    return features if is_sorted else features.rows(order)
+    return features if is_sorted else features.rows(order), ordered
 
 
 @torch.no_grad()
 def encoded_batches(
-    backbone: Backbone, batches: Iterable[Batch], view: View | None = None
+    backbone: Backbone, batches: Iterable[Batch], view: View | None = None, patches: bool = False
 ) -> Iterator[tuple[Features, Tensor]]:
-    """The features and indices of each batch of all ranks. The backbone is left as it was found."""
+    """The features and indices of each batch of all ranks. The backbone is left as it was found.
+
+    With `patches`, each row goes on with the flattened features of the image's patches.
+    """
     device = backbone.mean.device
-    augment = Pipeline([view], backbone.image_size) if view else None
+    augment = Pipeline([view], backbone.image_size, backbone.framing) if view else None
     with backbone.evaluating():
         for batch in progress(batches, "Encoding"):
             assert batch.images is not None
@@ -61,7 +71,10 @@ def encoded_batches(
             if augment:
                 (images,) = augment(images, [crop.to(device) for crop in batch.crops])
             else:
-                images = center_view(images, backbone.image_size)
-            features = Features.from_all_ranks(backbone(images.to(backbone.mean.dtype)), batch.labels, batch.indices)
+                images = center_view(images, backbone.image_size, backbone.framing)
+            images = images.to(backbone.mean.dtype)
+            parts = backbone.forward_tokens(images)[:2] if patches else [backbone(images)]
+            values = torch.cat([part.flatten(1) for part in parts], 1)
+            features = Features.from_all_ranks(values, batch.labels, batch.indices)
             indices = gather(batch.indices.to(device)).cpu()
             yield features, indices[indices != PADDING]

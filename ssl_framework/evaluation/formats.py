@@ -4,12 +4,14 @@ import base64
 import csv
 import io
 import json
+import warnings
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from PIL import Image
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
@@ -49,12 +51,26 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return f'<div class="table"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
 
 
-def image(figure: Figure | Path, description: str) -> str:
-    """A figure as SVG, or a PNG file, inside the page itself."""
+def gallery(pictures: Iterable[tuple[Image.Image | None, Sequence[str]]]) -> str:
+    """Small pictures side by side, each above the lines of its caption."""
+    figures = (
+        f"<figure>{image(picture, lines[0]) if picture else ''}{''.join(text('div', line) for line in lines)}</figure>"
+        for picture, lines in pictures
+    )
+    return f'<div class="gallery">{"".join(figures)}</div>'
+
+
+def image(figure: Figure | Image.Image | Path, description: str) -> str:
+    """A figure as SVG, a photo as JPEG, or a PNG file, inside the page itself."""
     if isinstance(figure, Path):
         kind, content = "png", figure.read_bytes()
+    elif isinstance(figure, Image.Image):
+        figure.save(jpeg := io.BytesIO(), "jpeg", quality=85)
+        kind, content = "jpeg", jpeg.getvalue()
     else:
-        figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # class names come in any script
+            figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
         kind, content = "svg+xml", svg.getvalue()
     return f'<img alt="{escape(description)}" src="data:image/{kind};base64,{base64.b64encode(content).decode()}">'
 

@@ -23,5 +23,8 @@ def knn_predict(bank: Features, queries: Tensor, k: int = 200, temperature: floa
 
 def knn_accuracy(train: Features, test: Features, k: int = 200, temperature: float = 0.1) -> float:
     """Top-1 accuracy. `k` is capped at the mean class size, or the largest class of a small set would always win."""
-    k = min(k, len(train.labels) // len(train.labels.unique()))
-    return (knn_predict(train, test.values, k, temperature) == test.labels).float().mean().item()
+    return (knn_predict(train, test.values, capped(k, train), temperature) == test.labels).float().mean().item()
+
+
+def capped(k: int, train: Features) -> int:
+    return min(k, len(train.labels) // len(train.labels.unique()))

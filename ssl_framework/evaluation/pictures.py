@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import torch
 from matplotlib import colormaps
 from matplotlib.figure import Figure
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional as F
 
 from ssl_framework.augment import center_view
+from ssl_framework.data import Split
+from ssl_framework.data.files import UnreadableImage
 from ssl_framework.evaluation.features import Features
 
 TILE = 96
@@ -21,6 +23,14 @@ def thumbnails(images: Tensor) -> Tensor:
     """Convert (B, C, H, W) images to uint8 RGB squares of at most `TILE` px, from their first one or three channels."""
     small = center_view(images[:, :3] if images.shape[1] >= 3 else images[:, :1], min(TILE, *images.shape[2:]))
     return (small.nan_to_num().clamp(0, 1) * 255).round().byte().expand(-1, 3, -1, -1).cpu()
+
+
+def thumbnail_of(images: Split, position: int) -> Image.Image | None:
+    """The whole image, at most `TILE` px on its longer side. None if it can't be read."""
+    picture = images.store.reader(torch.tensor([position]))(position)
+    if isinstance(picture, UnreadableImage):
+        return None
+    return ImageOps.contain(picture[0], (TILE, TILE)).convert("RGB")
 
 
 def grid(columns: Sequence[Tensor], set_apart: int = 0) -> Image.Image:

@@ -2,22 +2,20 @@
 
 import json
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 
-from ssl_framework.atomic import write_atomically
 from ssl_framework.backbones import Backbone
 from ssl_framework.checkpoint import HEADER, RUN, checkpoint_file, read_checkpoint
-from ssl_framework.encoders import export_encoder
+from ssl_framework.encoders.export import HEAD, Head, export_folder, write_export
+from ssl_framework.encoders.load import own_checkpoint
 from ssl_framework.errors import InputError, require_format, setting
 from ssl_framework.evaluation.logistic import Logistic
 
 FORMAT = 1
-FOLDER, HEAD = "classifier", "head.safetensors"
+FOLDER = "classifier"
 
 
 class Fitted(NamedTuple):
@@ -29,13 +27,13 @@ class Fitted(NamedTuple):
     data: object
 
 
-def save_classifier(out: Path, encoder: Backbone, head: Logistic, classes: Sequence[str], data: str = "") -> None:
-    (out / FOLDER / HEAD).unlink(missing_ok=True)  # so that a failure can't pair the old head with the new encoder
-    export_encoder(encoder, out / FOLDER, program=False)
-    about = {"format": str(FORMAT), "classes": json.dumps(list(classes)), "penalty": repr(head.penalty)}
-    about["data"] = json.dumps(data)  # a path needn't be valid UTF-8
-    tensors = {"weight": head.weight.cpu().contiguous(), "bias": head.bias.cpu()}
-    write_atomically(out / FOLDER / HEAD, save(tensors, about))
+def save_classifier(folder: Path, fitted: Fitted, onnx: bool = False, program: bool | None = False) -> list[Path]:
+    """Write the encoder and the chosen head as an export. `fitted.encoder` must be open already."""
+    encoder, (head, *_), classes, data = fitted
+    assert isinstance(encoder, Backbone)
+    about = {"format": str(FORMAT), "classes": json.dumps(classes), "penalty": repr(head.penalty or 0.0)}
+    about["data"] = json.dumps(data if isinstance(data, str) else "")  # a path needn't be valid UTF-8
+    return write_export(encoder, folder, onnx, program, Head(head.weight, head.bias, classes, about))
 
 
 def read_classifier(given: str | os.PathLike[str]) -> Fitted:
@@ -47,10 +45,16 @@ def read_classifier(given: str | os.PathLike[str]) -> Fitted:
         with safe_open(folder / HEAD, "pt") as file:
             about = file.metadata()
             require_format(folder, int(about["format"]), FORMAT)
-            head = Logistic(file.get_tensor("weight"), file.get_tensor("bias"), float(about["penalty"]))
+            head = Logistic(file.get_tensor("weight"), file.get_tensor("bias"), float(about["penalty"]) or None)
             return Fitted(folder, [head], json.loads(about["classes"]), json.loads(about["data"]))
     except (OSError, SafetensorError, LookupError, TypeError) as error:
         raise InputError(f"There is no whole classifier in {os.fspath(given)}. {_fix()}") from error
+
+
+def has_head(encoder: str | os.PathLike[str]) -> bool:
+    """Whether a classifier is saved with this encoder."""
+    folder = export_folder(encoder)
+    return (folder / HEAD).is_file() if folder else "heads" in own_checkpoint(encoder).get(HEADER, {})
 
 
 def _read_run(file: Path) -> Fitted:

@@ -10,26 +10,31 @@ from torch import Tensor
 
 from ssl_framework.console import progress
 from ssl_framework.errors import InputError
+from ssl_framework.evaluation.comparison import Z_95, folds_of
 from ssl_framework.evaluation.features import Features
 from ssl_framework.evaluation.geometry import Classes, rankme
-from ssl_framework.evaluation.knn import knn_accuracy
+from ssl_framework.evaluation.knn import capped, knn_accuracy
 from ssl_framework.evaluation.logistic import Logistic, fit_logistic
-from ssl_framework.seeding import share_of_each_class, turns_in_class
+from ssl_framework.seeding import share_of_each_class
 
 LABEL_SHARES = (0.01, 0.1)
 FEW_LABELS = 2000
-FOLDS = 5
+KNN_K, KNN_TEMPERATURE = 200, 0.1
 MAX_CLASSES = 2000
 _ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`scores` is evaluation.json's content, which docs/evaluation.md describes."""
+    """`scores` is evaluation.json's content, which docs/evaluation.md describes.
+
+    `predictions` has the classifier's class for each test sample.
+    """
 
     scores: dict[str, Any]
     classifier: Logistic
     fisher_ratios: Tensor
+    predictions: Tensor | None = None
 
 
 def require_classes(count: int) -> None:
@@ -51,13 +56,14 @@ def evaluate_features(train: Features, test: Features, classes: Sequence[str], s
     top1, tested = _share(hits[:, 0]), Classes.of(test, count)
     ratios = tested.fisher_ratios().cpu()
     quantiles = ratios.quantile(ratios.new_tensor([0.25, 0.5, 0.75])).tolist() if len(ratios) else [math.nan] * 3
-    scores = {
+    scores: dict[str, Any] = {
         "linear_top1": top1,
         "linear_top1_interval": wilson_interval(top1, len(hits)),
         "linear_top5": _share(hits.any(1)),
         "balanced_accuracy": by_class.nanmean().item(),
         "penalty": classifier.penalty,
-        "knn_top1": knn_accuracy(train, test),
+        "knn_top1": knn_accuracy(train, test, KNN_K, KNN_TEMPERATURE),
+        "knn_settings": {"k": capped(KNN_K, train), "temperature": KNN_TEMPERATURE},
         "mean_classifier_top1": _share(Classes.of(train, count).predict(test.values) == test.labels),
         "within_class_variance": tested.within_class_variance(),
         "fisher_ratio": dict(zip(("lower_quartile", "median", "upper_quartile"), quantiles, strict=True)),
@@ -74,12 +80,15 @@ def evaluate_features(train: Features, test: Features, classes: Sequence[str], s
         "class_accuracy": by_class.tolist(),
         "confusion": confusion.tolist(),
     }
-    return Evaluation(scores, classifier, ratios)
+    crossed = scores["cross_validation"]
+    headline = crossed or {"linear_top1": top1, "interval": scores["linear_top1_interval"], "samples": len(hits)}
+    scores["headline"] = headline | {"protocol": "cross-validated" if crossed else "test split"}
+    return Evaluation(scores, classifier, ratios, best[:, 0].cpu())
 
 
 def wilson_interval(accuracy: float, samples: int) -> list[float]:
     """Wilson's 95% interval. Unlike ± 2 standard errors, it stays valid for few samples and near 100%."""
-    pull = 1.959964**2 / samples
+    pull = Z_95**2 / samples
     half = math.sqrt(pull * accuracy * (1 - accuracy) + pull**2 / 4)
     return [min(1.0, max(0.0, (accuracy + pull / 2 + sign * half) / (1 + pull))) for sign in (-1, 1)]
 
@@ -108,7 +117,7 @@ def _cross_validate(train: Features, test: Features, count: int, seed: int) -> d
     if len(train.labels) + len(test.labels) >= FEW_LABELS:
         return None
     pooled = Features.join([train, test])
-    folds = (turns_in_class(pooled.labels, seed) + pooled.labels) % FOLDS  # small classes don't all start in one fold
+    folds = folds_of(pooled.labels, seed)
     held_out = (folds == fold for fold in progress(folds.unique(), "Cross-validating"))
     hits = torch.cat([_hits(pooled.rows(~held), pooled.rows(held), count) for held in held_out])
     return {"linear_top1": _share(hits), "interval": wilson_interval(_share(hits), len(hits)), "samples": len(hits)}

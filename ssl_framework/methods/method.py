@@ -10,9 +10,10 @@ from ssl_framework.callbacks import DataStatistics
 from ssl_framework.callbacks.progress import show_in_bar
 from ssl_framework.callbacks.schedule import RateSchedule
 from ssl_framework.callbacks.upkeep import MemoryUpkeep, ValueRange, missing_callbacks, put_back, size_banks, upkeep_of
-from ssl_framework.checkpoint import HEADER, as_plain
+from ssl_framework.checkpoint import HEADER, as_plain, saved_framing
 from ssl_framework.data import Split, Splits
 from ssl_framework.data.datamodule import InputSpec
+from ssl_framework.encoders.hub import is_hub_name
 from ssl_framework.encoders.load import rebuilding_arguments, starting_backbone
 from ssl_framework.errors import InputError
 from ssl_framework.lightning_internals import attached_trainer, take_over_sync_batchnorm
@@ -31,7 +32,7 @@ class Method(Trainable):
     Whatever is left as None follows the method's paper. Another optimiser brings its own `lr` and `weight_decay`.
 
     Args:
-        backbone: A registered name, timm/NAME or torchvision/NAME.
+        backbone: A registered name, timm/NAME or torchvision/NAME, or hf/OWNER/NAME with its pretrained weights.
         image_size: The side of the views. By default the backbone's own.
         backbone_args: Passed to the backbone's builder; `mean` and `std` replace its normalisation.
         views: A dict that edits every view, as in {"blur": 0.0}, or a list with a dict for each view.
@@ -50,6 +51,8 @@ class Method(Trainable):
         init_from: A trained encoder to start from, as `load_encoder` takes it. It decides the backbone.
         compile: Run the backbone and the colour jitter through `torch.compile` in training steps.
         checkpoint_activations: Save memory by running the backbone's blocks again in the backward pass.
+        crop_share: The share of the shorter side that an unaugmented image keeps. By default the backbone's own.
+        init_from_args: Further arguments of `load_encoder` for `init_from`, such as `num_heads`, `mean` and `std`.
     """
 
     view_count: int | None = None
@@ -78,11 +81,14 @@ class Method(Trainable):
         init_from: str | None = None,
         compile: bool = False,
         checkpoint_activations: bool = False,
+        crop_share: float | None = None,
+        init_from_args: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        start = as_plain([backbone, image_size, backbone_args, channels, init_from, own_statistics], "backbone")
-        self.backbone = starting_backbone(*start)
-        if init_from is not None and "init_from" in self._arguments:
+        start = [backbone, image_size, backbone_args, channels, init_from, init_from_args, own_statistics]
+        self.backbone = starting_backbone(*as_plain(start, "backbone"))
+        self.backbone.framing, self._crop_share = self.backbone.framing.with_share(crop_share), crop_share
+        if (init_from is not None or is_hub_name(backbone)) and "init_from" in self._arguments:
             self._arguments |= rebuilding_arguments(self.backbone)
         prepare(self.backbone.net, compile, checkpoint_activations)
         self._measures_data = self.backbone.channels != 3 if own_statistics is None else own_statistics
@@ -96,7 +102,7 @@ class Method(Trainable):
         self._seed, self._compiles = draw_seed(), compile
 
     def set_views(self, views: Sequence[View]) -> None:
-        self.views = Pipeline(views, self.image_size)
+        self.views = Pipeline(views, self.image_size, self.backbone.framing)
         for size in {view.size or self.image_size for view in views} - {self.image_size}:
             self.backbone.require_size(size)
 
@@ -149,7 +155,7 @@ class Method(Trainable):
         """The features of the unaugmented images."""
         images, _, indices, *_ = as_batch(batch, self.backbone.channels)
         assert images is not None
-        features = self(center_view(images, self.image_size).to(self.dtype))
+        features = self(center_view(images, self.image_size, self.backbone.framing).to(self.dtype))
         return features[indices != PADDING] if attached_trainer(self) and self.trainer.predicting else features
 
     def _run_objective(self, batch: Batch, *position: int) -> Output:
@@ -188,3 +194,6 @@ class Method(Trainable):
         if not attached_trainer(self) or self.trainer.state.fn != "fit":  # when fitting, the data decides their size
             resize_banks(self, checkpoint["state_dict"])
         super().on_load_checkpoint(checkpoint)
+        if (framing := saved_framing(checkpoint[HEADER]).with_share(self._crop_share)) != self.backbone.framing:
+            self.backbone.framing = framing
+            self.set_views(list(self.views))

@@ -11,7 +11,7 @@ import yaml
 
 from ssl_framework.checkpoint import HEADER, RUN, as_plain, checkpoint_file, class_path, read_checkpoint
 from ssl_framework.console import announce
-from ssl_framework.encoders.load import REBUILDING, is_timm_name
+from ssl_framework.encoders.load import REBUILDING, is_published
 from ssl_framework.errors import InputError, setting
 from ssl_framework.methods import Method
 from ssl_framework.runs.folder import DEFAULT_ROOT_DIR, folder_of, last_checkpoints, require_name
@@ -116,7 +116,7 @@ def arrange(
         sections = ({key: value for key, value in yaml.safe_load(text).items() if key != "model"} for text in configs)
         configs = [json.dumps(rest, default=str) for rest in sections]
     elif saved is not None and _has_lost_its_start(saved):
-        words.append(_word("config", {"model": {"init_args": {key: saved.arguments[key] for key in REBUILDING}}}))
+        words.append(_word("config", {"model": {"init_args": {key: saved.arguments.get(key) for key in REBUILDING}}}))
         saved.forget_start()
     return Request([*(_word("config", text) for text in configs), *words], method, sources, saved, wants_last)
 
@@ -169,7 +169,7 @@ def _setting(configs: list[str], key: str) -> str | None:
 def _has_lost_its_start(saved: Saved) -> bool:
     """Whether the `init_from` encoder of a run is gone. The run's checkpoint can rebuild the network without it."""
     start = saved.settings.get("model.init_from") or ""
-    return bool(start) and not is_timm_name(start) and not Path(start).expanduser().exists()
+    return bool(start) and not is_published(start) and not Path(start).expanduser().exists()
 
 
 def _own_configs(saved: Saved, with_folders: bool) -> Iterator[str]:

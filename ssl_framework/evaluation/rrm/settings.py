@@ -47,7 +47,9 @@ class Settings:
         require_known("classifier", settings.classifier, _OPTIONS_OF)
         for name in given.keys() - settings.recorded().keys():
             takers = " or ".join(classifier for classifier, taken in _OPTIONS_OF.items() if name in taken)
-            raise InputError(f"{name} is a setting of the {takers} classifier, not of {settings.classifier}. Remove it.")
+            raise InputError(
+                f"{name} is a setting of the {takers} classifier, not of {settings.classifier}. Remove it."
+            )
         return settings
 
     def recorded(self) -> dict[str, Any]:

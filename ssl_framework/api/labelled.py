@@ -1,0 +1,101 @@
+"""Labelled features to train and to test on: from an encoder and images, or from what `embed` gave."""
+
+import os
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ssl_framework.api.embedding import Embeddings
+from ssl_framework.backbones import Backbone
+from ssl_framework.console import announce
+from ssl_framework.data import Decoding, Split, Splits
+from ssl_framework.data.catalog import WHOLE, by_part
+from ssl_framework.data.loader import loader_for
+from ssl_framework.data.stores import Files
+from ssl_framework.data.train_val import train_and_test
+from ssl_framework.errors import InputError, first_line
+from ssl_framework.evaluation.features import Features, encode_with_indices
+
+_ARRAYS = ("features", "labels", "paths", "classes")
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """Features whose labels index `classes`.
+
+    Attributes:
+        test_part: The name of the part that `test` comes from.
+        images: The images of the rows of `train`, and then of `test`. A features file only has their paths.
+    """
+
+    train: Features
+    test: Features
+    classes: Sequence[str]
+    test_part: str
+    images: tuple[Split, Split]
+
+
+def from_images(encoder: Backbone, splits: Splits) -> Labelled:
+    (train, trained_on), (test, tested_on) = (_encoded(encoder, split) for split in (splits.train, splits.val))
+    return Labelled(train, test, splits.classes, splits.val_part, (trained_on, tested_on))
+
+
+def _encoded(encoder: Backbone, split: Split) -> tuple[Features, Split]:
+    features, indices = encode_with_indices(encoder, loader_for(encoder, split))
+    return features, split if len(indices) == len(split) else split.subset(indices)
+
+
+def is_embedded(source: object) -> bool:
+    """Whether `source` is the result of `embed`, or its .npz file."""
+    if not isinstance(source, str | os.PathLike):
+        return isinstance(source, Embeddings)
+    if (file := Path(source).expanduser()).suffix.lower() != ".npz" or not zipfile.is_zipfile(file):
+        return False
+    with zipfile.ZipFile(file) as archive:
+        return {f"{name}.npy" for name in _ARRAYS} <= set(archive.namelist())
+
+
+def title_of_features(source: Any) -> str:
+    return "features" if isinstance(source, Embeddings) else os.fspath(source)
+
+
+def from_embeddings(source: Any, part: str | None = None, max_samples: int | None = None) -> Labelled:
+    """Split the rows as their images would be split. `part` is the one to test on."""
+    title, (values, labels, paths, classes, parts) = title_of_features(source), _read(source)
+    rows = Split(Files.of(paths, Decoding()), labels)
+    splits = train_and_test(by_part(rows, ["" if name == WHOLE else name for name in parts], classes), title, part)
+    train, test = (split.sample(max_samples, labelled=True) for split in (splits.train, splits.val))
+    of_train, of_test = (Features(values[split.store.rows], split.labels) for split in (train, test))
+    return Labelled(of_train, of_test, classes, splits.val_part, (train, test))
+
+
+def _read(source: Any) -> tuple[Tensor, Tensor, list[str], list[str], list[str]]:
+    if not is_embedded(source):
+        raise InputError(f"{source} isn't an .npz file that `embed` wrote. Write one with `embed`, or give an encoder.")
+    try:
+        if isinstance(source, Embeddings):
+            arrays = {name: np.asarray(getattr(source, name)) for name in (*_ARRAYS, "splits")}
+        else:
+            with np.load(Path(source).expanduser(), allow_pickle=False) as file:
+                arrays = {name: file[name] for name in (*_ARRAYS, "splits") if name in file}
+        values, labels = torch.tensor(arrays["features"], dtype=torch.float32), torch.tensor(arrays["labels"]).long()
+        paths, classes = arrays["paths"].tolist(), arrays["classes"].tolist()
+        parts = arrays["splits"].tolist() if "splits" in arrays else _one_part(paths, title_of_features(source))
+        if values.ndim != 2 or {len(values), len(labels), len(parts)} != {len(paths)} or labels.max() >= len(classes):
+            raise ValueError("its arrays don't match one another")
+    except InputError:
+        raise
+    except (ValueError, TypeError, RuntimeError, OSError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"{title_of_features(source)} is damaged: {first_line(error)}. Embed again.") from error
+    return values, labels, paths, classes, parts
+
+
+def _one_part(paths: list[str], title: str) -> list[str]:
+    announce(f"{title} doesn't record its images' splits, so they count as one set. Embed again to keep them apart.")
+    return [WHOLE] * len(paths)

@@ -1,0 +1,94 @@
+"""Compares encoders on the same labelled images: a cross-validated probe, and an interval for each difference."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ssl_framework.console import progress
+from ssl_framework.evaluation.chunks import Standardizer
+from ssl_framework.evaluation.features import Features
+from ssl_framework.seeding import derive_seed, turns_in_class
+
+FOLDS = 5
+MIN_IMAGES = 2 * FOLDS
+Z_95 = 1.959964
+_PENALTIES = [10 ** (exponent / 2) for exponent in range(-8, 6)]  # for each sample, on standardised features
+
+
+class Difference(NamedTuple):
+    """How much more accurate one encoder is than another, with its 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+
+    @property
+    def outcome(self) -> str:
+        return "better" if self.low > 0 else "worse" if self.high < 0 else "unclear"
+
+    def __str__(self) -> str:
+        return "{:+.1f} points ({:+.1f} to {:+.1f})".format(*(100 * value for value in self))
+
+
+def folds_of(labels: Tensor, seed: int) -> Tensor:
+    """Each sample's fold. Every class is spread evenly, and small classes don't all start in the same fold."""
+    return (turns_in_class(labels, seed) + labels) % FOLDS
+
+
+def cross_validated_hits(features: Features, repeats: int | None = None, seed: int = 0) -> Tensor:
+    """(repeats, N): whether a probe fitted on the other folds classifies each sample correctly.
+
+    The folds depend on the labels and the seed alone, so two encoders' results are paired. By default there are
+    enough repeats for 2,000 predictions, and at most 10.
+    """
+    values, labels = features.values.nan_to_num(0, 0, 0), features.labels.cpu()
+    repeats = repeats or min(10, math.ceil(2000 / len(labels)))
+    hits = torch.zeros(repeats, len(labels), dtype=torch.bool)
+    for repeat in progress(range(repeats), "Cross-validating"):
+        folds = folds_of(labels, derive_seed(seed, repeat))
+        for held in (folds == fold for fold in folds.unique()):
+            if not held.all():
+                hits[repeat, held] = tuned_ridge(Features(values[~held], labels[~held]), values[held]) == labels[held]
+    return hits
+
+
+def tuned_ridge(train: Features, queries: Tensor) -> Tensor:
+    """The classes that ridge regression predicts, with the penalty whose leave-one-out squared error is least."""
+    device = train.values.device if train.values.is_cuda else torch.device("cpu")  # Apple's GPUs have no float64
+    standardize = Standardizer(train.values, device, torch.float64)
+    z, (classes, labels) = standardize(train.values), train.labels.to(device).unique(return_inverse=True)
+    targets = F.one_hot(labels).double()
+    priors, (count, dim) = targets.mean(0), z.shape
+    variances, axes = torch.linalg.eigh(z @ z.T if dim > count else z.T @ z)
+    kept = variances > 1e-10 * variances.max()
+    variances, axes = variances[kept], axes[:, kept]
+    basis = axes if dim > count else z @ axes / variances.sqrt()  # the left singular vectors of z
+    projected, squares = basis.T @ (targets - priors), basis.square()
+
+    def left_out_error(penalty: float) -> float:
+        shrinkage = variances / (variances + penalty * count)
+        residuals = targets - priors - basis @ (shrinkage[:, None] * projected)
+        return (residuals / (1 - 1 / count - squares @ shrinkage)[:, None]).square().sum().item()
+
+    penalty = min(_PENALTIES, key=left_out_error)
+    weights = z.T @ (basis @ (projected / (variances + penalty * count)[:, None]))
+    return classes[(standardize(queries) @ weights + priors).argmax(1)].cpu()
+
+
+def accuracy(hits: Tensor) -> float:
+    return int(hits.sum()) / hits.numel()
+
+
+def paired_difference(hits: Tensor, baseline: Tensor) -> Difference:
+    """The gain of `hits` over `baseline`, from the same folds.
+
+    Repeats reuse the same images, so they steady the mean but don't narrow the interval: its variance is that of
+    one repeat, plus one image's worth so that it never has no width.
+    """
+    gains, count = hits.double() - baseline.double(), hits.shape[1]
+    half = Z_95 * math.sqrt((gains.var(1).mean().item() + 1 / count) / count)
+    mean = gains.mean().item()
+    return Difference(mean, max(-1.0, mean - half), min(1.0, mean + half))
