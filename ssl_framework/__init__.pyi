@@ -30,6 +30,7 @@ from .methods import CPC as CPC
 from .methods import CURL as CURL
 from .methods import PIRL as PIRL
 from .methods import BigBiGAN as BigBiGAN
+from .methods import Distillation as Distillation
 from .methods import FineTune as FineTune
 from .methods import InfoMin as InfoMin
 from .methods import InsDis as InsDis

@@ -27,6 +27,10 @@ def is_stopping(trainer: Trainer) -> bool:
     return trainer.global_step == trainer.max_steps or (trainer.should_stop and trainer.fit_loop._can_stop_early)
 
 
+def set_max_steps(trainer: Trainer, steps: int) -> None:
+    trainer.fit_loop.epoch_loop.max_steps = steps
+
+
 def is_finding_rate(trainer: Trainer) -> bool:
     return any(isinstance(callback, _LRCallback) for callback in callbacks_of(trainer))
 

@@ -16,6 +16,7 @@ data:
   batch_size: 64
 trainer:
   max_epochs: 100
+  check_val_every_n_epoch: null
   callbacks:
     - OnlineProbe
     - class_path: KNNMonitor

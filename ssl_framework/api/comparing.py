@@ -179,7 +179,8 @@ def compare(
     fix = f"For a fair figure, use {setting('split')} with a part that it hasn't seen."
     cautions = [f"{name} was trained on these images, which may flatter it. {fix}" for name in seen]
     about = images.title or names[0], len(first[1]), list(first[0].classes), FOLDS, repeats, seed, str(where)
-    result = Comparison(ranked, *_recommend(ranked), *about, cautions)
+    recommended, recommendation = _recommend(ranked)
+    result = Comparison(ranked, recommended, recommendation, *about, cautions)
     if folder is not None:
         result.save(folder)
     return result

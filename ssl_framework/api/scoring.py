@@ -164,7 +164,7 @@ def evaluate(
     """
     require_between(0, seed=seed)
     if is_embedded(encoder) and features is None:
-        encoder, features = None, encoder  # type: ignore[assignment]
+        encoder, features = None, encoder
     where, folder = choose_device(device), None if out is None else writable_folder(out)
     if features is not None:
         if any(x is not None for x in (encoder, data, image_size, backbone, backbone_args, crop_share)):
@@ -185,7 +185,8 @@ def evaluate(
     evaluation = evaluate_features(labelled.train.to(where), labelled.test.to(where), labelled.classes, seed)
     fitted = network and Fitted(network.cpu(), [evaluation.classifier], list(labelled.classes), images.identity)
     own: dict[str, Any] = {"_evaluation": evaluation, "_fitted": fitted, "_mistakes": _mistakes(labelled, evaluation)}
-    result = Scores(*about, labelled.test_part, network and network.image_size, **evaluation.scores, **own)
+    size = network.image_size if network else None
+    result = Scores(about[0], about[1], labelled.test_part, size, **evaluation.scores, **own)
     if folder is not None:
         result.save(folder)
     return result
@@ -194,13 +195,13 @@ def evaluate(
 def _mistakes(labelled: Labelled, evaluation: Evaluation) -> list[Mistake]:
     """The test images that the classifier gets most confidently wrong, each with its caption."""
     (values, labels), (_, images), names = labelled.test, labelled.images, labelled.classes
-    (wrong,) = (evaluation.predictions != labels).nonzero(as_tuple=True)
+    (wrong,) = labels.ne(evaluation.predictions).nonzero(as_tuple=True)
     confidences, guesses = evaluation.classifier(values[wrong]).softmax(1).cpu().max(1)
     name_of_row = images.namer(labelled.test_part)
     mistakes: list[Mistake] = []
     for place in confidences.argsort(descending=True, stable=True)[:_MAX_MISTAKES].tolist():
-        row, guess = int(wrong[place]), f"{names[guesses[place]]} ({confidences[place]:.0%})"
-        caption = [names[labels[row]], f"taken for {guess}", Path(name_of_row(row)).name]
+        row, guess = int(wrong[place]), f"{names[int(guesses[place])]} ({confidences[place]:.0%})"
+        caption = [names[int(labels[row])], f"taken for {guess}", Path(name_of_row(row)).name]
         mistakes.append((thumbnail_of(images, row), caption))
     return mistakes
 

@@ -18,6 +18,7 @@ from ssl_framework.encoders import load_encoder
 from ssl_framework.errors import InputError
 from ssl_framework.evaluation import Audit, formats
 from ssl_framework.evaluation.rrm import report, wording
+from ssl_framework.evaluation.verdict import Verdict
 from ssl_framework.loggers.folder import MetricsFile, read_metrics
 from ssl_framework.runs.job import Job, short_errors
 from ssl_framework.runs.request import ROOT, SOURCES, Overrides, arrange, in_order
@@ -34,6 +35,9 @@ _TITLES = {
     "rank": "Effective rank (RankMe)",
     "spread": "Spread",
     "loss": "Loss",
+    "direction": "Loss on the teacher's directions",
+    "similarity": "Loss on the teacher's similarities",
+    "patches": "Loss on the teacher's patches",
     "return": "Mean return",
     "human_normalized": "Human-normalised score",
 }
@@ -127,6 +131,19 @@ class Run(Validation):
         """The path of last.ckpt."""
         return checkpoint_file(self)
 
+    @property
+    def verdict(self) -> Verdict | None:
+        """Whether the run beat its start, as verdict.json says. None if the run had no labels, or hasn't ended."""
+        return Verdict.read(self.folder)
+
+    def _text(self) -> str:
+        return "\n\n".join(str(part) for part in (super()._text(), self.verdict) if part)
+
+    def _html(self) -> Iterator[str]:
+        if verdict := self.verdict:
+            yield formats.text("h3", "Verdict") + "".join(formats.text("p", line) for line in verdict.sentences())
+        yield from super()._html()
+
     @cached_property
     def encoder(self) -> Backbone:
         """The trained encoder, as `load_encoder` gives it."""
@@ -151,11 +168,13 @@ def pretrain(
     name: str | None = None,
     ckpt_path: Place | None = None,
     out: Place | None = None,
+    minutes: float | None = None,
 ) -> Run:
     """Train an encoder, a classifier or an agent from a recipe, in a folder of its own.
 
     Args:
         recipe: A bundled name such as relic/folder, or a YAML file, or a list of them with overlays and presets.
+            With `data` alone, it is distill/folder.
         data: The images to train on, as `ImageDataModule` takes them. By default the recipe's.
         labelled: A small labelled source beside unlabelled `data`, to measure the encoder with.
         method: A method that you have built, in place of the recipe's. Without a recipe, the batch size, length and
@@ -165,12 +184,14 @@ def pretrain(
         name: The run's folder is OUT/NAME/version_N. By default it is the method's name.
         ckpt_path: A run or checkpoint to resume. "last" resumes the newest run of this `name`, or starts one.
         out: The folder that holds all runs. By default ./runs.
+        minutes: Size the run so that it takes about this long, in place of the recipe's length.
     """
     if isinstance(recipe, Trainable) or not isinstance(method, Trainable | None):
         raise InputError("A recipe is a name or a file. Give a built method, such as SimCLR(), as `method=`.")
     given = {"data.source": data, "data.labelled": labelled, "name": name, "ckpt_path": ckpt_path, ROOT: out}
     with short_errors():
-        settings = in_order(ckpt_path._sources if isinstance(ckpt_path, Run) else {}, overrides, given)
+        own = ckpt_path._sources if isinstance(ckpt_path, Run) else {}
+        settings = in_order(own, overrides, given | {"minutes": minutes})
         job = Job("fit", arrange(several(recipe), settings, method), several(callbacks))
         return Run(job.fit(), job)
 

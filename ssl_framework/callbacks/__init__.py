@@ -9,6 +9,7 @@ from ssl_framework.callbacks.probe import OnlineProbe
 from ssl_framework.callbacks.progress import Throughput
 from ssl_framework.callbacks.rrm import RRMGaps
 from ssl_framework.callbacks.upkeep import DataStatistics, EMAUpdate
+from ssl_framework.callbacks.verdict import VerdictCheck
 
 __all__ = [
     "BeforeAfter",
@@ -28,4 +29,5 @@ __all__ = [
     "SafeCheckpoints",
     "Stopped",
     "Throughput",
+    "VerdictCheck",
 ]

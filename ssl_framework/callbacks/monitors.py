@@ -12,16 +12,20 @@ from ssl_framework.data.datamodule import image_data
 from ssl_framework.distributed import copy_from_first_rank
 from ssl_framework.errors import require_between, require_positive, setting
 from ssl_framework.evaluation import Features, encode, knn_accuracy, rankme, ridge_accuracy, spread
+from ssl_framework.evaluation.comparison import tuned_ridge
 from ssl_framework.lightning_internals import is_stopping
 
 _TOLD: WeakSet[Trainer] = WeakSet()
+_FEW_LABELS = 2000
 
 
 def is_due(trainer: Trainer, every_n_epochs: int | None) -> bool:
     """Whether to make a costly measurement now: every so many epochs, at the end of `fit`, and in `validate`."""
     epochs = trainer.current_epoch + 1
     is_end = epochs == trainer.max_epochs or is_stopping(trainer)
-    return trainer.state.fn != "fit" or is_end or (every_n_epochs is not None and epochs % every_n_epochs == 0)
+    # If validation skips some epochs, a measurement that fell on one of those is made at the next validation.
+    has_come = every_n_epochs is not None and epochs % every_n_epochs < (trainer.check_val_every_n_epoch or 1)
+    return trainer.state.fn != "fit" or is_end or has_come
 
 
 def labelled_data(trainer: Trainer, needed_by: str) -> ImageDataModule | None:
@@ -136,7 +140,7 @@ class BeforeAfter(Callback):
     """Scores the frozen encoder before its first step and after its last, to show what training added.
 
     The scores are a ridge classifier's and kNN's accuracy, RankMe and spread, on the validation split. They are logged
-    as `before/NAME` and `after/NAME`.
+    as `before/NAME` and `after/NAME`. With few labels, the ridge penalty is chosen by leave-one-out error.
 
     Args:
         max_samples: The most training images that the classifiers learn from. None takes them all.
@@ -177,7 +181,11 @@ class BeforeAfter(Callback):
         train = encode_labelled(method, self._data, splits.for_classifiers, self.max_samples)
         val = encode_labelled(method, self._data, splits.val, None)
         knn = knn_accuracy(train.to(method.device), val.to(method.device))
-        scores = {"ridge_top1": ridge_accuracy(train, val), "knn_top1": knn}
+        if len(train.labels) < max(_FEW_LABELS, 10 * train.values.shape[1]):  # a fixed penalty would overfit
+            ridge = (tuned_ridge(train, val.values) == val.labels).double().mean().item()
+        else:
+            ridge = ridge_accuracy(train, val)
+        scores = {"ridge_top1": ridge, "knn_top1": knn}
         scores |= {"rank": rankme(val.values), "spread": spread(val.values)}
         for logger in method.loggers:
             logger.log_metrics({f"{prefix}/{name}": score for name, score in scores.items()}, method.global_step)

@@ -1,5 +1,6 @@
 """What a run shows while it trains: its progress bar and its speed."""
 
+import math
 import sys
 from time import perf_counter
 from typing import Any
@@ -10,6 +11,8 @@ from pytorch_lightning.callbacks import TQDMProgressBar
 from pytorch_lightning.callbacks.progress.tqdm_progress import Tqdm, convert_inf
 from torch import Tensor
 
+from ssl_framework.callbacks.pace import UNSIZED
+from ssl_framework.callbacks.schedule import steps_per_epoch
 from ssl_framework.lightning_internals import will_log_this_step
 
 _EVERY_N_STEPS = 20
@@ -43,7 +46,9 @@ class ProgressBar(TQDMProgressBar):
         return Tqdm(position=1, leave=False, file=sys.stdout, dynamic_ncols=True, disable=self.is_disabled or None)
 
     def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
-        of = f"/{trainer.max_epochs}" if (trainer.max_epochs or 0) > 0 else ""
+        steps = trainer.max_steps if 0 < trainer.max_steps < UNSIZED else 0
+        limits = [trainer.max_epochs or 0, math.ceil(steps / steps_per_epoch(trainer))]
+        of = f"/{min(limits)}" if (limits := [epochs for epochs in limits if epochs > 0]) else ""
         self.train_progress_bar.set_description(f"Epoch {trainer.current_epoch + 1}{of}", refresh=False)
         self.train_progress_bar.reset(convert_inf(self.total_train_batches))
 

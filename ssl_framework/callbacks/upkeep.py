@@ -62,7 +62,7 @@ def size_banks(method: Any, seed: int) -> None:
     if not banks or stage == "predict":
         return
     keep_out_of_ddp(method, banks)  # every rank makes the same updates
-    count = len(method.training_images(data.splits)) if data else 0
+    count = len(method.training_images(data.splits).sample(data.max_images)) if data else 0
     with seeded(seed):
         for bank in banks.values():
             if not (slots := len(bank.vectors)) and data is None:

@@ -11,10 +11,12 @@ import ssl_framework
 from ssl_framework.cli.flags import arguments_for, import_users_module, training_arguments
 from ssl_framework.runs.recipes import description, find_config, overlays, presets, recipes
 
+_DISTIL = "ssl-framework fit -c distill/folder --data.source FOLDER --minutes 10"
+
 
 def train(command: str, args: Sequence[str]) -> None:
     from ssl_framework.distributed import is_first_process
-    from ssl_framework.methods import Classifier
+    from ssl_framework.methods import Classifier, Distillation
 
     arguments, modules = training_arguments(args)
     for module in modules:
@@ -29,10 +31,12 @@ def train(command: str, args: Sequence[str]) -> None:
             "Use it in Python": f"encoder = ssl_framework.load_encoder({str(checkpoint)!r})",
             "Export it": _line(["export", "--encoder", checkpoint, "--out", "encoder"], modules),
         }
-        if isinstance(result.method, Classifier):
+        if isinstance(result, ssl_framework.Run) and result.verdict and result.verdict.outcome == "worse":
+            steps = {"Try distilling": _DISTIL} if not isinstance(result.method, Distillation) else {}
+        elif isinstance(result.method, Classifier):
             steps["Label images"] = _labelling(checkpoint, modules)
-        else:
-            steps["Train on your own"] = "ssl-framework fit -c relic/folder --data.source FOLDER"
+        elif not isinstance(result.method, Distillation):
+            steps["Train on your own"] = _DISTIL
         steps["See what else"] = "ssl-framework recipes"
         print("\nNext:", *(f"  {title:18}  {step}" for title, step in steps.items()), sep="\n")
 

@@ -65,6 +65,7 @@ class ImageDataModule(LightningDataModule):
         validation: A source to validate on, in place of the validation split of `source`.
         value_range: The values that become black and white in images of more than 8 bits, such as [0, 4095].
         channels: The number of channels to read images with. By default the method's.
+        max_images: Train on at most this many images, always the same ones.
     """
 
     def __init__(
@@ -79,12 +80,13 @@ class ImageDataModule(LightningDataModule):
         validation: Source | None = None,
         value_range: Sequence[float] | None = None,
         channels: int | None = None,
+        max_images: int | None = None,
     ) -> None:
         super().__init__()
-        require_positive(batch_size=batch_size, channels=channels)
+        require_positive(batch_size=batch_size, channels=channels, max_images=max_images)
         require_between(0, num_workers=num_workers, seed=seed)
         self.source, self.labelled, self.validation = source, labelled, validation
-        self.batch_size, self.labels, self.channels = batch_size, labels, channels
+        self.batch_size, self.labels, self.channels, self.max_images = batch_size, labels, channels, max_images
         self.decoding = Decoding(channels or 3, value_range)
         self.num_workers, self.root = num_workers, os.fspath(root)
         self._seed_is_explicit, self._passes, self._is_being_tuned = seed is not None, 0, False
@@ -155,6 +157,9 @@ class ImageDataModule(LightningDataModule):
         """The unaugmented images of `split`, in order. In a run, photos are cut to the method's size."""
         return self._loader(split, image_size, views=())
 
+    def workers(self, trainer: Trainer) -> int:
+        return default_workers(trainer.num_devices) if self.num_workers is None else self.num_workers
+
     def state_dict(self) -> dict[str, Any]:
         return {"seed": self.seed}
 
@@ -173,7 +178,7 @@ class ImageDataModule(LightningDataModule):
             self.batch_size,
             spec.image_size,
             seed=self.seed,
-            num_workers=default_workers(trainer.num_devices) if self.num_workers is None else self.num_workers,
+            num_workers=self.workers(trainer),
             pin_memory=trainer.strategy.root_device.type == "cuda",
             framing=spec.framing,
             **options,
@@ -192,6 +197,7 @@ class ImageDataModule(LightningDataModule):
     def training_images(self, method: Any, devices: int) -> Split:
         """The images that `method` trains on, or all training images if it is None. Refuses too large a batch size."""
         images = self.splits.train if method is None else _spec(method).training_images(self.splits)
+        images = images.sample(self.max_images)
         if self._is_being_tuned:  # the finder doubles the batch until it has passed the number of images
             self.batch_size = min(self.batch_size, len(images) // devices)
         self._require_batch_size(len(images), devices)

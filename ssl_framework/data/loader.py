@@ -142,7 +142,7 @@ class Loader:
 
 def loader_for(encoder: Backbone, split: Split, **options: Any) -> Loader:
     """Batches with the encoder's image size and framing."""
-    options = {"num_workers": default_workers(devices=1), "framing": encoder.framing} | options
+    options = {"num_workers": default_workers(devices=1), "framing": encoder.framing, **options}
     return Loader(split, batch_size_for(encoder), encoder.image_size, **options)
 
 

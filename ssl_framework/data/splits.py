@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from ssl_framework.atomic import write_atomically
 from ssl_framework.console import announce
 from ssl_framework.data.files import UnreadableImage
+from ssl_framework.data.identity import are_copies
 from ssl_framework.data.stores import Array, Joined, Store, Stream
 from ssl_framework.distributed import from_all_ranks
 from ssl_framework.errors import InputError
@@ -93,12 +95,14 @@ class Split:
 
     def sample(self, limit: int | None, labelled: bool = False) -> "Split":
         """At most `limit` images, always the same ones, in their present order."""
+        order = self.sample_order(labelled)[:limit]
+        return self if len(order) == len(self) else self.subset(order.sort().values)
+
+    def sample_order(self, labelled: bool = False) -> Tensor:
+        """The order in which `sample` takes images."""
         # Where classes don't matter, take a stream's first images, to avoid reading the whole stream.
         order = torch.arange(len(self)) if self.is_streamed and not labelled else seeded_permutation(len(self), 0)
-        if labelled:
-            order = order[self.labels[order] != UNLABELLED]
-        order = order[:limit]
-        return self if len(order) == len(self) else self.subset(order.sort().values)
+        return order[self.labels[order] != UNLABELLED] if labelled else order
 
     def hold_out(self, one_in: int) -> tuple["Split", "Split"]:
         """Split into (the rest, 1 / `one_in` of each class). A class of two or more images appears in both."""
@@ -141,3 +145,10 @@ class Splits:
     def for_classifiers(self) -> Split:
         """What the probe, kNN and the audit learn from."""
         return self.train if self.labelled is None else self.labelled
+
+    @cached_property
+    def copies_of_labelled(self) -> Tensor:
+        """Which images of `train` are exact copies of those in a separate labelled set, or in its validation split."""
+        if self.labelled is None:
+            return torch.zeros(len(self.train), dtype=torch.bool)
+        return are_copies(self.train.images, self.labelled.followed_by(self.val.sample(None, labelled=True)).images)

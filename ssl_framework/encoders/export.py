@@ -156,8 +156,8 @@ def instructions(config: dict[str, Any], constructor: str | None, program: bool,
         f"# {config['backbone']}",
         f"Each `encode` below normalises {shape} floats in [0, 1], and maps them to (B, {width}) {output}.{order}",
         "## Preprocessing",
-        f"Take the central square with {config['crop_share']:.1%} of the shorter side, "
-        f"and resize it with {config['interpolation']} interpolation. An image that has the size already is taken whole.",
+        f"Take the central square with {config['crop_share']:.1%} of the shorter side, and resize it "
+        f"with {config['interpolation']} interpolation. An image that has the size already is taken whole.",
     ]
     if config["value_range"]:
         parts.append("In images of more than 8 bits, {:g} becomes 0 and {:g} becomes 1.".format(*config["value_range"]))

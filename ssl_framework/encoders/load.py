@@ -41,7 +41,8 @@ def load_encoder(
         backbone_args: Arguments of the network, such as `num_heads`. `mean` and `std` replace its normalisation.
     """
     if is_timm_name(source):
-        encoder = build_backbone(str(source), image_size, **backbone_args | {"pretrained": True}).eval()
+        backbone_args["pretrained"] = True
+        encoder = build_backbone(str(source), image_size, **backbone_args).eval()
         del encoder.spec["args"]["pretrained"]
     else:
         trained = _read(source, backbone, backbone_args)
@@ -126,7 +127,7 @@ def starting_backbone(
     measured: bool,
 ) -> Backbone:
     """Build or load a method's backbone, as `Method` describes. With `measured`, `DataStatistics` sets mean and std."""
-    options = {"image_size": size} | (source_args or {})
+    options: dict[str, Any] = {"image_size": size, **(source_args or {})}
     if source is None and is_hub_name(name):
         source, options = name, options | (args or {})
     if source is None:
@@ -140,7 +141,7 @@ def starting_backbone(
         if is_published(source):
             raise
         try:  # the recipe's backbone counts only if the weights don't reveal their network
-            backbone = load_encoder(source, **{"backbone": name} | options)
+            backbone = load_encoder(source, **options | {"backbone": options.get("backbone", name)})
         except InputError:
             raise error from None
     if channels not in (None, backbone.channels):

@@ -75,7 +75,7 @@ def with_timms_names(weights: Weights) -> Weights:
 
 
 def has_fixed_positions(weights: Weights) -> bool:
-    """Whether the positions are the fixed sines and cosines of MoCo v3 and MAE, which are 0 and 1 at the first patch."""
+    """Whether the positions are the fixed sines and cosines of MoCo v3 and MAE: 0 and 1 at the first patch."""
     positions = weights.get("pos_embed")
     if positions is None or positions.ndim != 3 or positions.shape[1] < 2:
         return False

@@ -77,7 +77,7 @@ class FolderLogger(CSVLogger):
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         values = {name: value if isinstance(value, int) else float(value) for name, value in metrics.items()}
         self._file.add(values | {"step": step or 0})
-        self._has_news |= "train/loss" in metrics
+        self._has_news |= "train/loss" in metrics or "verdict/gain" in metrics
         if time.monotonic() - self._drawn_at > _REDRAW_SECONDS:
             self._draw()
 

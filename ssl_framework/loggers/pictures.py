@@ -65,7 +65,8 @@ def curves(rows: Sequence[Mapping[str, str]]) -> Figure | None:
     for row in rows:
         for name, cell in row.items():
             if title := _panel(name):
-                panels.setdefault(title, {}).setdefault(name, []).append((int(row["step"]) + 1, float(cell)))
+                done = int(row["step"]) + (not name.startswith("verdict/"))  # the verdict counts finished steps
+                panels.setdefault(title, {}).setdefault(name, []).append((done, float(cell)))
     if not panels:
         return None
     height = math.ceil(len(panels) / _COLUMNS)
@@ -88,6 +89,6 @@ def _panel(metric: str) -> str | None:
     group, _, name = metric.partition("/")
     if group == "rrm":
         return "RRM gaps" if name in _RRM_CURVES else None
-    if group not in ("train", "val"):
+    if group not in ("train", "val") and not (group == "verdict" and name.endswith("top1")):
         return None
     return "accuracy" if name.endswith(("top1", "top5")) else name

@@ -12,6 +12,7 @@ from ssl_framework.losses.contrastive import (
     moco_loss,
     nt_xent_loss,
 )
+from ssl_framework.losses.distillation import direction_loss, patch_loss, similarity_loss
 from ssl_framework.losses.non_contrastive import byol_loss, discriminator_loss, encoder_generator_loss
 from ssl_framework.losses.relic import euclidean_penalty, relic_loss, relic_terms
 
@@ -21,12 +22,15 @@ __all__ = [
     "byol_loss",
     "cpc_loss",
     "curl_loss",
+    "direction_loss",
     "discriminator_loss",
     "encoder_generator_loss",
     "euclidean_penalty",
     "info_nce_loss",
     "moco_loss",
     "nt_xent_loss",
+    "patch_loss",
     "relic_loss",
     "relic_terms",
+    "similarity_loss",
 ]

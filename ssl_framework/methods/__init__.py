@@ -10,6 +10,7 @@ from ssl_framework.methods.classifier import Classifier
 from ssl_framework.methods.cmc import CMC
 from ssl_framework.methods.cpc import CPC
 from ssl_framework.methods.curl import CURL
+from ssl_framework.methods.distillation import Distillation
 from ssl_framework.methods.fine_tune import FineTune
 from ssl_framework.methods.infomin import InfoMin
 from ssl_framework.methods.insdis import InsDis
@@ -35,6 +36,7 @@ __all__ = [
     "PIRL",
     "BigBiGAN",
     "Classifier",
+    "Distillation",
     "FineTune",
     "InfoMin",
     "InsDis",

@@ -30,6 +30,7 @@ class Classifier(Method):
     """
 
     view_count = 1
+    learns_from_labels = True
     _expects_trained_encoder = False
 
     def __init__(

@@ -59,6 +59,8 @@ class Method(Trainable):
     """The number of views that the objective needs, or None for any."""
     sync_batchnorm = True
     """The default for the argument of that name."""
+    learns_from_labels = False
+    """Whether the objective reads labels. If so, the verdict uses only the validation split."""
 
     def __init__(
         self,

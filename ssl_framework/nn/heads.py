@@ -81,3 +81,20 @@ class MaskedContext(nn.Module):
         for block in self.blocks:
             grid = grid + block(grid)
         return grid.relu()
+
+
+@torch.no_grad()
+def fit_linear(head: nn.Linear, inputs: Tensor, targets: Tensor, penalty: float = 0.3) -> None:
+    """Point `head` from `inputs` to centred `targets` by ridge regression. `penalty` is relative to the mean variance.
+
+    The weights keep their norm, which decides how far an optimiser's step turns them.
+    """
+    inputs, targets = inputs.cpu().double(), targets.cpu().double()
+    centred = inputs - inputs.mean(0)
+    gram = centred.T @ centred
+    if gram.isfinite().all() and (products := centred.T @ targets).norm() > 0:
+        gram.diagonal().add_(penalty * gram.diagonal().mean())
+        weight = torch.linalg.solve(gram, products).T
+        weight *= head.weight.norm().item() / weight.norm()
+        head.weight.copy_(weight)
+        head.bias.copy_(-weight @ inputs.mean(0))

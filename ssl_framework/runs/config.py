@@ -15,6 +15,7 @@ from pytorch_lightning.cli import LightningArgumentParser
 from torch.utils.data import Dataset
 
 import ssl_framework.agents  # noqa: F401  # so that the parser finds R2D2 by its name
+from ssl_framework.callbacks.pace import UNSIZED
 from ssl_framework.callbacks.schedule import tuned_arguments
 from ssl_framework.checkpoint import as_plain, class_path
 from ssl_framework.data import ImageDataModule
@@ -82,6 +83,9 @@ class Config:
         self._sets_data = settings.data != parser.get_defaults().data
         if not isinstance(self.model, Method):
             settings.pop("data")
+            if settings.minutes is not None:
+                fix = f"Limit its time with {setting('trainer.max_time')}."
+                raise InputError(f"An agent's steps vary in speed, so {setting('minutes')} can't size its run. {fix}")
         self.text = parser.dump(settings, skip_none=False) + (_describe(self.model) if request.method else "")
 
     def plain(self) -> dict[str, Any]:
@@ -116,6 +120,7 @@ def _parser(command: str, needs_model: bool) -> LightningArgumentParser:
     parser.add_argument("--seed_everything", type=bool | int, default=0, help="The seed, or true for a random one.")
     for name, description in _OWN_OPTIONS.items():
         parser.add_argument(f"--{name}", type=str | None, help=description)
+    parser.add_argument("--minutes", type=float | None, help="Size the run so that it takes about this long.")
     parser.add_lightning_class_args(pl.Trainer, "trainer")
     parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})
     if needs_model:
@@ -133,10 +138,13 @@ def _check(settings: Namespace) -> None:
     if settings.pop("ckpt_path") is not None:  # config.yaml describes a run from its start
         raise InputError("ckpt_path can't be set in a config file. Give it on the command line, or to pretrain.")
     settings.pop("import")
+    if settings.minutes is not None:
+        require_positive(minutes=settings.minutes)
+        settings.trainer.max_epochs, settings.trainer.max_steps = -1, UNSIZED
     for key in ("trainer.callbacks", "trainer.logger"):
         if isinstance(settings[key], list):
             settings[key] = _one_of_each_kind(settings[key])
-    for key in (*SOURCES, "model.init_args.init_from"):
+    for key in (*SOURCES, "model.init_args.init_from", "model.init_args.teacher"):
         if isinstance(source := settings.get(key), str):
             settings[key] = anchored(source)  # so that config.yaml works from any directory
 
@@ -206,7 +214,8 @@ def _missing(names: str, request: Request) -> str:
 
 
 def _unknown_option(flag: str) -> str:
-    known = ["config", "import", "name", "ckpt_path", "seed_everything", "print_config", "model", "data", "trainer"]
+    known = ["config", "import", "name", "ckpt_path", "minutes", "seed_everything", "print_config"]
+    known += ["model", "data", "trainer"]
     known += [f"trainer.{name}" for name in _arguments(Trainer)] + [
         f"data.{name}" for name in _arguments(ImageDataModule)
     ]

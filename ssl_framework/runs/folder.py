@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -82,11 +82,9 @@ def running(trainer: Trainer, start: Start, config: str) -> Iterator[Path | None
     exit_code = 1
     try:
         with occupying(folder):
-            write_atomically(folder / "config.yaml", config)
             for dashboard in dashboards:
                 dashboard.suggest(dir=str(folder), name=f"{trainer.logger.name}/{folder.name}", id=start.wandb_id)
-            for logger in trainer.loggers:
-                logger.log_hyperparams(_by_flag(yaml.safe_load(config)))
+            _record_config(trainer, folder, config)
             yield folder
         exit_code = 0
     except BaseException as error:
@@ -99,6 +97,23 @@ def running(trainer: Trainer, start: Start, config: str) -> Iterator[Path | None
             dashboard.finish(exit_code, hint=not is_empty)
         if is_empty:  # the run was refused, or had nothing left to do
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def edit_config(trainer: Trainer, folder: Path, changes: Mapping[str, Any]) -> None:
+    """Change settings, by their dotted names, in a running job's config.yaml and in its loggers."""
+    if trainer.is_global_zero and isinstance(trainer.logger, FolderLogger):
+        text = (folder / "config.yaml").read_text(encoding="utf-8")
+        config, header = yaml.safe_load(text), re.findall(r"^#.*\n", text, re.MULTILINE)
+        for key, value in changes.items():
+            section, _, name = key.rpartition(".")
+            (config[section] if section else config)[name] = value
+        _record_config(trainer, folder, "".join(header) + yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+
+
+def _record_config(trainer: Trainer, folder: Path, config: str) -> None:
+    write_atomically(folder / "config.yaml", config)
+    for logger in trainer.loggers:
+        logger.log_hyperparams(_by_flag(yaml.safe_load(config)))
 
 
 def _by_flag(config: Any) -> Any:

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,8 @@ from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import ProgressBar as AnyProgressBar
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from ssl_framework.callbacks import LastCheckpoint, Pictures, RRMGaps, Throughput
+from ssl_framework.callbacks import LastCheckpoint, Pictures, RRMGaps, Throughput, VerdictCheck
+from ssl_framework.callbacks.pace import Pace
 from ssl_framework.callbacks.progress import ProgressBar
 from ssl_framework.console import announce
 from ssl_framework.errors import InputError, Spelling, first_line, setting
@@ -44,12 +46,13 @@ class Job:
     ) -> None:
         self.request, self.config, self.record = request, Config(command, request), RunRecord()
         self.model, self.data, given = self.config.model, self.config.data(), self.config.built.trainer
-        name = self.config.settings.name or type(self.model).__name__.lower()
+        name = self.config.settings.name or re.sub("^distillation$", "distill", type(self.model).__name__.lower())
         root = Path(given.default_root_dir or ".").expanduser()
         self.logger = FolderLogger(root, name if command == "fit" else f"{name}-{command}")
         callbacks = [*(c for c in _as_list(given.callbacks) if type(c) not in map(type, callbacks)), *callbacks]
         for kind, default, wanted in (
             (Pictures, Pictures, self.data is not None and keeps_files),
+            (VerdictCheck, VerdictCheck, self.data is not None and command == "fit"),
             (Throughput, Throughput, self.data is not None),
             (LastCheckpoint, LastCheckpoint, given.enable_checkpointing),
             (AnyProgressBar, ProgressBar, given.enable_progress_bar),
@@ -57,7 +60,10 @@ class Job:
             if wanted is not False and not any(isinstance(callback, kind) for callback in callbacks):
                 callbacks.append(default())
         loggers = [self.logger, *_as_list(given.logger)] if keeps_files else False  # the first names the run's folder
-        own = {"logger": loggers, "callbacks": [self.record, *callbacks]}
+        spaces_validation = given.check_val_every_n_epoch is None and given.val_check_interval is None
+        pace = Pace(self.config.settings.minutes, spaces_validation)
+        own: dict[str, Any] = {"logger": loggers, "callbacks": [pace, self.record, *callbacks]}
+        own |= {"check_val_every_n_epoch": 1} if spaces_validation else {}
         self.trainer = Trainer(**vars(given) | own | settings_for_here(given))
 
     @property
@@ -73,7 +79,8 @@ class Job:
         self._warn_of_idle_settings()
         self.record.settings = defining_settings(self.config.plain(), type(self.model), self.trainer.world_size)
         start = plan_start(self.request, self.record.settings, Path(self.logger.root_dir))
-        self.record.wandb_id = start.wandb_id
+        self.record.wandb_id, saved = start.wandb_id, self.request.saved
+        self.record.sized = saved.sized if saved else None if self.config.settings.minutes is None else {}
         if self.data and self.trainer.is_global_zero:  # refuse bad data before a folder is made or a process started
             self.data.training_images(self.model, self.trainer.world_size)
         savers = [saver for saver in self.trainer.checkpoint_callbacks if isinstance(saver, LastCheckpoint)]

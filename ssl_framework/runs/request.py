@@ -25,6 +25,8 @@ Pairs = list[tuple[str, Any]]
 
 IN_MEMORY = "<in memory>"  # what config.yaml says for arrays and datasets
 SOURCES = ("data.source", "data.labelled", "data.validation")
+LENGTH = {"trainer.max_epochs", "trainer.max_steps"}
+DEFAULT_RECIPE = "distill/folder"
 ROOT = "trainer.default_root_dir"
 _OWN = ("name", "ckpt_path", "seed_everything", ROOT)  # these are needed before parsing, to find the checkpoint
 
@@ -40,13 +42,15 @@ class Saved:
     global_seed: str | None
     settings: dict[str, Any] = field(default_factory=dict)
     wandb_id: str | None = None
+    sized: dict[str, Any] | None = None
+    """If the run was started with `minutes`, the settings that have been chosen to suit them."""
 
     @classmethod
     def read(cls, file: Path) -> "Saved":
         checkpoint = read_checkpoint(file)
         header, run = checkpoint[HEADER], checkpoint.get(RUN, {})
         arguments = checkpoint["hyper_parameters"]
-        known = {name: run[name] for name in ("settings", "wandb_id") if name in run}
+        known = {name: run[name] for name in ("settings", "wandb_id", "sized") if name in run}
         return cls(file, checkpoint["global_step"], header["method"], arguments, header["global_seed"], **known)
 
     def forget_start(self) -> None:
@@ -97,6 +101,8 @@ def arrange(
     configs = [read_config(path) for path in files]
     has_recipe = any(_setting(configs, key) for key in ("model", "model.class_path"))  # an overlay names no model
     has_model = has_recipe or method is not None or "model" in dict(pairs)
+    if not has_model and "data.source" in dict(pairs) and own.get("ckpt_path") in (None, "last") and may_start_afresh:
+        configs, has_recipe, has_model = [read_config(find_config(DEFAULT_RECIPE)), *configs], True, True
     edits_model = any(key.startswith("model") for key, _ in pairs)
     if method is not None and edits_model:
         raise InputError("A method that is built already can't be overridden. Pass those settings to its constructor.")
@@ -118,7 +124,27 @@ def arrange(
     elif saved is not None and _has_lost_its_start(saved):
         words.append(_word("config", {"model": {"init_args": {key: saved.arguments.get(key) for key in REBUILDING}}}))
         saved.forget_start()
+    words = _with_length(words, saved, dict(pairs))
     return Request([*(_word("config", text) for text in configs), *words], method, sources, saved, wants_last)
+
+
+def _with_length(words: list[str], saved: Saved | None, given: Mapping[str, Any]) -> list[str]:
+    """Settle who decides the run's length: `minutes`, an override, or what `minutes` chose for the checkpoint."""
+    has_minutes, length = given.get("minutes") not in (None, "null"), given.keys() & LENGTH
+    if has_minutes and length:
+        raise InputError(f"{setting('minutes')} and {setting(min(length))} both set the length. Leave out one of them.")
+    if has_minutes and saved and saved.sized is None:
+        fix = f"Leave out {setting('minutes')}, or limit this job's time with {setting('trainer.max_time')}."
+        raise InputError(f"A resumed run keeps its length. {fix}")
+    sized = dict(saved.sized or {}) if saved else {}
+    if "trainer.max_steps" in sized:  # choosing again would change the schedules
+        sized |= {"trainer.max_epochs": -1, "minutes": None}
+        if has_minutes:
+            announce(f"The run keeps the {sized['trainer.max_steps']:,} steps that were chosen when it started.")
+    elif length or (saved and saved.sized is None):  # these take precedence over a recipe's `minutes`
+        sized["minutes"] = None
+    chosen = [_word(name, value) for name, value in sized.items()]
+    return [*words, *chosen] if has_minutes else [*chosen, *words]
 
 
 def _is_in_memory(name: str, value: Any) -> bool:

@@ -9,16 +9,15 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.loggers import WandbLogger
 
 from ssl_framework.callbacks.monitors import is_due
+from ssl_framework.callbacks.pace import pace_of
 from ssl_framework.callbacks.schedule import steps_per_epoch
 from ssl_framework.checkpoint import RUN
 from ssl_framework.console import announce
 from ssl_framework.distributed import largest
 from ssl_framework.errors import InputError, setting
 from ssl_framework.loggers.folder import read_metrics
-from ssl_framework.runs.folder import Start, folder_of, last_checkpoints
-from ssl_framework.runs.request import Request, Saved
-
-LENGTH = {"trainer.max_epochs", "trainer.max_steps"}
+from ssl_framework.runs.folder import Start, edit_config, folder_of, last_checkpoints
+from ssl_framework.runs.request import LENGTH, Request, Saved
 
 _OPTIMISING = ("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "precision", "sync_batchnorm")
 TRAINING = ("max_epochs", "max_steps", "limit_train_batches", "overfit_batches", *_OPTIMISING)
@@ -93,12 +92,14 @@ class RunRecord(Callback):
     Attributes:
         settings: What `defining_settings` gives for the run.
         wandb_id: The W&B run. It is kept even if the run is resumed without W&B for a while.
+        sized: If the run was started with `minutes`, the settings that have been chosen to suit them.
         folder: The run's folder, as every rank learns it from the first.
     """
 
     def __init__(self) -> None:
         self.settings: dict[str, Any] = {}
         self.wandb_id: str | None = None
+        self.sized: dict[str, Any] | None = None
         self.has_trained, self.folder = False, Path()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -118,6 +119,11 @@ class RunRecord(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self.has_trained = True
+        if self.sized is not None and (pace := pace_of(trainer)) and pace.chosen.items() - self.sized.items():
+            self.sized |= pace.chosen
+            self.settings |= pace.chosen
+            is_settled = "trainer.max_steps" in self.sized
+            edit_config(trainer, self.folder, self.sized | ({"minutes": None} if is_settled else {}))
         if trainer.global_step == trainer.max_steps:
             trainer.should_stop = True  # Lightning validates before this kind of stop, but not before max_steps
         if trainer.check_val_every_n_epoch and is_due(trainer, every_n_epochs=None):
@@ -128,3 +134,5 @@ class RunRecord(Callback):
         checkpoint.get("callbacks", {}).pop("Timer", None)
         ids = (logger.version for logger in trainer.loggers if isinstance(logger, WandbLogger))
         checkpoint[RUN] = {"settings": self.settings, "wandb_id": next(ids, self.wandb_id)}
+        if self.sized is not None:  # the length is as it stands now, since an override may have changed it
+            checkpoint[RUN]["sized"] = {name: self.settings[name] for name in self.sized}

@@ -1,0 +1,123 @@
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, Trainer
+from torch import Tensor
+
+from ssl_framework.backbones import Backbone
+from ssl_framework.console import announce
+from ssl_framework.data import ImageDataModule, Split
+from ssl_framework.data.datamodule import image_data
+from ssl_framework.data.identity import are_copies
+from ssl_framework.data.loader import loader_for
+from ssl_framework.distributed import copy_from_first_rank
+from ssl_framework.errors import require_between, setting
+from ssl_framework.evaluation import encode
+from ssl_framework.evaluation.comparison import MIN_IMAGES, accuracy, cross_validated_hits
+from ssl_framework.evaluation.verdict import Verdict
+from ssl_framework.nn import Frozen
+
+_ENOUGH_NEW_IMAGES = 100
+_USUAL_IMAGES, _IMAGES_PER_CLASS = 1000, 10
+
+
+class VerdictCheck(Callback):
+    """Says whether training made the encoder better than it was at the start. `fit` and `pretrain` add it.
+
+    A cross-validated linear probe scores the starting encoder, the teacher if there is one, and the trained encoder on
+    the same folds. It uses labelled images that the run doesn't train on, if there are 100 of them. The result goes to
+    verdict.json, and is logged as `verdict/NAME`.
+
+    Args:
+        max_samples: The most labelled images to use. By default 1,000, or 10 for each class if that is more.
+        enabled: False gives no verdict.
+
+    Attributes:
+        verdict: The result, once the run has ended.
+    """
+
+    def __init__(self, max_samples: int | None = None, enabled: bool = True) -> None:
+        require_between(MIN_IMAGES, max_samples=max_samples)
+        self.max_samples, self.enabled = max_samples, enabled
+        self.verdict: Verdict | None = None
+        self._before: dict[str, Tensor] = {}
+        self._images: Split | None = None
+        self._trained_on = 0
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self.verdict, self._images = None, None
+        learns = any(parameter.requires_grad for parameter in pl_module.backbone.parameters())
+        if not (self.enabled and learns and (data := image_data(trainer))) or trainer.fast_dev_run:
+            return
+        if not data.classes:
+            fix = f"{setting('data.labelled', 'FOLDER')} adds some."
+            announce(f"Without labels, there will be no verdict on whether the run beats its start. {fix}")
+            return
+        images, self._trained_on = self._choose_images(pl_module, data)
+        if len(images) < MIN_IMAGES:
+            announce(f"A verdict needs {MIN_IMAGES} labelled images, and there are {len(images)}. Label more.")
+        elif trainer.global_step == 0:
+            teachers = [part.encoder for part in pl_module.modules() if isinstance(part, Frozen)]
+            encoders = zip(("start", "teacher"), (pl_module.backbone, *teachers), strict=False)
+            self._images = images
+            self._before = {name: _hits(trainer, encoder, images) for name, encoder in encoders}
+            scores = {name: accuracy(hits) for name, hits in self._before.items()}
+            self._before["labels"] = images.labels
+            teacher = f", and the teacher {scores['teacher']:.1%}" if teachers else ""
+            announce(f"The starting encoder scores {scores['start']:.1%}{teacher}, on {len(images):,} labelled images.")
+            _log(trainer, {"top1": scores["start"], "teacher_top1": scores.get("teacher")})
+        elif self._before and torch.equal(self._before["labels"], images.labels):
+            self._images = images
+        else:
+            announce("There will be no verdict, as the checkpoint has no score of its start on these labelled images.")
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if self._images is None:
+            return
+        start, end = self._before["start"], _hits(trainer, pl_module.backbone, self._images)
+        if start.shape != end.shape:
+            announce("There is no verdict, as the labelled images that can be read have changed since the start.")
+            return
+        self.verdict = verdict = Verdict.of(start, end, self._before.get("teacher"), self._trained_on)
+        gain = {"gain": verdict.end - verdict.start, "gain_low": verdict.interval[0], "gain_high": verdict.interval[1]}
+        _log(trainer, {"top1": verdict.end, "teacher_top1": verdict.teacher, **gain})
+        folder = Path(trainer.log_dir or trainer.default_root_dir)  # all ranks must ask for it
+        if trainer.is_global_zero:
+            verdict.write(folder)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._before)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._before = {name: tensor.cpu() for name, tensor in state_dict.items()}
+
+    def _choose_images(self, method: Any, data: ImageDataModule) -> tuple[Split, int]:
+        """The labelled images to score on, and how many of them the run trains on."""
+        splits, limit = data.splits, self.max_samples or max(_USUAL_IMAGES, _IMAGES_PER_CLASS * len(data.classes))
+        held_out = splits.val.sample(limit, labelled=True)
+        if method.learns_from_labels:
+            return held_out, 0
+        if splits.labelled is None and len(held_out) >= min(limit, _ENOUGH_NEW_IMAGES):
+            return held_out, 0
+        images = held_out
+        if len(held_out) < limit:
+            images = held_out.followed_by(splits.for_classifiers.sample(limit - len(held_out), labelled=True))
+        if splits.labelled is None:
+            return images, len(images) - len(held_out)
+        is_new = ~are_copies(images.images, data.training_images(method, 1).images)
+        if is_new.sum() >= min(limit, _ENOUGH_NEW_IMAGES):
+            return images.subset(is_new.nonzero()[:, 0]), 0
+        return images, int((~is_new).sum())
+
+
+def _hits(trainer: Any, encoder: Backbone, images: Split) -> Tensor:
+    copy_from_first_rank(encoder.buffers())  # unsynchronised norms drift apart
+    with trainer.precision_plugin.forward_context():
+        features = encode(encoder, loader_for(encoder, images, num_workers=trainer.datamodule.workers(trainer)))
+    return cross_validated_hits(features.to(encoder.mean.device))
+
+
+def _log(trainer: Trainer, scores: dict[str, float | None]) -> None:
+    for logger in trainer.loggers:
+        logger.log_metrics({f"verdict/{name}": v for name, v in scores.items() if v is not None}, trainer.global_step)

@@ -1,0 +1,138 @@
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ssl_framework.augment import CROP_AND_FLIP, View
+from ssl_framework.callbacks.teacher_cache import cached_features
+from ssl_framework.console import announce, progress
+from ssl_framework.data import Split, Splits
+from ssl_framework.distributed import gather
+from ssl_framework.encoders import load_encoder
+from ssl_framework.errors import InputError, require_between, require_positive, setting
+from ssl_framework.losses import direction_loss, patch_loss, similarity_loss
+from ssl_framework.methods.method import Method
+from ssl_framework.nn import Frozen
+from ssl_framework.nn.heads import fit_linear
+from ssl_framework.optim import Optimization
+from ssl_framework.parallel import spare_buffers
+from ssl_framework.seeding import seeded
+from ssl_framework.types import Batch, Output, as_batch, for_callbacks
+
+_START_IMAGES = 1024
+
+
+class Distillation(Method):
+    """Distillation: the backbone learns to give the features of a frozen teacher. It needs no labels.
+
+    A linear head on the backbone matches the direction of the teacher's centred features, and their similarities
+    within the batch. The teacher isn't saved in checkpoints.
+
+    Args:
+        teacher: Any encoder, as `load_encoder` takes it.
+        teacher_size: The side of the teacher's images. By default its own.
+        teacher_args: Further arguments of `load_encoder` for the teacher, such as `crop_share`.
+        cache: Run the teacher once over the unaugmented images, and keep its features on disk under the data's
+            `root`. With False, the teacher sees each view at every step.
+        similarity_weight: The weight of the loss on similarities.
+        temperature: The temperature of their softmax.
+        patch_weight: The weight of a loss on patch features. It needs `cache` to be False.
+    """
+
+    view_count = 1
+    centre: Tensor
+
+    def __init__(
+        self,
+        teacher: str = "hf/facebook/dinov2-small",
+        teacher_size: int | None = None,
+        teacher_args: dict[str, Any] | None = None,
+        cache: bool = True,
+        similarity_weight: float = 1.0,
+        temperature: float = 0.1,
+        patch_weight: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        require_positive(temperature=temperature, teacher_size=teacher_size)
+        require_between(0, similarity_weight=similarity_weight, patch_weight=patch_weight)
+        if cache and patch_weight:
+            raise InputError(f"The cache has no patches. With patch_weight, set {setting('model.cache', 'False')}.")
+        super().__init__(**kwargs)
+        options: dict[str, Any] = {"image_size": teacher_size, **(teacher_args or {})}
+        with seeded(0):  # building the teacher mustn't change the heads' first weights
+            encoder = load_encoder(teacher, **options)
+        if self.backbone.channels not in (1, encoder.channels):
+            raise InputError(
+                f"The teacher takes {encoder.channels} channels and the student {self.backbone.channels}. "
+                "Choose a teacher for such images."
+            )
+        self.teacher, self.cache, self.temperature = Frozen(encoder), cache, temperature
+        self.similarity_weight, self.patch_weight = similarity_weight, patch_weight
+        self.head = nn.Linear(self.backbone.dim, encoder.dim)
+        if patch_weight:
+            self.patch_head = nn.Linear(self.backbone.patch_shape()[2], encoder.patch_shape()[2])
+        self.register_buffer("centre", torch.zeros(encoder.dim))
+        self._cached: Tensor | None = None
+
+    def objective(self, batch: Batch) -> Output:
+        terms = {}
+        if self.patch_weight:
+            student, teacher = self.backbone.forward_tokens(batch.views[0]), self.teacher.forward_tokens(batch.views[0])
+            terms["patches"] = patch_loss(student._replace(patches=self.patch_head(student.patches)), teacher)
+            features, taught = student.pooled, teacher.pooled
+        else:
+            features, taught = self.backbone(batch.views[0]), self._taught(batch)
+        predicted, target = self.head(features), taught - self.centre
+        terms["direction"] = direction_loss(predicted, target)
+        terms["similarity"] = similarity_loss(predicted, target, self.temperature)
+        weights = {"direction": 1.0, "similarity": self.similarity_weight, "patches": self.patch_weight}
+        return Output(torch.stack([weights[name] * term for name, term in terms.items()]).sum(), features, terms)
+
+    def _taught(self, batch: Batch) -> Tensor:
+        is_cached = self.training and self._cached is not None
+        return self._cached[batch.indices] if is_cached else self.teacher(batch.views[0])  # type: ignore[index]
+
+    def default_views(self) -> Sequence[View]:
+        # Cached features describe the whole image, so a view must show most of it.
+        return [CROP_AND_FLIP.edit({"crop_scale": (0.6, 1.0) if self.hparams["cache"] else (0.2, 1.0)})]
+
+    def default_optimization(self) -> Optimization:
+        return Optimization("adamw", lr=1e-3, weight_decay=0.05, lr_scaling="none", warmup_steps=20)
+
+    def training_images(self, splits: Splits) -> Split:
+        # A student learns its training images' features by heart, so it would score too well on them.
+        copies = splits.copies_of_labelled
+        return splits.train.subset((~copies).nonzero()[:, 0]) if 0 < copies.float().mean() < 0.5 else splits.train
+
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        teacher = self.teacher.encoder
+        sizes = f"at {teacher.image_size} px into {self.backbone.spec['name']} at {self.image_size} px"
+        announce(f"Distilling {self.hparams['teacher']} {sizes}.")
+        self._cached = cached_features(self, teacher) if self.cache else None
+
+    @torch.no_grad()
+    def on_train_start(self) -> None:
+        """Centre the teacher, and fit the head in closed form. A random head would damage a pretrained student."""
+        super().on_train_start()
+        if self.centre.any():
+            return
+        pairs: list[tuple[Tensor, Tensor]] = []
+        with spare_buffers(self.backbone), seeded(self._seed, self.global_rank, device=self.device):
+            for loaded in progress(islice(self.trainer.train_dataloader or (), _START_IMAGES), "Fitting the head"):
+                batch = as_batch(self.trainer.strategy.batch_to_device(loaded), self.backbone.channels)
+                batch = batch._replace(views=[self.views(batch.images, batch.crops)[0].to(self.dtype)])
+                with self.trainer.precision_plugin.forward_context():
+                    pairs.append((gather(self.backbone(batch.views[0])), gather(self._taught(batch))))
+                if sum(len(features) for features, _ in pairs) >= _START_IMAGES:
+                    break
+        features, taught = (torch.cat(part).to(self.dtype) for part in zip(*pairs, strict=True))
+        self.centre.copy_(taught.mean(0))
+        fit_linear(self.head, features, nn.functional.normalize(taught - self.centre))
+
+    def validation_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
+        if not self.cache or batch_idx == 0:  # the loss needs the teacher, whose time the cache is there to save
+            return super().validation_step(batch, batch_idx)
+        return for_callbacks(as_batch(batch, self.backbone.channels), self.predict_step(batch))
