@@ -5,6 +5,7 @@ nav:
   - index.md
   - python.md
   - Training:
+      - distillation.md
       - data.md
       - methods.md
       - recipes.md

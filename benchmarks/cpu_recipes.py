@@ -16,7 +16,8 @@ from ssl_framework.data import Loader, Splits, open_source
 from ssl_framework.evaluation import encode, knn_accuracy, rankme, ridge_accuracy
 from ssl_framework.runs.recipes import recipes
 
-PRETRAINING = [name for name in recipes() if name.endswith("/cifar10-cpu") and not name.startswith(("linear", "fine"))]
+_OTHERS = ("linear", "finetune", "distill")
+PRETRAINING = [name for name in recipes() if name.endswith("/cifar10-cpu") and not name.startswith(_OTHERS)]
 
 
 def scores(encoder: Backbone, splits: Splits) -> list[str]:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -19,5 +19,6 @@ def announce(message: str) -> None:
 
 def progress(items: Iterable[T], description: str) -> Iterable[T]:
     """Iterate under a progress bar that appears only if the work takes a while."""
-    interval = 0.2 if sys.stderr.isatty() else 10.0  # a log file keeps every redraw
-    return tqdm(items, desc=description, delay=2, mininterval=interval, leave=False, disable=not is_first_process())
+    # A log file keeps every redraw, and can't follow the cursor to a second line.
+    style: dict[str, Any] = {"mininterval": 0.2} if sys.stderr.isatty() else {"mininterval": 10.0, "position": 0}
+    return tqdm(items, desc=description, delay=2, leave=False, disable=not is_first_process(), **style)

@@ -1,6 +1,7 @@
 import os
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 os.environ["WANDB_ERROR_REPORTING"] = "false"
+os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))  # downloads outlive each test's own home
 
 
 def pytest_runtest_setup(item):
@@ -31,6 +33,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     environment = dict(os.environ)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))  # for the teacher's cache
     yield
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]

@@ -3,6 +3,7 @@
 import io
 import tarfile
 from functools import cache
+from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
@@ -16,6 +17,7 @@ from ssl_framework import (
     CURL,
     PIRL,
     BigBiGAN,
+    Distillation,
     FineTune,
     ImageDataModule,
     InfoMin,
@@ -34,6 +36,8 @@ TINY = {"backbone": "small_cnn", "backbone_args": {"widths": [4, 8, 8, 16]}, "im
 BANK = {"dim": 8, "negatives": 20}
 GRID = TINY["backbone_args"] | {"patch_size": 8, "stride": 4}
 VIT = {"backbone": "timm/test_vit", "backbone_args": {"patch_size": 4, "embed_dim": 16, "depth": 2}, "lr": 0.02}
+TEACHER = str(Path(__file__).with_name("released") / "export-1")
+TAUGHT = {"teacher": TEACHER, "lr": 0.02, "similarity_weight": 1.0}
 
 # Every test that holds for all methods runs over these. test_methods.py checks that none is missing.
 VARIANTS = {
@@ -61,6 +65,8 @@ VARIANTS = {
     "cpc": (CPC, {"backbone_args": GRID, "context_width": 8, "context_blocks": 1, "dim": 8, "offsets": [1, 2]}),
     "rotnet": (RotNet, {"head_widths": [8]}),
     "bigbigan": (BigBiGAN, {"dim": 4, "width": 4, "hidden_dim": 8, "blocks": 2, "lr": 0.02}),
+    "distill": (Distillation, TAUGHT),
+    "distill-patches": (Distillation, TAUGHT | {"cache": False, "patch_weight": 0.5}),
     "supervised": (Supervised, {"num_classes": 10}),
     "linear": (LinearEval, {"lr": None, "num_classes": 10}),
     "finetune": (FineTune, {"head_lr_factor": 2, "num_classes": 10}),
@@ -178,3 +184,16 @@ class Hook(pl.Callback):
 
 def stop_at(step):
     return Hook(on_train_batch_end=lambda t, _: setattr(t, "should_stop", t.global_step == step))
+
+
+class Clock(pl.Callback):
+    """Stands in for the `time` module. Only training steps take time, unless a test adds to `now`."""
+
+    def __init__(self, step_seconds=1.0):
+        self.now, self.step_seconds = 0.0, step_seconds
+
+    def monotonic(self):
+        return self.now
+
+    def on_train_batch_end(self, *_):
+        self.now += self.step_seconds

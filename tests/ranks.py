@@ -9,16 +9,17 @@ import torch.distributed as dist
 from torch import nn
 
 from ssl_framework import Batch, ImageDataModule
-from ssl_framework.callbacks import HealthMonitor, KNNMonitor, OnlineProbe, RRMGaps
+from ssl_framework.callbacks import HealthMonitor, KNNMonitor, OnlineProbe, RRMGaps, VerdictCheck
+from ssl_framework.callbacks.pace import UNSIZED, Pace
 from ssl_framework.data import Loader, catalog_of
 from ssl_framework.data.catalog import Catalog
 from ssl_framework.data.sources.datasets import DATASETS
 from ssl_framework.distributed import own_rows, rank, shuffled, world_size
 from ssl_framework.nn import MemoryBank
-from tests.helpers import VARIANTS, data, fit, photos, ready, tiny, trainer
+from tests.helpers import VARIANTS, Clock, data, fit, photos, ready, tiny, trainer
 
 SYNCHRONISED = ("relic", "relic-one-network", "simclr", "byol", "moco-v3", "moco-v3-vit", "curl", "rotnet")
-SYNCHRONISED += ("linear", "finetune")
+SYNCHRONISED += ("linear", "finetune", "distill", "distill-patches")
 
 
 def gradients(variant):
@@ -97,6 +98,25 @@ def downloads(out, **options):
     return found
 
 
+def teacher(root, **options):
+    """The cached features, and how many images this rank's teacher encoded for them."""
+    method, sizes = tiny("distill"), []
+    method.teacher.encoder.register_forward_hook(lambda _, inputs, output: sizes.append(len(output)))
+    fit(method, datamodule=data(23, 5, batch_size=4, root=root), limit_val_batches=0, **options)
+    return {"features": method._cached, "encoded": sum(sizes)}
+
+
+def sized(**options):
+    """The second rank's clock runs three times as fast."""
+    clock = Clock(step_seconds=1 + 2 * rank())
+    with patch("ssl_framework.callbacks.pace.time", clock):
+        pace, check = Pace(minutes=0.3), VerdictCheck()
+        length = {"max_epochs": -1, "max_steps": UNSIZED}
+        fitted = fit(tiny("byol"), clock, pace, check, datamodule=data(53, 41, batch_size=4), **length, **options)
+    chosen = pace.chosen["trainer.max_steps"]
+    return {"chosen": chosen, "steps": fitted.global_step, "images": check.verdict.images, "end": check.verdict.end}
+
+
 def scores(variant, **options):
     """Of fixed weights on sets of prime size."""
     probe, method = OnlineProbe(), tiny(variant)
@@ -140,6 +160,8 @@ if __name__ == "__main__":
         "streamed": streamed(sys.argv[1]),
         "bad files": with_bad_files(sys.argv[1], **ddp),
         "bank": bank(),
+        "teacher": [teacher(f"root-{rank()}", **ddp) for _ in range(2)],  # the ranks share no disk
+        "sized": sized(**ddp),
         "downloads": downloads(sys.argv[1], **ddp),
         "views again": training("byol", **ddp)["views"],
         "training": {variant: training(variant, **ddp) for variant in VARIANTS},

@@ -24,7 +24,7 @@ def both(tmp_path_factory):
         (out / "photos" / bad).write_bytes(b"")
     port = free_port()
     launch = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "HOME": str(out)}
     subprocess.run(
         [sys.executable, "-m", *launch, ranks.__file__, out], cwd=out, env=environment, check=True, timeout=3600
     )
@@ -90,6 +90,21 @@ def test_a_bad_file_on_one_rank_hangs_nothing_and_is_known_to_both(both):
 
 def test_a_memory_bank_takes_every_ranks_embeddings(both):
     assert_identical([results["bank"] for results in both], [ranks.bank()] * 2)
+
+
+def test_ranks_share_the_teachers_pass_and_its_cache(both):
+    (first, again), (second, second_again) = (results["teacher"] for results in both)
+    assert (first["encoded"], second["encoded"], again["encoded"], second_again["encoded"]) == (12, 12, 0, 0)
+    alone = ranks.teacher("alone")
+    for each in (first, second, again, second_again):
+        torch.testing.assert_close(each["features"], alone["features"])
+
+
+def test_ranks_choose_one_length_and_give_one_verdict(both):
+    first, second = (results["sized"] for results in both)
+    assert first == second
+    assert first["chosen"] == first["steps"] > 3
+    assert first["images"] == 53 + 41
 
 
 def test_one_rank_downloads_while_the_other_waits(both):

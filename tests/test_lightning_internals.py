@@ -40,6 +40,12 @@ def test_attached_trainer():
     assert fit(method, max_steps=1) is internals.attached_trainer(method)
 
 
+def test_set_max_steps():
+    shorten = Hook(on_train_batch_start=lambda t, _: internals.set_max_steps(t, 6))
+    fitted = fit(tiny("simclr"), shorten, max_epochs=-1, max_steps=100)
+    assert fitted.global_step == fitted.max_steps == fitted.estimated_stepping_batches == 6
+
+
 def test_callbacks_of():
     fitted, seen = trainer(max_steps=1), []
     internals.callbacks_of(fitted).append(Hook(on_train_end=lambda *_: seen.append("called")))

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from ssl_framework.api.inputs import Encoder, Images, choose_device, name_of, op
 from ssl_framework.api.labelled import Labelled, from_embeddings, from_images, is_embedded, title_of_features
 from ssl_framework.api.results import Place, Result, writable_folder
 from ssl_framework.backbones import Backbone
-from ssl_framework.checkpoint import RUN
+from ssl_framework.checkpoint import HEADER, RUN
 from ssl_framework.console import announce
 from ssl_framework.data import Splits
 from ssl_framework.data.loader import batch_size_for
@@ -27,7 +28,7 @@ from ssl_framework.errors import InputError, require_between, require_positive, 
 from ssl_framework.evaluation import Features, formats
 from ssl_framework.evaluation.comparison import FOLDS, MIN_IMAGES, accuracy, cross_validated_hits, paired_difference
 
-HEADER = ("Encoder", "Accuracy", "Against the first", "Parameters", "Size", "Images/s")
+COLUMNS = ("Encoder", "Accuracy", "Against the first", "Parameters", "Size", "Images/s")
 _WORTH_SWITCHING = 1.5  # times as fast; smaller differences may be the noise of the timing
 _TIMING_SECONDS = 0.5
 
@@ -79,13 +80,15 @@ class Comparison(Result):
         formats.write_page(folder / "comparison.html", "Comparison of encoders", self._html())
 
     def _text(self) -> str:
-        return "\n".join([self._setup(), formats.text_table(HEADER, self._rows()), self.recommendation, *self.cautions])
+        return "\n".join(
+            [self._setup(), formats.text_table(COLUMNS, self._rows()), self.recommendation, *self.cautions]
+        )
 
     def _html(self) -> Iterator[str]:
         yield formats.text("h2", self.data)
         yield formats.text("p", self.recommendation, "finding")
         yield from (formats.text("p", caution) for caution in self.cautions)
-        yield formats.table(HEADER, self._rows())
+        yield formats.table(COLUMNS, self._rows())
         yield formats.image(_figure(self.encoders), "Each encoder's accuracy, with the interval of its difference")
         yield formats.text("p", self._setup(), "note")
 
@@ -160,6 +163,7 @@ def compare(
         for source, is_features in zip(sources, embedded, strict=True)
     ]
     names = [(title_of_features if is_f else name_of)(s) for s, is_f in zip(sources, embedded, strict=True)]
+    names = [f"{name} ({place})" if names.count(name) > 1 else name for place, name in enumerate(names, start=1)]
     splits_by, results, first = cache(images.labelled), [], None
     for name, each in zip(names, opened, strict=True):
         facts: dict[str, Any] = {}
@@ -194,7 +198,9 @@ def _only_test(splits: Splits, split: str | None) -> Splits:
 def _require_same_images(name: str, other: str, own: Labelled, labels: Tensor, first: Labelled, known: Tensor) -> None:
     if len(labels) < MIN_IMAGES:
         raise InputError(f"There are {len(labels)} labelled images, and a comparison needs {MIN_IMAGES}. Label more.")
-    if list(own.classes) != list(first.classes) or not torch.equal(labels, known):
+    paths = ([Path(each.images[1].store.name(n)) for n in range(len(each.test.labels))] for each in (own, first))
+    are_others = any(a.is_file() and b.is_file() and not a.samefile(b) for a, b in zip(*paths, strict=False))
+    if list(own.classes) != list(first.classes) or not torch.equal(labels, known) or are_others:
         raise InputError(f"{name} and {other} aren't of the same labelled images. Embed the same data with each.")
 
 
@@ -238,8 +244,10 @@ def _recommend(ranked: list[Contender]) -> tuple[str, str]:
 def _trained_on(source: Any, images: Images) -> bool:
     if not isinstance(source, str | os.PathLike) or is_embedded(source):
         return False
-    settings = own_checkpoint(source).get(RUN, {}).get("settings", {})
-    return isinstance(images.identity, str) and images.identity == settings.get("data.source")
+    checkpoint = own_checkpoint(source)
+    settings, is_classifier = checkpoint.get(RUN, {}).get("settings", {}), "heads" in checkpoint.get(HEADER, {})
+    learnt_from = (is_classifier and settings.get("data.labelled")) or settings.get("data.source")
+    return isinstance(images.identity, str) and images.identity == learnt_from
 
 
 def _figure(ranked: Sequence[Contender]) -> Figure:

@@ -1,7 +1,6 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 
@@ -9,7 +8,7 @@ from ssl_framework.backbones import Backbone
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule, Split
 from ssl_framework.data.datamodule import image_data
-from ssl_framework.data.identity import are_copies
+from ssl_framework.data.identity import are_copies, pixel_digests
 from ssl_framework.data.loader import loader_for
 from ssl_framework.distributed import copy_from_first_rank
 from ssl_framework.errors import require_between, setting
@@ -18,7 +17,7 @@ from ssl_framework.evaluation.comparison import MIN_IMAGES, accuracy, cross_vali
 from ssl_framework.evaluation.verdict import Verdict
 from ssl_framework.nn import Frozen
 
-_ENOUGH_NEW_IMAGES = 100
+_ENOUGH_NEW_IMAGES, _RECOGNISED_BY = 100, 16
 _USUAL_IMAGES, _IMAGES_PER_CLASS = 1000, 10
 
 
@@ -41,7 +40,7 @@ class VerdictCheck(Callback):
         require_between(MIN_IMAGES, max_samples=max_samples)
         self.max_samples, self.enabled = max_samples, enabled
         self.verdict: Verdict | None = None
-        self._before: dict[str, Tensor] = {}
+        self._before: dict[str, Any] = {}
         self._images: Split | None = None
         self._trained_on = 0
 
@@ -63,11 +62,11 @@ class VerdictCheck(Callback):
             self._images = images
             self._before = {name: _hits(trainer, encoder, images) for name, encoder in encoders}
             scores = {name: accuracy(hits) for name, hits in self._before.items()}
-            self._before["labels"] = images.labels
+            self._before["images"] = _described(images)
             teacher = f", and the teacher {scores['teacher']:.1%}" if teachers else ""
             announce(f"The starting encoder scores {scores['start']:.1%}{teacher}, on {len(images):,} labelled images.")
             _log(trainer, {"top1": scores["start"], "teacher_top1": scores.get("teacher")})
-        elif self._before and torch.equal(self._before["labels"], images.labels):
+        elif self._before.get("images") == _described(images):
             self._images = images
         else:
             announce("There will be no verdict, as the checkpoint has no score of its start on these labelled images.")
@@ -90,7 +89,7 @@ class VerdictCheck(Callback):
         return dict(self._before)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._before = {name: tensor.cpu() for name, tensor in state_dict.items()}
+        self._before = dict(state_dict)
 
     def _choose_images(self, method: Any, data: ImageDataModule) -> tuple[Split, int]:
         """The labelled images to score on, and how many of them the run trains on."""
@@ -109,6 +108,11 @@ class VerdictCheck(Callback):
         if is_new.sum() >= min(limit, _ENOUGH_NEW_IMAGES):
             return images.subset(is_new.nonzero()[:, 0]), 0
         return images, int((~is_new).sum())
+
+
+def _described(images: Split) -> list[Any]:
+    """The labels and the pixels of a few images, which stay the same if the data is copied elsewhere."""
+    return [images.labels.tolist(), pixel_digests(images.sample(_RECOGNISED_BY).images)]
 
 
 def _hits(trainer: Any, encoder: Backbone, images: Split) -> Tensor:

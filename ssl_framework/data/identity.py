@@ -2,18 +2,21 @@
 
 import hashlib
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ssl_framework.console import progress
+from ssl_framework.console import announce, progress
 from ssl_framework.data.files import UnreadableImage
-from ssl_framework.data.stores import Array, Store
+from ssl_framework.data.pixels import to_tensor
+from ssl_framework.data.stores import Array, Files, Joined, Store
 
+MAX_DECODED = 50_000
 _DECODED = 32
+_LOOKING = "Looking for copies"
 
 
 def fingerprint(images: Tensor | Store) -> str:
@@ -37,21 +40,43 @@ def _parts(store: Store) -> Iterator[object]:
         return
     for position in progress(range(len(store)), "Checking the images"):
         yield (name := store.name(position)), (status := _status(name)) and (status.st_size, status.st_mtime_ns)
-    first = torch.arange(min(_DECODED, len(store)))
-    for picture in map(store.reader(first), first.tolist()):
-        yield from () if isinstance(picture, UnreadableImage) else (plane.tobytes() for plane in picture)
+    yield pixel_digests(store.subset(torch.arange(min(_DECODED, len(store)))))
 
 
 def are_copies(images: Tensor | Store, others: Tensor | Store) -> Tensor:
-    """Which `images` are among the `others`. Files are compared with files, and arrays with arrays."""
-    ours, theirs = (Array.of(each) if isinstance(each, Tensor) else each for each in (images, others))
-    our_sizes, their_sizes = ([_size(store, n) for n in range(len(store))] for store in (ours, theirs))
-    shared = set(our_sizes) & set(their_sizes) - {None}  # only these are worth reading
-    known = {_content(theirs, n) for n, size in enumerate(their_sizes) if size in shared} - {None}
-    sizes = progress(our_sizes, "Looking for copies")
-    return torch.tensor(
-        [size in shared and _content(ours, n) in known for n, size in enumerate(sizes)], dtype=torch.bool
-    )
+    """Which `images` are among the `others`. Files are compared by their bytes, and all else by their pixels."""
+    if not (isinstance(images, Tensor) or isinstance(others, Tensor)) and _are_files(images) and _are_files(others):
+        sizes = [[_size(store.name(n)) for n in range(len(store))] for store in (images, others)]
+        shared = set(sizes[0]) & set(sizes[1])  # only files of these sizes are worth reading
+        ours, theirs = (
+            [_file_digest(store.name(n)) if size in shared else None for n, size in enumerate(progress(each, _LOOKING))]
+            for store, each in zip((images, others), sizes, strict=True)
+        )
+    elif len(images) <= MAX_DECODED or isinstance(images, Tensor | Array):
+        ours, theirs = pixel_digests(images), pixel_digests(others)
+    else:
+        announce(f"Not looking for copies of the labelled images, as that would decode over {MAX_DECODED:,} images.")
+        return torch.zeros(len(images), dtype=torch.bool)
+    known = set(theirs) - {None}
+    return torch.tensor([digest in known for digest in ours], dtype=torch.bool)
+
+
+def pixel_digests(images: Tensor | Store) -> list[str | None]:
+    """A digest of each image's pixels, or None if it can't be read."""
+    pixels: Iterable[Tensor | None] = images if isinstance(images, Tensor) else _decoded(images)
+    return [None if each is None else hashlib.sha256(each.numpy().tobytes()).hexdigest() for each in pixels]
+
+
+def _decoded(store: Store) -> Iterator[Tensor | None]:
+    for picture in map(store.reader(torch.arange(len(store))), progress(range(len(store)), _LOOKING)):
+        yield None if isinstance(picture, UnreadableImage) else to_tensor([picture])[0]
+
+
+def _are_files(store: Store) -> bool:
+    if isinstance(store, Joined):
+        parts = (store.first, store.rows < len(store.first)), (store.second, store.rows >= len(store.first))
+        return all(_are_files(part) for part, is_used in parts if is_used.any())
+    return isinstance(store, Files)
 
 
 def _status(name: str) -> os.stat_result | None:
@@ -60,15 +85,11 @@ def _status(name: str) -> os.stat_result | None:
     return None
 
 
-def _size(store: Store, position: int) -> Hashable:
-    if isinstance(store, Array):
-        return "array"
-    return status.st_size if (status := _status(store.name(position))) else None
+def _size(name: str) -> int | None:
+    return status.st_size if (status := _status(name)) else None
 
 
-def _content(store: Store, position: int) -> bytes | None:
+def _file_digest(name: str) -> str | None:
     with suppress(OSError):  # an unreadable file is reported when it is needed
-        if isinstance(store, Array):
-            return hashlib.sha256(store.decode(int(store.rows[position])).tobytes()).digest()
-        return hashlib.sha256(Path(store.name(position)).read_bytes()).digest()
+        return hashlib.sha256(Path(name).read_bytes()).hexdigest()
     return None

@@ -79,7 +79,8 @@ def read_foreign(content: dict[str, Any], title: str, backbone: str | None, give
         elif "channels" not in trained.args:  # timm's default statistics for this network may not be ImageNet's
             trained.args |= {"mean": list(IMAGENET_MEAN), "std": list(IMAGENET_STD)}
         is_moco = layout == "MoCo v3" or str(content.get("arch")) == "vit_small"
-        if trained.name.startswith(_NARROW_VITS) and (is_moco or has_fixed_positions(weights)):
+        is_like_moco = layout != "lightly" and has_fixed_positions(weights)  # lightly adds them to timm's ViTs
+        if trained.name.startswith(_NARROW_VITS) and (is_moco or is_like_moco):
             trained.args["num_heads"] = 12  # in MoCo v3, and in solo-learn's MoCo v3 and MAE
         if not backbone and "solo-learn" in layout and "state_dict" in content:
             _apply_solo_learns_stem(trained, state)
@@ -88,9 +89,12 @@ def read_foreign(content: dict[str, Any], title: str, backbone: str | None, give
     shown = {name: np.round(v, 3).tolist() if name in ("mean", "std") else v for name, v in trained.args.items()}
     source = f"{place!r} of {title}" if place else title
     announce(f"Reading {source} ({layout} layout) as {trained.name}{f' with {shown}' if shown else ''}.")
-    if trained.name.startswith(_NARROW_VITS) and "num_heads" not in trained.args and "." not in trained.name:
-        fix = f"If they have another number, such as MoCo v3's 12, set num_heads in {setting('backbone_args')}."
-        announce(f"Weights don't reveal a ViT's attention heads, so it gets one for each 64 features. {fix}")
+    if trained.name.startswith(_NARROW_VITS) and not (
+        "num_heads" in given or "." in trained.name or layout == "MoCo v3"
+    ):
+        guess = "MoCo v3's 12" if "num_heads" in trained.args else "one for each 64 features"
+        fix = f"If it has another number, set num_heads in {setting('backbone_args')}."
+        announce(f"Weights don't reveal a ViT's attention heads, so it gets {guess}. {fix}")
     return trained
 
 

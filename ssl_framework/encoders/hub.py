@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ssl_framework.backbones import backbone_names
 from ssl_framework.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD
 from ssl_framework.backbones.transformers_models import transformers_for
 from ssl_framework.console import announce
@@ -23,6 +24,13 @@ _BILINEAR = 2  # Pillow's number for it
 
 def is_hub_name(source: object) -> bool:
     return isinstance(source, str) and source.startswith(PREFIX) and not Path(source).exists()
+
+
+def is_pretrained_backbone(name: object) -> bool:
+    """Whether a method's `backbone` is a model on the hub or in a folder, and so brings its weights."""
+    if not isinstance(name, str) or name in backbone_names():
+        return False
+    return is_hub_name(name) or Path(name, _CONFIG).expanduser().is_file()
 
 
 def model_folder(source: str | os.PathLike[str]) -> Path | None:

@@ -14,7 +14,7 @@ from ssl_framework.checkpoint import HEADER, checkpoint_file, read_header, saved
 from ssl_framework.console import announce
 from ssl_framework.encoders.export import export_folder, read_export
 from ssl_framework.encoders.foreign import read_foreign
-from ssl_framework.encoders.hub import is_hub_name, model_folder, read_model
+from ssl_framework.encoders.hub import is_hub_name, is_pretrained_backbone, model_folder, read_model
 from ssl_framework.encoders.weights import Trained, read_plain_data
 from ssl_framework.errors import InputError
 from ssl_framework.types import Framing
@@ -128,7 +128,7 @@ def starting_backbone(
 ) -> Backbone:
     """Build or load a method's backbone, as `Method` describes. With `measured`, `DataStatistics` sets mean and std."""
     options: dict[str, Any] = {"image_size": size, **(source_args or {})}
-    if source is None and is_hub_name(name):
+    if source is None and is_pretrained_backbone(name):
         source, options = name, options | (args or {})
     if source is None:
         if source_args:

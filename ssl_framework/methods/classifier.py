@@ -12,7 +12,7 @@ from ssl_framework.console import announce
 from ssl_framework.data import Split, Splits
 from ssl_framework.data.datamodule import image_data
 from ssl_framework.distributed import gather
-from ssl_framework.encoders.hub import is_hub_name
+from ssl_framework.encoders.hub import is_pretrained_backbone
 from ssl_framework.errors import InputError, require_between, require_positive, setting
 from ssl_framework.losses.numerics import no_autocast
 from ssl_framework.methods.method import Method
@@ -122,7 +122,7 @@ class Classifier(Method):
     def on_train_start(self) -> None:
         super().on_train_start()
         args = self.hparams["backbone_args"] or {}
-        is_trained = self.hparams["init_from"] or is_hub_name(self.hparams["backbone"])
+        is_trained = self.hparams["init_from"] or is_pretrained_backbone(self.hparams["backbone"])
         is_trained = is_trained or args.get("pretrained") or args.get("weights")
         if self._expects_trained_encoder and not (is_trained or self.trainer.ckpt_path or self.global_step):
             fix = f"To use a trained one, add {setting('model.init_from', 'ENCODER')}."

@@ -27,8 +27,8 @@ _START_IMAGES = 1024
 class Distillation(Method):
     """Distillation: the backbone learns to give the features of a frozen teacher. It needs no labels.
 
-    A linear head on the backbone matches the direction of the teacher's centred features, and their similarities
-    within the batch. The teacher isn't saved in checkpoints.
+    A linear head on the backbone matches the direction of the teacher's centred features. The teacher
+    isn't saved in checkpoints.
 
     Args:
         teacher: Any encoder, as `load_encoder` takes it.
@@ -36,7 +36,7 @@ class Distillation(Method):
         teacher_args: Further arguments of `load_encoder` for the teacher, such as `crop_share`.
         cache: Run the teacher once over the unaugmented images, and keep its features on disk under the data's
             `root`. With False, the teacher sees each view at every step.
-        similarity_weight: The weight of the loss on similarities.
+        similarity_weight: The weight of a loss on the similarities between the images of a batch.
         temperature: The temperature of their softmax.
         patch_weight: The weight of a loss on patch features. It needs `cache` to be False.
     """
@@ -50,7 +50,7 @@ class Distillation(Method):
         teacher_size: int | None = None,
         teacher_args: dict[str, Any] | None = None,
         cache: bool = True,
-        similarity_weight: float = 1.0,
+        similarity_weight: float = 0.0,
         temperature: float = 0.1,
         patch_weight: float = 0.0,
         **kwargs: Any,
@@ -86,7 +86,8 @@ class Distillation(Method):
             features, taught = self.backbone(batch.views[0]), self._taught(batch)
         predicted, target = self.head(features), taught - self.centre
         terms["direction"] = direction_loss(predicted, target)
-        terms["similarity"] = similarity_loss(predicted, target, self.temperature)
+        if self.similarity_weight:
+            terms["similarity"] = similarity_loss(predicted, target, self.temperature)
         weights = {"direction": 1.0, "similarity": self.similarity_weight, "patches": self.patch_weight}
         return Output(torch.stack([weights[name] * term for name, term in terms.items()]).sum(), features, terms)
 

@@ -13,7 +13,7 @@ from ssl_framework.callbacks.upkeep import MemoryUpkeep, ValueRange, missing_cal
 from ssl_framework.checkpoint import HEADER, as_plain, saved_framing
 from ssl_framework.data import Split, Splits
 from ssl_framework.data.datamodule import InputSpec
-from ssl_framework.encoders.hub import is_hub_name
+from ssl_framework.encoders.hub import is_pretrained_backbone
 from ssl_framework.encoders.load import rebuilding_arguments, starting_backbone
 from ssl_framework.errors import InputError
 from ssl_framework.lightning_internals import attached_trainer, take_over_sync_batchnorm
@@ -32,7 +32,7 @@ class Method(Trainable):
     Whatever is left as None follows the method's paper. Another optimiser brings its own `lr` and `weight_decay`.
 
     Args:
-        backbone: A registered name, timm/NAME or torchvision/NAME, or hf/OWNER/NAME with its pretrained weights.
+        backbone: A registered name, timm/NAME or torchvision/NAME, or a pretrained hf/OWNER/NAME or its folder.
         image_size: The side of the views. By default the backbone's own.
         backbone_args: Passed to the backbone's builder; `mean` and `std` replace its normalisation.
         views: A dict that edits every view, as in {"blur": 0.0}, or a list with a dict for each view.
@@ -90,7 +90,7 @@ class Method(Trainable):
         start = [backbone, image_size, backbone_args, channels, init_from, init_from_args, own_statistics]
         self.backbone = starting_backbone(*as_plain(start, "backbone"))
         self.backbone.framing, self._crop_share = self.backbone.framing.with_share(crop_share), crop_share
-        if (init_from is not None or is_hub_name(backbone)) and "init_from" in self._arguments:
+        if (init_from is not None or is_pretrained_backbone(backbone)) and "init_from" in self._arguments:
             self._arguments |= rebuilding_arguments(self.backbone)
         prepare(self.backbone.net, compile, checkpoint_activations)
         self._measures_data = self.backbone.channels != 3 if own_statistics is None else own_statistics

@@ -20,6 +20,7 @@ from ssl_framework.callbacks.schedule import tuned_arguments
 from ssl_framework.checkpoint import as_plain, class_path
 from ssl_framework.data import ImageDataModule
 from ssl_framework.data.sources import anchored
+from ssl_framework.encoders.hub import is_pretrained_backbone
 from ssl_framework.errors import (
     InputError,
     Spelling,
@@ -147,6 +148,8 @@ def _check(settings: Namespace) -> None:
     for key in (*SOURCES, "model.init_args.init_from", "model.init_args.teacher"):
         if isinstance(source := settings.get(key), str):
             settings[key] = anchored(source)  # so that config.yaml works from any directory
+    if is_pretrained_backbone(settings.get(key := "model.init_args.backbone")):
+        settings[key] = anchored(settings[key])
 
 
 def _one_of_each_kind(entries: list[Any]) -> list[Any]:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.callbacks import EarlyStopping, Timer
 from pytorch_lightning.callbacks import ProgressBar as AnyProgressBar
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
@@ -52,7 +53,7 @@ class Job:
         callbacks = [*(c for c in _as_list(given.callbacks) if type(c) not in map(type, callbacks)), *callbacks]
         for kind, default, wanted in (
             (Pictures, Pictures, self.data is not None and keeps_files),
-            (VerdictCheck, VerdictCheck, self.data is not None and command == "fit"),
+            (VerdictCheck, VerdictCheck, self.data is not None),
             (Throughput, Throughput, self.data is not None),
             (LastCheckpoint, LastCheckpoint, given.enable_checkpointing),
             (AnyProgressBar, ProgressBar, given.enable_progress_bar),
@@ -60,11 +61,14 @@ class Job:
             if wanted is not False and not any(isinstance(callback, kind) for callback in callbacks):
                 callbacks.append(default())
         loggers = [self.logger, *_as_list(given.logger)] if keeps_files else False  # the first names the run's folder
-        spaces_validation = given.check_val_every_n_epoch is None and given.val_check_interval is None
-        pace = Pace(self.config.settings.minutes, spaces_validation)
+        is_automatic = given.check_val_every_n_epoch is None and given.val_check_interval is None
+        needs_every_epoch = any(isinstance(callback, EarlyStopping) for callback in callbacks)
+        pace = Pace(self.config.settings.minutes, spaces_validation=is_automatic and not needs_every_epoch)
         own: dict[str, Any] = {"logger": loggers, "callbacks": [pace, self.record, *callbacks]}
-        own |= {"check_val_every_n_epoch": 1} if spaces_validation else {}
+        own |= {"check_val_every_n_epoch": 1} if is_automatic else {}
         self.trainer = Trainer(**vars(given) | own | settings_for_here(given))
+        # The others must know of a stop by max_time in the same step, to validate before it.
+        callbacks_of(self.trainer).sort(key=lambda callback: not isinstance(callback, Timer))
 
     @property
     def ckpt_path(self) -> str | None:

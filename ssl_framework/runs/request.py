@@ -101,13 +101,13 @@ def arrange(
     configs = [read_config(path) for path in files]
     has_recipe = any(_setting(configs, key) for key in ("model", "model.class_path"))  # an overlay names no model
     has_model = has_recipe or method is not None or "model" in dict(pairs)
-    if not has_model and "data.source" in dict(pairs) and own.get("ckpt_path") in (None, "last") and may_start_afresh:
-        configs, has_recipe, has_model = [read_config(find_config(DEFAULT_RECIPE)), *configs], True, True
     edits_model = any(key.startswith("model") for key, _ in pairs)
     if method is not None and edits_model:
         raise InputError("A method that is built already can't be overridden. Pass those settings to its constructor.")
 
     saved, wants_last = _find_checkpoint(own, configs, may_start_afresh), own.get("ckpt_path") == "last"
+    if not has_model and saved is None and may_start_afresh and "data.source" in dict(pairs):
+        configs.insert(0, read_config(find_config(DEFAULT_RECIPE)))
     # A job that finds its last checkpoint must use the same settings as a job that finds none.
     if saved is not None and not (wants_last and has_model and may_start_afresh):
         if own.get("seed_everything") not in (None, saved.global_seed):
@@ -124,11 +124,11 @@ def arrange(
     elif saved is not None and _has_lost_its_start(saved):
         words.append(_word("config", {"model": {"init_args": {key: saved.arguments.get(key) for key in REBUILDING}}}))
         saved.forget_start()
-    words = _with_length(words, saved, dict(pairs))
+    words = _with_length(words, configs, saved, dict(pairs))
     return Request([*(_word("config", text) for text in configs), *words], method, sources, saved, wants_last)
 
 
-def _with_length(words: list[str], saved: Saved | None, given: Mapping[str, Any]) -> list[str]:
+def _with_length(words: list[str], configs: list[str], saved: Saved | None, given: Mapping[str, Any]) -> list[str]:
     """Settle who decides the run's length: `minutes`, an override, or what `minutes` chose for the checkpoint."""
     has_minutes, length = given.get("minutes") not in (None, "null"), given.keys() & LENGTH
     if has_minutes and length:
@@ -141,10 +141,16 @@ def _with_length(words: list[str], saved: Saved | None, given: Mapping[str, Any]
         sized |= {"trainer.max_epochs": -1, "minutes": None}
         if has_minutes:
             announce(f"The run keeps the {sized['trainer.max_steps']:,} steps that were chosen when it started.")
-    elif length or (saved and saved.sized is None):  # these take precedence over a recipe's `minutes`
-        sized["minutes"] = None
+    elif not has_minutes and (length or _ends_with_length(configs) or (saved and saved.sized is None)):
+        sized["minutes"] = None  # in case a recipe has set them
     chosen = [_word(name, value) for name, value in sized.items()]
     return [*words, *chosen] if has_minutes else [*chosen, *words]
+
+
+def _ends_with_length(configs: list[str]) -> bool:
+    """Whether a config sets a number of epochs or steps after the last one that sets `minutes`."""
+    timed = [place for place, config in enumerate(configs) if _setting([config], "minutes")]
+    return bool(timed) and any(_setting(configs[timed[-1] + 1 :], key) for key in LENGTH)
 
 
 def _is_in_memory(name: str, value: Any) -> bool:
@@ -193,8 +199,9 @@ def _setting(configs: list[str], key: str) -> str | None:
 
 
 def _has_lost_its_start(saved: Saved) -> bool:
-    """Whether the `init_from` encoder of a run is gone. The run's checkpoint can rebuild the network without it."""
-    start = saved.settings.get("model.init_from") or ""
+    """Whether the encoder that a run started from is gone. The run's checkpoint can rebuild the network without it."""
+    backbone = saved.settings.get("model.backbone") or ""
+    start = saved.settings.get("model.init_from") or (backbone if Path(backbone).is_absolute() else "")
     return bool(start) and not is_published(start) and not Path(start).expanduser().exists()
 
 

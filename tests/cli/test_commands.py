@@ -8,7 +8,7 @@ import yaml
 
 from ssl_framework.runs.recipes import presets, recipes
 from tests.commands import RUN, checkpoint, command, logged
-from tests.helpers import assert_identical
+from tests.helpers import TEACHER, assert_identical
 
 ROOT = Path(__file__).parents[2]
 
@@ -170,6 +170,8 @@ def shrunk(name):
     size = 32 if "cifar10" in name else 64  # at 32 px an ImageNet stem leaves MoCo's groups two values to normalise
     images = f"--model.image_size {size} --data.batch_size 4 --data.num_workers 0 --trainer.precision 32-true"
     steps = "--trainer.max_epochs 1 --trainer.limit_train_batches 1 --trainer.limit_val_batches 1"
+    if name.startswith("distill/"):  # nothing is downloaded
+        images += f" --model.teacher {TEACHER} --model.backbone small_cnn"
     return f"{images} {NARROWER.get(name, '')} {steps}"
 
 

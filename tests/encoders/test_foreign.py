@@ -15,7 +15,8 @@ from torch import nn
 from torch.nn import functional as F
 from torchvision import models
 
-from ssl_framework import InputError, SimCLR, load_encoder
+from ssl_framework import InputError, SimCLR, export_encoder, load_encoder
+from ssl_framework.backbones import build_backbone
 from tests.helpers import assert_identical, photos
 
 IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
@@ -242,3 +243,50 @@ def test_what_does_not_fit_is_an_error(content, message):
     torch.save(content(resnet()), "theirs.pth")
     with pytest.raises(InputError, match=message):
         load_encoder("theirs.pth")
+
+
+def test_solo_learns_small_vit_gets_twelve_heads_from_its_fixed_positions_and_others_a_note(capsys):
+    net = timm.models.VisionTransformer(32, 16, num_classes=0, embed_dim=384, num_heads=12).eval()
+    torch.save(LAYOUTS["solo-learn"](net), "learnt.pth")
+    assert_gives(net, "learnt.pth", num_heads=12)
+    assert "attention heads" not in capsys.readouterr().err
+    load_encoder("learnt.pth")
+    assert "Weights don't reveal a ViT's attention heads" in capsys.readouterr().err
+    angles = torch.cartesian_prod(torch.arange(2.0), torch.arange(2.0))[..., None] / 1e4 ** (torch.arange(96) / 96)
+    net.pos_embed.data = F.pad(torch.cat([angles.sin(), angles.cos()], 2).flatten(1), (0, 0, 1, 0))[None]
+    torch.save(LAYOUTS["solo-learn"](net), "theirs.pth")
+    assert_gives(net)
+    assert "so it gets MoCo v3's 12" in capsys.readouterr().err
+    torch.save({"state_dict": under("backbone.vit.", net)}, "lightly.pth")
+    assert load_encoder("lightly.pth").net.blocks[0].attn.num_heads == 6
+
+
+def test_heads_and_tokens_are_dropped_from_the_only_state_dict_with_a_note(capsys):
+    state = resnet().state_dict() | under("projection_head.", HEAD) | {"mask_token": torch.ones(4)}
+    torch.save(
+        {"epoch": 3, "weights": {"net": state}, "optimizer": {"state": {0: {"step": torch.ones(1)}}}}, "theirs.pth"
+    )
+    assert_gives(resnet())
+    notes = capsys.readouterr().err
+    assert "Reading 'weights.net' of" in notes
+    assert "Leaving out mask_token, projection_head" in notes
+    torch.save({"online": state, "ema": state}, "theirs.pth")
+    with pytest.raises(InputError, match="2 state dicts: online, ema"):
+        load_encoder("theirs.pth")
+
+
+def test_a_tagged_name_brings_its_statistics_and_framing():
+    name = "test_vit.r160_in1k"
+    net, config = timm.create_model(name, num_classes=0).eval(), timm.get_pretrained_cfg(name)
+    torch.save(net.state_dict(), "theirs.pth")
+    assert_gives(net, statistics=(config.mean, config.std), size=160, backbone=f"timm/{name}")
+    assert load_encoder("theirs.pth", backbone=f"timm/{name}").framing.crop_share == config.crop_pct != 0.875
+
+
+def test_pretrained_googlenet_is_the_same_after_an_export(monkeypatch):
+    published = models.googlenet(init_weights=False).state_dict()
+    monkeypatch.setattr(models.GoogLeNet_Weights, "get_state_dict", lambda *_, **__: published)
+    encoder, images = build_backbone("torchvision/googlenet", 64, weights="DEFAULT").eval(), photos(2, 64, 64) / 255
+    export_encoder(encoder, "export")
+    assert encoder.net.transform_input
+    assert_identical(load_encoder("export")(images), encoder(images))

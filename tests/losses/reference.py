@@ -111,3 +111,14 @@ def bigbigan(encoded, generated):
     sides = ((1, encoded), (-1, generated))
     hinges = sum(fmean(sum(max(0, 1 - y * s) for s in scores) for scores in pairs) for y, pairs in sides)
     return hinges, sum(fmean(y * sum(scores) for scores in pairs) for y, pairs in sides)
+
+
+def direction(student, teacher):
+    return fmean(1 - cos(s, t) for s, t in zip(student, teacher, strict=True))
+
+
+def similarity(student, teacher, temperature):
+    def others(rows, i):
+        return picks(rows[i], rows[:i] + rows[i + 1 :], temperature)
+
+    return fmean(kl(others(teacher, i), others(student, i)) for i in range(len(student)))

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ssl_framework import InputError, losses
+from ssl_framework.types import Tokens
 from tests.losses import reference
 
 shapes = {"batch": st.integers(1, 7), "dim": st.integers(2, 6), "seed": st.integers(0, 1000)}
@@ -18,6 +19,8 @@ CALLS = {
     "info_nce": lambda a, b, c, d: losses.info_nce_loss(a, b, 0.1),
     "curl": lambda a, b, c, d: losses.curl_loss(a, b, torch.eye(a.shape[1]).to(a).roll(1, 0), 0.1),
     "cpc": lambda a, b, c, d: losses.cpc_loss(*(torch.stack(z, -1)[..., None] for z in ([a, b], [c, d])), 1),
+    "direction": lambda a, b, c, d: losses.direction_loss(a, b),
+    "similarity": lambda a, b, c, d: losses.similarity_loss(a, b),
     "discriminator": lambda a, b, c, d: losses.discriminator_loss(a, b),
     "encoder_generator": lambda a, b, c, d: losses.encoder_generator_loss(a, b),
 }
@@ -146,3 +149,18 @@ def test_autocast_changes_nothing(name):
 def test_temperature_must_be_positive(temperature):
     with pytest.raises(InputError, match="temperature must be a positive number"):
         losses.nt_xent_loss(*draw(2, 3, 4), temperature)
+
+
+@given(**shapes, temperature=temperatures)
+def test_the_distillation_losses_follow_their_formulae(batch, dim, seed, temperature):
+    z = draw(2, batch, dim, seed)
+    assert losses.direction_loss(*z).item() == close(reference.direction(*z.tolist()))
+    assert losses.similarity_loss(*z, temperature).item() == close(reference.similarity(*z.tolist(), temperature))
+
+
+def test_the_patch_loss_resizes_the_students_grid_row_by_row():
+    (student,), (teacher,) = draw(1, 8, 3), draw(1, 2, 3, seed=1)
+    # Halving a 2 x 4 grid bilinearly averages each square of four cells.
+    halved = [student[cells].mean(0).tolist() for cells in ([0, 1, 4, 5], [2, 3, 6, 7])]
+    loss = losses.patch_loss(Tokens(None, student[None], (2, 4)), Tokens(None, teacher[None], (1, 2)))
+    assert loss.item() == close(reference.direction(halved, teacher.tolist()))

@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.linear_model import RidgeCV
+from sklearn.preprocessing import StandardScaler
+
+from ssl_framework.evaluation import Features
+from ssl_framework.evaluation.comparison import (
+    FOLDS,
+    accuracy,
+    cross_validated_hits,
+    folds_of,
+    paired_difference,
+    tuned_ridge,
+)
+from tests.helpers import pixel_features
+
+
+@pytest.mark.parametrize("count", [60, 400], ids=["fewer images than features", "more"])
+def test_the_probe_is_scikit_learns_ridge_with_its_leave_one_out_penalty(count):
+    train, labels, test, _ = pixel_features(count, 200)
+    scaler, penalties = StandardScaler().fit(train.astype(float)), count * 10 ** (np.arange(-8, 6) / 2)
+    theirs = RidgeCV(penalties).fit(scaler.transform(train), np.eye(10)[labels]).predict(scaler.transform(test))
+    ours = tuned_ridge(Features(torch.tensor(train), torch.tensor(labels)), torch.tensor(test))
+    assert ours.tolist() == theirs.argmax(1).tolist()
+
+
+@given(st.lists(st.integers(0, 4), min_size=10, max_size=60), st.integers(0, 100))
+def test_folds_spread_every_class_evenly(labels, seed):
+    labels = torch.tensor(labels)
+    folds = folds_of(labels, seed)
+    for label in labels.unique():
+        counts = folds[labels == label].bincount(minlength=FOLDS)
+        assert counts.max() - counts.min() <= 1
+
+
+def test_noise_scores_at_chance_however_many_features_it_has():
+    hits = cross_validated_hits(Features(torch.randn(200, 400), torch.arange(200) % 2), repeats=2)
+    assert 0.38 < accuracy(hits) < 0.6
+
+
+def test_equal_encoders_are_seldom_told_apart_and_a_better_one_nearly_always():
+    labels = torch.arange(200) % 2
+
+    def hits(strength):
+        return cross_validated_hits(Features(torch.randn(200, 8) + strength * labels[:, None], labels), repeats=2)
+
+    draws = [(hits(0.4), hits(0.4), hits(0.9)) for _ in range(60)]
+    assert sum(paired_difference(b, a).outcome != "unclear" for a, b, _ in draws) <= 7  # 3 are expected
+    assert sum(paired_difference(c, a).outcome == "better" for a, _, c in draws) >= 54
