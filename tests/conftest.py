@@ -28,12 +28,12 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(tmp_path, tmp_path_factory, monkeypatch):
     """Each test starts in an empty folder, with a seed, and without what Lightning leaves in the environment."""
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     environment = dict(os.environ)
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))  # for the teacher's cache
+    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))  # for the teacher's cache
     yield
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]

@@ -10,11 +10,12 @@ import pytest
 
 import ssl_framework as sf
 from ssl_framework.runs.recipes import overlays, presets, recipes
-from tests.helpers import data, fit, trainer, write_folder
+from tests.helpers import TEACHER, data, fit, trainer, write_folder
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 BRIEFLY = "--model.image_size 32 --data.batch_size 8 --data.num_workers 0 --trainer.max_steps 1"
+OFFLINE = {"model.teacher": TEACHER, "model.teacher_size": 28, "model.backbone": "small_cnn"}
 
 
 def blocks(page, language):
@@ -35,16 +36,19 @@ def test_the_readmes_commands(cli):
     write_folder(Path("my_photos"), 20, classes="a", enlarge=True)
     write_folder(Path("my_labelled_photos"), 12, classes="ab")
     for words in commands(ROOT / "README.md", "ssl-framework"):
-        cli(f"{shlex.join(words)} {BRIEFLY * (words[0] == 'fit')}")
+        line = re.sub(r"hf/\S+", TEACHER, shlex.join(words))
+        line = re.sub(r"--minutes \d+", " ".join(f"--{name} {value}" for name, value in OFFLINE.items()), line)
+        cli(f"{line} {BRIEFLY * (words[0] == 'fit')}")
+    assert sf.Run("runs/mine/version_0").verdict.images == 24
     results = ("scores/evaluation.json", "audit/report.html", "features.npz", "encoder/model.safetensors")
-    assert [result for result in results if not Path(result).is_file()] == []
+    assert [result for result in (*results, "ranking/comparison.html") if not Path(result).is_file()] == []
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
 def test_the_python_examples(page, monkeypatch):
-    def briefly(*args, overrides=(), pretrain=sf.pretrain, **kwargs):
-        small = {} if "method" in kwargs else {"model.image_size": 32}
+    def briefly(*args, overrides=(), minutes=None, pretrain=sf.pretrain, **kwargs):
+        small = {} if "method" in kwargs else {"model.image_size": 32} | (OFFLINE if minutes else {})
         limits = {"data.batch_size": 8, "data.num_workers": 0, "trainer.max_steps": 1}
         return pretrain(*args, overrides=dict(overrides) | small | limits, **kwargs)
 

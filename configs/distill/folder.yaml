@@ -8,7 +8,7 @@ model:
     teacher_args: {crop_share: 1.0}
     backbone: hf/timm/resnet18.a1_in1k
     image_size: 112
-    lr: 0.001
+    lr: 0.003
 data:
   batch_size: 32
 trainer:

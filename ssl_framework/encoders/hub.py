@@ -86,8 +86,9 @@ def _download(repository: str) -> Path:
         cause = "it doesn't exist, or needs `hf auth login`" if is_refused else "huggingface.co can't be reached"
         cause = first_line(error) if isinstance(error, OSError) and error.filename else cause
         raise InputError(
-            f"Can't download {PREFIX}{repository}: {cause}. To use a local copy, run `hf download {repository} "
-            "--local-dir FOLDER` on a machine that can, and give FOLDER in place of the name."
+            f"Can't download {PREFIX}{repository}: {cause}. To use a local copy, download it on a machine that can, "
+            f"with `huggingface_hub.snapshot_download('{repository}', local_dir='FOLDER')`, and give FOLDER in place "
+            "of the name."
         ) from error
 
 

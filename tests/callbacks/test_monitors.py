@@ -10,7 +10,8 @@ from torch import nn
 from ssl_framework import ImageDataModule, SimCLR, register_backbone
 from ssl_framework.callbacks import BeforeAfter, CollapseWarning, HealthMonitor, KNNMonitor, LastCheckpoint, OnlineProbe
 from ssl_framework.data import Loader
-from ssl_framework.evaluation import encode, knn_accuracy, rankme, ridge_accuracy
+from ssl_framework.evaluation import encode, knn_accuracy, rankme
+from ssl_framework.evaluation.comparison import tuned_ridge
 from tests.helpers import Hook, data, fit, tiny, trainer, write_folder
 
 NO_AUGMENTATION = {"crop_scale": None, "flip": 0, "jitter": 0, "grayscale": 0, "blur": 0}
@@ -24,6 +25,10 @@ def coarse_pixels():
 def features(method, datamodule):
     splits = datamodule.splits
     return (encode(method.backbone, Loader(split, 64, method.image_size)) for split in (splits.train, splits.val))
+
+
+def tuned_accuracy(train, val):
+    return (tuned_ridge(train, val.values) == val.labels).double().mean().item()
 
 
 @pytest.mark.slow
@@ -40,7 +45,7 @@ def test_the_probe_comes_close_to_a_converged_solver():
 
 def test_logged_scores_are_those_of_the_unaugmented_features():
     method, datamodule, probe, scores = tiny("relic"), data(64, 37), OnlineProbe(), BeforeAfter()
-    untrained = ridge_accuracy(*features(method, datamodule))
+    untrained = tuned_accuracy(*features(method, datamodule))
     metrics = fit(method, probe, KNNMonitor(k=3), HealthMonitor(), scores, datamodule=datamodule).callback_metrics
     train, val = features(method, datamodule)
     hits = probe.head.eval()(val.values).topk(5).indices == val.labels[:, None]
@@ -48,7 +53,7 @@ def test_logged_scores_are_those_of_the_unaugmented_features():
     assert metrics["val/probe_top5"].item() == pytest.approx(hits.sum().item() / 37)
     assert metrics["val/knn_top1"].item() == pytest.approx(knn_accuracy(train, val, k=3))
     assert metrics["val/rank"].item() == pytest.approx(rankme(val.values), rel=1e-4)
-    assert (scores.before["ridge_top1"], scores.after["ridge_top1"]) == (untrained, ridge_accuracy(train, val))
+    assert (scores.before["ridge_top1"], scores.after["ridge_top1"]) == (untrained, tuned_accuracy(train, val))
 
 
 def test_unlabelled_images_train_beside_labelled_ones():

@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from ssl_framework import BYOL, ImageDataModule, load_encoder
+from ssl_framework import BYOL, ImageDataModule, export_encoder, load_encoder
 from ssl_framework.callbacks import KNNMonitor, LastCheckpoint, OnlineProbe, RRMGaps
 from ssl_framework.data import Loader
 from ssl_framework.evaluation import encode, knn_accuracy
@@ -69,7 +69,11 @@ def bands(count, channels):
 def test_every_method_trains_on_five_channels_with_their_own_statistics(variant):
     labelled = {"images": bands(10, 5), "labels": np.arange(10) % 2}
     np.savez("bands.npz", **{f"{s}_{k}": v for s in ("train", "test") for k, v in labelled.items()})
-    method = tiny(variant, channels=5, image_size=32 if variant == "amdim" else 28, **any_classes(variant))
+    changes = any_classes(variant)
+    if "teacher" in VARIANTS[variant][1]:
+        export_encoder(tiny("simclr", channels=5).backbone, "teacher")
+        changes["teacher"] = "teacher"
+    method = tiny(variant, channels=5, image_size=32 if variant == "amdim" else 28, **changes)
     fit(method, datamodule=ImageDataModule("bands.npz", 8, value_range=[0, 4080]))
     values = torch.tensor(bands(10, 5) / 4080).flatten(0, 2).float()
     for name, value in method.state_dict().items():

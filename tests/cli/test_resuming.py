@@ -132,7 +132,8 @@ def test_going_on_with_other_settings_branches_off_with_the_curves_so_far(cli, t
     first = (RUN / "last.ckpt").read_bytes()
     cli(f"fit --ckpt_path {RUN} --trainer.max_epochs 3")
     assert (RUN / "last.ckpt").read_bytes() == first
-    assert history(RUN.with_name("version_1"))[:-2] == history(RUN)
+    *curves, verdict = history(RUN)
+    assert ("verdict/gain" in verdict, history(RUN.with_name("version_1"))[:-3]) == (True, curves)
 
 
 def test_a_run_that_is_still_training_is_not_resumed(tiny_fit, stopped, refusal):

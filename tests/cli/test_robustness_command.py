@@ -14,7 +14,7 @@ from ssl_framework.callbacks import LastCheckpoint
 from ssl_framework.data import Loader, Split, corruptions, open_source
 from ssl_framework.data.corruptions import ALL, SEVERITIES
 from ssl_framework.evaluation import Logistic
-from ssl_framework.evaluation.saved_classifier import save_classifier
+from ssl_framework.evaluation.saved_classifier import Fitted, save_classifier
 from tests.helpers import assert_identical, fit, photos, tiny
 
 
@@ -114,7 +114,7 @@ def imagenet(encoder):
     """A classifier of ImageNet's classes that prefers the tench, then the shark, then the goldfish."""
     names = sorted((files("timm.data") / "_info/imagenet_synsets.txt").read_text().split())
     bias = torch.zeros(1000).index_copy(0, torch.arange(3), torch.tensor([3.0, 1, 2]))
-    save_classifier(Path("fitted"), encoder, Logistic(torch.zeros(1000, 16), bias, 1.0), names)
+    save_classifier(Path("fitted"), Fitted(encoder, [Logistic(torch.zeros(1000, 16), bias, 1.0)], names, ""))
 
     def write(folder, *labels):
         for number, label in enumerate(labels):

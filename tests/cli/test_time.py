@@ -127,10 +127,8 @@ def test_spaced_validation_still_serves_early_stopping_and_a_time_limit():
     overrides = SMALL | {"trainer.max_epochs": 2}
     watched = sf.pretrain("simclr/folder", images(64), overrides=overrides, callbacks=[EarlyStopping("val/loss")])
     assert sum("val/loss" in row for row in rows(watched.folder)) == 2
-    assert (
-        "val/loss"
-        in sf.pretrain("simclr/folder", images(64), overrides=SMALL | {"trainer.max_time": "0:0:0:0"}).metrics
-    )
+    limited = sf.pretrain("simclr/folder", images(64), overrides=SMALL | {"trainer.max_time": "00:00:00:00"})
+    assert "val/loss" in limited.metrics
 
 
 def test_minutes_are_refused_where_they_cant_hold(cli, refusal, tiny_fit):

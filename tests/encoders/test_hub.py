@@ -133,7 +133,7 @@ def test_without_a_network_one_line_says_how_to_give_a_folder(small_folder):
     (line,) = result.stderr.splitlines()
     assert result.returncode == 2
     assert "can't be reached" in line
-    assert "--local-dir FOLDER" in line
+    assert "local_dir='FOLDER'" in line
 
 
 @pytest.mark.slow

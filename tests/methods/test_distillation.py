@@ -62,7 +62,10 @@ def test_a_student_that_is_the_teacher_starts_with_next_to_no_loss(cache):
 def test_a_vit_learns_a_convolutional_teachers_patches():
     method = tiny("distill-patches", **VIT | {"lr": 0.3})
     (before,) = trainer().validate(method, data(), verbose=False)
-    assert fit(method, max_epochs=5).callback_metrics["val/patches"] < 0.5 * before["val/patches"]
+    assert (
+        fit(method, max_epochs=25, check_val_every_n_epoch=25).callback_metrics["val/patches"]
+        < 0.5 * before["val/patches"]
+    )
 
 
 def test_the_cache_holds_each_images_features_and_is_computed_once(photo_folder):

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ssl_framework import Batch
-from ssl_framework.nn import Target
+from ssl_framework.nn import Frozen, Target
 from tests.agents.tiny import OBJECTIVES, agent, experience
 from tests.helpers import VARIANTS, ready, tiny
 
@@ -51,7 +51,8 @@ class NoUploads(TorchFunctionMode):
 @contextmanager
 def on_fake_cuda(method):
     with FakeTensorMode():
-        for module in method.modules():
+        teachers = [part.encoder for part in method.modules() if isinstance(part, Frozen)]
+        for module in torch.nn.ModuleList([method, *teachers]).modules():
             for name, value in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
                 fake = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="cuda")
                 is_parameter = isinstance(value, torch.nn.Parameter)

@@ -33,7 +33,8 @@ def offered():
 def reachable():
     """All that, and the members of the public classes, whichever base class defines them."""
     classes = {_last(path): value for path, value in _public() if inspect.isclass(value)} | {"Player": Player}
-    return offered() | {entry for name, kind in classes.items() for entry in members(name, kind)}
+    entries = offered() | {entry for name, kind in classes.items() for entry in members(name, kind)}
+    return entries | {re.sub(r"=.*\)$", ")", entry) for entry in entries}  # a required argument may gain a default
 
 
 def members(name, kind):
