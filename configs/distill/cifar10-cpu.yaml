@@ -1,5 +1,6 @@
 # Distil DINOv2-small into small_cnn on CIFAR-10: 15 minutes, sized to the machine. It downloads the teacher.
 minutes: 15
+cpu_bfloat16: true
 model:
   class_path: ssl_framework.Distillation
   init_args:

@@ -1,5 +1,6 @@
 # Distil DINOv2-small into a pretrained ResNet-18 at 112 px, on your own images. Add --data.source FOLDER --minutes N.
 # On a GPU, raise --model.image_size, --model.teacher_size (a multiple of 14) and --data.batch_size.
+cpu_bfloat16: true
 model:
   class_path: ssl_framework.Distillation
   init_args:

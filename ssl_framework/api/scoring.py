@@ -195,6 +195,7 @@ def evaluate(
 def _mistakes(labelled: Labelled, evaluation: Evaluation) -> list[Mistake]:
     """The test images that the classifier gets most confidently wrong, each with its caption."""
     (values, labels), (_, images), names = labelled.test, labelled.images, labelled.classes
+    assert evaluation.predictions is not None
     (wrong,) = labels.ne(evaluation.predictions).nonzero(as_tuple=True)
     confidences, guesses = evaluation.classifier(values[wrong]).softmax(1).cpu().max(1)
     name_of_row = images.namer(labelled.test_part)

@@ -65,6 +65,7 @@ class Validation(Result):
     metrics: dict[str, float]
     audit: Audit | None = None
     method: Trainable | None = None
+    _labelled_images: int = 0
 
     def save(self, out: Place) -> None:
         """Copy the files to a new folder. If there are none, write metrics.csv there."""
@@ -86,7 +87,8 @@ class Validation(Result):
             for name in _TITLES | val | after
             if name in val | after
         ]
-        return ["Validation split", *columns], rows
+        count = f", {self._labelled_images:,} labelled images" if self._labelled_images else ""
+        return [f"Validation split{count}", *columns], rows
 
     def _text(self) -> str:
         header, rows = self._table()
@@ -121,6 +123,7 @@ class Run(Validation):
             raise InputError(f"There is no run in {path}. Give a folder such as runs/relic/version_0.")
         super().__init__(path, _last_values(read_metrics(path / "metrics.csv")))
         self.audit, self.method = (_job.audit, _job.model) if _job else (None, None)
+        self._labelled_images = _job.labelled_images if _job else 0
         self._sources = _job.request.sources if _job else {}  # images in memory, which config.yaml can't name
 
     def __fspath__(self) -> str:
@@ -225,4 +228,4 @@ def validate(
         job = Job("validate", request, several(callbacks), keeps_files=bool(out))
         folder = job.validate()
     metrics = {name: float(value) for name, value in job.trainer.callback_metrics.items() if "/" in name}
-    return Validation(folder, metrics, job.audit, job.model)
+    return Validation(folder, metrics, job.audit, job.model, job.labelled_images)

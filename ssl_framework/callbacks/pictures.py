@@ -9,7 +9,7 @@ from ssl_framework.errors import require_positive
 from ssl_framework.evaluation import Features, pictures
 from ssl_framework.loggers import publish
 from ssl_framework.seeding import seeded
-from ssl_framework.types import PADDING, as_batch
+from ssl_framework.types import PADDING, UNLABELLED, as_batch
 
 _IMAGES, _DRAWS = 8, 4
 
@@ -61,7 +61,8 @@ class Pictures(Callback):
             features, labels, images = map(torch.cat, zip(*parts, strict=True))
             classes = getattr(trainer.datamodule, "classes", ())  # type: ignore[attr-defined]
             publish(trainer, "neighbours", pictures.neighbours(features, images))
-            publish(trainer, "embedding", pictures.embedding(Features(features, labels), classes))
+            kind = "images" if (labels == UNLABELLED).any() else "validation images"  # those may be training images
+            publish(trainer, "embedding", pictures.embedding(Features(features, labels), classes, kind))
 
     def _draws(self, trainer: Trainer) -> bool:
         return self.enabled and trainer.is_global_zero and not trainer.fast_dev_run  # type: ignore[attr-defined]

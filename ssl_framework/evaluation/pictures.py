@@ -65,9 +65,10 @@ def embedding(features: Features, classes: Sequence[str] = (), kind: str = "vali
     axes.set(xlabel=f"First component ({shares[0]:.0%} of the variance)", ylabel=f"Second ({shares[1]:.0%})")
     labels = features.labels.unique().tolist()
     palette = colormaps["tab10" if len(labels) <= 10 else "tab20"]
+    colours = ["0.85" if label < 0 < len(labels) - 1 else palette(i % palette.N) for i, label in enumerate(labels)]
     dots = [
-        axes.plot(*points[features.labels == label].T, "o", ms=3, mew=0, color=palette(place % palette.N))[0]
-        for place, label in enumerate(labels)
+        axes.plot(*points[features.labels == label].T, "o", ms=3, mew=0, color=colour)[0]
+        for label, colour in zip(labels, colours, strict=True)
     ]
     if 1 < len(labels) <= _MAX_LEGEND:
         names = ["no label" if label < 0 else classes[label][:30] if classes else str(label) for label in labels]

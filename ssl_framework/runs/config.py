@@ -122,6 +122,8 @@ def _parser(command: str, needs_model: bool) -> LightningArgumentParser:
     for name, description in _OWN_OPTIONS.items():
         parser.add_argument(f"--{name}", type=str | None, help=description)
     parser.add_argument("--minutes", type=float | None, help="Size the run so that it takes about this long.")
+    faster = "If no precision is set, use bf16-mixed on a CPU that has bfloat16 instructions."
+    parser.add_argument("--cpu_bfloat16", type=bool, default=False, help=faster)
     parser.add_lightning_class_args(pl.Trainer, "trainer")
     parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})
     if needs_model:
@@ -217,7 +219,7 @@ def _missing(names: str, request: Request) -> str:
 
 
 def _unknown_option(flag: str) -> str:
-    known = ["config", "import", "name", "ckpt_path", "minutes", "seed_everything", "print_config"]
+    known = ["config", "import", "name", "ckpt_path", "minutes", "cpu_bfloat16", "seed_everything", "print_config"]
     known += ["model", "data", "trainer"]
     known += [f"trainer.{name}" for name in _arguments(Trainer)] + [
         f"data.{name}" for name in _arguments(ImageDataModule)

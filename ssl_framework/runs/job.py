@@ -29,6 +29,7 @@ from ssl_framework.runs.config import Config
 from ssl_framework.runs.folder import Start, folder_of, running
 from ssl_framework.runs.request import ROOT, Request
 from ssl_framework.runs.resuming import RunRecord, defining_settings, plan_start
+from ssl_framework.types import UNLABELLED
 
 _IDLE_WARNINGS = (
     "The number of training batches",  # `RunRecord` lowers the interval
@@ -66,13 +67,18 @@ class Job:
         pace = Pace(self.config.settings.minutes, spaces_validation=is_automatic and not needs_every_epoch)
         own: dict[str, Any] = {"logger": loggers, "callbacks": [pace, self.record, *callbacks]}
         own |= {"check_val_every_n_epoch": 1} if is_automatic else {}
-        self.trainer = Trainer(**vars(given) | own | settings_for_here(given))
+        self.trainer = Trainer(**vars(given) | own | settings_for_here(given, self.config.settings.cpu_bfloat16))
         # The others must know of a stop by max_time in the same step, to validate before it.
         callbacks_of(self.trainer).sort(key=lambda callback: not isinstance(callback, Timer))
 
     @property
     def ckpt_path(self) -> str | None:
         return str(self.request.saved.file) if self.request.saved else None
+
+    @property
+    def labelled_images(self) -> int:
+        """How many validation images have a label."""
+        return int((self.data.splits.val.labels != UNLABELLED).sum()) if self.data else 0
 
     @property
     def audit(self) -> Audit | None:
@@ -148,9 +154,9 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None or isinstance(value, bool) else list(value) if isinstance(value, list) else [value]
 
 
-def settings_for_here(trainer: Any) -> dict[str, Any]:
+def settings_for_here(trainer: Any, cpu_bfloat16: bool = False) -> dict[str, Any]:
     """What to change in the `trainer` section of a config. config.yaml keeps the section as it was given."""
-    return _layout(trainer) | _precision(trainer)
+    return _layout(trainer) | _precision(trainer, cpu_bfloat16)
 
 
 def _layout(trainer: Any) -> dict[str, Any]:
@@ -169,13 +175,14 @@ def _layout(trainer: Any) -> dict[str, Any]:
     return layout | ({"strategy": "ddp"} if trainer.strategy == "auto" and per_node * nodes > 1 else {})
 
 
-def _precision(trainer: Any) -> dict[str, Any]:
+def _precision(trainer: Any, cpu_bfloat16: bool) -> dict[str, Any]:
+    is_unset = trainer.precision is None and not trainer.plugins
     if trainer.accelerator not in ("auto", "gpu", "cuda") or not torch.cuda.is_available():
-        return {}
+        is_faster = trainer.accelerator in ("auto", "cpu") and torch.cpu._is_avx512_bf16_supported()
+        return {"precision": "bf16-mixed"} if cpu_bfloat16 and is_unset and is_faster else {}
     has_bf16 = torch.cuda.get_device_capability()[0] >= 8
     if trainer.precision == "bf16-mixed" and not has_bf16:
         announce(f"This GPU only emulates bf16. {setting('trainer.precision', '16-mixed')} is faster on it.")
-    is_unset = trainer.precision is None and not trainer.plugins
     return {"precision": "bf16-mixed" if has_bf16 else "16-mixed"} if is_unset else {}
 
 

@@ -165,7 +165,7 @@ def test_every_result_shows_in_a_notebook_with_names_as_text(run):
     write_folder(Path("<i>set"), 12, ["<script>", "$x_{$"])
     scores = sf.evaluate(run, "<i>set")
     shown = {
-        scores: 1 + round(2 * (1 - scores.linear_top1)),  # and each of the two held-out images that it gets wrong
+        scores: 2 + round(2 * (1 - scores.linear_top1)),  # and each of the two held-out images that it gets wrong
         sf.audit(run, "<i>set", eta=0.2, trials=2): 1,
         sf.embed(run, "<i>set"): 1,
         sf.predict(scores, "<i>set"): 0,

@@ -25,8 +25,8 @@ def test_predict_repeats_the_evaluation_without_the_checkpoint(cli):
     assert (scores["format"], scores["classes"], scores["cross_validation"]["samples"]) == (1, CLASSES, 57)
     assert scores["linear_top1"] > 0.6
     assert f"{scores['linear_top1']:.1%}" in printed
-    wrong = round(21 * (1 - scores["linear_top1"]))  # each has a thumbnail, beside the confusion matrix
-    assert ("<script>" in page, "&lt;script&gt;" in page, page.count("<img")) == (False, True, 1 + wrong)
+    wrong = round(21 * (1 - scores["linear_top1"]))  # each has a thumbnail, beside two charts
+    assert ("<script>" in page, "&lt;script&gt;" in page, page.count("<img")) == (False, True, 2 + wrong)
 
     Path("last.ckpt").unlink()
     cli(re.search("ssl-framework (predict .*)", printed)[1].replace("FOLDER", "set/test"))

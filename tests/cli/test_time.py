@@ -127,8 +127,9 @@ def test_spaced_validation_still_serves_early_stopping_and_a_time_limit():
     overrides = SMALL | {"trainer.max_epochs": 2}
     watched = sf.pretrain("simclr/folder", images(64), overrides=overrides, callbacks=[EarlyStopping("val/loss")])
     assert sum("val/loss" in row for row in rows(watched.folder)) == 2
-    limited = sf.pretrain("simclr/folder", images(64), overrides=SMALL | {"trainer.max_time": "00:00:00:00"})
-    assert "val/loss" in limited.metrics
+    endless = SMALL | {"trainer.max_epochs": 100_000, "trainer.max_time": "00:00:00:01"}
+    limited = sf.pretrain("simclr/folder", images(64), overrides=endless).folder
+    assert [row["step"] for row in rows(limited) if "val/loss" in row][-1] + 1 == checkpoint(limited)["global_step"]
 
 
 def test_minutes_are_refused_where_they_cant_hold(cli, refusal, tiny_fit):
@@ -155,3 +156,20 @@ def test_a_folder_recipe_validates_seldom_enough_to_stay_under_a_tenth_of_the_wo
 def test_durations_read_well():
     said = [in_words(seconds).removeprefix("about ") for seconds in (0.1, 80, 100, 3000, 61_200, 400_000)]
     assert said == ["2 seconds", "80 seconds", "1.7 minutes", "50 minutes", "17 hours", "4.6 days"]
+
+
+@pytest.mark.parametrize(
+    ("is_native", "overrides", "precision"),
+    [
+        (True, {}, "bf16-mixed"),
+        (False, {}, "32-true"),
+        (True, {"cpu_bfloat16": False}, "32-true"),
+        (True, {"trainer.precision": "32-true"}, "32-true"),
+    ],
+)
+def test_distillation_uses_bfloat16_only_where_the_cpu_has_it(is_native, overrides, precision, monkeypatch):
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: is_native)
+    settings = DISTIL | {"trainer.max_steps": 1} | overrides
+    run = sf.pretrain("distill/cifar10-cpu", images(32), overrides=settings)
+    assert run.method.trainer.precision == precision
+    assert "Validation split, 20 labelled images" in str(run)
