@@ -145,5 +145,7 @@ def _unsynced_parts(wandb_folder: Path, run_id: str) -> list[str]:
     versions = [wandb_folder.parent]
     if wandb_folder.parent.name.startswith("version_"):
         versions = sorted(wandb_folder.parents[1].glob("version_*"))
-    parts = (part for folder in versions for part in sorted(folder.glob(f"{wandb_folder.name}/offline-run-*-{run_id}")))
+    # A folder's name needn't end in the id: W&B appends -1 if two parts start in one second.
+    pattern = f"{wandb_folder.name}/offline-run-*/run-{run_id}.wandb"
+    parts = (log.parent for folder in versions for log in sorted(folder.glob(pattern)))
     return [str(part) for part in parts if not any(part.glob("*.synced"))]

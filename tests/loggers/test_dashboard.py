@@ -16,6 +16,7 @@ import wandb
 import yaml
 from PIL import Image
 
+from ssl_framework.loggers.dashboard import _unsynced_parts
 from tests.agents.tiny import TINY
 from tests.commands import RUN, checkpoint, command, free_port, rows, signalled
 from tests.loggers.wandb_files import offline_runs
@@ -86,6 +87,14 @@ def test_a_resumed_job_continues_its_run_and_a_changed_one_does_not(cli, tiny_fi
     assert [list(part.curves["train/loss"]) for part in parts] == [[0, 1], [2, 3, 4, 5], [6, 7, 8], [6, 7, 8]]
     assert (synced_by(printed), extended.project) == ([part.files.parent.absolute() for part in parts[:3]], "mine")
     assert not any(part.artifacts for part in parts)
+
+
+def test_parts_that_start_in_one_second_are_all_uploaded():
+    names = {"20260101_000000-a": "a", "20260101_000000-a-1": "a", "20260101_000000-a-2": "a-2"}
+    for name, run_id in names.items():
+        (part := Path(f"wandb/offline-run-{name}")).mkdir(parents=True)
+        (part / f"run-{run_id}.wandb").touch()
+    assert _unsynced_parts(Path("wandb"), "a") == [f"wandb/offline-run-{name}" for name in list(names)[:2]]
 
 
 def test_with_a_login_and_no_connection(cli, tiny_fit, monkeypatch):
