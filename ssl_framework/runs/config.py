@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import json
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -50,7 +51,7 @@ _OWN_OPTIONS = {
     "import": "A module or .py file with your own methods or backbones.",
     "ckpt_path": "A checkpoint or a run's folder, to resume or measure. 'last' is the newest of that name, if any.",
 }
-_Named = str | Dataset | None
+_Named = str | os.PathLike | Dataset | None  # without PathLike, the parser reads a manifest as a Dataset's config
 _KINDS = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text", "dict": "a dict"}
 
 

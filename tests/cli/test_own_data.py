@@ -1,10 +1,12 @@
 """`fit` on what people have: few labels, many channels, and a trained encoder to start from."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import yaml
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -49,6 +51,25 @@ def test_the_probe_knn_and_rrm_learn_from_the_labelled_set_alone():
 def test_a_labelled_folder_beside_photos(cli, tiny_fit, photo_folder, small_folder):
     flags = f"--data.source {photo_folder}/train/a --data.batch_size 4 --data.num_workers 0"
     assert "6 of its images are held out" in cli(f"{tiny_fit} {flags} --data.labelled {small_folder}/train")
+    cli(f"validate --ckpt_path {RUN}")
+    assert logged(Path("runs/relic-validate/version_0"))["val/probe_top1"] == logged(RUN)["val/probe_top1"]
+
+
+@pytest.mark.parametrize("given_in", ["flags", "config"])
+def test_manifests_are_opened_as_data_and_not_as_configs(cli, tiny_fit, small_folder, given_in):
+    sources = {"source": "many.csv", "labelled": "few.tsv", "validation": "unseen.csv"}
+    photos = sorted(small_folder.glob("train/*/*"))
+    for start, name in enumerate(sources.values()):
+        rows = [("path", "label"), *((photo, photo.parent.name) for photo in photos[start::3])]
+        Path(name).write_text(
+            "".join(f"{path}{',' if name.endswith('csv') else chr(9)}{label}\n" for path, label in rows)
+        )
+    Path("data.yaml").write_text(yaml.safe_dump({"data": sources}))
+    flags = " ".join(f"--data.{key} {name}" for key, name in sources.items())
+    command = tiny_fit if given_in == "flags" else re.sub(r"--data.source \S+", "-c data.yaml", tiny_fit)
+    cli(f"{command} {flags if given_in == 'flags' else ''} --data.batch_size 4 --data.num_workers 0")
+    saved = yaml.safe_load((RUN / "config.yaml").read_text())["data"]
+    assert {key: saved[key] for key in sources} == {key: str(Path(name).absolute()) for key, name in sources.items()}
     cli(f"validate --ckpt_path {RUN}")
     assert logged(Path("runs/relic-validate/version_0"))["val/probe_top1"] == logged(RUN)["val/probe_top1"]
 
