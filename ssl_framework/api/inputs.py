@@ -100,7 +100,7 @@ class Images:
     def labelled(self, decoding: Decoding) -> Splits:
         """The labelled images to train on, and those of the part `split` to test on."""
         root = os.fspath(self.root or DEFAULT_ROOT)
-        splits = open_source(self.source, root, self.labels, decoding=decoding, val_part=self.split)
+        splits = open_source(self.source, root, self.labels, decoding=decoding, val_part=self.split, needs_labels=True)
         self.require_classes(splits.classes)
         train, val = (split.sample(self.max_samples, labelled=True) for split in (splits.train, splits.val))
         return replace(splits, train=train, val=val)

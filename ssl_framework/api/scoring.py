@@ -122,7 +122,7 @@ class Scores(Result):
         yield "Mean classifier, top-1", "inner product with class means", f"{self.mean_classifier_top1:.1%}"
         yield "Within-class variance", "of unit-length features", _number(self.within_class_variance, ".3f")
         yield "Fisher ratio", "median over pairs of classes", _number(self.fisher_ratio["median"], ".3f")
-        yield "Effective rank", "RankMe", f"{self.rankme:.1f}"
+        yield "Effective rank", f"RankMe of {self.test_samples:,} images", f"{self.rankme:.1f}"
 
 
 def evaluate(

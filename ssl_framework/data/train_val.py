@@ -27,8 +27,12 @@ def open_source(
     labelled: Source | None = None,
     decoding: Decoding | None = None,
     val_part: str | None = None,
+    needs_labels: bool = False,
 ) -> Splits:
-    """Open a source's splits. `val_part` names the part to test on; `ImageDataModule` describes the other arguments."""
+    """Open a source's splits. `ImageDataModule` describes most of the arguments.
+
+    `val_part` names the part to test on. With `needs_labels`, no message suggests going without them.
+    """
 
     def read(source: Source, labels: bool | None, known: Sequence[str] = ()) -> Catalog:
         return catalog_of(source, root, labels, decoding, known)
@@ -51,7 +55,8 @@ def open_source(
         val, val_part = (val, val_part) if val else (train.sample(UNLABELLED_VALIDATION_IMAGES), "train")
         return Splits(train.without_labels(), val.without_labels(), [], val_part=val_part)
     if val is None:
-        hint = f" If they aren't, train with {setting('data.labels', 'False')}." if labels is None and not pool else ""
+        is_optional = labels is None and not pool and not needs_labels
+        hint = f" If those aren't classes, train with {setting('data.labels', 'False')}." if is_optional else ""
         train, val = _hold_out(train, 10 if pool is None else 5, title, with_labels.classes, hint)
     if pool is None:
         return Splits(train, val, with_labels.classes, val_part=val_part)

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 from rich import box
 from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Table
 
 from ssl_framework.atomic import write_atomically
 
@@ -77,8 +77,9 @@ def image(figure: Figure | Image.Image | Path, description: str) -> str:
 
 def text_table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
     """A table for the terminal. The columns after the first `text_columns` hold numbers."""
-    columns = (Column(title, justify="left" if n < text_columns else "right") for n, title in enumerate(header))
-    table = Table(*columns, box=box.SIMPLE_HEAD)
+    table = Table(box=box.SIMPLE_HEAD)
+    for n, title in enumerate(header):  # cut short, the paths of two runs would look the same
+        table.add_column(title, justify="left" if n < text_columns else "right", overflow="fold")
     for row in rows:
         table.add_row(*row)
     console = Console(markup=False, emoji=False, highlight=False, color_system=None, force_jupyter=False)

@@ -11,6 +11,7 @@ import torch
 import ssl_framework as sf
 from ssl_framework.api.comparing import Contender, _recommend
 from ssl_framework.backbones import build_backbone
+from ssl_framework.evaluation.formats import text_table
 from tests.helpers import TEACHER, VIT, write_folder
 
 
@@ -32,6 +33,21 @@ def test_encoders_are_ranked_on_screen_in_the_file_and_on_the_page(cli, good):
     page = Path("out/comparison.html").read_text()
     assert "&lt;b&gt;weak" in page
     assert weak not in page
+
+
+def test_a_narrow_terminal_shows_long_names_whole(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    names = [f"/home/data/experiments/distillation/version_{n}" for n in range(2)]
+    lines = text_table(["Encoder", "Accuracy"], [[name, "50.0%"] for name in names]).splitlines()
+    assert "".join(names) in "".join(word for line in lines for word in line.split()[:1])
+
+
+def test_only_training_is_told_that_it_can_go_without_labels(cli, good, tiny_fit):
+    folder = write_folder(Path("data"), 10)
+    assert "If those aren't classes, train with --data.labels false." in cli(f"{tiny_fit} --data.source {folder}")
+    printed = cli(f"evaluate --encoder {good} --data {folder}")
+    assert "are held out" in printed
+    assert "labels false" not in printed
 
 
 @pytest.mark.parametrize(("speed", "high", "chosen"), [(300, 0.01, "fast"), (120, 0.01, "best"), (300, -0.01, "best")])
