@@ -3,7 +3,6 @@
 import argparse
 import inspect
 import json
-import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -51,7 +50,7 @@ _OWN_OPTIONS = {
     "import": "A module or .py file with your own methods or backbones.",
     "ckpt_path": "A checkpoint or a run's folder, to resume or measure. 'last' is the newest of that name, if any.",
 }
-_Named = str | os.PathLike | Dataset | None  # without PathLike, the parser reads a manifest as a Dataset's config
+_Named = str | Dataset | None
 _KINDS = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text", "dict": "a dict"}
 
 
@@ -129,7 +128,8 @@ def _parser(command: str, needs_model: bool) -> LightningArgumentParser:
     parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})
     if needs_model:
         parser.add_lightning_class_args(Trainable, "model", subclass_mode=True)
-    parser.add_class_arguments(_DataSettings, "data", fail_untyped=False, instantiate=False, sub_configs=True)
+    # With sub_configs, a source that is a text file, such as a manifest, would be read as a config.
+    parser.add_class_arguments(_DataSettings, "data", fail_untyped=False, instantiate=False, sub_configs=False)
     return parser
 
 

@@ -55,7 +55,7 @@ def test_a_labelled_folder_beside_photos(cli, tiny_fit, photo_folder, small_fold
     assert logged(Path("runs/relic-validate/version_0"))["val/probe_top1"] == logged(RUN)["val/probe_top1"]
 
 
-@pytest.mark.parametrize("given_in", ["flags", "config"])
+@pytest.mark.parametrize("given_in", ["flags", "config", "section"])
 def test_manifests_are_opened_as_data_and_not_as_configs(cli, tiny_fit, small_folder, given_in):
     sources = {"source": "many.csv", "labelled": "few.tsv", "validation": "unseen.csv"}
     photos = sorted(small_folder.glob("train/*/*"))
@@ -64,10 +64,10 @@ def test_manifests_are_opened_as_data_and_not_as_configs(cli, tiny_fit, small_fo
         Path(name).write_text(
             "".join(f"{path}{',' if name.endswith('csv') else chr(9)}{label}\n" for path, label in rows)
         )
-    Path("data.yaml").write_text(yaml.safe_dump({"data": sources}))
+    Path("data.yaml").write_text(yaml.safe_dump({"data": sources} if given_in == "config" else sources))
     flags = " ".join(f"--data.{key} {name}" for key, name in sources.items())
-    command = tiny_fit if given_in == "flags" else re.sub(r"--data.source \S+", "-c data.yaml", tiny_fit)
-    cli(f"{command} {flags if given_in == 'flags' else ''} --data.batch_size 4 --data.num_workers 0")
+    given = {"flags": flags, "config": "-c data.yaml", "section": "--data data.yaml"}[given_in]
+    cli(re.sub(r"--data.source \S+", given, tiny_fit) + " --data.batch_size 4 --data.num_workers 0")
     saved = yaml.safe_load((RUN / "config.yaml").read_text())["data"]
     assert {key: saved[key] for key in sources} == {key: str(Path(name).absolute()) for key, name in sources.items()}
     cli(f"validate --ckpt_path {RUN}")
