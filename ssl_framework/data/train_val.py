@@ -31,7 +31,7 @@ def open_source(
 ) -> Splits:
     """Open a source's splits. `ImageDataModule` describes most of the arguments.
 
-    `val_part` names the part to test on. With `needs_labels`, no message suggests going without them.
+    `val_part` names the part to test on. `needs_labels` leaves out the hint that training can go without labels.
     """
 
     def read(source: Source, labels: bool | None, known: Sequence[str] = ()) -> Catalog:

@@ -1,5 +1,6 @@
 """`fit` on what people have: few labels, many channels, and a trained encoder to start from."""
 
+import csv
 import re
 from pathlib import Path
 
@@ -61,9 +62,8 @@ def test_manifests_are_opened_as_data_and_not_as_configs(cli, tiny_fit, small_fo
     photos = sorted(small_folder.glob("train/*/*"))
     for start, name in enumerate(sources.values()):
         rows = [("path", "label"), *((photo, photo.parent.name) for photo in photos[start::3])]
-        Path(name).write_text(
-            "".join(f"{path}{',' if name.endswith('csv') else chr(9)}{label}\n" for path, label in rows)
-        )
+        with Path(name).open("w", newline="") as file:
+            csv.writer(file, "excel" if name.endswith(".csv") else "excel-tab").writerows(rows)
     Path("data.yaml").write_text(yaml.safe_dump({"data": sources} if given_in == "config" else sources))
     flags = " ".join(f"--data.{key} {name}" for key, name in sources.items())
     given = {"flags": flags, "config": "-c data.yaml", "section": "--data data.yaml"}[given_in]
