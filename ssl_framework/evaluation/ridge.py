@@ -1,13 +1,13 @@
 """A linear classifier in closed form, which fits any number of labelings for the price of one."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from ssl_framework.errors import InputError, require_positive
-from ssl_framework.evaluation.chunks import WEIGHTS_AT_ONCE, Scorer, Standardizer, predict, row_chunks
+from ssl_framework.evaluation.chunks import WEIGHTS_AT_ONCE, Scorer, Standardizer, predict, row_chunks, score_chunks
 from ssl_framework.evaluation.features import Features
 
 MAX_SIDE = 16_384
@@ -35,6 +35,7 @@ class Ridge:
         self.features, self.classes, self.ridge = features, classes, penalty * count
         self.device = device or features.device
         self.parameters = (dim + 1) * classes
+        self.at_once = max(1, WEIGHTS_AT_ONCE // self.parameters)  # labelings in a group
         # On large problems, float32 products summed in float64 halve the time, with errors far below the penalty.
         is_slow = self.device.type == "cpu" and count > dim and count * dim**2 > 1e10 and penalty >= 1e-4
         self.standardize = Standardizer(features, self.device, torch.float32 if is_slow else torch.float64)
@@ -47,15 +48,35 @@ class Ridge:
 
     def fit(self, labelings: Tensor) -> Iterator[Scorer]:
         """Fit a classifier to each row of the (labelings, N) labels, and yield them in order, in groups."""
-        for group in labelings.split(max(1, WEIGHTS_AT_ONCE // self.parameters)):
+        for group in labelings.split(self.at_once):
             weights = self._solve(self._class_sums(group).T).to(self.standardize.dtype)
             counts = torch.stack([labels.bincount(minlength=self.classes) for labels in group])
             yield partial(self._scores, weights, (counts.double() / group.shape[1]).to(weights))
 
     def leverage(self, features: Tensor) -> Tensor:
         """Each new row's leverage h. Also training on it with target t moves its scores f to (f + ht) / (1 + h)."""
-        z = self.standardize(features).double()
-        return 1 / len(self.features) + (z * self._solve(z.T).T).sum(1)
+        leverage = torch.empty(len(features), dtype=torch.float64)
+        factor = self._factor.to(self.standardize.dtype)
+        for rows in row_chunks(len(features), min(features.shape[1], 2048), "Leverage"):
+            z = self.standardize(features[rows])
+            if self._wide is None:
+                leverage[rows] = torch.linalg.solve_triangular(factor, z.T, upper=False).square_().sum(0)
+            else:
+                leverage[rows] = (z * self._solve(z.T).T).sum(1)
+        return leverage + 1 / len(self.features)
+
+    @cached_property
+    def own_leverage(self) -> Tensor:
+        """The weight of each training row's own label in its scores: the diagonal of the hat matrix."""
+        return self.leverage(self.features)
+
+    def left_out(self, labels: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """In chunks, each training row's (rows, classes) scores from a classifier fitted to all the other rows."""
+        (scorer,) = self.fit(labels[None])
+        for rows, scores in score_chunks(scorer, self.features):
+            leverage = self.own_leverage[rows, None]
+            others = scores[:, 0].cpu().double().scatter_add_(1, labels[rows, None], -leverage)
+            yield rows, others / (1 - leverage).clamp(min=1e-12)
 
     def _scores(self, weights: Tensor, intercepts: Tensor, features: Tensor) -> Tensor:
         return (self.standardize(features) @ weights).unflatten(1, intercepts.shape).add_(intercepts)

@@ -10,6 +10,7 @@ import torch
 from ssl_framework.errors import InputError, require_between
 from ssl_framework.evaluation.ridge import Ridge
 from ssl_framework.evaluation.rrm import experiments
+from ssl_framework.evaluation.rrm.conditioned import SUFFIX, keys_of
 from ssl_framework.evaluation.rrm.gaps import Gaps, require_eta
 from ssl_framework.evaluation.rrm.settings import END_TO_END, Settings
 from ssl_framework.evaluation.rrm.trials import (
@@ -26,7 +27,12 @@ from ssl_framework.evaluation.task import Task
 
 @dataclass(frozen=True)
 class Audit:
-    """An audit's result. `as_dict` is what rrm.json holds. `dim` and `classifier_bits` are None for a procedure."""
+    """An audit's result. `as_dict` is what rrm.json holds. `dim` and `classifier_bits` are None for a procedure.
+
+    Attributes:
+        gaps: The paper's estimates.
+        conditioned: For ridge, the same with each sample's own noise summed over exactly, which has no floor.
+    """
 
     gaps: Gaps
     settings: Settings
@@ -37,6 +43,12 @@ class Audit:
     classifier_bits: float | None
     by_class: dict[str, list[float]]
     experiments: dict[str, Any]
+    conditioned: Gaps | None = None
+
+    @property
+    def headline(self) -> Gaps:
+        """The best estimates that there are."""
+        return self.conditioned or self.gaps
 
     @property
     def is_end_to_end(self) -> bool:
@@ -50,13 +62,17 @@ class Audit:
     @property
     def vacuous(self) -> bool:
         """Whether Theorem II's bound promises no more test accuracy than guessing the commonest class has."""
-        return self.gaps.train - self.gaps.generalization_bound <= max(self.by_class["samples"]) / self.train_samples
+        return self.is_vacuous(self.gaps)
+
+    def is_vacuous(self, gaps: Gaps) -> bool:
+        return gaps.train - gaps.generalization_bound <= max(self.by_class["samples"]) / self.train_samples
 
     def as_dict(self) -> dict[str, Any]:
-        details = {name: value for name, value in vars(self).items() if name not in ("gaps", "settings")}
+        details = {name: value for name, value in vars(self).items() if name not in ("gaps", "settings", "conditioned")}
         changed = self.settings.change_probability(len(self.classes))
-        derived = {"test_se": self.test_se, "vacuous": self.vacuous, "change_probability": changed}
-        return asdict(self.gaps) | derived | self.settings.recorded() | details
+        derived: dict[str, Any] = {"test_se": self.test_se, "vacuous": self.vacuous, "change_probability": changed}
+        derived[f"vacuous{SUFFIX}"] = self.conditioned and self.is_vacuous(self.conditioned)
+        return asdict(self.gaps) | keys_of(self.conditioned) | derived | self.settings.recorded() | details
 
 
 def rrm_audit(
@@ -120,8 +136,9 @@ def rrm_audit(
     if refit and isinstance(classifier, Ridge):
         results["refit"] = experiments.refit_with_each_test_point(task, classifier, trials.labelings[1:])
 
-    test_count = len(task.test.labels)
-    return Audit(trials.gaps(), chosen, count, test_count, dim, classes, learner.bits, trials.by_class(), results)
+    gaps, test_count = trials.gaps(), len(task.test.labels)
+    conditioned = trials.conditioned and trials.conditioned.gaps(gaps)
+    return Audit(gaps, chosen, count, test_count, dim, classes, learner.bits, trials.by_class(), results, conditioned)
 
 
 def rrm_audit_procedure(

@@ -1,14 +1,14 @@
 """The paper's further experiments. Each returns plain data for rrm.json and the figures."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ssl_framework.console import progress
-from ssl_framework.evaluation.chunks import row_chunks, score_chunks
+from ssl_framework.evaluation.chunks import score_chunks
 from ssl_framework.evaluation.features import Features
 from ssl_framework.evaluation.ridge import Ridge
 from ssl_framework.evaluation.rrm.settings import Settings
@@ -21,7 +21,7 @@ Rows = list[dict[str, Any]]
 def sweep_eta(learner: Learner, settings: Settings, etas: Sequence[float]) -> Rows:
     """Figure D.1: the gaps and bounds at each noise level."""
     return [
-        {"eta": eta, **asdict(Trials.run(learner, replace(settings, eta=eta)).gaps())}
+        {"eta": eta, **Trials.run(learner, replace(settings, eta=eta)).row()}
         for eta in progress(sorted(set(etas)), "Noise levels")
     ]
 
@@ -33,8 +33,8 @@ def sweep_copies(
     rows = []
     for count in progress(sorted(set(counts)), "Augmented copies"):
         larger = replace(task, train=Features(augmented[:count].flatten(0, 1), task.train.labels.repeat(count)))
-        gaps = Trials.run(on_features(larger, build_classifier(larger, settings, device)), settings).gaps()
-        rows.append({"copies": count, **asdict(gaps)})
+        trials = Trials.run(on_features(larger, build_classifier(larger, settings, device)), settings)
+        rows.append({"copies": count, **trials.row()})
     return rows
 
 
@@ -44,7 +44,7 @@ def sweep_trials(trials: Trials) -> Rows:
     changed = (trials.labelings[1:] != trials.labelings[0]).any(1)
     counts = sorted({round(total ** (step / 12)) for step in range(3, 13)})
     counts = [count for count in counts if changed[:count].any()]
-    return [{"trials": count, **asdict(trials.gaps(count))} for count in progress(counts, "Trials")]
+    return [{"trials": count, **trials.row(count)} for count in progress(counts, "Trials")]
 
 
 def fit_random_labels(learner: Learner, seed: int, runs: int) -> dict[str, float]:
@@ -80,8 +80,7 @@ def refit_with_each_test_point(task: Task, ridge: Ridge, noisy_labelings: Tensor
     all labels is exact. The standardisation and the penalty stay those of the training set.
     """
     features, labels = task.test
-    chunks = row_chunks(len(features), features.shape[1], "Leverage")
-    leverage = torch.cat([ridge.leverage(features[rows]).cpu() for rows in chunks])
+    leverage = ridge.leverage(features)
     plain = refitted = 0.0
     for scorer in ridge.fit(noisy_labelings):
         for rows, scores in score_chunks(scorer, features):

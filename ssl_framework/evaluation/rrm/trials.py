@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from ssl_framework.errors import InputError
 from ssl_framework.evaluation.chunks import predict
 from ssl_framework.evaluation.descent import Descent
 from ssl_framework.evaluation.ridge import Ridge
+from ssl_framework.evaluation.rrm import conditioned
+from ssl_framework.evaluation.rrm.conditioned import Conditioned, Tally
 from ssl_framework.evaluation.rrm.gaps import Gaps, rrm_gaps
 from ssl_framework.evaluation.rrm.settings import Settings
 from ssl_framework.evaluation.task import Task
@@ -31,6 +34,8 @@ class Learner:
     Attributes:
         fit: Takes (labelings, n) labels and a count k. Returns all training predictions and the first k test ones.
         bits: The size of one fitted classifier.
+        fit_conditioned: For ridge: takes the clean and the noisy labelings and η. Returns the training predictions,
+            the clean test predictions, and the conditioned estimates.
     """
 
     labels: Tensor
@@ -38,6 +43,7 @@ class Learner:
     classes: int
     fit: Callable[[Tensor, int], tuple[Tensor, Tensor]]
     bits: float
+    fit_conditioned: Callable[[Tensor, float], tuple[Tensor, Tensor, Conditioned]] | None = None
 
 
 def build_classifier(task: Task, settings: Settings, device: torch.device) -> Ridge | Descent:
@@ -57,7 +63,20 @@ def on_features(task: Task, classifier: Ridge | Descent) -> Learner:
             train.append(predict(scorer, task.train.values))
         return torch.cat(train), torch.cat(test)[:tested]
 
-    return Learner(task.train.labels, task.test.labels, len(task.classes), fit, 32 * classifier.parameters)
+    learner = Learner(task.train.labels, task.test.labels, len(task.classes), fit, 32 * classifier.parameters)
+    if isinstance(classifier, Ridge) and learner.classes <= conditioned.MAX_CLASSES:
+        return replace(learner, fit_conditioned=partial(_fit_conditioned, task, classifier))
+    return learner
+
+
+def _fit_conditioned(task: Task, ridge: Ridge, labelings: Tensor, eta: float) -> tuple[Tensor, Tensor, Conditioned]:
+    tally, train, test = Tally(task.train.labels, ridge.own_leverage, ridge.classes, eta), [], None
+    for group in labelings.split(max(1, min(ridge.at_once, conditioned.COUNTS_AT_ONCE // ridge.classes**2))):
+        (scorer,) = ridge.fit(group)
+        test = predict(scorer, task.test.values)[0] if test is None else test
+        train.append(tally.predict(scorer, task.train.values, group))
+    assert test is not None
+    return torch.cat(train), test, tally.result()
 
 
 def end_to_end(procedure: Procedure, labels: Tensor, test_labels: Tensor, classes: int, trainings: int) -> Learner:
@@ -129,13 +148,18 @@ class Trials:
     predictions: Tensor
     test_predictions: Tensor
     eta: float
+    conditioned: Conditioned | None = None
 
     @classmethod
     def run(cls, learner: Learner, settings: Settings) -> "Trials":
         noisy = corrupt(learner.labels, learner.classes, settings.eta, settings.noise, settings.seed, settings.trials)
         labelings = torch.cat([learner.labels[None], noisy])
+        eta = settings.change_probability(learner.classes)
+        if learner.fit_conditioned:
+            predictions, test_predictions, estimates = learner.fit_conditioned(labelings, eta)
+            return cls(learner, labelings, predictions, test_predictions, eta, estimates)
         predictions, (test_predictions,) = learner.fit(labelings, 1)
-        return cls(learner, labelings, predictions, test_predictions, settings.change_probability(learner.classes))
+        return cls(learner, labelings, predictions, test_predictions, eta)
 
     def gaps(self, trials: int | None = None) -> Gaps:
         """The gaps from the first `trials` noisy trials, or from all trials if it is None."""
@@ -149,6 +173,11 @@ class Trials:
             self.eta,
             self.learner.bits,
         )
+
+    def row(self, trials: int | None = None) -> dict[str, Any]:
+        """The same as plain data, with the conditioned estimates if there are any."""
+        gaps = self.gaps(trials)
+        return asdict(gaps) | (conditioned.keys_of(self.conditioned.gaps(gaps, trials)) if self.conditioned else {})
 
     def by_class(self) -> dict[str, list[float]]:
         """Each class's size and four accuracies; NaN where it has no such samples."""

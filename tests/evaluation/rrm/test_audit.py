@@ -11,6 +11,7 @@ from sklearn.preprocessing import StandardScaler
 
 from ssl_framework import InputError
 from ssl_framework.evaluation import rrm_audit, rrm_gaps
+from ssl_framework.evaluation.rrm.conditioned import keys_of
 from ssl_framework.evaluation.rrm.report import write_report
 from ssl_framework.evaluation.rrm.trials import corrupt
 from ssl_framework.evaluation.rrm.wording import experiment_findings, findings
@@ -86,16 +87,20 @@ def test_the_other_classifiers_learn(classifier):
     assert audit.as_dict().keys() & {"penalty", "lr"} == {"lr"}
 
 
+def row_of(audit):
+    return vars(audit.gaps) | keys_of(audit.conditioned)
+
+
 def test_the_sweeps_repeat_the_audit():
     x, y, test_x, test_y = arrays = pixel_features()
     augmented = x + np.random.default_rng(0).normal(0, 0.1, (3, *x.shape))
     results = rrm_audit(*arrays, sweep_eta=[0.2, 0.1], augmented_features=augmented, convergence=True).experiments
-    assert results["sweep_eta"][1] == {"eta": 0.2, **vars(rrm_audit(*arrays, eta=0.2).gaps)}
+    assert results["sweep_eta"][1] == {"eta": 0.2, **row_of(rrm_audit(*arrays, eta=0.2))}
     assert results["copies"][1] == {
         "copies": 2,
-        **vars(rrm_audit(np.vstack(augmented[:2]), np.tile(y, 2), test_x, test_y).gaps),
+        **row_of(rrm_audit(np.vstack(augmented[:2]), np.tile(y, 2), test_x, test_y)),
     }
-    assert results["convergence"][1] == {"trials": 3, **vars(rrm_audit(*arrays, trials=3).gaps)}
+    assert results["convergence"][1] == {"trials": 3, **row_of(rrm_audit(*arrays, trials=3))}
     assert (results["convergence"][-1]["trials"], len(results["copies"])) == (20, 3)
     assert results["copies"][2]["memorization_gap"] < results["copies"][0]["memorization_gap"]
 

@@ -20,7 +20,12 @@ def test_ridge_as_a_procedure_gives_the_audit_of_its_features():
     options = {"trials": 3, "seed": 5, "noise": "uniform", "sweep_eta": [0.2], "convergence": True}
     whole = rrm_audit_procedure(procedure, labels, test_labels, **options)
     frozen = rrm_audit(train, labels, test, test_labels, **options)
-    assert (whole.gaps, whole.by_class, whole.experiments) == (frozen.gaps, frozen.by_class, frozen.experiments)
+    sampled = {
+        name: [{key: value for key, value in row.items() if "_conditioned" not in key} for row in rows]
+        for name, rows in frozen.experiments.items()
+    }
+    assert (whole.gaps, whole.by_class, whole.experiments) == (frozen.gaps, frozen.by_class, sampled)
+    assert whole.as_dict()["memorization_bound_conditioned"] is None
 
 
 def test_one_nearest_neighbour_memorises_everything():
