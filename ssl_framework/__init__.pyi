@@ -3,6 +3,8 @@ from .api.auditing import Audits as Audits
 from .api.auditing import audit as audit
 from .api.comparing import Comparison as Comparison
 from .api.comparing import compare as compare
+from .api.diagnosing import Diagnosis as Diagnosis
+from .api.diagnosing import diagnose as diagnose
 from .api.embedding import Embeddings as Embeddings
 from .api.embedding import embed as embed
 from .api.exporting import Export as Export

@@ -10,7 +10,14 @@ from typing import Any
 import torch
 
 from ssl_framework.api.inputs import Encoder, Images, choose_device, name_of, open_encoder, several
-from ssl_framework.api.labelled import Labelled, from_embeddings, is_embedded, title_of_features
+from ssl_framework.api.labelled import (
+    Labelled,
+    arrays_reader,
+    from_embeddings,
+    from_images,
+    is_embedded,
+    title_of_features,
+)
 from ssl_framework.api.results import Place, Result, writable_folder
 from ssl_framework.augment import SIMCLR_VIEWS, View
 from ssl_framework.backbones import Backbone
@@ -25,7 +32,7 @@ from ssl_framework.evaluation.descent import Training
 from ssl_framework.evaluation.rrm import report
 from ssl_framework.evaluation.rrm.audit import plan
 from ssl_framework.evaluation.rrm.trials import require_size
-from ssl_framework.evaluation.task import ARRAYS, read_features_file, require_features_file
+from ssl_framework.evaluation.task import ARRAYS
 from ssl_framework.seeding import derive_seed, seeded
 
 _NOISE = ("eta", "trials", "noise", "seed")
@@ -93,6 +100,7 @@ def audit(
     random_labels: bool = False,
     margin: bool = False,
     refit: bool = False,
+    checks: bool = True,
     image_size: int | None = None,
     backbone: str | None = None,
     backbone_args: dict[str, Any] | None = None,
@@ -134,6 +142,7 @@ def audit(
         random_labels: Fit fully random labels (Table D.1).
         margin: Compute the margin bound for least squares (Lemma F.1).
         refit: Refit with each test point under a random label (Theorem 3.2).
+        checks: Check the data for copies, shift and wrong labels.
         image_size: The side of the images. By default the encoder's own.
         backbone: The network of another project's checkpoint, if its weights don't reveal it.
         backbone_args: Arguments of the network, such as {num_heads: 12}. mean and std replace its normalisation.
@@ -152,7 +161,7 @@ def audit(
     images = Images(given.get("data", ""), labels, value_range, data_root, max_samples=max_samples)
     where, folder, splits_by = choose_device(device), out and writable_folder(out), cache(images.labelled)
     shared: dict[str, Any] = {"sweep_eta": sweep_eta, "convergence": convergence, "random_labels": random_labels}
-    more: dict[str, Any] = {"device": where, "copies": copies, "margin": margin, "refit": refit}
+    more: dict[str, Any] = {"device": where, "copies": copies, "margin": margin, "refit": refit, "checks": checks}
 
     def of_features(read: Callable[[], Mapping[str, Any]]) -> Audit:
         return rrm_audit(**read(), **shared, **more, **settings.recorded())
@@ -173,6 +182,7 @@ def audit(
         procedure, splits = recipe_procedure(name, overrides, images.decoding, splits_by, seed, where)
         require_size(len(splits.train), len(splits.classes), settings, sweep_eta, ())
         own: dict[str, Any] = shared | {key: given[key] for key in _NOISE} | {"class_names": splits.classes}
+        own["images"] = (splits.train, splits.val) if checks else None
         planned.append((name, partial(rrm_audit_procedure, procedure, splits.train.labels, splits.val.labels, **own)))
 
     result = Audits({})
@@ -213,16 +223,12 @@ def _require_inputs(given: Mapping[str, Any]) -> None:
 def _features_reader(source: Any) -> tuple[str, Callable[[], Mapping[str, Any]]]:
     if is_embedded(source):
         return title_of_features(source), lambda: _as_arguments(from_embeddings(source))
-    if isinstance(source, str | os.PathLike):
-        require_features_file(source)
-        return os.fspath(source), partial(read_features_file, source)
-    if not isinstance(source, Mapping) or set(ARRAYS) - source.keys():
-        raise InputError(f"Features in memory are a dict with the keys {', '.join(ARRAYS)}.")
-    return "features", lambda: {name: source[name] for name in ARRAYS}
+    return title_of_features(source), arrays_reader(source)
 
 
 def _as_arguments(labelled: Labelled) -> dict[str, Any]:
-    return dict(zip(ARRAYS, (*labelled.train, *labelled.test), strict=True), class_names=labelled.classes)
+    arrays = dict(zip(ARRAYS, (*labelled.train, *labelled.test), strict=True))
+    return arrays | {"class_names": labelled.classes, "images": labelled.readable_images()}
 
 
 def _encoded(
@@ -230,14 +236,12 @@ def _encoded(
 ) -> dict[str, Any]:
     size, total = encoder.to(device).image_size, len(splits.train) * (1 + copies) + len(splits.val)
     announce(f"Encoding {total:,} images at {size} px with {name_of(source)}.")
-    loader = partial(loader_for, encoder)
-    train, test = encode(encoder, loader(splits.train)), encode(encoder, loader(splits.val))
-    arguments = dict(zip(ARRAYS, (*train, *test), strict=True), class_names=splits.classes)
+    arguments = _as_arguments(labelled := from_images(encoder, splits))
     if copies:
-        augmented = arguments["augmented_features"] = torch.empty(copies, *train.values.shape)
+        augmented = arguments["augmented_features"] = torch.empty(copies, *labelled.train.values.shape)
         for copy, view in enumerate(islice(cycle(_full_size_views(source, size)), copies)):
             with seeded(seed, copy, device=device):
-                batches = loader(splits.train, views=[view], seed=derive_seed(seed, copy))
+                batches = loader_for(encoder, splits.train, views=[view], seed=derive_seed(seed, copy))
                 augmented[copy] = encode(encoder, batches, view).values
     encoder.cpu()
     return arguments

@@ -2,8 +2,9 @@
 
 import os
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,15 @@ from ssl_framework.api.embedding import Embeddings
 from ssl_framework.backbones import Backbone
 from ssl_framework.console import announce
 from ssl_framework.data import Decoding, Split, Splits
-from ssl_framework.data.catalog import WHOLE, by_part
+from ssl_framework.data.catalog import WHOLE, Catalog, by_part
+from ssl_framework.data.files import UnreadableImage
 from ssl_framework.data.loader import loader_for
+from ssl_framework.data.splits import MIN_COUNT
 from ssl_framework.data.stores import Files
 from ssl_framework.data.train_val import train_and_test
 from ssl_framework.errors import InputError, first_line
-from ssl_framework.evaluation.features import Features, encode_with_indices
+from ssl_framework.evaluation.features import Features, encode_split
+from ssl_framework.evaluation.task import ARRAYS, read_features_file, require_features_file
 
 _ARRAYS = ("features", "labels", "paths", "classes")
 
@@ -40,15 +44,22 @@ class Labelled:
     test_part: str
     images: tuple[Split, Split]
 
+    def readable_images(self) -> tuple[Split, Split] | None:
+        return self.images if all(map(has_pixels, self.images)) else None
+
+
+def has_pixels(images: Split) -> bool:
+    """Whether a sample's images can be read. Those that a features file names may be elsewhere, or may be no files."""
+    sample = images.sample(MIN_COUNT).store
+    pictures = map(sample.reader(torch.arange(len(sample))), range(len(sample)))
+    return not all(isinstance(picture, UnreadableImage) for picture in pictures)
+
 
 def from_images(encoder: Backbone, splits: Splits) -> Labelled:
-    (train, trained_on), (test, tested_on) = (_encoded(encoder, split) for split in (splits.train, splits.val))
+    (train, trained_on), (test, tested_on) = (
+        encode_split(encoder, split, loader_for(encoder, split)) for split in (splits.train, splits.val)
+    )
     return Labelled(train, test, splits.classes, splits.val_part, (trained_on, tested_on))
-
-
-def _encoded(encoder: Backbone, split: Split) -> tuple[Features, Split]:
-    features, indices = encode_with_indices(encoder, loader_for(encoder, split))
-    return features, split if len(indices) == len(split) else split.subset(indices)
 
 
 def is_embedded(source: object) -> bool:
@@ -62,17 +73,33 @@ def is_embedded(source: object) -> bool:
 
 
 def title_of_features(source: Any) -> str:
-    return "features" if isinstance(source, Embeddings) else os.fspath(source)
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "features"
+
+
+def arrays_reader(source: Any) -> Callable[[], Mapping[str, Any]]:
+    """Check a file or dict of the four `ARRAYS`, and return a function that reads them."""
+    if isinstance(source, str | os.PathLike):
+        require_features_file(source)
+        return partial(read_features_file, source)
+    if not isinstance(source, Mapping) or set(ARRAYS) - source.keys():
+        raise InputError(f"Features in memory are a dict with the keys {', '.join(ARRAYS)}.")
+    return lambda: {name: source[name] for name in ARRAYS}
 
 
 def from_embeddings(source: Any, part: str | None = None, max_samples: int | None = None) -> Labelled:
     """Split the rows as their images would be split. `part` is the one to test on."""
-    title, (values, labels, paths, classes, parts) = title_of_features(source), _read(source)
-    rows = Split(Files.of(paths, Decoding()), labels)
-    splits = train_and_test(by_part(rows, ["" if name == WHOLE else name for name in parts], classes), title, part)
+    values, catalog = embedded_catalog(source)
+    splits = train_and_test(catalog, title_of_features(source), part)
     train, test = (split.sample(max_samples, labelled=True) for split in (splits.train, splits.val))
     of_train, of_test = (Features(values[split.store.rows], split.labels) for split in (train, test))
-    return Labelled(of_train, of_test, classes, splits.val_part, (train, test))
+    return Labelled(of_train, of_test, catalog.classes, splits.val_part, (train, test))
+
+
+def embedded_catalog(source: Any) -> tuple[Tensor, Catalog]:
+    """The features, and their images by part. A part's `store.rows` are its rows of the features."""
+    values, labels, paths, classes, parts = _read(source)
+    rows = Split(Files.of(paths, Decoding()), labels)
+    return values, by_part(rows, ["" if name == WHOLE else name for name in parts], classes)
 
 
 def _read(source: Any) -> tuple[Tensor, Tensor, list[str], list[str], list[str]]:
@@ -84,7 +111,7 @@ def _read(source: Any) -> tuple[Tensor, Tensor, list[str], list[str], list[str]]
         else:
             with np.load(Path(source).expanduser(), allow_pickle=False) as file:
                 arrays = {name: file[name] for name in (*_ARRAYS, "splits") if name in file}
-        values, labels = torch.tensor(arrays["features"], dtype=torch.float32), torch.tensor(arrays["labels"]).long()
+        values, labels = torch.as_tensor(arrays["features"], dtype=torch.float32), torch.tensor(arrays["labels"]).long()
         paths, classes = arrays["paths"].tolist(), arrays["classes"].tolist()
         parts = arrays["splits"].tolist() if "splits" in arrays else _one_part(paths, title_of_features(source))
         if values.ndim != 2 or {len(values), len(labels), len(parts)} != {len(paths)} or labels.max() >= len(classes):

@@ -19,6 +19,7 @@ from ssl_framework.data.sources import Source
 from ssl_framework.encoders.export import HEAD
 from ssl_framework.errors import InputError, require_between, require_positive, setting
 from ssl_framework.evaluation import Evaluation, evaluate_features, formats
+from ssl_framework.evaluation.diagnosis import Part, check_a_sample, findings_of, names_of, verdict_of
 from ssl_framework.evaluation.pictures import thumbnail_of
 from ssl_framework.evaluation.saved_classifier import FOLDER, Fitted, save_classifier
 from ssl_framework.evaluation.scores import require_classes
@@ -58,6 +59,9 @@ class Scores(Result):
     classes: list[str]
     class_accuracy: list[float]
     confusion: list[list[int]]
+    findings: list[str]
+    verdict: list[str]
+    checks: dict[str, Any] | None
     _evaluation: Evaluation
     _fitted: Fitted | None
     _mistakes: list[Mistake]
@@ -74,11 +78,13 @@ class Scores(Result):
             (folder / FOLDER / HEAD).unlink(missing_ok=True)
 
     def _text(self) -> str:
-        return f"{self._setup()}\n{formats.text_table(HEADER, self._rows(), text_columns=2)}"
+        table = formats.text_table(HEADER, self._rows(), text_columns=2)
+        return f"{self._setup()}\n{table}\n{formats.paragraphs(self.verdict)}\n"
 
     def _html(self) -> Iterator[str]:
         yield formats.text("h2", f"{self.encoder} on {self.data}" if self._fitted else self.encoder)
         yield formats.text("p", self._setup(), "note")
+        yield from (formats.text("p", paragraph, "finding") for paragraph in self.verdict)
         yield formats.table(HEADER, self._rows())
         yield formats.image(_figure(self._evaluation), "Accuracy by the number of labels, and Fisher ratios")
         if len(self.classes) <= _MAX_NAMED:
@@ -134,6 +140,7 @@ def evaluate(
     split: str | None = None,
     max_samples: int | None = None,
     seed: int = 0,
+    checks: bool = True,
     image_size: int | None = None,
     backbone: str | None = None,
     backbone_args: dict[str, Any] | None = None,
@@ -153,6 +160,7 @@ def evaluate(
         split: The part to test on. By default val, or else test, or else a held-out tenth.
         max_samples: The most images to take from each split. By default all.
         seed: Decides the subsets of labels and the folds.
+        checks: Check the data for copies, shift and wrong labels.
         image_size: The side of the images. By default the encoder's own.
         backbone: The network of another project's checkpoint, if its weights don't reveal it.
         backbone_args: Arguments of the network, such as {num_heads: 12}. mean and std replace its normalisation.
@@ -185,11 +193,24 @@ def evaluate(
     evaluation = evaluate_features(labelled.train.to(where), labelled.test.to(where), labelled.classes, seed)
     fitted = network and Fitted(network.cpu(), [evaluation.classifier], list(labelled.classes), images.identity)
     own: dict[str, Any] = {"_evaluation": evaluation, "_fitted": fitted, "_mistakes": _mistakes(labelled, evaluation)}
+    own |= _findings(_checked(labelled, evaluation) if checks else None)
     size = network.image_size if network else None
     result = Scores(about[0], about[1], labelled.test_part, size, **evaluation.scores, **own)
     if folder is not None:
         result.save(folder)
     return result
+
+
+def _checked(labelled: Labelled, evaluation: Evaluation) -> dict[str, Any]:
+    of_train, of_test = labelled.readable_images() or (None, None)
+    assert evaluation.predictions is not None
+    test = Part(labelled.test, of_test, evaluation.predictions.eq(labelled.test.labels))
+    return check_a_sample(Part(labelled.train, of_train), test, labelled.classes, labelled.test_part)
+
+
+def _findings(facts: dict[str, Any] | None) -> dict[str, Any]:
+    found = findings_of(facts)
+    return {"findings": names_of(found), "verdict": verdict_of(facts, found), "checks": facts}
 
 
 def _mistakes(labelled: Labelled, evaluation: Evaluation) -> list[Mistake]:

@@ -11,8 +11,9 @@ from ssl_framework.data import ImageDataModule, Split
 from ssl_framework.data.datamodule import image_data
 from ssl_framework.distributed import copy_from_first_rank
 from ssl_framework.errors import require_between, require_positive, setting
-from ssl_framework.evaluation import Features, encode, knn_accuracy, rankme, ridge_accuracy, spread
+from ssl_framework.evaluation import Features, knn_accuracy, rankme, ridge_accuracy, spread
 from ssl_framework.evaluation.comparison import tuned_ridge
+from ssl_framework.evaluation.features import encode_split
 from ssl_framework.lightning_internals import is_stopping
 
 _TOLD: WeakSet[Trainer] = WeakSet()
@@ -44,10 +45,14 @@ def labelled_data(trainer: Trainer, needed_by: str) -> ImageDataModule | None:
 
 def encode_labelled(method: LightningModule, data: ImageDataModule, split: Split, limit: int | None) -> Features:
     """The unaugmented features of at most `limit` labelled images of `split`, in the trainer's precision."""
-    loader = data.plain_loader(split.sample(limit, labelled=True))
+    return encode_sample(method, data, split.sample(limit, labelled=True))[0]
+
+
+def encode_sample(method: LightningModule, data: ImageDataModule, sample: Split) -> tuple[Features, Split]:
+    """The same for all of `sample`, with the images that could be read."""
     copy_from_first_rank(method.backbone.buffers())  # type: ignore[union-attr]  # unsynchronised norms drift apart
     with method.trainer.precision_plugin.forward_context():
-        return encode(method.backbone, loader)  # type: ignore[arg-type]
+        return encode_split(method.backbone, sample, data.plain_loader(sample))  # type: ignore[arg-type]
 
 
 class FeatureMonitor(Callback):

@@ -3,22 +3,25 @@ from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from ssl_framework.callbacks.monitors import encode_labelled, is_due, labelled_data
+from ssl_framework.callbacks.monitors import encode_sample, is_due, labelled_data
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule
 from ssl_framework.errors import InputError, require_positive
 from ssl_framework.evaluation import Audit, rrm_audit
+from ssl_framework.evaluation.rrm.causes import NAMES, causes
+from ssl_framework.evaluation.rrm.conditioned import keys_of
 from ssl_framework.evaluation.rrm.figures import overview
 from ssl_framework.evaluation.rrm.report import write_report
 from ssl_framework.evaluation.rrm.settings import Settings
 from ssl_framework.loggers import publish
+from ssl_framework.loggers.pictures import publish_table
 
 
 class RRMGaps(Callback):
     """Audits the frozen encoder with noisy labels, and logs the gaps and bounds as `rrm/FIELD`.
 
     It runs every few epochs, at the end of `fit`, and under `validate`. The newest result is kept in `audit`, and
-    written to rrm.json, report.html and rrm.png in the logger's folder. The picture also goes to W&B.
+    written to rrm.json, report.html and rrm.png in the logger's folder. The picture and the findings also go to W&B.
 
     Args:
         every_n_epochs: How often to audit while fitting. None audits at the end only.
@@ -30,6 +33,7 @@ class RRMGaps(Callback):
         classifier: ridge, linear or mlp.
         penalty: The ridge penalty for each sample; 1e-4 by default.
         classifier_args: The settings of the linear or MLP classifier, as `rrm_audit` takes them.
+        checks: Check the data for copies, shift and wrong labels.
     """
 
     def __init__(
@@ -43,9 +47,10 @@ class RRMGaps(Callback):
         classifier: str = "ridge",
         penalty: float | None = None,
         classifier_args: dict[str, Any] | None = None,
+        checks: bool = True,
     ) -> None:
         require_positive(every_n_epochs=every_n_epochs, max_samples=max_samples)
-        self.every_n_epochs, self.max_samples = every_n_epochs, max_samples
+        self.every_n_epochs, self.max_samples, self.checks = every_n_epochs, max_samples, checks
         noisy: dict[str, Any] = {"eta": eta, "trials": trials, "noise": noise, "seed": seed}
         self.settings = Settings.of(**noisy | {"classifier": classifier, "penalty": penalty} | (classifier_args or {}))
         self.audit: Audit | None = None
@@ -79,11 +84,13 @@ class RRMGaps(Callback):
         if self._data is None:
             return {}
         splits = self._data.splits
-        train = encode_labelled(method, self._data, splits.for_classifiers, self.max_samples)
-        val = encode_labelled(method, self._data, splits.val, self.max_samples)
+        samples = (split.sample(self.max_samples, labelled=True) for split in (splits.for_classifiers, splits.val))
+        (train, of_train), (val, of_val) = (encode_sample(method, self._data, sample) for sample in samples)
         device = method.device if method.device.type == "cuda" else "cpu"  # Apple's GPUs have no float64
+        options: dict[str, Any] = {"class_names": splits.classes, "checks": self.checks, "images": (of_train, of_val)}
+        options |= self.settings.recorded()
         try:
-            self.audit = rrm_audit(*train, *val, class_names=splits.classes, device=device, **self.settings.recorded())
+            self.audit = rrm_audit(train.values, train.labels, val.values, val.labels, device=device, **options)
         except InputError as error:  # a measurement that can't be made is no reason to lose the run
             announce(f"The RRM audit was skipped: {error}")
             return {}
@@ -91,4 +98,12 @@ class RRMGaps(Callback):
             when = f", after {self._step:,} steps" if method.trainer.state.fn == "fit" else ""
             write_report({f"{type(method).__name__} on {self._data.title}{when}": self.audit}, self._folder)
             publish(method.trainer, "rrm", overview(self.audit))
-        return {f"rrm/{name}": value for name, value in asdict(self.audit.gaps).items()}
+            publish_table(method.trainer, "rrm/verdict", ["finding", "text"], _described(self.audit))
+        found = {f"finding_{name}": float(name in self.audit.findings) for name in NAMES}
+        metrics = asdict(self.audit.gaps) | keys_of(self.audit.conditioned) | found
+        return {f"rrm/{name}": value for name, value in metrics.items() if value is not None}
+
+
+def _described(audit: Audit) -> list[list[str]]:
+    names = [finding.name for finding in causes(audit)] or ["none"]
+    return [list(row) for row in zip(names, audit.verdict, strict=True)]

@@ -18,6 +18,7 @@ COMMANDS = {
     "compare": (commands.compare, "Rank several encoders on your labelled images."),
     "predict": (commands.predict, "Label images with a classifier from evaluate or fit."),
     "robustness": (commands.robustness, "Measure errors on corrupted images and renditions."),
+    "diagnose": (commands.diagnose, "Find copies, leaks, shift and wrong labels in your images."),
     "rrm": (commands.audit, "Audit why an encoder's classifier generalises."),
     "embed": (commands.embed, "Write the features of images to a .npz or .csv file."),
     "export": (commands.export, "Write an encoder or classifier for plain timm, torchvision, torch or ONNX."),

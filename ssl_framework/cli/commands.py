@@ -2,7 +2,7 @@
 
 import argparse
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,7 @@ def evaluate(command: str, args: Sequence[str]) -> None:
     labelling = f" To label new images:\n  {_labelling(out, modules)}"
     advice = labelling if result.image_size else " For a classifier that labels new images, evaluate an encoder."
     print(f"{result}\nWrote {out / 'evaluation.json'} and {out / 'evaluation.html'}.{advice}")
+    _point_to_diagnose(result.findings)
 
 
 def compare(command: str, args: Sequence[str]) -> None:
@@ -66,6 +67,14 @@ def robustness(command: str, args: Sequence[str]) -> None:
 def audit(command: str, args: Sequence[str]) -> None:
     result, out, _ = _call("audit", command, args, needs_out=False)
     print(f"{result}\nWrote {out / 'rrm.json'} and {out / 'report.html'}")
+    _point_to_diagnose(name for each in result.by_name.values() for name in each.findings)
+
+
+def diagnose(command: str, args: Sequence[str]) -> None:
+    result, out, _ = _call("diagnose", command, args, needs_out=False)
+    print(f"{result}\nWrote {out / 'diagnosis.html'}, which shows the images, with diagnosis.json and suspects.csv.")
+    if result.has_manifest:
+        print(f"{out / 'cleaned.csv'} lists the images without copies. Any command takes it as its data.")
 
 
 def embed(command: str, args: Sequence[str]) -> None:
@@ -100,6 +109,11 @@ def _call(function: str, command: str, args: Sequence[str], needs_out: bool = Tr
     unused = (path for number in count() if not (path := Path(f"runs/{command}/version_{number}")).exists())
     out = Path(arguments.pop("out", None) or next(unused)).expanduser()
     return getattr(ssl_framework, function)(**arguments, out=out), out, modules
+
+
+def _point_to_diagnose(findings: Iterable[str]) -> None:
+    if {"leak", "shift", "labels", "copies", "blank"} & set(findings):
+        print("`ssl-framework diagnose`, with the same encoder and data, shows the images behind these findings.")
 
 
 def _line(words: Sequence[object], modules: Sequence[str]) -> str:

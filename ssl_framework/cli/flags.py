@@ -52,6 +52,8 @@ def arguments_for(
             continue
         usual = f"a new one in runs/{command}" if name == "out" and not needs_out else default
         note = f" By default {usual}." if type(usual) in (int, float, str) else ""
+        if default is True:  # a switch can't turn it off
+            annotation, note = "bool | None", " By default true."
         required = default is ... or (name == "out" and needs_out)
         parser.add_argument(f"--{name}", help=helps[name] + note, required=required, default=None, **_kind(annotation))
     parser.add_argument("--import", metavar="MODULE", help="Modules or .py files with your own backbones.", **_MANY)

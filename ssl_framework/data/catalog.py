@@ -12,6 +12,7 @@ from ssl_framework.errors import require_known
 from ssl_framework.types import UNLABELLED
 
 WHOLE = "all"
+TRAINING_PARTS = (WHOLE, "train", "unlabelled")
 _SPELLINGS = {
     "train": ("train", "training"),
     "val": ("val", "valid", "validation", "dev", "eval"),

@@ -6,7 +6,7 @@ from functools import reduce
 import torch
 
 from ssl_framework.console import announce
-from ssl_framework.data.catalog import WHOLE, Catalog, sort_classes
+from ssl_framework.data.catalog import TRAINING_PARTS, Catalog, sort_classes
 from ssl_framework.data.inspection import in_memory, looked_over
 from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.sources import DEFAULT_ROOT, Source, catalog_of, title_of
@@ -15,7 +15,6 @@ from ssl_framework.errors import InputError, setting
 from ssl_framework.types import UNLABELLED
 
 UNLABELLED_VALIDATION_IMAGES = 2000
-_TRAINING_PARTS = (WHOLE, "train", "unlabelled")
 
 
 def open_source(
@@ -91,14 +90,14 @@ def _with_validation(catalog: Catalog, other: Catalog) -> Catalog:
         classes = list(catalog.classes)
     own, given = catalog.with_classes(classes).parts, other.with_classes(classes).parts
     val = given.get("val") or given.get("test") or reduce(Split.followed_by, given.values())
-    return Catalog({name: own[name] for name in _TRAINING_PARTS if name in own} | {"val": val}, classes)
+    return Catalog({name: own[name] for name in TRAINING_PARTS if name in own} | {"val": val}, classes)
 
 
 def _training_images(catalog: Catalog, title: str) -> Split:
-    parts = [catalog.parts[name] for name in _TRAINING_PARTS if name in catalog.parts]
+    parts = [catalog.parts[name] for name in TRAINING_PARTS if name in catalog.parts]
     if not parts:
         raise InputError(f"{title} has only {', '.join(catalog.parts)}. Mark some images as train, or give one part.")
-    if strays := [name for name in catalog.parts if name not in (*_TRAINING_PARTS, "val", "test")]:
+    if strays := [name for name in catalog.parts if name not in (*TRAINING_PARTS, "val", "test")]:
         announce(f"Leaving out {', '.join(strays)}: only train and unlabelled are trained on.")
     return reduce(Split.followed_by, parts)
 
@@ -108,7 +107,7 @@ def _choose(catalog: Catalog, title: str, wanted: str | None) -> tuple[Split, Sp
     train = _training_images(catalog, title)
     known = set(train.labels.unique().tolist())
     for name in ("val", "test") if wanted is None else catalog.select(wanted):
-        if name in _TRAINING_PARTS:
+        if name in TRAINING_PARTS:
             raise InputError(f"The classifier learns from the {name!r} part, so it can't be tested on it. Try test.")
         if (val := catalog.parts.get(name)) is None:
             continue

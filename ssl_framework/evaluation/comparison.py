@@ -1,6 +1,7 @@
 """Compares encoders on the same labelled images: a cross-validated probe, and an interval for each difference."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -56,7 +57,16 @@ def cross_validated_hits(features: Features, repeats: int | None = None, seed: i
 
 
 def tuned_ridge(train: Features, queries: Tensor) -> Tensor:
-    """The classes that ridge regression predicts, with the penalty whose leave-one-out squared error is least."""
+    """The classes that ridge regression predicts, with the `best_penalty`."""
+    return _tuned(train)[1](queries)
+
+
+def best_penalty(train: Features) -> float:
+    """The ridge penalty whose leave-one-out squared error is least."""
+    return _tuned(train)[0]
+
+
+def _tuned(train: Features) -> tuple[float, Callable[[Tensor], Tensor]]:
     device = train.values.device if train.values.is_cuda else torch.device("cpu")  # Apple's GPUs have no float64
     standardize = Standardizer(train.values, device, torch.float64)
     z, (classes, labels) = standardize(train.values), train.labels.to(device).unique(return_inverse=True)
@@ -75,7 +85,7 @@ def tuned_ridge(train: Features, queries: Tensor) -> Tensor:
 
     penalty = min(_PENALTIES, key=left_out_error)
     weights = z.T @ (basis @ (projected / (variances + penalty * count)[:, None]))
-    return classes[(standardize(queries) @ weights + priors).argmax(1)].cpu()
+    return penalty, lambda queries: classes[(standardize(queries) @ weights + priors).argmax(1)].cpu()
 
 
 def accuracy(hits: Tensor) -> float:

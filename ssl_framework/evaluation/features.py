@@ -9,6 +9,7 @@ from torch import Tensor
 from ssl_framework.augment import Pipeline, View, center_view
 from ssl_framework.backbones import Backbone
 from ssl_framework.console import progress
+from ssl_framework.data import Split
 from ssl_framework.distributed import gather
 from ssl_framework.types import PADDING, UNLABELLED, Batch
 
@@ -42,6 +43,12 @@ class Features(NamedTuple):
 def encode(backbone: Backbone, batches: Iterable[Batch], view: View | None = None) -> Features:
     """The features of unaugmented images, or of a random `view` of each, in the order of their indices."""
     return encode_with_indices(backbone, batches, view)[0]
+
+
+def encode_split(backbone: Backbone, split: Split, batches: Iterable[Batch]) -> tuple[Features, Split]:
+    """The features of a split's unaugmented `batches`, and the images that could be read, which are their rows."""
+    features, indices = encode_with_indices(backbone, batches)
+    return features, split if len(indices) == len(split) else split.subset(indices)
 
 
 def encode_with_indices(

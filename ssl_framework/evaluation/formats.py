@@ -4,6 +4,7 @@ import base64
 import csv
 import io
 import json
+import textwrap
 import warnings
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -51,6 +52,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return f'<div class="table"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
 
 
+def folded(title: str, content: str, is_open: bool = False) -> str:
+    return f"<details{' open' * is_open}>{text('summary', title)}{content}</details>"
+
+
 def gallery(pictures: Iterable[tuple[Image.Image | None, Sequence[str]]]) -> str:
     """Small pictures side by side, each above the lines of its caption."""
     figures = (
@@ -73,6 +78,11 @@ def image(figure: Figure | Image.Image | Path, description: str) -> str:
             figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
         kind, content = "svg+xml", svg.getvalue()
     return f'<img alt="{escape(description)}" src="data:image/{kind};base64,{base64.b64encode(content).decode()}">'
+
+
+def paragraphs(texts: Iterable[str]) -> str:
+    """Paragraphs for the terminal."""
+    return "\n\n".join(textwrap.fill(each, 80, break_on_hyphens=False, break_long_words=False) for each in texts)
 
 
 def text_table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:

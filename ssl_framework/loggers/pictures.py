@@ -35,6 +35,13 @@ def publish(trainer: Trainer, name: str, picture: Image.Image | Figure) -> None:
             logger.experiment.log_image(logger.run_id, image, f"pictures/{name}.png")
 
 
+def publish_table(trainer: Trainer, name: str, columns: list[str], rows: list[list[str]]) -> None:
+    """Log a table of text to W&B. Call it on rank 0."""
+    for logger in trainer.loggers:
+        if isinstance(logger, WandbLogger):
+            logger.log_table(name, columns, rows, step=max(trainer.global_step - 1, 0))
+
+
 def publish_film(trainer: Trainer, name: str, frames: Tensor, frames_per_second: float) -> None:
     """Write (T, H, W) uint8 frames to the run's folder as NAME.gif, and log them to W&B."""
     first, *rest = (Image.fromarray(frame) for frame in frames.cpu().numpy())
@@ -64,7 +71,7 @@ def curves(rows: Sequence[Mapping[str, str]]) -> Figure | None:
     panels: dict[str, dict[str, list[tuple[int, float]]]] = {}
     for row in rows:
         for name, cell in row.items():
-            if title := _panel(name):
+            if (title := _panel(name)) and f"{name}_conditioned" not in row:
                 done = int(row["step"]) + (not name.startswith("verdict/"))  # the verdict counts finished steps
                 panels.setdefault(title, {}).setdefault(name, []).append((done, float(cell)))
     if not panels:
@@ -88,7 +95,7 @@ def curves(rows: Sequence[Mapping[str, str]]) -> Figure | None:
 def _panel(metric: str) -> str | None:
     group, _, name = metric.partition("/")
     if group == "rrm":
-        return "RRM gaps" if name in _RRM_CURVES else None
+        return "RRM gaps" if name.removesuffix("_conditioned") in _RRM_CURVES else None
     if group not in ("train", "val") and not (group == "verdict" and name.endswith("top1")):
         return None
     return "accuracy" if name.endswith(("top1", "top5")) else name

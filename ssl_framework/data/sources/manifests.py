@@ -85,6 +85,7 @@ def _entries(manifest: Path) -> Iterator[tuple[int, str, str, str]]:
             raise InputError(f"{where} has a line break in its label. Check for a quote that is never closed.")
         if part and part.lower() not in PARTS:
             raise InputError(f"{where} has the split {part[:80]!r}. Use train, val or test, or leave it empty.")
+        label = re.sub(r"^'(?=[-=+@])", "", label)  # the mark that keeps a spreadsheet from running it as a formula
         yield line, path, unicodedata.normalize("NFC", " ".join(label.split())), PARTS.get(part.lower(), "")
 
 

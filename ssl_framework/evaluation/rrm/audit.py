@@ -7,9 +7,15 @@ from typing import Any
 
 import torch
 
+from ssl_framework.data import Split
 from ssl_framework.errors import InputError, require_between
+from ssl_framework.evaluation.diagnosis import Part, check_a_sample
+from ssl_framework.evaluation.diagnosis.findings import names_of, verdict_of
+from ssl_framework.evaluation.diagnosis.probe import better_penalty
+from ssl_framework.evaluation.features import Features
 from ssl_framework.evaluation.ridge import Ridge
 from ssl_framework.evaluation.rrm import experiments
+from ssl_framework.evaluation.rrm.causes import causes, tries_penalties
 from ssl_framework.evaluation.rrm.conditioned import SUFFIX, keys_of
 from ssl_framework.evaluation.rrm.gaps import Gaps, require_eta
 from ssl_framework.evaluation.rrm.settings import END_TO_END, Settings
@@ -32,6 +38,8 @@ class Audit:
     Attributes:
         gaps: The paper's estimates.
         conditioned: For ridge, the same with each sample's own noise summed over exactly, which has no floor.
+        checks: What the checks of the data measured, or None if they were off.
+        better_penalty: A ridge `penalty` that did better on held-out training samples, with its gain, or None.
     """
 
     gaps: Gaps
@@ -44,6 +52,18 @@ class Audit:
     by_class: dict[str, list[float]]
     experiments: dict[str, Any]
     conditioned: Gaps | None = None
+    checks: dict[str, Any] | None = None
+    better_penalty: dict[str, float] | None = None
+
+    @property
+    def findings(self) -> list[str]:
+        """The names of the findings, weightiest first. There are none when all is well."""
+        return names_of(causes(self))
+
+    @property
+    def verdict(self) -> list[str]:
+        """The findings in words."""
+        return verdict_of(self.checks, causes(self))
 
     @property
     def headline(self) -> Gaps:
@@ -72,7 +92,8 @@ class Audit:
         changed = self.settings.change_probability(len(self.classes))
         derived: dict[str, Any] = {"test_se": self.test_se, "vacuous": self.vacuous, "change_probability": changed}
         derived[f"vacuous{SUFFIX}"] = self.conditioned and self.is_vacuous(self.conditioned)
-        return asdict(self.gaps) | keys_of(self.conditioned) | derived | self.settings.recorded() | details
+        found = {"findings": self.findings, "verdict": self.verdict}
+        return asdict(self.gaps) | keys_of(self.conditioned) | derived | found | self.settings.recorded() | details
 
 
 def rrm_audit(
@@ -90,6 +111,8 @@ def rrm_audit(
     random_labels: bool = False,
     margin: bool = False,
     refit: bool = False,
+    checks: bool = True,
+    images: tuple[Split, Split] | None = None,
     **settings: Any,
 ) -> Audit:
     """Fit a simple classifier to clean and to noisy labels, and split its generalization gap into three.
@@ -108,6 +131,8 @@ def rrm_audit(
         random_labels: Fit fully random labels.
         margin: Compute the margin bound of Lemma F.1. Ridge only.
         refit: Run the procedure of Theorem 3.2. Ridge only.
+        checks: Check the data for copies, shift and wrong labels, and try stronger ridge penalties.
+        images: The labelled training and test images, whose pixels confirm copies.
         settings: `eta` (0.05); `trials` (20); `noise`, "other" or "uniform"; `seed` (0); and `classifier`: "ridge" with
             its `penalty` (1e-4), or "linear" or "mlp" (with `hidden_dim`, 64), which take the fields of `Training`.
     """
@@ -124,6 +149,7 @@ def rrm_audit(
             shape = f"({max(copies, default='t')}, {count}, {dim})"
             raise InputError(f"augmented_features must be finite, with the shape {shape}.")
     require_size(count, len(classes), chosen, sweep_eta, copies)
+    _require_images(images, task.train, task.test)
 
     classifier = build_classifier(task, chosen, device)
     learner = on_features(task, classifier)
@@ -137,8 +163,13 @@ def rrm_audit(
         results["refit"] = experiments.refit_with_each_test_point(task, classifier, trials.labelings[1:])
 
     gaps, test_count = trials.gaps(), len(task.test.labels)
-    conditioned = trials.conditioned and trials.conditioned.gaps(gaps)
-    return Audit(gaps, chosen, count, test_count, dim, classes, learner.bits, trials.by_class(), results, conditioned)
+    conditioned = trials.conditioned.gaps(gaps) if trials.conditioned else None
+    audit = Audit(gaps, chosen, count, test_count, dim, classes, learner.bits, trials.by_class(), results, conditioned)
+    if not checks:
+        return audit
+    if isinstance(classifier, Ridge) and tries_penalties(audit):
+        audit = replace(audit, better_penalty=better_penalty(classifier, task.train.labels, chosen.penalty))
+    return replace(audit, checks=_checked(task.train, task.test, images, trials, classes))
 
 
 def rrm_audit_procedure(
@@ -154,6 +185,7 @@ def rrm_audit_procedure(
     sweep_eta: Sequence[float] = (),
     convergence: bool = False,
     random_labels: bool = False,
+    images: tuple[Split, Split] | None = None,
 ) -> Audit:
     """The audit of an end-to-end training procedure, which runs once on the true labels and again for each trial.
 
@@ -165,6 +197,7 @@ def rrm_audit_procedure(
         train_labels: (n,) classes, counted from 0.
         test_labels: (m,).
         random_labels: Train once more, on fully random labels.
+        images: The training and test images, in which to look for copies.
     """
     sweep_eta = [float(level) for level in sweep_eta]
     chosen = replace(plan(sweep_eta, (), False, eta=eta, trials=trials, noise=noise, seed=seed), classifier=END_TO_END)
@@ -175,11 +208,32 @@ def rrm_audit_procedure(
     count = int(max(labels.max(), test.max())) + 1
     classes: list[Any] = list(range(count)) if class_names is None else [str(name) for name in class_names]
     require_size(len(labels), len(classes), chosen, sweep_eta, ())
+    without_features = [Features(torch.empty(len(each), 0), each) for each in (labels, test)]
+    _require_images(images, *without_features)
 
     trainings = 1 + chosen.trials * len({chosen.eta, *sweep_eta}) + random_labels
     done = Trials.run(end_to_end(procedure, labels, test, len(classes), trainings), chosen)
     results = _experiments(done, chosen, sweep_eta, convergence, random_runs=int(random_labels))
-    return Audit(done.gaps(), chosen, len(labels), len(test), None, classes, None, done.by_class(), results)
+    audit = Audit(done.gaps(), chosen, len(labels), len(test), None, classes, None, done.by_class(), results)
+    return (
+        replace(audit, checks=_checked(without_features[0], without_features[1], images, done, classes))
+        if images
+        else audit
+    )
+
+
+def _require_images(images: tuple[Split, Split] | None, *splits: Features) -> None:
+    if images and (given := [len(split) for split in images]) != (needed := [len(split.labels) for split in splits]):
+        raise InputError(
+            f"images must be two splits of {needed} labelled images, not {given}. Match them to the labels."
+        )
+
+
+def _checked(
+    train: Features, test: Features, images: tuple[Split, Split] | None, trials: Trials, classes: Sequence[Any]
+) -> dict[str, Any]:
+    (of_train, of_test), hits = images or (None, None), trials.test_predictions == test.labels
+    return check_a_sample(Part(train, of_train), Part(test, of_test, hits), classes)
 
 
 def _experiments(

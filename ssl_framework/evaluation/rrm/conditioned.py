@@ -1,6 +1,7 @@
 """Ridge's gaps and bound with each sample's own noise summed over exactly. docs/rrm.md has the derivation."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +16,15 @@ MAX_CLASSES = 4096
 
 COUNTS_AT_ONCE = 2**25
 SUFFIX = "_conditioned"
-FIELDS = ("train_eta", "ntrain_eta", "robustness_gap", "rationality_gap", "memorization_gap", "rrm_bound", "c_dc")
+FIELDS: tuple[str, ...] = (
+    "train_eta",
+    "ntrain_eta",
+    "robustness_gap",
+    "rationality_gap",
+    "memorization_gap",
+    "rrm_bound",
+    "c_dc",
+)
 FIELDS += ("memorization_bound", "memorization_bound_bits", "generalization_bound")
 
 
@@ -110,6 +119,11 @@ def keys_of(gaps: Gaps | None) -> dict[str, Any]:
     """The conditioned estimates as rrm.json names them. Each is None if there are none."""
     names = [(name + end, name + SUFFIX + end) for end in ("", "_se") for name in FIELDS]
     return {key: getattr(gaps, name, None) for name, key in names}
+
+
+def headline_of(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A row of a sweep, with its conditioned estimates in place of the paper's if it has any."""
+    return {**row} | {name.replace(SUFFIX, ""): value for name, value in row.items() if SUFFIX in name}
 
 
 def _differences(clean: Gaps, train_eta: Tensor, ntrain_eta: Tensor) -> dict[str, Tensor]:

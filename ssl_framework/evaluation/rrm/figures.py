@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from ssl_framework.evaluation.rrm.audit import Audit
+from ssl_framework.evaluation.rrm.conditioned import headline_of
 from ssl_framework.evaluation.rrm.wording import GAPS, ROWS
 
 __all__ = ["bounds_by_encoder", "convergence", "gaps_by_encoder", "overview"]
@@ -24,7 +25,7 @@ _PERCENT = FuncFormatter(lambda value, _: f"{100 * value:.3g}%")
 def overview(audit: Audit) -> Figure:
     """The four accuracies, and the three gaps between them."""
     figure, (left, right) = _canvas(2)
-    gaps, names = asdict(audit.gaps), ["train", "train_eta", "ntrain_eta", "test"]
+    gaps, names = asdict(audit.headline), ["train", "train_eta", "ntrain_eta", "test"]
     errors = [0, gaps["train_eta_se"], gaps["ntrain_eta_se"], audit.test_se]
     titles = [ROWS[name][0] for name in names]
     left.errorbar(titles, [gaps[name] for name in names], errors, fmt="o", color="black", capsize=3)
@@ -40,11 +41,13 @@ def overview(audit: Audit) -> Figure:
 def sweep(rows: Rows, variable: str, label: str) -> Figure:
     """Figures D.1 and 5: the gaps and bounds against the noise level, or against the number of augmented copies."""
     figure, (left, right) = _canvas(2)
+    has_floor, rows = "c_dc_conditioned" not in rows[0], [headline_of(row) for row in rows]
     steps = [f"{row[variable]:g}" for row in rows]
     _stack(left, steps, rows, width=0.6)
     left.plot(steps, _column(rows, "generalization_gap"), "k_", ms=18, label="Generalization gap")
     right.plot(steps, _column(rows, "memorization_bound"), "o-", color=_BLUE, label="Memorization bound")
-    right.plot(steps, np.minimum(_column(rows, "bound_floor"), 1), ":", color=_GREY, label="Its floor")
+    if has_floor:
+        right.plot(steps, np.minimum(_column(rows, "bound_floor"), 1), ":", color=_GREY, label="Its floor")
     left.set(xlabel=label, title="RRM bound")
     right.set(xlabel=label, title="Theorem II", ylim=(0, None))
     return _with_legend(figure)
@@ -57,7 +60,10 @@ def convergence(rows: Rows) -> Figure:
     axes.plot(trials, _column(rows, "memorization_bound"), "o-", color=_BLUE, label="Bound from C^dc")
     axes.plot(trials, _column(rows, "memorization_bound_pc"), "s-", color="#cc79a7", label="Bound from C^pc")
     axes.plot(trials, np.minimum(_column(rows, "bound_floor"), 1), ":", color=_GREY, label="Floor for C^dc")
-    axes.plot(trials, _column(rows, "memorization_gap"), color=_COLORS["memorization_gap"], label="Memorization gap")
+    if "c_dc_conditioned" in rows[0]:
+        axes.plot(trials, _column(rows, "memorization_bound_conditioned"), "^-", color="black", label="Conditioned")
+    gap = _column([headline_of(row) for row in rows], "memorization_gap")
+    axes.plot(trials, gap, color=_COLORS["memorization_gap"], label="Memorization gap")
     axes.set(xlabel="Trials", xscale="log", ylim=(0, None))
     axes.set_xticks(trials, [f"{count:g}" for count in trials])
     axes.xaxis.set_minor_formatter(NullFormatter())
@@ -67,7 +73,7 @@ def convergence(rows: Rows) -> Figure:
 def random_labels(audit: Audit) -> Figure:
     """Table D.1: the accuracies with true labels and with random labels."""
     result = audit.experiments["random_labels"]
-    bars = {"Train": audit.gaps.train, "Test": audit.gaps.test}
+    bars = {"Train": audit.headline.train, "Test": audit.headline.test}
     bars |= {"Train, random labels": result["train"], "Test, random labels": result["test"]}
     figure = _accuracies(bars, [_BLUE, _BLUE, _GREY, _GREY])
     figure.axes[0].axhline(result["chance"], color="black", ls=":", label="Chance")
@@ -76,7 +82,7 @@ def random_labels(audit: Audit) -> Figure:
 
 def refit(audit: Audit) -> Figure:
     """Theorem 3.2: the test accuracy before and after refitting with each test point."""
-    result, gaps = audit.experiments["refit"], audit.gaps
+    result, gaps = audit.experiments["refit"], audit.headline
     bars = {"Test": gaps.test, "Test, noisy fit": result["test_eta"], "Test, refitted": result["test_refitted"]}
     return _accuracies(bars | {"NTrain(η)": gaps.ntrain_eta}, [_GREY, _GREY, _BLUE, _GREY])
 
@@ -87,7 +93,7 @@ def margin(audit: Audit) -> Figure:
     curve = audit.experiments["margin"]["curve"]
     axes.plot(curve["gamma"], curve["share"], color=_GREY, label="Correct with this margin")
     axes.plot(curve["gamma"], np.maximum(curve["bound"], 0), color=_BLUE, label="Lower bound on Train(η)")
-    axes.axhline(audit.gaps.train_eta, color="black", ls=":", label="Train(η)")
+    axes.axhline(audit.headline.train_eta, color="black", ls=":", label="Train(η)")
     axes.set(xlabel="Margin", ylim=(-0.02, 1.02))
     return _with_legend(figure)
 
@@ -96,7 +102,7 @@ def bounds_by_encoder(audits: Mapping[str, Audit]) -> Figure:
     """Figure 1: each audit's bounds, marked by its key. End-to-end audits appear only if there are no others."""
     figure, (left, right) = _canvas(2)
     audits = {mark: audit for mark, audit in audits.items() if not audit.is_end_to_end} or audits
-    rows = [asdict(audit.gaps) for audit in audits.values()]
+    rows = [asdict(audit.headline) for audit in audits.values()]
     x = _column(rows, "generalization_gap")
     low, high = min(x.min(), 0), max(x.max(), 0.001)
     _stack(left, x, rows, width=(high - low) / max(40, 8 * len(x)))
@@ -113,7 +119,7 @@ def bounds_by_encoder(audits: Mapping[str, Audit]) -> Figure:
 def gaps_by_encoder(audits: Mapping[str, Audit]) -> Figure:
     """Figure 2: each audit's three gaps against its test accuracy."""
     figure, panels = _canvas(3)
-    rows = [asdict(audit.gaps) for audit in audits.values()]
+    rows = [asdict(audit.headline) for audit in audits.values()]
     whole, x = np.array([audit.is_end_to_end for audit in audits.values()]), _column(rows, "test")
     kinds = {"Frozen encoder, simple classifier": (~whole, _BLUE), "End to end": (whole, _COLORS["memorization_gap"])}
     for axes, name in zip(panels, GAPS, strict=True):

@@ -2,17 +2,16 @@
 
 import math
 import os
-import textwrap
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
 from pathlib import Path
 
 from ssl_framework.evaluation import formats
 from ssl_framework.evaluation.rrm import figures, wording
 from ssl_framework.evaluation.rrm.audit import Audit
+from ssl_framework.evaluation.rrm.gaps import Gaps
 
 FORMAT = 1
-_wrap = partial(textwrap.fill, width=80, break_on_hyphens=False)
+_HEADER = ("Quantity", "Meaning", "Value")
 
 _EXPERIMENTS = {
     "sweep_eta": ("Noise level (Figure D.1)", lambda a: figures.sweep(a.experiments["sweep_eta"], "eta", "η")),
@@ -37,10 +36,15 @@ def write_report(audits: Mapping[str, Audit], folder: str | os.PathLike[str]) ->
 
 def summary(name: str, audit: Audit, fields: Iterable[str] = wording.ROWS) -> str:
     """An audit as text for the terminal."""
-    rows = ([*wording.ROWS[field], wording.cell(audit, field)] for field in fields)
-    sentences = map(_wrap, [*wording.findings(audit), *wording.experiment_findings(audit).values()])
-    table = formats.text_table(["Quantity", "Meaning", "Value"], rows, text_columns=2)
-    return "\n".join([name, _wrap(wording.setup(audit)), table, "\n\n".join(sentences), ""])
+    shown = [field for field in fields if field in wording.informative(audit)]
+    table = formats.text_table(_HEADER, _rows(audit.headline, shown), text_columns=2)
+    verdict = formats.paragraphs([wording.setup(audit), *audit.verdict])
+    remarks = formats.paragraphs([*wording.remarks(audit), *wording.experiment_findings(audit).values()])
+    return "\n".join([name, verdict, table, remarks, ""])
+
+
+def _rows(gaps: Gaps, fields: Iterable[str]) -> list[list[str]]:
+    return [[*wording.ROWS[field], wording.cell_of(gaps, field)] for field in fields]
 
 
 def page_body(audits: Mapping[str, Audit]) -> Iterator[str]:
@@ -75,10 +79,16 @@ def _comparison(audits: Mapping[str, Audit]) -> Iterator[str]:
 
 def _section(name: str, audit: Audit) -> Iterator[str]:
     yield formats.text("h2", name) + formats.text("p", wording.setup(audit), "note")
-    yield from (formats.text("p", finding, "finding") for finding in wording.findings(audit))
+    yield from (formats.text("p", finding, "finding") for finding in audit.verdict)
+    yield from (formats.text("p", remark) for remark in wording.remarks(audit))
     yield formats.image(figures.overview(audit), "The four accuracies, and the three gaps between them")
-    rows = ([title, meaning, wording.cell(audit, field)] for field, (title, meaning) in wording.ROWS.items())
-    yield formats.table(["Quantity", "Meaning", "Value"], rows)
+    yield formats.table(_HEADER, _rows(audit.headline, wording.informative(audit)))
+    if audit.conditioned:
+        note = "The figures above sum over each sample's own noise exactly. These count only the noise that was drawn."
+        everything = formats.text("p", note, "note") + formats.table(_HEADER, _rows(audit.gaps, wording.ROWS))
+        yield formats.folded("The paper's estimator", everything)
+    elif vacuous := [field for field in wording.ROWS if field not in wording.informative(audit)]:
+        yield formats.folded("Vacuous bounds", formats.table(_HEADER, _rows(audit.gaps, vacuous)))
     for experiment, finding in wording.experiment_findings(audit).items():
         title, draw = _EXPERIMENTS[experiment]
         yield formats.text("h3", title) + formats.text("p", finding) + formats.image(draw(audit), title)
@@ -87,4 +97,4 @@ def _section(name: str, audit: Audit) -> Iterator[str]:
         for label, samples, *shares in zip(audit.classes, *audit.by_class.values(), strict=True)
     )
     table = formats.table(["Class", "Samples", "Train", "Test", "Train(η)", "NTrain(η)"], by_class)
-    yield f"<details{' open' * (len(audit.classes) <= 20)}><summary>By class</summary>{table}</details>"
+    yield formats.folded("By class", table, is_open=len(audit.classes) <= 20)

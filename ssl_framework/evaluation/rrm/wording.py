@@ -3,6 +3,9 @@
 import math
 
 from ssl_framework.evaluation.rrm.audit import Audit
+from ssl_framework.evaluation.rrm.causes import advice, sampling_error
+from ssl_framework.evaluation.rrm.conditioned import headline_of
+from ssl_framework.evaluation.rrm.gaps import Gaps
 
 __all__ = ["GAPS", "ROWS", "cell", "experiment_findings", "findings"]
 
@@ -26,28 +29,34 @@ ROWS = {
     "generalization_bound": ("Generalization bound", "robustness + rationality + bound"),
 }
 GAPS = ("robustness_gap", "rationality_gap", "memorization_gap")
-
-_ADVICE = {
-    "robustness_gap": "a few wrong labels hurt the classifier elsewhere too. Check the labels, or regularise it.",
-    "rationality_gap": (
-        "training images are easier than test images even when their labels are wrong. Look for a shift between the "
-        "splits, or an encoder that treats the images it was pretrained on differently."
-    ),
-    "memorization_gap": (
-        "the classifier fits individual labels. More labelled images, fewer parameters or more regularisation would "
-        "narrow it."
-    ),
-}
+_ALWAYS = list(ROWS)[: list(ROWS).index("c_dc")]
+_OF_THE_PAPER = ("c_pc", "bound_floor", "memorization_bound_pc")
 
 
 def cell(audit: Audit, name: str) -> str:
-    """A field with its standard error across trials."""
-    value, error = getattr(audit.gaps, name), getattr(audit.gaps, f"{name}_se", math.nan)
+    """A field of the headline estimates, with its standard error across trials."""
+    return cell_of(audit.headline, name)
+
+
+def cell_of(gaps: Gaps, name: str) -> str:
+    value, error = getattr(gaps, name), getattr(gaps, f"{name}_se", math.nan)
     if name.startswith("c_"):
         return f"{value:,.1f}" + (f" ± {error:,.1f}" if error > 0 else "") + " nats"
-    if name.startswith("memorization_bound") and value >= 1:
+    if _is_vacuous(gaps, name):
         return "100% (vacuous)"
     return f"{value:.2%}" + (f" ± {100 * error:.2f}" if error > 0 else "")
+
+
+def informative(audit: Audit) -> list[str]:
+    """The rows worth showing: no vacuous bound, and beside conditioned estimates none that only the paper's has."""
+    gaps = audit.headline
+    if audit.is_vacuous(gaps):
+        return _ALWAYS
+    return [name for name in ROWS if not _is_vacuous(gaps, name) and not (audit.conditioned and name in _OF_THE_PAPER)]
+
+
+def _is_vacuous(gaps: Gaps, name: str) -> bool:
+    return name.startswith(("memorization_bound", "generalization_bound", "bound_floor")) and getattr(gaps, name) >= 1
 
 
 def setup(audit: Audit) -> str:
@@ -58,16 +67,22 @@ def setup(audit: Audit) -> str:
 
 
 def findings(audit: Audit) -> list[str]:
-    """Two findings: which gap dominates and what to do about it, and how informative the bound is."""
-    return [_dominant_gap(audit), f"{_bound(audit)} {_floor(audit)}"]
+    """Two paragraphs: the verdict with what the gaps show, and how informative the bound is."""
+    *about_gaps, bound = remarks(audit)
+    return [" ".join([*audit.verdict, *about_gaps]), bound]
+
+
+def remarks(audit: Audit) -> list[str]:
+    """What follows the verdict: the gaps with any advice, and the bound."""
+    return [f"{_largest_gap(audit)} {advice(audit)}".rstrip(), _bound(audit)]
 
 
 def experiment_findings(audit: Audit) -> dict[str, str]:
     """A sentence on each experiment that was run."""
-    gaps, sentences = audit.gaps, {}
+    gaps, sentences = audit.headline, {}
     for name, variable in {"sweep_eta": "eta", "copies": "copies", "convergence": "trials"}.items():
         if rows := audit.experiments.get(name):
-            first, last = rows[0] if len(rows) > 1 else vars(gaps), rows[-1]
+            first, last = headline_of(rows[0]) if len(rows) > 1 else vars(gaps), headline_of(rows[-1])
             label = "η" if variable == "eta" else variable
             start = f"{label} = {first[variable]:g}" if variable in first else "the audit above"
             sentences[name] = (
@@ -93,49 +108,23 @@ def experiment_findings(audit: Audit) -> dict[str, str]:
     return sentences
 
 
-def _dominant_gap(audit: Audit) -> str:
-    gaps = audit.gaps
-    first, second, _ = sorted(GAPS, key=lambda gap: -getattr(gaps, gap))
-    value, title = getattr(gaps, first), ROWS[first][0].lower()
+def _largest_gap(audit: Audit) -> str:
+    gaps = audit.headline
+    name = max(GAPS, key=lambda gap: getattr(gaps, gap))
+    value, error = getattr(gaps, name), 2 * sampling_error(audit, name)
+    text = f"The classifier scores {gaps.train:.1%} on its training images and {gaps.test:.1%} on the test images."
     if value < 0.0005:
-        return "No gap is measurable: the classifier does as well on new images as on its training set."
-    if value < 2 * (error := _sampling_error(audit, first)):
-        return (
-            f"The {title} is the largest, at {value:.1%}, but that is within its sampling error (±{2 * error:.1%}), "
-            "so no gap clearly dominates."
-        )
-    runner_up = getattr(gaps, second)
-    verb = f"dominates, at {value:.1%}"
-    if runner_up > value / 2 and value - runner_up < 2 * math.hypot(error, _sampling_error(audit, second)):
-        verb = f"leads, at {value:.1%}, with the {ROWS[second][0].lower()} ({runner_up:.1%}) within error of it"
-    if gaps.rrm_bound < 0.01:
-        return (
-            f"The {title} {verb}, but all three are small. What limits accuracy is the fit to the training set "
-            f"({gaps.train:.1%}): try a better encoder, less regularisation or a larger classifier."
-        )
-    if audit.is_end_to_end and first == "memorization_gap" and value > 0.5:
-        return (
-            f"The {title} {verb}: the network learns most wrong labels by heart, so its training accuracy says "
-            "nothing of its test accuracy."
-        )
-    return f"The {title} {verb}: {_ADVICE[first]}"
-
-
-def _sampling_error(audit: Audit, gap: str) -> float:
-    gaps, samples = audit.gaps, audit.train_samples
-    error = getattr(gaps, f"{gap}_se")
-    if math.isnan(error):  # one trial: the binomial error of its corrupted samples
-        corrupted = samples * audit.settings.change_probability(len(audit.classes))
-        error = 0 if gap == "robustness_gap" else math.sqrt(gaps.ntrain_eta * (1 - gaps.ntrain_eta) / corrupted)
-    if gap == "rationality_gap":  # it compares two different samples of images
-        error = math.hypot(error, audit.test_se, math.sqrt(gaps.ntrain_eta * (1 - gaps.ntrain_eta) / samples))
-    return error
+        return f"{text} None of the three gaps is measurable."
+    within = f", which is within its sampling error (±{error:.1%})" if value < error else ""
+    return f"{text} The largest of the three gaps is the {ROWS[name][0].lower()}, at {value:.1%}{within}."
 
 
 def _bound(audit: Audit) -> str:
-    if audit.vacuous:
-        return "The Theorem II bound is vacuous here: it promises no more than always guessing the commonest class."
-    return f"Theorem II bounds the generalization gap by {audit.gaps.generalization_bound:.1%}."
+    if audit.is_vacuous(audit.headline):
+        text = "The Theorem II bound is vacuous here: it promises no more than always guessing the commonest class."
+    else:
+        text = f"Theorem II bounds the generalization gap by {audit.headline.generalization_bound:.1%}."
+    return text if audit.conditioned else f"{text} {_floor(audit)}"
 
 
 def _floor(audit: Audit) -> str:

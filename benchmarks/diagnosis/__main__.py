@@ -1,0 +1,199 @@
+"""python -m benchmarks.diagnosis --data FOLDER [CHECK ...]
+
+FOLDER holds cifar10/, cifar10n.csv, clothing/ and solar-cells/. Features are kept in --work between runs.
+"""
+
+import argparse
+import csv
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+from PIL import Image
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import average_precision_score
+from sklearn.model_selection import cross_val_predict
+from sklearn.preprocessing import StandardScaler
+
+import ssl_framework as sf
+from benchmarks.diagnosis.planting import CAUSES, COPIES, copies_of, from_another_source
+from ssl_framework.evaluation import Features, rrm_audit
+from ssl_framework.evaluation.comparison import tuned_ridge
+from ssl_framework.evaluation.diagnosis.coverage import label_next
+
+ENCODERS = {"dinov2": "hf/facebook/dinov2-small", "resnet18": "hf/timm/resnet18.a1_in1k"}
+SOURCES = {"cifar10": "cifar10", "clothing": "clothing", "solar-cells": "solar-cells/images"}
+SIZE = 112
+
+
+def embedded(name: str, encoder: str = "dinov2") -> dict[str, np.ndarray]:
+    if not (file := ARGS.work / f"{name}-{encoder}.npz").is_file():
+        sf.embed(ENCODERS[encoder], ARGS.data / SOURCES[name], image_size=SIZE, out=file)
+    return dict(np.load(file))
+
+
+def with_images(
+    rows: dict[str, np.ndarray], images: list[Image.Image], encoder: str, folder: str
+) -> dict[str, np.ndarray]:
+    """`rows` with the features and paths of `images`, which are saved losslessly, in place of their own."""
+    (place := ARGS.work / folder).mkdir(exist_ok=True)
+    for old in place.iterdir():
+        old.unlink()
+    for number, image in enumerate(images):
+        image.save(place / f"{number:05}.png")
+    new = sf.embed(ENCODERS[encoder], place, image_size=SIZE)
+    return rows | {"features": new.features, "paths": np.array(new.paths)}
+
+
+def take(rows: dict[str, np.ndarray], which: np.ndarray, split: str = "train") -> dict[str, np.ndarray]:
+    taken = {key: rows[key][which] for key in ("features", "labels", "paths")}
+    return taken | {"splits": np.full(len(taken["labels"]), split)}
+
+
+def joined(classes: np.ndarray, *parts: dict[str, np.ndarray]) -> sf.Embeddings:
+    features, labels, paths, splits = (np.concatenate([part[key] for part in parts]) for key in parts[0])
+    return sf.Embeddings(features, labels, paths.tolist(), splits.tolist(), classes.tolist(), 0)
+
+
+def opened(rows: dict[str, np.ndarray]) -> list[Image.Image]:
+    return [Image.open(path).convert("RGB") for path in rows["paths"]]
+
+
+def labels() -> None:
+    """Average precision on the labels that CIFAR-10N's annotators got wrong, beside cleanlab's."""
+    from cleanlab import Datalab
+    from cleanlab.rank import get_label_quality_scores
+
+    rows = embedded("cifar10")
+    classes = rows["classes"].tolist()
+    with (ARGS.data / "cifar10n.csv").open() as file:
+        given = {str(ARGS.data / row["path"]): classes.index(row["label"]) for row in csv.DictReader(file)}
+    # The ranking's settings were chosen on the next 20,000 of this order.
+    order = torch.randperm(50_000, generator=torch.Generator().manual_seed(0))[:20_000].numpy()
+    train = take(rows, np.flatnonzero(rows["splits"] == "train")[order])
+    x, y = train["features"], np.array([given[path] for path in train["paths"]])
+    scores = {path: score for path, *_, score in sf.diagnose(joined(rows["classes"], train | {"labels": y})).suspects}
+    rankings = {"ours": [scores[path] for path in train["paths"]]}
+    for c in (1, 0.1, 0.01, 0.003, 0.001):
+        model = LogisticRegression(C=c, max_iter=1000)
+        chances = cross_val_predict(model, StandardScaler().fit_transform(x), y, cv=5, method="predict_proba")
+        for method in ("self_confidence", "normalized_margin", "confidence_weighted_entropy"):
+            rankings[f"cleanlab, logistic C={c}, {method}"] = -get_label_quality_scores(y, chances, method=method)
+    lab = Datalab({"label": y}, label_name="label", verbosity=0)
+    lab.find_issues(features=x, issue_types={"label": {}})
+    rankings["cleanlab, Datalab on the features"] = -lab.get_issues("label")["label_score"].to_numpy()
+    for name, ranking in rankings.items():
+        print(f"{name}: {average_precision_score(y != train['labels'], ranking):.3f}")
+
+
+def copies() -> None:
+    """300 copies planted in a test split. A flag is an image that is grouped with any but its own original."""
+    for name in ("clothing", "solar-cells"):
+        for encoder in ENCODERS:
+            rows, rng = embedded(name, encoder), np.random.default_rng(1)
+            originals = take(rows, rng.choice(len(rows["paths"]), 300, replace=False), "test")
+            planted = with_images(originals, copies_of(opened(originals), rng), encoder, "copies")
+            groups = sf.diagnose(joined(rows["classes"], take(rows, np.arange(len(rows["paths"]))), planted)).copies
+            original_of = dict(zip(planted["paths"], originals["paths"], strict=True))
+            found = {path for group in groups for path in group["paths"] if original_of.get(path) in group["paths"]}
+            flags = sum(len(group["paths"]) - 1 for group in groups)
+            missed = Counter(list(COPIES)[n % len(COPIES)] for n, path in enumerate(original_of) if path not in found)
+            print(f"{name}, {encoder}: found {len(found)} of 300, with {flags} flags; missed {dict(missed)}")
+
+
+def causes() -> None:
+    """The leading finding of `rrm`, `evaluate` and `diagnose` on clothing's training and validation photos, split anew."""
+    for encoder in ENCODERS:
+        rows, right = embedded("clothing", encoder), Counter[tuple[str, str]]()
+        for seed in range(ARGS.seeds):
+            rng = np.random.default_rng(seed)
+            order = rng.permutation(np.flatnonzero(rows["splits"] != "test"))
+            train, test = take(rows, order[500:]), take(rows, order[:500], "test")
+            leak = take(rows, order[500:700], "test")
+            leak = with_images(leak, copies_of(opened(leak), rng), encoder, "leak")
+            is_moved = test["labels"] == rng.choice(np.flatnonzero(np.bincount(test["labels"]) >= 20))
+            moved = take(test, is_moved, "test")
+            moved = with_images(moved, list(map(from_another_source, opened(moved))), encoder, "moved")
+            shifted, is_wrong = [take(test, ~is_moved, "test"), moved], rng.random(len(train["labels"])) < 0.2
+            wrong = (train["labels"] + is_wrong * rng.integers(1, 10, len(is_wrong))) % 10
+            datasets = [train, test], [train, test, leak], [train, *shifted], [train, *shifted, leak]
+            datasets += [train | {"labels": wrong}, test], [take(train, np.arange(200)), test]  # type: ignore[assignment]
+            for (cause, expected), parts in zip(CAUSES.items(), datasets, strict=True):
+                for command in (sf.audit, sf.evaluate, sf.diagnose):
+                    found = command(joined(rows["classes"], *parts)).findings
+                    right[cause, command.__name__] += (is_right := next(iter(found), None) == expected)
+                    if not is_right:
+                        print(f"  {encoder}, seed {seed}, {cause}: {command.__name__} found {found}")
+        for cause in CAUSES:
+            print(f"{encoder}, {cause}:", *(f"{name} {n}/{ARGS.seeds}" for (c, name), n in right.items() if c == cause))
+
+
+def bound() -> None:
+    """The conditioned bound from 20 trials, against the paper's estimator from more and more."""
+    rows = embedded("cifar10")
+    train = take(rows, np.random.default_rng(0).permutation(np.flatnonzero(rows["splits"] == "train"))[:20_000])
+    test = take(rows, rows["splits"] == "test")
+    for trials in (1, 20, 400, 4000):
+        audit = rrm_audit(
+            train["features"], train["labels"], test["features"], test["labels"], trials=trials, checks=False
+        )
+        ours, gaps = audit.headline.memorization_bound, audit.gaps
+        print(
+            f"{trials} trials: conditioned {ours:.2%}, paper's {gaps.memorization_bound:.2%}, floor {gaps.bound_floor:.2%}"
+        )
+
+
+def choice() -> None:
+    """A probe's accuracy with the 100 labels that `diagnose` asks for, against 100 random ones."""
+    for name in ("cifar10", "clothing"):
+        rows = embedded(name)
+        train, test = (take(rows, rows["splits"] == split) for split in ("train", "test"))
+        values, truth = torch.from_numpy(train["features"]), torch.from_numpy(train["labels"])
+        results = []
+        for seed in range(10):
+            pool = torch.randperm(len(truth), generator=torch.Generator().manual_seed(seed))[: len(truth) * 4 // 5]
+            for chosen in (label_next(values, pool, pool[:0], 100), pool[:100]):
+                guesses = tuned_ridge(Features(values[chosen], truth[chosen]), torch.from_numpy(test["features"]))
+                results.append((guesses.numpy() == test["labels"]).mean())
+        print(f"{name}: chosen {np.mean(results[::2]):.1%}, random {np.mean(results[1::2]):.1%}")
+
+
+def speed() -> None:
+    """The whole command on CIFAR-10's features and files, and on features alone at one and ten times the size."""
+    rows, rng = embedded("cifar10"), np.random.default_rng(0)
+    files = {"55,000 images, with their pixels": ARGS.work / "cifar10-dinov2.npz"}
+    for count in (50_000, 500_000):
+        # Each row lies between two real ones of its class, with noise, so that no two are copies.
+        by_class, y = rows["features"][rows["labels"].argsort()].reshape(10, -1, 384), rng.integers(0, 10, count)
+        a, b = (by_class[y, rng.integers(0, by_class.shape[1], count)] for _ in range(2))
+        x, cut = 0.7 * a + 0.3 * b + a.std() * 0.3 * rng.standard_normal(a.shape, np.float32), count * 9 // 10
+        files[f"{count:,} rows of features"] = file = ARGS.work / f"mixed-{count}.npz"
+        np.savez(file, train_features=x[:cut], train_labels=y[:cut], test_features=x[cut:], test_labels=y[cut:])
+    for title, file in files.items():
+        command = [sys.executable, "-m", "ssl_framework", "diagnose", "--features", file, "--out", ARGS.work / "out"]
+        start, peak = time.perf_counter(), 0
+        process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        while process.poll() is None:
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.02)
+        assert process.returncode == 0, f"{command} failed"
+        print(f"{title}: {time.perf_counter() - start:.0f} s, {peak / 1e9:.2f} GB")
+
+
+if __name__ == "__main__":
+    CHECKS = {check.__name__: check for check in (labels, copies, causes, bound, choice, speed)}
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("checks", nargs="*", default=list(CHECKS), help=f"Some of {', '.join(CHECKS)}.")
+    parser.add_argument("--data", type=lambda path: Path(path).absolute(), required=True)
+    parser.add_argument("--work", type=lambda path: Path(path).absolute(), default="runs/diagnosis-benchmark")
+    parser.add_argument("--seeds", type=int, default=5)
+    ARGS = parser.parse_args()
+    ARGS.work.mkdir(parents=True, exist_ok=True)
+    for chosen in ARGS.checks:
+        print(f"\n{CHECKS[chosen].__doc__}")
+        CHECKS[chosen]()

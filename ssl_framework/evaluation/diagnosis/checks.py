@@ -1,0 +1,187 @@
+"""Runs the checks that `diagnose`, `evaluate` and the audit share, and records what they measure as plain data."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ssl_framework.data import Split
+from ssl_framework.evaluation.diagnosis.copies import CANDIDATES, Sketches, copies_by_features, copies_by_pixels
+from ssl_framework.evaluation.diagnosis.labels import wrong_share
+from ssl_framework.evaluation.diagnosis.neighbours import nearest, nearest_among, projection
+from ssl_framework.evaluation.diagnosis.probe import Probe
+from ssl_framework.evaluation.diagnosis.shift import Side, measure_shift
+from ssl_framework.evaluation.features import Features
+from ssl_framework.seeding import seeded_permutation
+from ssl_framework.types import UNLABELLED
+
+SAMPLED_TRAIN, SAMPLED_TEST = 10_000, 5_000
+LABELS_PER_DIMENSION = 2
+"""With fewer, a linear classifier can fit nearly any labels (Cover, 1965)."""
+
+NEIGHBOURS = 20
+_PROBE_DIM, _SEARCH_DIM = 512, 128
+_MIN_LABELS = 10
+
+
+@dataclass(frozen=True)
+class Part:
+    """The rows of one split.
+
+    Attributes:
+        features: They have no columns if there is no encoder, and then only copies are looked for.
+        images: The images of those rows, if there are any.
+        hits: For a test split: whether the caller's classifier is right on each row. By default the probe's are used.
+    """
+
+    features: Features
+    images: Split | None = None
+    hits: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.features.labels)
+
+    def rows(self, which: Tensor) -> "Part":
+        images, hits = self.images and self.images.subset(which), None if self.hits is None else self.hits[which]
+        return Part(self.features.rows(which), images, hits)
+
+
+@dataclass(frozen=True)
+class Checked:
+    """What the checks found. Each tensor has a row for every image: the training parts' first, then the tests'.
+
+    Attributes:
+        facts: The measurements, which docs/diagnosis.md lists.
+        features: The features, in at most 512 dimensions.
+        neighbours: Each row's nearest other rows.
+        groups: The first row of each row's copies.
+        leaked: Which test rows have a copy among the training rows.
+        digests: A number that exact copies share.
+    """
+
+    facts: dict[str, Any]
+    features: Features
+    is_training: Tensor
+    neighbours: Tensor
+    groups: Tensor
+    leaked: Tensor
+    blank: Tensor
+    digests: Tensor
+
+
+def check(
+    training: Sequence[Part], tests: Mapping[str, Part], classes: Sequence[Any], whole: Part | None = None
+) -> Checked:
+    """Check every row. If `training[0]` is a sample of `whole`, the other training parts only serve to find leaks."""
+    parts = [*training, *tests.values()]
+    project = projection(max(training, key=len).features.values, _PROBE_DIM)
+    values = project([part.features.values for part in parts])
+    labels, rows = torch.cat([part.features.labels.cpu() for part in parts]), torch.arange(len(values))
+    is_training = rows < sum(map(len, training))
+    neighbours, groups, blank, digests, by_pixels = _copies(parts, values)
+    leaked, is_first = ~is_training & is_training[groups], groups == rows
+    is_counted = is_training if whole is None else rows < len(training[0])
+
+    # A left-out image mustn't be helped by its own copy, so each group of copies gets one row.
+    fitted = is_counted & first_of_each(groups, is_counted & (labels != UNLABELLED))
+    train, dim = Features(values, labels).rows(fitted), parts[0].features.values.shape[1]
+    can_fit = dim and len(train.labels) >= _MIN_LABELS and len(train.labels.unique()) > 1
+    probe = Probe.fit(train, len(classes)) if can_fit else None
+    sampled_share = 1 if whole is None else len(training[0]) / len(whole)
+    facts: dict[str, Any] = {
+        "copies_by": "pixels" if by_pixels else "features",
+        "images": int((is_counted | ~is_training).sum()),
+        "train_images": int(is_counted.sum()),
+        "labelled_images": round(int(fitted.sum()) / sampled_share),
+        "dim": dim,
+        "blank_images": int((blank & (is_counted | ~is_training)).sum()),
+        "redundant_images": int((is_counted & ~is_first).sum()),
+        "conflicting_images": int((conflicts(groups, labels) & (is_counted | ~is_training)).sum()),
+    }
+    facts |= _about_labels(probe, facts["labelled_images"] < LABELS_PER_DIMENSION * dim)
+
+    known = Side(*train, probe.hits) if probe else _without_labels(values[is_counted & is_first])
+    facts["splits"], start = {}, int(is_training.sum())
+    for name, part in tests.items():
+        span, start = slice(start, start + len(part)), start + len(part)
+        test = Side(values[span], labels[span], probe.predict(values[span]) == labels[span]) if probe else None
+        new = (test or _without_labels(values[span])).rows(is_first[span])
+        hits = part.hits.cpu() if part.hits is not None else test and test.hits
+        unseen = ~torch.isin(labels[span], train.labels) & (labels[span] != UNLABELLED)
+        facts["splits"][name] = _about_leaks(hits, labels[span], leaked[span]) | {
+            "unseen_images": int(unseen.sum()) if probe else 0,
+            "shift": measure_shift(known, new, classes) if dim else None,
+        }
+    return Checked(facts, Features(values, labels), is_training, neighbours, groups, leaked, blank, digests)
+
+
+def check_a_sample(train: Part, test: Part, classes: Sequence[Any], name: str = "test") -> dict[str, Any]:
+    """The facts of samples of both splits. Each test image is also compared with its nearest training images."""
+    train, test = (replace(part, features=part.features.to(torch.device("cpu"))) for part in (train, test))
+    if len(test) > SAMPLED_TEST:
+        test = test.rows(seeded_permutation(len(test), 0)[:SAMPLED_TEST].sort().values)
+    if len(train) <= (size := max(SAMPLED_TRAIN, 10 * len(classes))):
+        return check([train], {name: test}, classes).facts
+    sample, rest = seeded_permutation(len(train), 0).tensor_split([size])
+    if train.features.values.shape[1]:
+        project = projection(train.features.values, _SEARCH_DIM)
+        near = nearest_among(project([test.features.values]), project([train.features.values]), 1)
+        rest = rest[torch.isin(rest, near)]
+    training = [train.rows(rows.sort().values) for rows in (sample, rest) if len(rows)]
+    return check(training, {name: test}, classes, whole=train).facts
+
+
+def conflicts(groups: Tensor, labels: Tensor) -> Tensor:
+    """Which rows are in a group of copies that has more than one label."""
+    owners, given = groups[labels != UNLABELLED], labels[labels != UNLABELLED]
+    ends = (
+        torch.zeros_like(groups).scatter_reduce(0, owners, given, end, include_self=False) for end in ("amin", "amax")
+    )
+    return torch.ne(*ends)[groups]
+
+
+def first_of_each(groups: Tensor, among: Tensor) -> Tensor:
+    """Which rows are the first of their group `among` the marked ones."""
+    rows = torch.arange(len(groups))
+    return torch.full_like(groups, len(groups)).scatter_reduce(0, groups[among], rows[among], "amin")[groups] == rows
+
+
+def _copies(parts: Sequence[Part], values: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, bool]:
+    """Each row's neighbours, group, blankness and digest, and whether pixels decided them."""
+    searched = projection(values, _SEARCH_DIM)([values])
+    neighbours = nearest(searched, NEIGHBOURS if values.shape[1] else 0)
+    if len(images := [part.images for part in parts if part.images is not None]) == len(parts):
+        sketches = Sketches.of(images)
+        return neighbours, copies_by_pixels(sketches, neighbours), sketches.blank, sketches.digests, True
+    groups, blank = copies_by_features(values, neighbours[:, :CANDIDATES]), torch.zeros(len(values), dtype=torch.bool)
+    return neighbours, groups, blank, torch.arange(len(values)), False
+
+
+def _without_labels(values: Tensor) -> Side:
+    return Side(values, torch.full((len(values),), UNLABELLED), torch.zeros(len(values), dtype=torch.bool))
+
+
+def _about_labels(probe: Probe | None, are_few: bool) -> dict[str, Any]:
+    if probe is None:
+        return dict.fromkeys(("held_out_accuracy", "beats_guessing", "wrong_labels", "gain_from_doubling"))
+    gain = probe.gain_from_doubling() if are_few else None
+    return {
+        "held_out_accuracy": _share(probe.hits),
+        "beats_guessing": probe.beats_guessing(),
+        "wrong_labels": wrong_share(probe.margins, probe.hits, len(probe.labels.unique()))._asdict(),
+        "gain_from_doubling": gain and gain._asdict(),
+    }
+
+
+def _about_leaks(hits: Tensor | None, labels: Tensor, leaked: Tensor) -> dict[str, Any]:
+    is_scored = labels != UNLABELLED
+    subsets = {"": is_scored, "_on_leaked": is_scored & leaked, "_without_leaked": is_scored & ~leaked}
+    accuracies = {f"accuracy{end}": math.nan if hits is None else _share(hits[rows]) for end, rows in subsets.items()}
+    return {"images": len(labels), "leaked_images": int(leaked.sum())} | accuracies
+
+
+def _share(hits: Tensor) -> float:
+    return int(hits.sum()) / len(hits) if len(hits) else math.nan

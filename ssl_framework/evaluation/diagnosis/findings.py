@@ -1,0 +1,171 @@
+"""From the checks' facts to findings in plain words, weightiest first."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ssl_framework.evaluation.comparison import Difference
+from ssl_framework.evaluation.diagnosis.checks import LABELS_PER_DIMENSION
+from ssl_framework.evaluation.diagnosis.shift import MIN_DROP
+
+Facts = Mapping[str, Any]
+
+MIN_SHARE = 0.01
+MIN_REDUNDANT = 0.05
+MIN_WRONG = 0.05
+CLASSIFIER_WEIGHT = 0.05
+"""The weight of a fault of the classifier. A larger fault of the data goes first, since it distorts every score."""
+
+_NAMED_CLASSES = 4
+
+
+class Finding(NamedTuple):
+    """A cause of poor or misleading accuracy. Its `weight` is about the share of the images that it concerns."""
+
+    name: str
+    weight: float
+    text: str
+
+
+def findings_of(facts: Facts | None, others: Iterable[Finding] = ()) -> list[Finding]:
+    """The findings about the data and the `others`, weightiest first."""
+    about_data = [*_of_splits(facts), *_of_training(facts)] if facts else []
+    return sorted([*about_data, *others], key=lambda finding: -finding.weight)
+
+
+def names_of(findings: Iterable[Finding]) -> list[str]:
+    return list(dict.fromkeys(finding.name for finding in findings))
+
+
+def verdict_of(facts: Facts | None, findings: Sequence[Finding]) -> list[str]:
+    """A paragraph for each finding, or one that says that all is well and how far the checks could see."""
+    if findings:
+        return [finding.text for finding in findings]
+    if not facts:
+        return ["The data was not checked for copies, shift or wrong labels."]
+    splits, wrong = facts["splits"].values(), facts["wrong_labels"]
+    leaked = sum(split["leaked_images"] for split in splits)
+    seen = [f"only {_count(leaked, 'leaked image')}" if leaked else "no leaked images"] * bool(splits)
+    shifts = {name: split["shift"] for name, split in facts["splits"].items() if split["shift"]}
+    distinct = {name: shift["auc"] for name, shift in shifts.items() if shift["distinct"]}
+    seen += ["no shift that costs accuracy" if distinct else "no shift between the splits"] * bool(shifts)
+    seen += ["no sign that many labels are wrong"] * bool(wrong)
+    seen = seen or ["few copies" if facts["redundant_images"] else "no copies"]
+    text = f"All is well: the checks found {_listed(seen)}."
+    for name, auc in distinct.items():
+        text += f" The {name} images can be told from the training images (AUC {auc:.2f}), so may have another source."
+    if wrong and wrong["high"] >= 2 * MIN_WRONG:
+        text += f" With these features and this many labels, up to {wrong['high']:.0%} of wrong ones could go unseen."
+    return [text + _unconfirmed(facts)]
+
+
+def _of_splits(facts: Facts) -> Iterator[Finding]:
+    for name, split in facts["splits"].items():
+        share, shift = split["leaked_images"] / split["images"], split["shift"]
+        has_leak = share >= MIN_SHARE and split["leaked_images"] > 1
+        if shift and shift["shifted"]:
+            shifted = sum(row["test_images"] for row in shift["by_class"] if row["shifted"])
+            concerned = 1.0 if shift["distinct"] and not shifted else shifted / max(1, shift["test_images"])
+            weight = max(concerned, shift["drop"] if shift["drop"] > 0 else 0, share * has_leak)  # a leak hides a shift
+            yield Finding("shift", weight, _shift(name, shift, has_leak))
+        if has_leak:
+            yield Finding("leak", share, _leak(name, split) + _unconfirmed(facts))
+        if (unseen := split["unseen_images"] / split["images"]) >= MIN_SHARE:
+            count = f"{split['unseen_images']:,} of {split['images']:,} {name} images"
+            yield Finding("unseen_classes", unseen, f"{count} are of classes that have no training images.")
+
+
+def _of_training(facts: Facts) -> Iterator[Finding]:
+    images, labelled, dim = facts["images"], facts["labelled_images"], facts["dim"]
+    if (blank := facts["blank_images"] / images) >= MIN_SHARE:
+        text = f"{facts['blank_images']:,} of {images:,} images are blank: each is one flat colour."
+        yield Finding("blank", blank, f"{text} If the files have more than 8 bits, check their value_range.")
+    if facts["beats_guessing"] is False:
+        text = (
+            "A linear classifier on these features is not clearly better than guessing, on training images that it "
+            "hasn't seen. The labels may not belong to the images, or the encoder may not see what separates them."
+        )
+        yield Finding("no_signal", 0.5, text)
+    elif wrong := _wrong_labels(facts):
+        yield wrong
+    if facts["held_out_accuracy"] is not None and labelled < LABELS_PER_DIMENSION * dim:
+        text = (
+            f"There are too few labels for the dimensions: {labelled:,} for {dim:,}. A linear classifier can then fit "
+            "nearly any labels, so its training accuracy says nothing of its test accuracy."
+        )
+        if (gain := facts["gain_from_doubling"]) and gain["low"] > 0:
+            text += f" More labels should help: doubling them to this number gave {Difference(**gain)} on held-out "
+            text += "training images."
+        yield Finding("few_labels", CLASSIFIER_WEIGHT, text)
+    conflicting = facts["conflicting_images"]
+    if facts["redundant_images"] / facts["train_images"] >= MIN_REDUNDANT:
+        text = (
+            f"{facts['redundant_images']:,} of {facts['train_images']:,} training images are copies of others, so a "
+            "validation set drawn from them at random would score too high."
+        )
+        text += f" {conflicting:,} images are in groups of copies whose labels disagree." * bool(conflicting)
+        yield Finding("copies", conflicting / images, text + _unconfirmed(facts))
+
+
+def _wrong_labels(facts: Facts) -> Finding | None:
+    if not (wrong := facts["wrong_labels"]):
+        return None
+    # Weak features level off below full agreement on right labels too, so they need more evidence.
+    weakness = max(0.0, 0.7 - facts["held_out_accuracy"] / (1 - wrong["mean"]))
+    if wrong["mean"] >= MIN_WRONG and wrong["low"] >= 0.03 + weakness:
+        text = (
+            f"About {wrong['mean']:.0%} of the training labels look wrong ({100 * wrong['low']:.0f} to "
+            f"{wrong['high']:.0%}): a classifier that hasn't seen an image disagrees with its label that often, however "
+            "sure it is. Classes that the encoder can't tell apart look the same, so review the labels."
+        )
+        return Finding("labels", wrong["mean"], text)
+    for name, split in facts["splits"].items():
+        shift = split["shift"]
+        if shift and -shift["drop"] >= max(MIN_DROP, 3 * shift["drop_se"]) and shift["auc"] < 0.6:
+            text = (
+                f"The training labels look less reliable than the {name} labels. The images are alike, but a classifier "
+                f"agrees with {shift['test']:.1%} of the {name} labels and only {shift['held_out']:.1%} of the training "
+                "labels that it hasn't seen."
+            )
+            return Finding("labels", -shift["drop"] / shift["test"], text)
+    return None
+
+
+def _leak(name: str, split: Facts) -> str:
+    text = f"{split['leaked_images']:,} of {split['images']:,} {name} images are copies of training images."
+    if math.isnan(split["accuracy_on_leaked"]):
+        return text
+    if math.isnan(split["accuracy_without_leaked"]):
+        return f"{text} Their accuracy, {split['accuracy']:.1%}, says nothing of new images."
+    return f"{text} Accuracy is {split['accuracy']:.1%} with them and {split['accuracy_without_leaked']:.1%} without."
+
+
+def _shift(name: str, shift: Facts, has_leak: bool) -> str:
+    rows = sorted((row for row in shift["by_class"] if row["shifted"]), key=lambda row: -row["drop"])
+    subject = f"The {name} images{' that are not copies' * has_leak}"
+    if not rows or len(rows) > max(1, len(shift["by_class"]) / 2):
+        return f"{subject} differ from the training images: {_evidence(name, shift)}."
+    named = [repr(str(row["class"])) for row in rows[:_NAMED_CLASSES]]
+    named += [f"{len(rows) - _NAMED_CLASSES:,} more"] * (len(rows) > _NAMED_CLASSES)
+    text = f"{subject} differ from the training images in the class{'es' * (len(rows) > 1)} {_listed(named)}."
+    return f"{text} For {named[0]}, {_evidence(name, rows[0])}."
+
+
+def _evidence(name: str, row: Facts) -> str:
+    accuracies = f"{row['held_out']:.1%} on held-out training images and {row['test']:.1%} on {name} images"
+    evidence = [f"a linear probe scores {accuracies}"] * (not math.isnan(row["drop"]))
+    if row["auc"] > 0.5 + 2 * row["auc_se"]:
+        evidence.append(f"the features tell the splits apart with an AUC of {row['auc']:.2f}")
+    return ", and ".join(evidence)
+
+
+def _unconfirmed(facts: Facts) -> str:
+    return " Without the images, copies were judged by their features alone." * (facts["copies_by"] == "features")
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _listed(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

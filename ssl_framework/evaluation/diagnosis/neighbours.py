@@ -1,0 +1,73 @@
+"""Each row's nearest neighbours, and the fewer dimensions in which to look for them."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ssl_framework.console import progress
+from ssl_framework.evaluation.chunks import row_chunks
+from ssl_framework.seeding import seeded, seeded_permutation
+
+MAX_EXACT = 20_000
+"""Among more rows the search is approximate, as the time of an exact one grows with the square of their number."""
+
+_AXES_FROM = 4096
+_ROWS_AT_ONCE = 8192
+
+
+def projection(values: Tensor, dim: int) -> Callable[[Sequence[Tensor]], Tensor]:
+    """A function that joins tensors of rows on the CPU, in at most `dim` of the principal components of `values`."""
+    sample = values[seeded_permutation(len(values), 0)[:_AXES_FROM]].cpu().double()
+    mean, axes = sample.mean(0), None
+    scale = float((sample - mean).abs().max() if sample.numel() else 0) or 1.0  # so that no square overflows
+    if dim < len(mean) and 2 * dim < len(sample):  # a few rows are quick in any number of dimensions
+        with seeded(0):
+            axes = torch.svd_lowrank(((sample - mean) / scale).float(), dim)[2]
+            axes = axes @ torch.linalg.qr(torch.randn(dim, dim)).Q  # or standardising the columns would whiten them
+
+    def project(parts: Sequence[Tensor]) -> Tensor:
+        projected = torch.empty(sum(map(len, parts)), len(mean) if axes is None else dim)
+        for part, result in zip(parts, projected.split([len(part) for part in parts]), strict=True):
+            for rows in row_chunks(len(part), 4 * len(mean) + 1, "Projecting"):
+                centred = (part[rows].cpu() - mean).div_(scale).float()
+                result[rows] = centred if axes is None else centred @ axes
+        return projected
+
+    return project
+
+
+def nearest(values: Tensor, count: int) -> Tensor:
+    """(N, count) indices of each row's nearest other rows by Euclidean distance, nearest first."""
+    count = min(count, len(values) - 1)
+    found = nearest_among(values, values, count + 1) if len(values) <= MAX_EXACT else _approximate(values, count + 1)
+    # Among equal rows, a row need not find itself first, or at all.
+    is_self = found == torch.arange(len(values))[:, None]
+    return found.gather(1, is_self.byte().argsort(dim=1, stable=True)[:, :count])
+
+
+def nearest_among(queries: Tensor, keys: Tensor, count: int) -> Tensor:
+    """(queries, count) indices of the nearest `keys`, by an exact search."""
+    found, lengths = torch.empty(len(queries), count, dtype=torch.long), keys.square().sum(1)
+    for rows in row_chunks(len(queries), max(1, min(len(keys) // 2, 2**16)), "Finding neighbours"):
+        found[rows] = torch.addmm(lengths, queries[rows], keys.T, alpha=-2).topk(count, largest=False).indices
+    return found
+
+
+def distances_to(values: Tensor, neighbours: Tensor) -> Tensor:
+    distances = torch.empty(neighbours.shape)
+    for rows in row_chunks(len(values), max(1, neighbours.shape[1] * values.shape[1]), "Measuring distances"):
+        distances[rows] = (values[neighbours[rows]] - values[rows, None]).norm(dim=2)
+    return distances
+
+
+def _approximate(values: Tensor, count: int) -> Tensor:
+    from usearch.index import Index
+
+    index, chunks = Index(ndim=values.shape[1], metric="l2sq", dtype="f32"), values.split(_ROWS_AT_ONCE)
+    for chunk in progress(chunks, "Indexing"):
+        index.add(torch.arange(len(index), len(index) + len(chunk)).numpy(), chunk.numpy())
+    found = [
+        index.search(chunk.numpy(), count).keys.astype("int64") for chunk in progress(chunks, "Finding neighbours")
+    ]
+    return torch.cat([torch.from_numpy(keys).view(-1, count) for keys in found])
