@@ -57,7 +57,8 @@ def test_the_quickstart_learns_from_it_beside_a_callbacks_py_and_prints_only_wha
     assert metrics["after/ridge_top1"] > metrics["before/ridge_top1"] + 0.01
     assert re.search(r"probe=\d\d\.\d%", result.stdout)
     assert re.search(rf"{metrics['before/ridge_top1']:.1%} +{metrics['after/ridge_top1']:.1%}", result.stdout)
-    assert re.search(rf"Memorization gap .* {metrics['rrm/memorization_gap']:.2%}", result.stdout)
+    assert re.search(rf"Memorization gap .* {metrics['rrm/memorization_gap_conditioned']:.2%}", result.stdout)
+    assert "All is well" in result.stdout
     assert (RUN / "report.html").is_file()
     assert f"Files are in {RUN}" in result.stdout
     assert not re.search("warning|tip:|litmodels|available", result.stdout + result.stderr, re.IGNORECASE)

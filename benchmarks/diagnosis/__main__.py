@@ -92,7 +92,7 @@ def labels() -> None:
 
 
 def copies() -> None:
-    """300 copies planted in a test split. A flag is an image that is grouped with any but its own original."""
+    """300 copies planted in a test split. Each image that is called a copy of another is a flag."""
     for name in ("clothing", "solar-cells"):
         for encoder in ENCODERS:
             rows, rng = embedded(name, encoder), np.random.default_rng(1)
@@ -107,7 +107,7 @@ def copies() -> None:
 
 
 def causes() -> None:
-    """The leading finding of `rrm`, `evaluate` and `diagnose` on clothing's training and validation photos, split anew."""
+    """Each command's leading finding, on clothing's training and validation photos, split anew."""
     for encoder in ENCODERS:
         rows, right = embedded("clothing", encoder), Counter[tuple[str, str]]()
         for seed in range(ARGS.seeds):
@@ -143,9 +143,7 @@ def bound() -> None:
             train["features"], train["labels"], test["features"], test["labels"], trials=trials, checks=False
         )
         ours, gaps = audit.headline.memorization_bound, audit.gaps
-        print(
-            f"{trials} trials: conditioned {ours:.2%}, paper's {gaps.memorization_bound:.2%}, floor {gaps.bound_floor:.2%}"
-        )
+        print(f"{trials} trials: {ours:.2%}; the paper's {gaps.memorization_bound:.2%}, floor {gaps.bound_floor:.2%}")
 
 
 def choice() -> None:

@@ -50,9 +50,13 @@ def test_a_features_file(cli):
     printed, expected = cli("rrm --features f.npz --out out"), vars(rrm_audit(*pixel_features()).gaps)
     defaults = {"eta": 0.05, "trials": 20, "seed": 0, "noise": "other", "classifier": "ridge", "penalty": 1e-4}
     assert written("out").items() >= (expected | defaults).items()
-    for text in (printed, Page("out/report.html").text):
-        assert f"{expected['memorization_gap']:.2%}" in text
-        assert "The memorization gap dominates" in text
+    shown, _, folded = Page("out/report.html").text.partition("The paper's estimator")
+    for text in (" ".join(printed.split()), shown):
+        assert f"{written('out')['memorization_gap_conditioned']:.2%}" in text
+        assert written("out")["verdict"][0] in text
+        assert ("bound is vacuous" in text, "Memorization bound" in text) == (True, False)
+    assert f"{expected['memorization_gap']:.2%}" in folded
+    assert "100% (vacuous)" in folded
 
 
 def test_one_trial_has_no_errors_and_each_run_its_own_folder(cli):
@@ -115,7 +119,7 @@ def test_a_console_without_unicode():
     command = [sys.executable, "-m", "ssl_framework", "rrm", "--features", "f.npz"]
     result = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert result.returncode == 0, result.stderr
-    assert b"memorization gap dominates" in result.stdout
+    assert b"Train(\\u03b7)" in result.stdout
 
 
 def test_names_stay_text(cli):

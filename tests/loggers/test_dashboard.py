@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import json
 import os
 import re
 import shlex
@@ -61,12 +62,21 @@ def test_everything_is_logged_offline_without_a_login(cli, tiny_fit, plots):
 
     train = ("loss", "contrastive", "invariance", "lr", "ema_decay", "images_per_second", "probe_top1")
     val = ("loss", "probe_top1", "knn_top1", "rank")
-    for name in [*(f"train/{n}" for n in train), *(f"val/{n}" for n in val), "rrm/memorization_gap"]:
+    for name in [
+        *(f"train/{n}" for n in train),
+        *(f"val/{n}" for n in val),
+        "rrm/memorization_gap",
+        "rrm/finding_leak",
+    ]:
         assert part.curves[name] == {row["step"]: row[name] for row in rows(RUN) if name in row} != {}
 
     for name in ("views", "neighbours", "embedding", "rrm"):
         ((file,),) = part.curves[f"pictures/{name}.filenames"].values()
         assert Image.open(part.files / file).tobytes() == Image.open(RUN / f"{name}.png").tobytes()
+
+    (table,) = (json.loads(file.read_text())["data"] for file in part.files.rglob("verdict*.table.json"))
+    audit = json.loads((RUN / "rrm.json").read_text())
+    assert table == [list(row) for row in zip(audit["findings"] or ["none"], audit["verdict"], strict=True)]
 
     (entry,) = next(artifact for artifact in part.artifacts if artifact.type == "model").manifest.contents
     assert base64.b64decode(entry.digest) == hashlib.md5((RUN / "last.ckpt").read_bytes()).digest()

@@ -23,7 +23,7 @@ def outliers(values: Tensor, neighbours: Tensor, groups: Tensor) -> Tensor:
 
 
 def label_next(values: Tensor, unlabelled: Tensor, labelled: Tensor, count: int) -> Tensor:
-    """Some `unlabelled` rows, each chosen to bring the most images close to one that has a label (facility location)."""
+    """Some `unlabelled` rows, each chosen to bring the most images close to a labelled one."""
     if not len(rows := unlabelled[seeded_permutation(len(unlabelled), 0)[:_CANDIDATES]]):
         return rows
     pool, known = values[rows], values[labelled[seeded_permutation(len(labelled), 0)[:_LABELLED]]]

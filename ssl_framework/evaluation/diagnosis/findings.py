@@ -115,17 +115,17 @@ def _wrong_labels(facts: Facts) -> Finding | None:
     if wrong["mean"] >= MIN_WRONG and wrong["low"] >= 0.03 + weakness:
         text = (
             f"About {wrong['mean']:.0%} of the training labels look wrong ({100 * wrong['low']:.0f} to "
-            f"{wrong['high']:.0%}): a classifier that hasn't seen an image disagrees with its label that often, however "
-            "sure it is. Classes that the encoder can't tell apart look the same, so review the labels."
+            f"{wrong['high']:.0%}): a classifier that hasn't seen an image disagrees with its label that often, "
+            "however sure it is. Review them: classes that the encoder can't separate have the same effect."
         )
         return Finding("labels", wrong["mean"], text)
     for name, split in facts["splits"].items():
         shift = split["shift"]
         if shift and -shift["drop"] >= max(MIN_DROP, 3 * shift["drop_se"]) and shift["auc"] < 0.6:
             text = (
-                f"The training labels look less reliable than the {name} labels. The images are alike, but a classifier "
-                f"agrees with {shift['test']:.1%} of the {name} labels and only {shift['held_out']:.1%} of the training "
-                "labels that it hasn't seen."
+                f"The training labels look less reliable than the {name} labels. The images are alike, but a "
+                f"classifier agrees with {shift['test']:.1%} of the {name} labels and only {shift['held_out']:.1%} of "
+                "the training labels that it hasn't seen."
             )
             return Finding("labels", -shift["drop"] / shift["test"], text)
     return None

@@ -75,9 +75,9 @@ def _copies(inventory: Inventory) -> Iterator[str]:
 def _shift(inventory: Inventory, name: str, shift: Mapping[str, Any]) -> Iterator[str]:
     yield formats.text("h2", f"Training images against {name} images")
     note = (
-        f"A linear probe's accuracy on training images that it hasn't seen (held-out), and on the {name} images that are not "
-        "copies (new). AUC says how well the features tell the two splits apart: 0.5 is not at all, and 1 is perfectly. ± is "
-        "one standard error."
+        f"A linear probe's accuracy on training images that it hasn't seen (held-out), and on the {name} images that "
+        "are not copies (new). AUC says how well the features tell the two splits apart: 0.5 is not at all, and 1 is "
+        "perfectly. ± is one standard error."
     )
     yield formats.text("p", note, "note")
     by_class = sorted(shift["by_class"], key=lambda row: (not row["shifted"], -row["drop"]))

@@ -1,6 +1,7 @@
 import json
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +16,16 @@ from ssl_framework.evaluation.rrm.conditioned import keys_of
 from ssl_framework.evaluation.rrm.report import write_report
 from ssl_framework.evaluation.rrm.trials import corrupt
 from ssl_framework.evaluation.rrm.wording import experiment_findings, findings
-from tests.helpers import pixel_features
+from tests.helpers import fashion, pixel_features
 
 
 def fitted(x, labels, ridge):
     return TheirRidge(ridge).fit(x, np.eye(10)[labels])
+
+
+def sampled(audit):
+    """As for a classifier that has only the paper's estimator."""
+    return replace(audit, conditioned=None)
 
 
 def standardised(x, test_x):
@@ -49,7 +55,7 @@ def test_an_interpolating_classifier_has_a_memorization_gap_near_1():
     assert (audit.gaps.train, audit.gaps.ntrain_eta, audit.experiments["random_labels"]["train"]) == (1, 0, 1)
     assert (audit.gaps.memorization_gap, audit.gaps.robustness_gap) == pytest.approx((0.95, 0.05), abs=0.01)
     assert audit.vacuous
-    assert re.search("memorization gap dominates.*vacuous", " ".join(findings(audit)))
+    assert re.search("too few labels for the dimensions: 300 for 3,000.*vacuous", " ".join(findings(audit)))
 
 
 def test_a_representation_that_is_zero_off_the_training_set_has_a_large_rationality_gap():
@@ -57,21 +63,22 @@ def test_a_representation_that_is_zero_off_the_training_set_has_a_large_rational
     audit = rrm_audit(x, y, np.zeros_like(test_x), test_y)
     assert audit.gaps.rationality_gap > 0.55
     assert audit.gaps.memorization_gap + audit.gaps.robustness_gap < 0.03
-    assert "rationality gap dominates" in findings(audit)[0]
+    assert audit.findings == ["shift"]
+    assert rrm_audit(x, y, np.zeros_like(test_x), test_y, checks=False).findings == ["rationality"]
 
 
 def test_more_trials_tighten_a_bound_near_its_floor():
     arrays = pixel_features(8000, 2000)
     few, many = (rrm_audit(*arrays, trials=trials) for trials in (10, 40))
     assert not few.vacuous
-    assert re.search("estimate.*More trials would tighten it: 40 would", findings(few)[1])
+    assert re.search("estimate.*More trials would tighten it: 40 would", findings(sampled(few))[1])
     assert many.gaps.bound_floor == pytest.approx(few.gaps.bound_floor / 2)
     assert many.gaps.memorization_bound < 0.75 * few.gaps.memorization_bound
 
 
 def test_more_trials_are_not_advised_far_above_the_floor():
     audit = rrm_audit(*pixel_features(1500), eta=0.3, trials=60)
-    assert "more trials would change little" in findings(audit)[1]
+    assert "more trials would change little" in findings(sampled(audit))[1]
 
 
 def test_a_gap_within_the_test_sets_sampling_error_is_not_blamed():
@@ -153,12 +160,14 @@ def test_a_bound_is_vacuous_below_the_commonest_classs_share():
 
 def test_separable_classes_are_told_their_measured_floor():
     labels = np.arange(2000) % 10
-    assert "floor of 0.0% as measured" in findings(rrm_audit(np.eye(10)[labels], labels, np.eye(10), np.arange(10)))[1]
+    audit = rrm_audit(np.eye(10)[labels], labels, np.eye(10), np.arange(10))
+    assert "floor of 0.0% as measured" in findings(sampled(audit))[1]
+    assert (audit.findings, audit.conditioned.memorization_bound) == ([], pytest.approx(0, abs=1e-6))
 
 
 def test_a_sweep_of_one_value_is_compared_with_the_audit():
     audit = rrm_audit(*pixel_features(), sweep_eta=[0.3])
-    expected = f"From the audit above to η = 0.3, the memorization gap goes from {audit.gaps.memorization_gap:.1%}"
+    expected = f"From the audit above to η = 0.3, the memorization gap goes from {audit.headline.memorization_gap:.1%}"
     assert experiment_findings(audit)["sweep_eta"].startswith(expected)
 
 
@@ -249,6 +258,7 @@ def with_value(array, value):
         (lambda a: {"lr": 0.1}, "lr is a setting of the linear or mlp classifier"),
         (lambda a: {"classifier": "mlp", "margin": True}, "Use the ridge classifier"),
         (lambda a: {"class_names": ["a", "b"]}, "labels from 0 to 1"),
+        (lambda a: {"images": (fashion().val, fashion().val)}, r"two splits of \[600, 300\]"),
         (lambda a: {"copies": [2]}, r"shape \(2, 600, 100\)"),
     ],
 )
