@@ -19,6 +19,7 @@ nav:
       - encoders.md
       - evaluation.md
       - robustness.md
+      - diagnosis.md
       - rrm.md
   - The project:
       - results.md

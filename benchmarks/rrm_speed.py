@@ -61,6 +61,7 @@ def speed(repeats: int) -> None:
         np.savez(f"{folder}/f.npz", **{name: array.numpy() for name, array in zip(ARRAYS, task, strict=True)})
         command = [sys.executable, "-m", "ssl_framework", "rrm", "--features", f"{folder}/f.npz", "--out", folder]
         contenders = {
+            "`rrm_audit`, without checks of the data": lambda: rrm_audit(*task, device="cpu", checks=False),
             "`rrm_audit`": lambda: rrm_audit(*task, device="cpu"),
             "The whole `rrm` command": lambda: subprocess.run(
                 [*command, "--device=cpu"], check=True, capture_output=True

@@ -105,5 +105,4 @@ class RRMGaps(Callback):
 
 
 def _described(audit: Audit) -> list[list[str]]:
-    names = [finding.name for finding in causes(audit)] or ["none"]
-    return [list(row) for row in zip(names, audit.verdict, strict=True)]
+    return [[finding.name, finding.text] for finding in causes(audit)] or [["none", *audit.verdict]]

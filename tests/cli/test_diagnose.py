@@ -105,9 +105,9 @@ def test_a_features_file_gives_the_same_and_says_when_its_images_are_gone(faulty
 
 def test_without_labels_it_finds_outliers_and_what_to_label():
     write_folder(Path("set"), 60, "a")
-    Image.fromarray(np.random.default_rng(0).choice(np.uint8([0, 255]), (28, 28))).save("set/a/noise.png")
+    Image.fromarray(np.tile(np.uint8([0] * 4 + [255] * 3), (28, 4))).save("set/a/stripes.png")
     result = sf.diagnose("last.ckpt", "set/a", out="out")
-    assert Path(result.outliers[0]).name == "noise.png"
+    assert Path(result.outliers[0]).name == "stripes.png"
     assert (result.findings, table("out/suspects.csv"), len(set(result.label_next))) == ([], [], 61)
     assert "What to label next" in Page("out/diagnosis.html").text
 

@@ -25,6 +25,7 @@ LABELS_PER_DIMENSION = 2
 NEIGHBOURS = 20
 _PROBE_DIM, _SEARCH_DIM = 512, 128
 _MIN_LABELS = 10
+_JUDGED_LABELS, _JUDGED_ACCURACY = 150, 0.4  # a poorer probe's own errors would pass for wrong labels
 
 
 @dataclass(frozen=True)
@@ -167,11 +168,13 @@ def _without_labels(values: Tensor) -> Side:
 def _about_labels(probe: Probe | None, are_few: bool) -> dict[str, Any]:
     if probe is None:
         return dict.fromkeys(("held_out_accuracy", "beats_guessing", "wrong_labels", "gain_from_doubling"))
+    can_judge = len(probe.labels) >= _JUDGED_LABELS and _share(probe.hits) >= _JUDGED_ACCURACY
+    wrong = wrong_share(probe.margins, probe.hits, len(probe.labels.unique())) if can_judge else None
     gain = probe.gain_from_doubling() if are_few else None
     return {
         "held_out_accuracy": _share(probe.hits),
         "beats_guessing": probe.beats_guessing(),
-        "wrong_labels": wrong_share(probe.margins, probe.hits, len(probe.labels.unique()))._asdict(),
+        "wrong_labels": wrong and wrong._asdict(),
         "gain_from_doubling": gain and gain._asdict(),
     }
 

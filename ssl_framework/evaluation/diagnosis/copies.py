@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ _LUMA = torch.tensor([0.299, 0.587, 0.114])
 # Copies differ by what compression leaves, in grey levels, and by resampling, which moves edges by part of a pixel.
 _COMPRESSION, _RESAMPLING = 0.6, 0.12
 _MAX_SLACK = 3
+_OF_CONTRAST = 1 / 8  # any two faint images differ little, so the difference must also be small beside what they show
 _BLANK = 0.5  # the standard deviation of an image that shows nothing, in grey levels
 
 
@@ -58,7 +60,12 @@ class Sketches:
     def grey(self, rows: Tensor | slice) -> Tensor:
         return self.pixels[rows].float().movedim(-3, -1) @ _LUMA
 
-    @property
+    @cached_property
+    def is_grey(self) -> Tensor:
+        chunks = row_chunks(len(self.pixels), 3 * SIDE**2, "Looking for grey images")
+        return torch.cat([self.pixels[rows].float().diff(dim=1).abs().mean((1, 2, 3)) < 1 for rows in chunks])
+
+    @cached_property
     def blank(self) -> Tensor:
         chunks = row_chunks(len(self.pixels), 3 * SIDE**2, "Looking for blank images")
         return torch.cat([self.grey(rows).std((1, 2)) < _BLANK for rows in chunks]) & (self.sides > 0)
@@ -79,15 +86,15 @@ def copies_by_pixels(sketches: Sketches, proposed: Tensor) -> Tensor:
     outlines = torch.cat([_outline(sketches.grey(rows)) for rows in chunks])
     alike = nearest(outlines - outlines.mean(0), CANDIDATES)
     candidates = torch.cat([alike, proposed[:, :CANDIDATES]], 1)
-    differences, is_usable = torch.empty(candidates.shape), (sketches.sides > 0) & ~sketches.blank
+    (differences, contrasts), is_usable = torch.empty(2, *candidates.shape), (sketches.sides > 0) & ~sketches.blank
     for rows in row_chunks(len(candidates), 8 * max(1, candidates.shape[1]) * SIDE**2, "Comparing pixels"):
-        differences[rows] = _differences(sketches, rows, candidates[rows])
+        differences[rows], contrasts[rows] = _differences(sketches, rows, candidates[rows])
     limit = 1.0
     if alike.shape[1] == CANDIDATES and is_usable.any():
         # Where no two images look much alike, a rougher copy can be recognised without risk.
         look_alikes = differences[is_usable, :CANDIDATES].median(1).values
-        limit = float((look_alikes.quantile(0.02) / 6).nan_to_num(1).clamp(1, _MAX_SLACK))
-    rows, columns = (differences < limit).nonzero().T
+        limit = float((look_alikes.quantile(0.02) / 6).clamp(1, _MAX_SLACK))
+    rows, columns = ((differences < limit) & (contrasts < _OF_CONTRAST)).nonzero().T
     _, equal = sketches.digests.unique(return_inverse=True)
     a, b = torch.cat([torch.stack([rows, candidates[rows, columns]]), _pairs_within(equal)], 1)
     return _groups(len(candidates), a[is_usable[a] & is_usable[b]], b[is_usable[a] & is_usable[b]])
@@ -101,7 +108,7 @@ def copies_by_features(values: Tensor, neighbours: Tensor) -> Tensor:
         return torch.arange(len(values))
     # In d intrinsic dimensions, a neighbour lies within a share t of the farthest one's distance with chance t^d.
     one_over_d = (farthest / distances[:, 1:-1])[spread].log().mean(1).median()
-    rows, columns = (distances < farthest * (1e-5**one_over_d).clamp(max=0.25)).nonzero().T
+    rows, columns = (distances < farthest * (1e-7**one_over_d).clamp(max=0.25)).nonzero().T
     return _groups(len(values), rows, neighbours[rows, columns])
 
 
@@ -116,27 +123,25 @@ def _outline(grey: Tensor) -> Tensor:
     return _orientations(F.avg_pool2d(grey, 2))[..., rows, columns].sort(1).values.flatten(1)
 
 
-def _differences(sketches: Sketches, rows: slice, candidates: Tensor) -> Tensor:
-    """How much each candidate differs from its row at best, where 1 is what copying can cause."""
+def _differences(sketches: Sketches, rows: slice, candidates: Tensor) -> tuple[Tensor, Tensor]:
+    """How much each candidate differs from its row at best: as a share of what copying causes, and of its contrast."""
     turned, others = _orientations(sketches.grey(rows)), sketches.grey(candidates)
     best = (others.flatten(2) @ turned.flatten(2).mT).argmax(2)
     row = torch.arange(len(best))[:, None].expand_as(best)
     own = turned[row, best]
-    errors, contrast = (own - others).square().mean((2, 3)).sqrt(), own.std((2, 3))
+    errors, contrast = (own - others).square().mean((2, 3)).sqrt(), turned[:, :1].std((2, 3))
 
     # Programs mix grey from the colours in different ways, so a grey image is also compared with the best mix.
-    is_grey = (sketches.pixels[rows].float().std(1).mean((1, 2)) < 1)[:, None]
-    colours = sketches.pixels[candidates[maybe := is_grey & (errors < contrast / 2)]].double().flatten(2)
+    maybe = sketches.is_grey[rows, None] & ~sketches.is_grey[candidates]
+    colours = sketches.pixels[candidates[maybe]].double().flatten(2)
     tints, residual = colours[:, ::2] - colours[:, 1:2], (own - others)[maybe].double().flatten(1)[..., None]
     mix = torch.linalg.solve(tints @ tints.mT + SIDE**2 * torch.eye(2), tints @ residual).clamp(-0.3, 0.3)
     errors[maybe] = (residual - tints.mT @ mix).square().mean((1, 2)).sqrt().float()
 
     slopes = torch.minimum(_slope(turned[:, :1]), _slope(others))
     sides = torch.minimum(sketches.sides[rows, None], sketches.sides[candidates]).clamp(SIDE, _DECODED_SIDE)
-    allowed = (_COMPRESSION + _RESAMPLING * slopes * SIDE / sides).minimum(
-        contrast / 5
-    )  # dark images all differ little
-    return (errors / allowed).nan_to_num(torch.inf)
+    allowed = _COMPRESSION + _RESAMPLING * slopes * SIDE / sides
+    return errors / allowed, errors / contrast
 
 
 def _slope(grey: Tensor) -> Tensor:

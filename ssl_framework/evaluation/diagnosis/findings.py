@@ -39,10 +39,11 @@ def names_of(findings: Iterable[Finding]) -> list[str]:
 
 def verdict_of(facts: Facts | None, findings: Sequence[Finding]) -> list[str]:
     """A paragraph for each finding, or one that says that all is well and how far the checks could see."""
-    if findings:
-        return [finding.text for finding in findings]
+    texts = [finding.text for finding in findings]
     if not facts:
-        return ["The data was not checked for copies, shift or wrong labels."]
+        return [*texts, "The data was not checked for copies, shift or wrong labels."]
+    if texts:
+        return texts
     splits, wrong = facts["splits"].values(), facts["wrong_labels"]
     leaked = sum(split["leaked_images"] for split in splits)
     seen = [f"only {_count(leaked, 'leaked image')}" if leaked else "no leaked images"] * bool(splits)
@@ -54,7 +55,9 @@ def verdict_of(facts: Facts | None, findings: Sequence[Finding]) -> list[str]:
     text = f"All is well: the checks found {_listed(seen)}."
     for name, auc in distinct.items():
         text += f" The {name} images can be told from the training images (AUC {auc:.2f}), so may have another source."
-    if wrong and wrong["high"] >= 2 * MIN_WRONG:
+    if facts["held_out_accuracy"] is not None and not wrong:
+        text += " There are too few labels, or the features are too weak, to tell whether many labels are wrong."
+    elif wrong and wrong["high"] >= 2 * MIN_WRONG:
         text += f" With these features and this many labels, up to {wrong['high']:.0%} of wrong ones could go unseen."
     return [text + _unconfirmed(facts)]
 
@@ -111,7 +114,7 @@ def _wrong_labels(facts: Facts) -> Finding | None:
     if not (wrong := facts["wrong_labels"]):
         return None
     # Weak features level off below full agreement on right labels too, so they need more evidence.
-    weakness = max(0.0, 0.7 - facts["held_out_accuracy"] / (1 - wrong["mean"]))
+    weakness = max(0.0, 0.7 - facts["held_out_accuracy"] / (1 - wrong["low"]))
     if wrong["mean"] >= MIN_WRONG and wrong["low"] >= 0.03 + weakness:
         text = (
             f"About {wrong['mean']:.0%} of the training labels look wrong ({100 * wrong['low']:.0f} to "

@@ -36,7 +36,7 @@ def wrong_share(margins: Tensor, hits: Tensor, classes: int) -> Share:
     With right labels, agreement rises towards 1 as the classifier's margin grows. With a share of wrong ones, it levels
     off that far below 1. This fits such a curve by maximum likelihood, and gives the profile likelihood's interval.
     """
-    bins = margins.argsort(stable=True).tensor_split(min(_BINS, 1 + len(margins) // 10))
+    bins = margins.argsort(stable=True).tensor_split(min(_BINS, len(margins)))
     x = torch.stack([margins[rows].mean() for rows in bins]) / margins.mean().clamp(min=1e-12)
     agreed, sizes = torch.stack([hits[rows].sum() for rows in bins]), torch.tensor([len(rows) for rows in bins])
     # At a margin of 0 two classes tie, so the best is right at most half of the time.

@@ -33,8 +33,9 @@ def overview(inventory: Inventory) -> Iterator[tuple[str, str]]:
             yield "  on held-out training images", _percent(shift["held_out"], shift["held_out_se"])
         if not math.isnan(shift["auc"]):
             yield f"Telling {name} from training (AUC)", _auc(shift)
+    if ranked := len(inventory.suspects[0]):
+        yield "Labels to review", f"{_to_review(inventory):,} of {ranked:,}"
     if wrong := facts["wrong_labels"]:
-        yield "Labels to review", f"{_to_review(inventory):,} of {len(inventory.suspects[0]):,}"
         yield (
             "  disagreement with a sure classifier",
             "{:.1f}% ({:.1f} to {:.1f})".format(*(100 * x for x in wrong.values())),

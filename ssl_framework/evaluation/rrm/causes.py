@@ -56,9 +56,8 @@ def _of_gaps(audit: "Audit", found: list[str]) -> Iterator[Finding]:
         (split,) = audit.checks["splits"].values()
         test, new = split["accuracy_without_leaked"], max(1, split["images"] - split["leaked_images"])
         error = math.hypot(error, 0.5 / math.sqrt(new))
-    if (gap := gaps.ntrain_eta - test) >= max(MIN_RATIONALITY, 3 * error) and not {"shift", "unseen_classes"} & {
-        *found
-    }:
+    is_explained = {"shift", "unseen_classes", "copies"} & set(found)  # a copy vouches for a wrongly labelled image
+    if (gap := gaps.ntrain_eta - test) >= max(MIN_RATIONALITY, 3 * error) and not is_explained:
         text = (
             f"Training images are easier than test images{' that are not copies' * ('leak' in found)}, by {gap:.1%}, "
             "even when their labels are wrong. Either the splits differ, or the encoder treats the images that it was "

@@ -83,7 +83,7 @@ def test_a_sample_still_finds_copies_of_the_other_training_images(monkeypatch):
 
 def test_copies_within_training_are_not_taken_for_a_shift():
     train, test = built("none", 0)
-    few = train.subset(torch.arange(200).repeat(4))
+    few = train.subset(torch.arange(600).repeat(2))
     audit = audit_of(few, test)
     assert (audit.findings, audit.checks["redundant_images"]) == (["copies"], 600)
 
@@ -115,7 +115,7 @@ def test_too_few_labels_explain_the_memorization_gap():
     assert f"explains the memorization gap of {audit.headline.memorization_gap:.1%}" in audit.verdict[0]
 
 
-@pytest.mark.parametrize("count", [120, 250])
+@pytest.mark.parametrize("count", [120, 160])
 def test_an_advised_penalty_helps_on_the_test_set_that_it_never_saw(count):
     x, y, test_x, test_y = map(torch.from_numpy, pixel_features(count, 1000))
     audit = rrm_audit(x, y, test_x, test_y, trials=2)
