@@ -6,6 +6,7 @@ network that is trained again for each trial.
 
 import argparse
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -29,7 +30,8 @@ def audit_encoder(checkpoint: Path, splits: Splits, rows: torch.Tensor) -> tuple
     """On all training images, and on those in `rows`."""
     encoder = load_encoder(checkpoint)
     train, test = (encode(encoder, Loader(split, 128, encoder.image_size)) for split in (splits.train, splits.val))
-    return rrm_audit(*train, *test, random_labels=True), rrm_audit(*train.rows(rows), *test, random_labels=True)
+    whole, subset = (rrm_audit(*part, *test, random_labels=True, checks=False) for part in (train, train.rows(rows)))
+    return replace(whole, conditioned=None), replace(subset, conditioned=None)  # estimated as the network's gaps are
 
 
 def audit_supervised(splits: Splits, rows: torch.Tensor, trials: int) -> Audit:

@@ -163,6 +163,7 @@ def diagnose(
     inventory = Inventory(
         checked, training | tests, [path for name in training | tests for path in names[name]], classes
     )
+    _ = inventory.suspects  # now, so that saving is quick
     found, shifts = findings_of(checked.facts), [split["shift"] for split in checked.facts["splits"].values()]
     result = Diagnosis(
         *about,
@@ -175,7 +176,7 @@ def diagnose(
         blank=inventory.paths_of(checked.blank.nonzero()[:, 0]),
         label_next=inventory.paths_of(inventory.to_label),
         classes=classes,
-        checks=checked.facts,
+        checks=formats.as_json(checked.facts),
         _inventory=inventory,
         _source=data if isinstance(data, str | os.PathLike) else None,
         _drop_suspects=int(drop_suspects),

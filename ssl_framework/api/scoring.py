@@ -210,7 +210,7 @@ def _checked(labelled: Labelled, evaluation: Evaluation) -> dict[str, Any]:
 
 def _findings(facts: dict[str, Any] | None) -> dict[str, Any]:
     found = findings_of(facts)
-    return {"findings": names_of(found), "verdict": verdict_of(facts, found), "checks": facts}
+    return {"findings": names_of(found), "verdict": verdict_of(facts, found), "checks": formats.as_json(facts)}
 
 
 def _mistakes(labelled: Labelled, evaluation: Evaluation) -> list[Mistake]:

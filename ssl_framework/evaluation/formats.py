@@ -22,9 +22,13 @@ from ssl_framework.atomic import write_atomically
 _STYLE = Path(__file__).with_name("page.css").read_text()
 
 
+def as_json(content: Any) -> Any:
+    """`content` as a JSON file would hold it, with None for NaN."""
+    return json.loads(json.dumps(content), parse_constant=lambda _: None)
+
+
 def write_json(path: Path, content: Any) -> None:
-    valid = json.loads(json.dumps(content), parse_constant=lambda _: None)  # JSON has no NaN
-    write_atomically(path, json.dumps(valid, indent=2) + "\n")
+    write_atomically(path, json.dumps(as_json(content), indent=2) + "\n")
 
 
 def write_page(path: Path, title: str, body: Iterable[str]) -> None:

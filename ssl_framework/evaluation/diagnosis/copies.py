@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -72,9 +72,21 @@ class Sketches:
 
 
 def _sketch(picture: Sequence[Image.Image]) -> np.ndarray:
-    planes = [band.convert("F") for plane in picture for band in plane.split()]
-    small = np.stack([np.asarray(plane.resize((SIDE, SIDE), Image.Resampling.BILINEAR)) for plane in planes])
+    """In floats, since rounding to 8 bits would add as much as compression does."""
+    bands, (width, height) = (
+        np.dstack([np.asarray(plane) for plane in picture]).transpose(2, 0, 1).astype(np.float32, "C"),
+        picture[0].size,
+    )
+    small = _shrinking(height) @ bands @ _shrinking(width).T
     return small if len(small) == 3 else small.mean(0)
+
+
+@lru_cache(1024)
+def _shrinking(length: int) -> np.ndarray:
+    """The (SIDE, length) weights of a triangular filter."""
+    offsets = (np.arange(length) + 0.5) - (np.arange(SIDE)[:, None] + 0.5) * length / SIDE
+    weights = (1 - np.abs(offsets) / max(1, length / SIDE)).clip(0)
+    return (weights / weights.sum(1, keepdims=True)).astype(np.float32)
 
 
 def copies_by_pixels(sketches: Sketches, proposed: Tensor) -> Tensor:

@@ -64,7 +64,10 @@ def distances_to(values: Tensor, neighbours: Tensor) -> Tensor:
 def _approximate(values: Tensor, count: int) -> Tensor:
     from usearch.index import Index
 
-    index, chunks = Index(ndim=values.shape[1], metric="l2sq", dtype="f32"), values.split(_ROWS_AT_ONCE)
+    index = Index(
+        ndim=values.shape[1], metric="l2sq", dtype="f32", connectivity=12, expansion_add=48, expansion_search=40
+    )
+    chunks = values.split(_ROWS_AT_ONCE)
     for chunk in progress(chunks, "Indexing"):
         index.add(torch.arange(len(index), len(index) + len(chunk)).numpy(), chunk.numpy())
     found = [

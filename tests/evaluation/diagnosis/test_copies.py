@@ -43,7 +43,9 @@ def groups_of(images):
 
 
 def patches(count):
-    return [Image.fromarray(patch.permute(1, 2, 0).numpy()) for patch in photos(count, 120, 160)]
+    """Not of the empty sky, where a compressed copy differs from its original as much as any other patch does."""
+    shown = [patch for patch in photos(2 * count + 9, 120, 160) if patch.float().mean(0).std() > 15]
+    return [Image.fromarray(patch.permute(1, 2, 0).numpy()) for patch in shown[:count]]
 
 
 @pytest.mark.parametrize("change", CHANGES)
