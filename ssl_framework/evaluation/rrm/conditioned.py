@@ -87,11 +87,12 @@ class Tally:
             leverage = self.leverage[rows, None, None].to(scores).expand(-1, len(labelings), 1)
             scores.scatter_add_(2, labelings[:, rows].T[..., None].to(scores.device), -leverage)
             top, best = scores.max(2, keepdim=True)
-            row, trial, label = (scores > top - leverage).nonzero().T.cpu()  # the labels that would win
             truth = self.labels[rows]
+            label_under = (truth[:, None, None] + torch.arange(classes)) % classes  # for each value of the noise
+            would_win = (scores > top - leverage).cpu().gather(2, label_under.expand(scores.shape))
             unswayed[:, rows] = (best[..., 0].T.cpu() - truth) % classes
-            cells = trial, unswayed[:, rows][trial, row], (label - truth[row]) % classes
-            swayed.index_put_(cells, torch.ones((), dtype=torch.int32), accumulate=True)
+            places = unswayed[:, rows].T + classes * torch.arange(len(labelings))
+            swayed.view(-1, classes).index_add_(0, places.flatten(), would_win.flatten(0, 1).int())
         first, self._has_begun = int(not self._has_begun), True
         for deviations, wins in zip(unswayed[first:], swayed[first:], strict=True):
             self._add(deviations.bincount(minlength=classes)[:, None] - wins + wins.sum(0).diag())
