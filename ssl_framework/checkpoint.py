@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ssl_framework.archives import require_intact
 from ssl_framework.augment import View
 from ssl_framework.backbones import Backbone
 from ssl_framework.errors import InputError, require_format
@@ -19,6 +20,7 @@ from ssl_framework.types import Framing
 FORMAT = 1
 HEADER = "ssl_framework"
 RUN = "ssl_framework_run"  # what `pretrain` adds, to check a resumed run's settings
+DATA = "ImageDataModule"  # where Lightning puts that class's state
 DAMAGED = (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError, ValueError)  # what torch.load raises
 
 
@@ -34,7 +36,7 @@ def checkpoint_file(path: str | os.PathLike[str]) -> Path:
 
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Load one of our checkpoints onto the CPU, with `weights_only=True` so that the file can't run code."""
-    file = checkpoint_file(path)
+    require_intact(file := checkpoint_file(path), "Copy it again, or use an earlier checkpoint.")
     try:
         checkpoint = torch.load(file, map_location="cpu", weights_only=True)
     except DAMAGED as error:

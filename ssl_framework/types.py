@@ -50,10 +50,11 @@ class Batch(NamedTuple):
     """A batch on its way from a loader to `Method.objective`.
 
     Attributes:
-        images: Whole images, uint8 (B, C, H, W). None in training on photos, where only `crops` are loaded.
+        images: Whole images, (B, C, H, W) uint8, or floats in [0, 1] if they have more than 8 bits. None in training
+            on photos, where only `crops` are loaded.
         labels: (B,), with `UNLABELLED` where there is no label.
         indices: (B,) positions in the split. `PADDING` marks a repeat that evens out the ranks' last batches.
-        crops: For photos, one uint8 (B, C, S, S) tensor per view, cut by the workers.
+        crops: For photos, one such (B, C, S, S) tensor per view, cut by the workers.
         views: One float (B, C, S, S) tensor in [0, 1] per view. The method fills these in.
     """
 

@@ -54,12 +54,13 @@ def cli(capsys):
 
 @pytest.fixture
 def refusal(cli, capsys):
-    """The one line with which a command fails, after at most `notes` others."""
+    """The one line with which a command fails, after at most `notes` others and the summary of its data."""
 
     def run(command, notes=0):
         with pytest.raises(SystemExit) as exit_:
             cli(command)
         *earlier, message = capsys.readouterr().err.splitlines(keepends=True)
+        earlier = [line for line in earlier if not line.startswith("Data: ")]
         assert (exit_.value.code, earlier[notes:]) == (2, [])
         assert re.fullmatch(r"error: .{20,400}\n", message)
         return message

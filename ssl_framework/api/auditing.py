@@ -25,6 +25,7 @@ from ssl_framework.console import announce
 from ssl_framework.data import Splits
 from ssl_framework.data.loader import loader_for
 from ssl_framework.data.sources import Source
+from ssl_framework.data.sources.columns import Column, Table
 from ssl_framework.encoders import training_views
 from ssl_framework.errors import InputError, require_positive, setting
 from ssl_framework.evaluation import Audit, Gaps, encode, rrm_audit, rrm_audit_procedure
@@ -41,6 +42,7 @@ _CLASSIFIER = ("classifier", "penalty", "hidden_dim", *(field.name for field in 
 _NEEDS = {
     ("overrides",): ("recipe",),
     ("data", "max_samples", "value_range"): ("encoder", "recipe"),
+    ("path_column", "label_column", "split_column", "image_folder"): ("data",),
     ("image_size", "backbone", "backbone_args", "crop_share", "copies"): ("encoder",),
 }
 
@@ -107,6 +109,10 @@ def audit(
     crop_share: float | None = None,
     labels: bool | None = None,
     value_range: tuple[float, float] | None = None,
+    path_column: Column | None = None,
+    label_column: Column | None = None,
+    split_column: Column | None = None,
+    image_folder: Place | None = None,
     data_root: Place | None = None,
     device: str | None = None,
 ) -> Audits:
@@ -149,6 +155,10 @@ def audit(
         crop_share: The share of an image's shorter side to keep, up to 1. By default the encoder's own.
         labels: Whether a folder's subfolders are classes. By default its layout decides.
         value_range: The values that become black and white in deep images. By default the encoder's own.
+        path_column: A table's column of images, by title or number. By default its content decides.
+        label_column: A table's column of labels. By default the one called label, class, category or target.
+        split_column: A table's column that says train, val or test.
+        image_folder: The folder that has a table's images. By default the table's own.
         data_root: Where named datasets are kept. By default ~/.cache/ssl-framework.
         device: cpu, cuda or cuda:N. By default a GPU if there is one.
     """
@@ -158,7 +168,9 @@ def audit(
     given = {name: value for name, value in locals().items() if _is_given(value)}
     _require_inputs(given)
     settings = plan(sweep_eta, copies, margin or refit, **{n: given.get(n) for n in (*_NOISE, *_CLASSIFIER)})
-    images = Images(given.get("data", ""), labels, value_range, data_root, max_samples=max_samples)
+    table = Table(path_column, label_column, split_column, image_folder)
+    images = Images(given.get("data", ""), labels, value_range, data_root, None, max_samples, table)
+    images = images.split_as_for(*encoder)
     where, folder, splits_by = choose_device(device), out and writable_folder(out), cache(images.labelled)
     shared: dict[str, Any] = {"sweep_eta": sweep_eta, "convergence": convergence, "random_labels": random_labels}
     more: dict[str, Any] = {"device": where, "copies": copies, "margin": margin, "refit": refit, "checks": checks}

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from ssl_framework.console import announce
 from ssl_framework.data import Splits
 from ssl_framework.data.loader import batch_size_for
 from ssl_framework.data.sources import Source
+from ssl_framework.data.sources.columns import Column, Table
 from ssl_framework.encoders.load import own_checkpoint
 from ssl_framework.errors import InputError, require_between, require_positive, setting
 from ssl_framework.evaluation import Features, formats
@@ -124,6 +125,10 @@ def compare(
     crop_share: float | None = None,
     labels: bool | None = None,
     value_range: tuple[float, float] | None = None,
+    path_column: Column | None = None,
+    label_column: Column | None = None,
+    split_column: Column | None = None,
+    image_folder: Place | None = None,
     data_root: Place | None = None,
     device: str | None = None,
 ) -> Comparison:
@@ -144,6 +149,10 @@ def compare(
         crop_share: The share of an image's shorter side to keep, up to 1. By default each encoder's own.
         labels: Whether a folder's subfolders are classes. By default its layout decides.
         value_range: The values that become black and white in deep images. By default each encoder's own.
+        path_column: A table's column of images, by title or number. By default its content decides.
+        label_column: A table's column of labels. By default the one called label, class, category or target.
+        split_column: A table's column that says train, val or test.
+        image_folder: The folder that has a table's images. By default the table's own.
         data_root: Where named datasets are kept. By default ~/.cache/ssl-framework.
         device: cpu, cuda or cuda:N. By default a GPU if there is one.
     """
@@ -154,23 +163,25 @@ def compare(
     embedded = [is_embedded(source) or place >= len(several(encoder)) for place, source in enumerate(sources)]
     if data is None and not all(embedded):
         raise InputError(f"Encoders need labelled images. Add {setting('data')} with a folder or a name.")
-    images = Images("" if data is None else data, labels, value_range, data_root, split, max_samples)
+    table = Table(path_column, label_column, split_column, image_folder)
+    images = Images("" if data is None else data, labels, value_range, data_root, split, max_samples, table)
     where, folder = choose_device(device), None if out is None else writable_folder(out)
     # Every input is opened before the first one is run.
     options = image_size, backbone, backbone_args, crop_share
     opened = [
-        from_embeddings(source, split, max_samples) if is_features else open_encoder(source, *options)
+        from_embeddings(source, split, max_samples, pooled=True) if is_features else open_encoder(source, *options)
         for source, is_features in zip(sources, embedded, strict=True)
     ]
     names = [(title_of_features if is_f else name_of)(s) for s, is_f in zip(sources, embedded, strict=True)]
     names = [f"{name} ({place})" if names.count(name) > 1 else name for place, name in enumerate(names, start=1)]
-    splits_by, results, first = cache(images.labelled), [], None
+    splits_by, results, first = cache(partial(images.labelled, pooled=True)), [], None
     for name, each in zip(names, opened, strict=True):
         facts: dict[str, Any] = {}
         if isinstance(each, Backbone):
+            splits = _only_test(splits_by(images.decoding(each)), split)
             announce(f"Encoding with {name}, at {each.image_size} px.")
             facts = _facts(each.to(where))
-            network, each = each, from_images(each, _only_test(splits_by(images.decoding(each)), split))
+            network, each = each, from_images(each, splits)
             network.cpu()
         pooled = each.test if split else Features.join([each.train, each.test])
         first = first or (each, pooled.labels)

@@ -19,6 +19,7 @@ from ssl_framework.console import announce
 from ssl_framework.data.catalog import PARTS, TRAINING_PARTS
 from ssl_framework.data.loader import loader_for
 from ssl_framework.data.sources import Source
+from ssl_framework.data.sources.columns import Column, Table
 from ssl_framework.data.stores import Files
 from ssl_framework.errors import InputError, require_between, setting
 from ssl_framework.evaluation import Features, formats
@@ -118,6 +119,10 @@ def diagnose(
     crop_share: float | None = None,
     labels: bool | None = None,
     value_range: tuple[float, float] | None = None,
+    path_column: Column | None = None,
+    label_column: Column | None = None,
+    split_column: Column | None = None,
+    image_folder: Place | None = None,
     data_root: Place | None = None,
     device: str | None = None,
 ) -> Diagnosis:
@@ -135,22 +140,30 @@ def diagnose(
         crop_share: The share of an image's shorter side to keep, up to 1. By default the encoder's own.
         labels: Whether a folder's subfolders are classes. By default its layout decides.
         value_range: The values that become black and white in deep images. By default the encoder's own.
+        path_column: A table's column of images, by title or number. By default its content decides.
+        label_column: A table's column of labels. By default the one called label, class, category or target.
+        split_column: A table's column that says train, val or test.
+        image_folder: The folder that has a table's images. By default the table's own.
         data_root: Where named datasets are kept. By default ~/.cache/ssl-framework.
         device: Where to encode: cpu, cuda or cuda:N. By default a GPU if there is one.
     """
     require_between(0, drop_suspects=drop_suspects)
+    table = Table(path_column, label_column, split_column, image_folder)
     if is_embedded(encoder) and features is None:
         encoder, features = None, encoder
     where, folder = choose_device(device), None if out is None else _writable(out, data)
     if features is not None:
-        if any(x is not None for x in (encoder, data, image_size, backbone, backbone_args, crop_share, labels)):
+        if (
+            any(x is not None for x in (encoder, data, image_size, backbone, backbone_args, crop_share, labels))
+            or table.given
+        ):
             raise InputError("Features are encoded already and have their labels. Leave out the encoder and the data.")
         title = title_of_features(features)
         about, (parts, names, classes) = (title, title), _from_features(features)
     elif encoder is None or data is None or isinstance(encoder, Embeddings):
         raise InputError(f"Give {setting('encoder')} and {setting('data')}, or {setting('features', 'F.npz')}.")
     else:
-        images = Images(data, labels, value_range, data_root)
+        images = Images(data, labels, value_range, data_root, table=table)
         network = open_encoder(encoder, image_size, backbone, backbone_args, crop_share).to(where)
         about, (parts, names, classes) = (name_of(encoder), images.title), _from_images(network, images)
     if not all(part.features.values.aminmax()[end].isfinite() for part in parts.values() for end in (0, 1)):

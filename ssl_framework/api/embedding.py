@@ -18,7 +18,8 @@ from ssl_framework.api.results import Place, Result, writable_file
 from ssl_framework.atomic import replacing, writing
 from ssl_framework.console import announce, progress
 from ssl_framework.data.loader import loader_for
-from ssl_framework.data.sources import Source
+from ssl_framework.data.sources import Source, base_of
+from ssl_framework.data.sources.columns import Column, Table
 from ssl_framework.evaluation import Features, formats, pictures
 from ssl_framework.evaluation.features import encoded_batches
 from ssl_framework.seeding import seeded_permutation
@@ -39,6 +40,7 @@ class Embeddings(Result):
         classes: The names of the labels.
         skipped: How many images couldn't be read.
         patches: With `patches=True`, (N, rows, columns, width) float32 features of each image's patches.
+        base: Where the source was. If images must be held out, their paths from there on decide which.
     """
 
     features: np.ndarray
@@ -48,6 +50,7 @@ class Embeddings(Result):
     classes: list[str]
     skipped: int
     patches: np.ndarray | None = None
+    base: str | None = None
 
     def save(self, out: Place) -> None:
         """Write a .npz or .csv file."""
@@ -58,9 +61,10 @@ class Embeddings(Result):
     def _write_npz(self, file: Path) -> None:
         """A few rows at a time. `np.savez` would first copy all the paths into one array."""
         with zipfile.ZipFile(file, "w") as archive:
-            for name in ("features", "labels", "paths", "splits", "classes", "patches"):
+            for name in ("features", "labels", "paths", "splits", "classes", "patches", "base"):
                 if (rows := getattr(self, name)) is None:
                     continue
+                rows = [rows] if isinstance(rows, str) else rows
                 dtype = f"<U{max(map(len, rows), default=1)}" if isinstance(rows, list) else rows.dtype.str
                 header = {"descr": dtype, "fortran_order": False, "shape": getattr(rows, "shape", (len(rows),))}
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
@@ -103,6 +107,10 @@ def embed(
     crop_share: float | None = None,
     labels: bool | None = None,
     value_range: tuple[float, float] | None = None,
+    path_column: Column | None = None,
+    label_column: Column | None = None,
+    split_column: Column | None = None,
+    image_folder: Place | None = None,
     data_root: Place | None = None,
     device: str | None = None,
 ) -> Embeddings:
@@ -120,12 +128,18 @@ def embed(
         crop_share: The share of an image's shorter side to keep, up to 1. By default the encoder's own.
         labels: Whether a folder's subfolders are classes. By default its layout decides.
         value_range: The values that become black and white in deep images. By default the encoder's own.
+        path_column: A table's column of images, by title or number. By default its content decides.
+        label_column: A table's column of labels. By default the one called label, class, category or target.
+        split_column: A table's column that says train, val or test.
+        image_folder: The folder that has a table's images. By default the table's own.
         data_root: Where named datasets are kept. By default ~/.cache/ssl-framework.
         device: cpu, cuda or cuda:N. By default a GPU if there is one.
     """
     file = None if out is None else writable_file(out, _suffixes(patches), data)
     network = open_encoder(encoder, image_size, backbone, backbone_args, crop_share).to(choose_device(device))
-    parts, classes = Images(data, labels, value_range, data_root, split).parts(network)
+    table = Table(path_column, label_column, split_column, image_folder)
+    source = Images(data, labels, value_range, data_root, split, table=table).split_as_for(encoder)
+    parts, classes = source.parts(network)
     grid = network.patch_shape() if patches else (0, 0, 0)
     width = network.dim + math.prod(grid)  # an image's patches follow its pooled features in one row
     if patches:
@@ -147,7 +161,8 @@ def embed(
     paths, splits = [namers[part](index) for part, index, _ in rows], [titles[part] for part, *_ in rows]
     numbers = np.array([label for *_, label in rows], np.int64)
     pooled, cells = features[:, : network.dim], features[:, network.dim :].reshape(-1, *grid) if patches else None
-    result = Embeddings(pooled, numbers, paths, splits, list(classes), sum(map(len, parts.values())) - len(rows), cells)
+    skipped, base = sum(map(len, parts.values())) - len(rows), base_of(data, table) if source.by_name else None
+    result = Embeddings(pooled, numbers, paths, splits, list(classes), skipped, cells, base)
     if file is not None:
         result.save(file)
     return result

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ssl_framework.api.inputs import Encoder, open_encoder
+from ssl_framework.api.multi_label import MultiLabelScores
 from ssl_framework.api.predicting import open_classifier
 from ssl_framework.api.results import Place, Result, writable_folder
 from ssl_framework.api.scoring import Scores
@@ -47,7 +48,7 @@ def export(
     encoder: Encoder | None = None,
     out: Place | None = None,
     *,
-    classifier: Place | Scores | None = None,
+    classifier: Place | Scores | MultiLabelScores | None = None,
     onnx: bool = False,
     program: bool = False,
     image_size: int | None = None,

@@ -1,21 +1,24 @@
 """From the arguments that the functions share to an encoder, and to batches of images that suit it."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from ssl_framework.backbones import Backbone
-from ssl_framework.checkpoint import as_plain
-from ssl_framework.data import Decoding, Split, Splits, catalog_of, open_source
+from ssl_framework.checkpoint import DATA, RUN, as_plain
+from ssl_framework.console import announce
+from ssl_framework.data import Decoding, Split, Splits, catalog_of, open_source, summary
 from ssl_framework.data.catalog import Catalog
-from ssl_framework.data.inspection import looked_over
-from ssl_framework.data.sources import DEFAULT_ROOT, Source, anchored, title_of
+from ssl_framework.data.holding_out import holds_out_by_name
+from ssl_framework.data.inspection import in_memory, looked_over
+from ssl_framework.data.sources import DEFAULT_ROOT, Source, anchored, has_columns, require_table, title_of
 from ssl_framework.data.sources.arrays import named_arrays
-from ssl_framework.encoders.load import copy_encoder, load_encoder
+from ssl_framework.data.sources.columns import Table
+from ssl_framework.encoders.load import copy_encoder, load_encoder, own_checkpoint
 from ssl_framework.errors import InputError, require_positive, setting
 
 Encoder = str | os.PathLike[str] | nn.Module
@@ -41,8 +44,12 @@ def open_encoder(
     if own := args.keys() & {"source", "encoder", "image_size", "backbone", "crop_share"}:
         raise InputError(f"{min(own)} isn't an argument of the network. Take it out of {setting('backbone_args')}.")
     if isinstance(source, str | os.PathLike):
-        return load_encoder(source, image_size, backbone, crop_share, **args)
-    return copy_encoder(_backbone_of(source), image_size, crop_share, **args)
+        encoder = load_encoder(source, image_size, backbone, crop_share, **args)
+    else:
+        encoder = copy_encoder(_backbone_of(source), image_size, crop_share, **args)
+    if backbone not in (None, encoder.spec["name"]):
+        announce(f"Ignoring {setting('backbone')} for {name_of(source)}, which names its own: {encoder.spec['name']}.")
+    return encoder
 
 
 def name_of(source: Encoder) -> str:
@@ -73,6 +80,8 @@ class Images:
     root: str | os.PathLike[str] | None
     split: str | None = None
     max_samples: int | None = None
+    table: Table = field(default_factory=Table)
+    by_name: bool = True
 
     def __post_init__(self) -> None:
         require_positive(max_samples=self.max_samples)
@@ -90,22 +99,45 @@ class Images:
         return Decoding(encoder.channels, encoder.value_range if self.value_range is None else self.value_range)
 
     def catalog(self, decoding: Decoding, known: Sequence[str] = ()) -> Catalog:
-        return catalog_of(self.source, os.fspath(self.root or DEFAULT_ROOT), self.labels, decoding, known)
+        require_table(self.table, self.source)
+        return catalog_of(self.source, os.fspath(self.root or DEFAULT_ROOT), self.labels, decoding, known, self.table)
+
+    def describe(self, catalog: Catalog, used: Mapping[str, Split]) -> None:
+        unused = {name: len(split) for name, split in catalog.parts.items() if name not in used}
+        announce(summary.of_parts(self.title, used, None if self.labels is False else catalog.classes, unused))
+
+    def split_as_for(self, *encoders: object) -> "Images":
+        """If a run that held images out by position trained on these, do the same, or it would be tested on its own."""
+        for checkpoint in (own_checkpoint(each) for each in encoders if isinstance(each, str | os.PathLike)):
+            settings = checkpoint.get(RUN, {}).get("settings", {})
+            is_own = isinstance(self.identity, str) and self.identity == settings.get("data.source")
+            if is_own and not holds_out_by_name(checkpoint.get(DATA)):
+                return replace(self, by_name=False)
+        return self
 
     def parts(self, encoder: Backbone) -> tuple[dict[str, Split], Sequence[str]]:
         """Every image of the part `split`, or of all parts, and the classes."""
         catalog = self.catalog(self.decoding(encoder))
-        return looked_over(catalog.select(self.split)), catalog.classes
+        self.describe(catalog, parts := looked_over(catalog.select(self.split)))
+        return parts, catalog.classes
 
-    def labelled(self, decoding: Decoding) -> Splits:
-        """The labelled images to train on, and those of the part `split` to test on."""
+    def labelled(self, decoding: Decoding, multi_label: bool = False, pooled: bool = False) -> Splits:
+        """The labelled images to train on, and those of the part `split` to test on. `pooled` is the summary's."""
         root = os.fspath(self.root or DEFAULT_ROOT)
-        splits = open_source(self.source, root, self.labels, decoding=decoding, val_part=self.split, needs_labels=True)
+        options: dict[str, Any] = {"val_part": self.split, "needs_labels": True, "preload": self.max_samples is None}
+        options |= {"table": self.table, "by_name": self.by_name}
+        splits = open_source(self.source, root, self.labels, decoding=decoding, **options)
         self.require_classes(splits.classes)
-        train, val = (split.sample(self.max_samples, labelled=True) for split in (splits.train, splits.val))
+        if splits.label_sets is not None and not multi_label:
+            problem = f"The images of {self.title} can have several labels, which only `evaluate` takes."
+            raise InputError(f"{problem} Give each image one label, or choose one column of labels.")
+        announce(summary.of_splits(self.title, splits, pooled))
+        samples = (split.sample(self.max_samples, labelled=True) for split in (splits.train, splits.val))
+        train, val = samples if options["preload"] else map(in_memory, samples)
         return replace(splits, train=train, val=val)
 
     def require_classes(self, classes: Sequence[str]) -> None:
         if not classes:
             fix = "Give (images, labels)." if named_arrays(self.source) else "Sort it into class folders."
+            fix = f"Name their column with {setting('label_column')}." if has_columns(self.source) else fix
             raise InputError(f"{self.title} has no labels, and this command needs them. {fix}")

@@ -1,6 +1,7 @@
 """Labelled features to train and to test on: from an encoder and images, or from what `embed` gave."""
 
 import os
+import warnings
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,10 +16,11 @@ from torch import Tensor
 from ssl_framework.api.embedding import Embeddings
 from ssl_framework.backbones import Backbone
 from ssl_framework.console import announce
-from ssl_framework.data import Decoding, Split, Splits
+from ssl_framework.data import Decoding, Split, Splits, summary
 from ssl_framework.data.catalog import WHOLE, Catalog, by_part
 from ssl_framework.data.files import UnreadableImage
 from ssl_framework.data.loader import loader_for
+from ssl_framework.data.sources.arrays import read_arrays
 from ssl_framework.data.splits import MIN_COUNT
 from ssl_framework.data.stores import Files
 from ssl_framework.data.train_val import train_and_test
@@ -86,10 +88,13 @@ def arrays_reader(source: Any) -> Callable[[], Mapping[str, Any]]:
     return lambda: {name: source[name] for name in ARRAYS}
 
 
-def from_embeddings(source: Any, part: str | None = None, max_samples: int | None = None) -> Labelled:
+def from_embeddings(
+    source: Any, part: str | None = None, max_samples: int | None = None, pooled: bool = False
+) -> Labelled:
     """Split the rows as their images would be split. `part` is the one to test on."""
     values, catalog = embedded_catalog(source)
-    splits = train_and_test(catalog, title_of_features(source), part)
+    splits = train_and_test(catalog, title_of_features(source), part, _base(source))
+    announce(summary.of_splits(title_of_features(source), splits, pooled))
     train, test = (split.sample(max_samples, labelled=True) for split in (splits.train, splits.val))
     of_train, of_test = (Features(values[split.store.rows], split.labels) for split in (train, test))
     return Labelled(of_train, of_test, catalog.classes, splits.val_part, (train, test))
@@ -109,9 +114,10 @@ def _read(source: Any) -> tuple[Tensor, Tensor, list[str], list[str], list[str]]
         if isinstance(source, Embeddings):
             arrays = {name: np.asarray(getattr(source, name)) for name in (*_ARRAYS, "splits")}
         else:
-            with np.load(Path(source).expanduser(), allow_pickle=False) as file:
-                arrays = {name: file[name] for name in (*_ARRAYS, "splits") if name in file}
-        values, labels = torch.as_tensor(arrays["features"], dtype=torch.float32), torch.tensor(arrays["labels"]).long()
+            arrays = read_arrays(Path(source).expanduser(), (*_ARRAYS, "splits"))
+        with warnings.catch_warnings(action="ignore"):  # torch warns of a read-only memory map, which we only read
+            values = torch.as_tensor(arrays["features"], dtype=torch.float32)
+        labels = torch.tensor(arrays["labels"]).long()
         paths, classes = arrays["paths"].tolist(), arrays["classes"].tolist()
         parts = arrays["splits"].tolist() if "splits" in arrays else _one_part(paths, title_of_features(source))
         if values.ndim != 2 or {len(values), len(labels), len(parts)} != {len(paths)} or labels.max() >= len(classes):
@@ -121,6 +127,14 @@ def _read(source: Any) -> tuple[Tensor, Tensor, list[str], list[str], list[str]]
     except (ValueError, TypeError, RuntimeError, OSError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"{title_of_features(source)} is damaged: {first_line(error)}. Embed again.") from error
     return values, labels, paths, classes, parts
+
+
+def _base(source: Any) -> str | None:
+    if isinstance(source, Embeddings):
+        return source.base
+    return next(
+        (str(base[0]) for base in read_arrays(Path(source).expanduser(), ["base"], is_checked=True).values()), None
+    )
 
 
 def _one_part(paths: list[str], title: str) -> list[str]:

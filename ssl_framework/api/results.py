@@ -1,12 +1,15 @@
 """What every result can do, and the checks of where it will be saved."""
 
 import os
+import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from ssl_framework.encoders.export import HEAD, export_folder
 from ssl_framework.errors import InputError, setting
 from ssl_framework.evaluation import formats
+from ssl_framework.evaluation.saved_classifier import FOLDER, Fitted, save_classifier
 
 Place = str | os.PathLike[str]
 
@@ -35,13 +38,25 @@ class Result:
         return formats.fragment(self._html())
 
 
+def save_evaluation(scores: Result, fitted: Fitted | None, out: Place) -> None:
+    folder = writable_folder(out)
+    if export_folder(folder / FOLDER):  # first, or an earlier classifier could pass for that of the new scores
+        (folder / FOLDER / HEAD).unlink(missing_ok=True)
+    formats.write_json(folder / "evaluation.json", scores._content())
+    formats.write_page(folder / "evaluation.html", "Evaluation", scores._html())
+    if fitted:
+        save_classifier(folder / FOLDER, fitted)
+
+
 def writable_folder(given: Place) -> Path:
     """Check a folder before the work starts. It is made only when there is something to put in it."""
     out = Path(given).expanduser()
     nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()  # permissions alone don't tell, on a network drive or for root
+    except OSError as error:
         fix = f"Choose another {setting('out')}."
-        raise InputError(f"Can't write to {out}: {nearest} isn't a folder that you may write in. {fix}")
+        raise InputError(f"Can't write to {out}: {nearest} isn't a folder that you may write in. {fix}") from error
     return out
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -19,6 +19,7 @@ from ssl_framework.data import Decoding, Split, corruptions
 from ssl_framework.data.catalog import WHOLE, Catalog
 from ssl_framework.data.corruptions import SEVERITIES
 from ssl_framework.data.sources import Source
+from ssl_framework.data.sources.columns import Column, Table
 from ssl_framework.errors import InputError, require_between, setting
 from ssl_framework.evaluation import formats
 from ssl_framework.evaluation.robustness import ALEXNET, Subject, fit_heads, summarize
@@ -138,6 +139,10 @@ def robustness(
     crop_share: float | None = None,
     labels: bool | None = None,
     value_range: tuple[float, float] | None = None,
+    path_column: Column | None = None,
+    label_column: Column | None = None,
+    split_column: Column | None = None,
+    image_folder: Place | None = None,
     data_root: Place | None = None,
     device: str | None = None,
 ) -> Robustness:
@@ -162,6 +167,10 @@ def robustness(
         crop_share: The share of an image's shorter side to keep, up to 1. By default the encoder's own.
         labels: Whether a folder's subfolders are classes. By default its layout decides.
         value_range: The values that become black and white in deep images. By default the encoder's own.
+        path_column: A table's column of images, by title or number. By default its content decides.
+        label_column: A table's column of labels. By default the one called label, class, category or target.
+        split_column: A table's column that says train, val or test.
+        image_folder: The folder that has a table's images. By default the table's own.
         data_root: Where named datasets are kept. By default ~/.cache/ssl-framework.
         device: cpu, cuda or cuda:N. By default a GPU if there is one.
     """
@@ -177,7 +186,8 @@ def robustness(
     if classifier is not None and (image_size or backbone or backbone_args):
         options = f"{setting('backbone_args')}, {setting('image_size')} and {setting('backbone')}"
         raise InputError(f"{options} go with an encoder, not a classifier.")
-    images, where = Images(data, labels, value_range, data_root, split, max_samples), choose_device(device)
+    table = Table(path_column, label_column, split_column, image_folder)
+    images, where = Images(data, labels, value_range, data_root, split, max_samples, table), choose_device(device)
     folder = None if out is None else writable_folder(out)
 
     def subject(source: Any) -> Subject:
@@ -187,8 +197,10 @@ def robustness(
         ).to(where)
         decoding, cells = images.decoding(network), {}
         if fitted is None:
-            splits = images.labelled(decoding)
+            splits = images.split_as_for(encoder, baseline).labelled(decoding)
             clean, classes = splits.val, splits.classes
+        elif fitted.multi_label:
+            raise InputError("Robustness is measured by top-1 error, so it needs a classifier with one class an image.")
         elif select and len(fitted.heads) == 1:
             fix = f"Use {setting('encoder')}, or a linear run with several lrs."
             raise InputError(f"{setting('select')} needs heads to choose from. {fix}")
@@ -242,10 +254,12 @@ def _clean_images(fitted: Fitted, images: Images, decoding: Decoding) -> Split:
     part = images.split or next((name for name in ("val", "test") if name in catalog.parts), None)
     images.require_classes(catalog.classes)
     if part is None and (own is fitted.data or (isinstance(own, str) and own == str(fitted.data))):
-        splits = images.labelled(decoding)
+        splits = replace(images, by_name=fitted.by_name).labelled(decoding)
         catalog = Catalog({WHOLE: splits.val}, splits.classes)
-    elif part is None:
-        announce(f"Testing on all of {images.title}, so the classifier must not have learnt from those images.")
+    else:
+        images.describe(catalog, catalog.select(part))
+        if part is None:
+            announce(f"Testing on all of {images.title}, so the classifier must not have learnt from those images.")
     labels = torch.cat([split.labels for split in catalog.select(part).values()]).unique().tolist()
     if unknown := {catalog.classes[label] for label in labels if label != UNLABELLED} - set(fitted.classes):
         raise InputError(f"{images.title} has the class {min(unknown)!r}, which the classifier lacks. Leave it out.")

@@ -7,22 +7,27 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from PIL import Image
+from torch import Tensor
 
 from ssl_framework.api.embedding import Embeddings
 from ssl_framework.api.inputs import Encoder, Images, choose_device, name_of, open_encoder
 from ssl_framework.api.labelled import Labelled, from_embeddings, from_images, is_embedded, title_of_features
-from ssl_framework.api.results import Place, Result, writable_folder
+from ssl_framework.api.multi_label import MultiLabelScores
+from ssl_framework.api.results import Place, Result, save_evaluation, writable_folder
 from ssl_framework.data.sources import Source
-from ssl_framework.encoders.export import HEAD
+from ssl_framework.data.sources.columns import Column, Table
 from ssl_framework.errors import InputError, require_between, require_positive, setting
-from ssl_framework.evaluation import Evaluation, evaluate_features, formats
+from ssl_framework.evaluation import Evaluation, Features, evaluate_features, formats
 from ssl_framework.evaluation.diagnosis import Part, check_a_sample, findings_of, names_of, verdict_of
-from ssl_framework.evaluation.pictures import thumbnail_of
-from ssl_framework.evaluation.saved_classifier import FOLDER, Fitted, save_classifier
+from ssl_framework.evaluation.multi_label import evaluate_label_sets
+from ssl_framework.evaluation.pictures import printable, thumbnail_of
+from ssl_framework.evaluation.saved_classifier import Fitted
 from ssl_framework.evaluation.scores import require_classes
+from ssl_framework.types import UNLABELLED
 
 HEADER = ("Measure", "Protocol", "Value")
 _BLUE = "#0072b2"
@@ -69,13 +74,7 @@ class Scores(Result):
 
     def save(self, out: Place) -> None:
         """Write evaluation.json, evaluation.html and, if there was an encoder, classifier/ to a folder."""
-        folder = writable_folder(out)
-        formats.write_json(folder / "evaluation.json", self._content())
-        formats.write_page(folder / "evaluation.html", "Evaluation", self._html())
-        if self._fitted:
-            save_classifier(folder / FOLDER, self._fitted)
-        else:  # an earlier evaluation's classifier would pass for this one's
-            (folder / FOLDER / HEAD).unlink(missing_ok=True)
+        save_evaluation(self, self._fitted, out)
 
     def _text(self) -> str:
         table = formats.text_table(HEADER, self._rows(), text_columns=2)
@@ -147,10 +146,17 @@ def evaluate(
     crop_share: float | None = None,
     labels: bool | None = None,
     value_range: tuple[float, float] | None = None,
+    path_column: Column | None = None,
+    label_column: Column | Sequence[Column] | None = None,
+    split_column: Column | None = None,
+    image_folder: Place | None = None,
+    label_separator: str | None = None,
     data_root: Place | None = None,
     device: str | None = None,
-) -> Scores:
+) -> Scores | MultiLabelScores:
     """Score a frozen encoder on labelled images, and fit a linear classifier for `predict`.
+
+    If an image can have several classes, the score is the mean average precision.
 
     Args:
         encoder: A run, checkpoint or export, hf/OWNER/NAME, a pretrained timm/NAME, or another project's checkpoint.
@@ -167,15 +173,21 @@ def evaluate(
         crop_share: The share of an image's shorter side to keep, up to 1. By default the encoder's own.
         labels: Whether a folder's subfolders are classes. By default its layout decides.
         value_range: The values that become black and white in deep images. By default the encoder's own.
+        path_column: A table's column of images, by title or number. By default its content decides.
+        label_column: A table's column of labels, or one of 0 and 1 for each class. By default the one called label.
+        split_column: A table's column that says train, val or test.
+        image_folder: The folder that has a table's images. By default the table's own.
+        label_separator: What separates an image's several labels in one cell, such as | or a space.
         data_root: Where named datasets are kept. By default ~/.cache/ssl-framework.
         device: cpu, cuda or cuda:N. By default a GPU if there is one.
     """
     require_between(0, seed=seed)
+    table = Table(path_column, label_column, split_column, image_folder, label_separator)
     if is_embedded(encoder) and features is None:
         encoder, features = None, encoder
     where, folder = choose_device(device), None if out is None else writable_folder(out)
     if features is not None:
-        if any(x is not None for x in (encoder, data, image_size, backbone, backbone_args, crop_share)):
+        if any(x is not None for x in (encoder, data, image_size, backbone, backbone_args, crop_share)) or table.given:
             raise InputError("Features are encoded already and have their labels. Leave out the encoder and the data.")
         require_positive(max_samples=max_samples)
         network, labelled = None, from_embeddings(features, split, max_samples)
@@ -183,22 +195,43 @@ def evaluate(
     elif encoder is None or data is None or isinstance(encoder, Embeddings):
         raise InputError(f"Give {setting('encoder')} and {setting('data')}, or {setting('features', 'F.npz')}.")
     else:
-        images = Images(data, labels, value_range, data_root, split, max_samples)
+        images = Images(data, labels, value_range, data_root, split, max_samples, table).split_as_for(encoder)
         network = open_encoder(encoder, image_size, backbone, backbone_args, crop_share).to(where)
         decoding = images.decoding(network)
         network.value_range = list(decoding.value_range or ()) or None  # so that the classifier reads images alike
-        splits = images.labelled(decoding)
+        splits = images.labelled(decoding, multi_label=True)
         require_classes(len(splits.classes))
         labelled, about = from_images(network, splits), (name_of(encoder), images.title)
+        if splits.label_sets is not None:
+            own = _of_label_sets(labelled, splits.label_sets, where, seed, checks)
+            classifier = Fitted(network.cpu(), own.pop("heads"), own["classes"], images.identity, images.by_name, True)
+            scores = MultiLabelScores(*about, labelled.test_part, network.image_size, **own, _fitted=classifier)
+            if folder is not None:
+                scores.save(folder)
+            return scores
     evaluation = evaluate_features(labelled.train.to(where), labelled.test.to(where), labelled.classes, seed)
-    fitted = network and Fitted(network.cpu(), [evaluation.classifier], list(labelled.classes), images.identity)
-    own: dict[str, Any] = {"_evaluation": evaluation, "_fitted": fitted, "_mistakes": _mistakes(labelled, evaluation)}
+    heads, classes = [evaluation.classifier], list(labelled.classes)
+    fitted = network and Fitted(network.cpu(), heads, classes, images.identity, images.by_name)
+    own = {"_evaluation": evaluation, "_fitted": fitted, "_mistakes": _mistakes(labelled, evaluation)}
     own |= _findings(_checked(labelled, evaluation) if checks else None)
     size = network.image_size if network else None
     result = Scores(about[0], about[1], labelled.test_part, size, **evaluation.scores, **own)
     if folder is not None:
         result.save(folder)
     return result
+
+
+def _of_label_sets(labelled: Labelled, sets: Tensor, device: torch.device, seed: int, checks: bool) -> dict[str, Any]:
+    sides = labelled.train, labelled.test
+    train, test = (Features(values, sets[labels]).to(device) for values, labels in sides)
+    scores, classifier = evaluate_label_sets(train, test, seed)
+    # The checks of labels take one class for each image, so only the others are run.
+    of_train, of_test = (
+        Part(Features(values, torch.full_like(labels, UNLABELLED)), images)
+        for (values, labels), images in zip(sides, labelled.images, strict=True)
+    )
+    facts = check_a_sample(of_train, of_test, [], labelled.test_part) if checks else None
+    return scores | _findings(facts) | {"classes": list(labelled.classes), "heads": [classifier]}
 
 
 def _checked(labelled: Labelled, evaluation: Evaluation) -> dict[str, Any]:
@@ -248,7 +281,7 @@ def _figure(evaluation: Evaluation) -> Figure:
 
 def _confusion(confusion: list[list[int]], classes: Sequence[str]) -> Figure:
     """Each cell has its number of images, and is shaded by its share of the true class."""
-    counts, names = np.array(confusion), [name[:24] for name in classes]
+    counts, names = np.array(confusion), [printable(name[:24]) for name in classes]
     figure = Figure(figsize=(9.5, min(9.5, 2 + 0.4 * len(names))), layout="constrained")
     axes = figure.add_subplot(title="Confusion", xlabel="Predicted class", ylabel="True class", facecolor="lightgrey")
     shares = counts / np.ma.masked_equal(counts.sum(1, keepdims=True), 0)  # a class without images stays grey

@@ -64,14 +64,21 @@ class StopRequest:
             raise KeyboardInterrupt
 
 
+def _hang_up() -> int | None:
+    """The signal of a closed terminal, unless the system has none or `nohup` has set it aside."""
+    return signal.SIGHUP if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else None
+
+
 def _outlive_readers() -> None:
-    """Redirect output whose reader, such as `tee`, died of the same signal. Writing to it would end the run unsaved."""
-    pipes = [fd for fd in (1, 2) if stat.S_ISFIFO(os.fstat(fd).st_mode)]
-    if pipes and hasattr(select, "poll"):
+    """Redirect output whose reader, such as `tee` or a terminal, has gone. Writing to it would end the run unsaved."""
+    kinds = {fd: stat.S_IFMT(os.fstat(fd).st_mode) for fd in (1, 2)}
+    if hasattr(select, "poll") and (
+        outputs := [fd for fd, kind in kinds.items() if kind in (stat.S_IFIFO, stat.S_IFCHR)]
+    ):
         poll = select.poll()
-        for fd in pipes:
+        for fd in outputs:
             poll.register(fd, select.POLLERR)
-        for fd, _ in poll.poll(_DYING_MILLISECONDS):
+        for fd, _ in poll.poll(_DYING_MILLISECONDS * (stat.S_IFIFO in kinds.values())):
             try:
                 os.dup2(os.open("/dev/tty", os.O_WRONLY), fd)
             except OSError:
@@ -101,8 +108,8 @@ class Stopped(SystemExit):
 class LastCheckpoint(Checkpoint):
     """Saves the newest state as `last.ckpt` in the run's folder, whatever other callbacks monitor.
 
-    It saves after each epoch, and at the step where a run stops early. If any rank gets SIGTERM or Ctrl-C, all ranks
-    finish the optimiser step, save, and raise `Stopped`.
+    It saves after each epoch, and at the step where a run stops early. If any rank gets SIGTERM, SIGHUP or Ctrl-C, all
+    ranks finish the optimiser step, save, and raise `Stopped`.
 
     Args:
         every_n_steps: Also save after every so many optimiser steps.
@@ -127,7 +134,7 @@ class LastCheckpoint(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._seen_step, self._stopped_by = trainer.global_step, 0
-        self._request.listen(filter(None, [signal.SIGINT, signal.SIGTERM, requeue_signal(trainer)]))
+        self._request.listen(filter(None, [signal.SIGINT, signal.SIGTERM, _hang_up(), requeue_signal(trainer)]))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         step = trainer.global_step

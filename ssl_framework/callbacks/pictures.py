@@ -8,6 +8,7 @@ from ssl_framework.callbacks.monitors import is_due
 from ssl_framework.errors import require_positive
 from ssl_framework.evaluation import Features, pictures
 from ssl_framework.loggers import publish
+from ssl_framework.loggers.pictures import drawing
 from ssl_framework.seeding import seeded
 from ssl_framework.types import PADDING, UNLABELLED, as_batch
 
@@ -44,7 +45,10 @@ class Pictures(Callback):
             draws = range(max(1, 2 * _DRAWS // len(pl_module.views)))
             views = [view for _ in draws for view in pl_module.views(whole, crops)]
         originals = [] if whole is None else [whole]
-        publish(trainer, "views", pictures.grid([pictures.thumbnails(x) for x in (*originals, *views)], len(originals)))
+        with drawing("views"):
+            publish(
+                trainer, "views", pictures.grid([pictures.thumbnails(x) for x in (*originals, *views)], len(originals))
+            )
 
     def on_validation_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, *_: Any) -> None:
         room = self.max_samples - sum(len(labels) for _, labels, _ in self._parts)
@@ -60,9 +64,11 @@ class Pictures(Callback):
         if sum(len(labels) for _, labels, _ in parts) > 1:
             features, labels, images = map(torch.cat, zip(*parts, strict=True))
             classes = getattr(trainer.datamodule, "classes", ())  # type: ignore[attr-defined]
-            publish(trainer, "neighbours", pictures.neighbours(features, images))
+            with drawing("neighbours"):
+                publish(trainer, "neighbours", pictures.neighbours(features, images))
             kind = "images" if (labels == UNLABELLED).any() else "validation images"  # those may be training images
-            publish(trainer, "embedding", pictures.embedding(Features(features, labels), classes, kind))
+            with drawing("embedding"):
+                publish(trainer, "embedding", pictures.embedding(Features(features, labels), classes, kind))
 
     def _draws(self, trainer: Trainer) -> bool:
         return self.enabled and trainer.is_global_zero and not trainer.fast_dev_run  # type: ignore[attr-defined]

@@ -14,7 +14,7 @@ from ssl_framework.evaluation.rrm.figures import overview
 from ssl_framework.evaluation.rrm.report import write_report
 from ssl_framework.evaluation.rrm.settings import Settings
 from ssl_framework.loggers import publish
-from ssl_framework.loggers.pictures import publish_table
+from ssl_framework.loggers.pictures import drawing, publish_table
 
 
 class RRMGaps(Callback):
@@ -96,9 +96,10 @@ class RRMGaps(Callback):
             return {}
         if self._folder and method.trainer.is_global_zero:
             when = f", after {self._step:,} steps" if method.trainer.state.fn == "fit" else ""
-            write_report({f"{type(method).__name__} on {self._data.title}{when}": self.audit}, self._folder)
-            publish(method.trainer, "rrm", overview(self.audit))
-            publish_table(method.trainer, "rrm/verdict", ["finding", "text"], _described(self.audit))
+            with drawing("rrm"):
+                write_report({f"{type(method).__name__} on {self._data.title}{when}": self.audit}, self._folder)
+                publish(method.trainer, "rrm", overview(self.audit))
+                publish_table(method.trainer, "rrm/verdict", ["finding", "text"], _described(self.audit))
         found = {f"finding_{name}": float(name in self.audit.findings) for name in NAMES}
         metrics = asdict(self.audit.gaps) | keys_of(self.audit.conditioned) | found
         return {f"rrm/{name}": value for name, value in metrics.items() if value is not None}

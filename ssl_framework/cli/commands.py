@@ -1,13 +1,16 @@
 """Each command calls its function of `api/`, and prints the result and what to do next."""
 
 import argparse
+import os
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import ssl_framework
+from ssl_framework.atomic import writing
 from ssl_framework.cli.flags import arguments_for, import_users_module, training_arguments
 from ssl_framework.runs.recipes import description, find_config, overlays, presets, recipes
 
@@ -106,9 +109,23 @@ def _call(function: str, command: str, args: Sequence[str], needs_out: bool = Tr
     arguments, modules = arguments_for(function, command, args, needs_out)
     for module in modules:
         import_users_module(module)
-    unused = (path for number in count() if not (path := Path(f"runs/{command}/version_{number}")).exists())
-    out = Path(arguments.pop("out", None) or next(unused)).expanduser()
-    return getattr(ssl_framework, function)(**arguments, out=out), out, modules
+    given = arguments.pop("out", None)
+    with nullcontext(Path(given).expanduser()) if given else _claimed(Path("runs", command)) as out:
+        return getattr(ssl_framework, function)(**arguments, out=out), out, modules
+
+
+@contextmanager
+def _claimed(parent: Path) -> Iterator[Path]:
+    """A new version_N, made at once so that no other job takes it. It is removed again if it stays empty."""
+    for folder in (parent / f"version_{number}" for number in count()):
+        with writing(folder), suppress(FileExistsError):
+            folder.mkdir()
+            break
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            os.removedirs(folder)
 
 
 def _point_to_diagnose(findings: Iterable[str]) -> None:

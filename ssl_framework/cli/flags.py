@@ -11,6 +11,7 @@ import os
 import re
 import shlex
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ _RECIPE_EDITS = r"--(model\.|trainer\.|data\.(batch_size|num_workers))"
 _UNDER_FIT = {"recipe": "-c", "data": "--data.source", "backbone": "--model.backbone"}
 _UNDER_FIT |= {"backbone_args": "--model.init_from_args"}
 _ELSEWHERE = {"data.root": "--data_root", "data.labels": "--labels"}
+_ELSEWHERE |= {f"data.{name}": f"--{name}" for name in ("path_column", "label_column", "split_column", "image_folder")}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -63,6 +65,10 @@ def arguments_for(
             edits.append(word[2:] if "=" in word else f"{word[2:]}={next(words, '')}")
         else:
             own.append(word)
+    flags = Counter(word.partition("=")[0] for word in own)
+    for action in parser._actions:
+        if action.nargs != "+" and flags[flag := action.option_strings[-1]] > 1:
+            print(f"{flag} is given {flags[flag]} times, and takes one value. The last is used.", file=sys.stderr)
     given = {name: value for name, value in vars(parser.parse_args(own)).items() if value is not None}
     modules = given.pop("import", [])
     return given | ({"overrides": edits} if edits else {}), modules
@@ -129,10 +135,10 @@ def _kind(annotation: str) -> dict[str, Any]:
 
 
 def _mapping(text: str) -> dict[str, Any]:
-    with suppress(yaml.YAMLError):
+    with suppress(yaml.YAMLError, RecursionError):
         if isinstance(mapping := yaml.safe_load(text), dict):
             return mapping
-    raise argparse.ArgumentTypeError(f"must be a dict such as '{{num_heads: 12}}', but is {text!r}")
+    raise argparse.ArgumentTypeError(f"must be a dict such as '{{num_heads: 12}}', but is {text[:80]!r}")
 
 
 def _truth(text: str) -> bool:

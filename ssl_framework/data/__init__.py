@@ -1,4 +1,4 @@
-"""From a source of images to uint8 batches."""
+"""From a source of images to batches."""
 
 from typing import TYPE_CHECKING
 

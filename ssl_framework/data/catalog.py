@@ -1,11 +1,12 @@
 """All images of a source, grouped into parts such as train, val and test."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
+from ssl_framework.data.labels import number_labels
 from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.splits import Split
 from ssl_framework.errors import require_known
@@ -24,10 +25,14 @@ PARTS = {spelling: part for part, spellings in _SPELLINGS.items() for spelling i
 
 @dataclass(frozen=True)
 class Catalog:
-    """A source's images by part. The key is `WHOLE` alone, or names such as those of `PARTS`. `classes` is sorted."""
+    """A source's images by part. The key is `WHOLE` alone, or names such as those of `PARTS`.
+
+    If an image can have several classes, there are `label_sets`, as in `Labels`, and the labels index those.
+    """
 
     parts: dict[str, Split]
     classes: Sequence[str]
+    label_sets: Tensor | None = None
 
     def select(self, part: str | None) -> dict[str, Split]:
         """The part with this name, or all parts if `part` is None."""
@@ -38,33 +43,15 @@ class Catalog:
         return {name: self.parts[name]}
 
     def with_classes(self, classes: Sequence[str]) -> "Catalog":
-        """A copy whose labels index `classes`."""
+        """A copy whose labels index `classes`. Images with sets of labels have none."""
+        if self.label_sets is not None:
+            return Catalog({name: split.without_labels() for name, split in self.parts.items()}, classes)
         numbers = torch.cat([number_labels(self.classes, classes), torch.tensor([UNLABELLED])])
         return Catalog({name: replace(s, labels=numbers[s.labels]) for name, s in self.parts.items()}, classes)
 
     def with_decoding(self, decoding: Decoding) -> "Catalog":
         parts = {name: replace(s, images=replace(s.store, decoding=decoding)) for name, s in self.parts.items()}
-        return Catalog(parts, self.classes)
-
-
-def sort_classes(names: Iterable[str]) -> list[str]:
-    """Sort the distinct, non-empty names. Whole numbers sort by value, so that the class "10" keeps the label 10."""
-    distinct = sorted(set(names) - {""})
-    return sorted(distinct, key=int) if all(re.fullmatch(r"-?\d{1,18}", name) for name in distinct) else distinct
-
-
-def number_labels(names: Iterable[str], classes: Sequence[str]) -> torch.Tensor:
-    numbers = {name: number for number, name in enumerate(classes)}
-    return torch.tensor([numbers.get(name, UNLABELLED) for name in names], dtype=torch.long)
-
-
-def class_names(labels: Iterable[object]) -> list[str]:
-    """Labels as names, with "" for a missing one. -1 is missing too, unless the labels are -1 and 1."""
-    names = [re.sub(r"^(-?\d+)\.0+$", r"\1", "" if label is None else str(label).strip()) for label in labels]
-    missing = {"nan", "NaN", "NA", "N/A", "n/a", "#N/A", "null", "NULL"}
-    if set(names) - missing - {""} != {"-1", "1"}:
-        missing.add("-1")
-    return ["" if name in missing else name for name in names]
+        return replace(self, parts=parts)
 
 
 def by_part(everything: Split, parts: Sequence[str], classes: Sequence[str]) -> Catalog:

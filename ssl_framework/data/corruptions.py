@@ -15,11 +15,12 @@ from torch import Tensor
 
 from ssl_framework.augment.spatial import center_box
 from ssl_framework.console import announce
-from ssl_framework.data.catalog import WHOLE, number_labels
+from ssl_framework.data.catalog import WHOLE
 from ssl_framework.data.files import UnreadableImage
-from ssl_framework.data.pixels import Decoding, Picture
+from ssl_framework.data.labels import number_labels
+from ssl_framework.data.pixels import Decoding, Picture, in_8_bits
 from ssl_framework.data.sources import catalog_of
-from ssl_framework.data.sources.folders import children
+from ssl_framework.data.sources.walking import children
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import Store
 from ssl_framework.errors import InputError, first_line
@@ -137,7 +138,7 @@ class Corrupted(Store):
 
         def read(position: int) -> Picture | UnreadableImage:
             picture = read_clean(row := int(self.rows[position]))
-            return picture if isinstance(picture, UnreadableImage) else [self._corrupt(picture[0], row)]
+            return picture if isinstance(picture, UnreadableImage) else [self._corrupt(in_8_bits(picture), row)]
 
         return read
 

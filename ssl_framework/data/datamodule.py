@@ -10,13 +10,16 @@ from pytorch_lightning.callbacks import BatchSizeFinder
 from ssl_framework.augment import View
 from ssl_framework.backbones import Backbone
 from ssl_framework.console import announce
+from ssl_framework.data.holding_out import BY_NAME, holds_out_by_name
 from ssl_framework.data.inspection import looked_over
 from ssl_framework.data.loader import Loader, default_workers
 from ssl_framework.data.pixels import Decoding
-from ssl_framework.data.sources import DEFAULT_ROOT, Source, catalog_of, title_of
-from ssl_framework.data.splits import Split, Splits
+from ssl_framework.data.record import changes, record_of
+from ssl_framework.data.sources import DEFAULT_ROOT, Source, base_of, catalog_of, title_of
+from ssl_framework.data.sources.columns import Column, Table
+from ssl_framework.data.splits import HELD_OUT, Split, Splits
 from ssl_framework.data.train_val import open_source
-from ssl_framework.distributed import world_size
+from ssl_framework.distributed import is_first_process, world_size
 from ssl_framework.errors import InputError, require_between, require_positive, setting
 from ssl_framework.lightning_internals import batches_done, callbacks_of
 from ssl_framework.types import USUAL_FRAMING, Framing
@@ -53,9 +56,9 @@ class ImageDataModule(LightningDataModule):
     """Images from a named dataset, a folder, a manifest, arrays, tar shards or a torch `Dataset`.
 
     Args:
-        source: A folder; a .csv, .tsv, .npy or .npz file; tar shards; or one of cifar10, cifar100, stl10,
-            fashion-mnist, fashion-mnist-sample, imagenette and imagenet. In Python, also a `Dataset`, an array of
-            images, (images, labels), or a dict with the keys of an .npz file.
+        source: A folder; a .csv, .tsv, .jsonl, .npy or .npz file; tar or Parquet shards; or one of cifar10, cifar100,
+            stl10, fashion-mnist, fashion-mnist-sample, imagenette and imagenet. In Python, also a torch or Hugging Face
+            `Dataset`, an array of images, (images, labels), or a dict with the keys of an .npz file.
         batch_size: Images on each device.
         labels: Whether a folder's subfolders are classes. By default its layout decides. False ignores all labels.
         num_workers: Processes that decode photos, for each device. By default the CPUs are shared out.
@@ -66,6 +69,10 @@ class ImageDataModule(LightningDataModule):
         value_range: The values that become black and white in images of more than 8 bits, such as [0, 4095].
         channels: The number of channels to read images with. By default the method's.
         max_images: Train on at most this many images, always the same ones.
+        path_column: A table's column of images, by title or number. By default its content decides.
+        label_column: A table's column of labels. By default the one called label, class, category or target.
+        split_column: A table's column that says train, val or test.
+        image_folder: The folder that has a table's images. By default the table's own.
     """
 
     def __init__(
@@ -81,6 +88,10 @@ class ImageDataModule(LightningDataModule):
         value_range: Sequence[float] | None = None,
         channels: int | None = None,
         max_images: int | None = None,
+        path_column: Column | None = None,
+        label_column: Column | None = None,
+        split_column: Column | None = None,
+        image_folder: str | None = None,
     ) -> None:
         super().__init__()
         require_positive(batch_size=batch_size, channels=channels, max_images=max_images)
@@ -88,6 +99,8 @@ class ImageDataModule(LightningDataModule):
         self.source, self.labelled, self.validation = source, labelled, validation
         self.batch_size, self.labels, self.channels, self.max_images = batch_size, labels, channels, max_images
         self.decoding = Decoding(channels or 3, value_range)
+        self.table = Table(path_column, label_column, split_column, image_folder)
+        self._by_name = True
         self.num_workers, self.root = num_workers, os.fspath(root)
         self._seed_is_explicit, self._passes, self._is_being_tuned = seed is not None, 0, False
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
@@ -95,11 +108,17 @@ class ImageDataModule(LightningDataModule):
     @cached_property
     def splits(self) -> Splits:
         others: dict[str, Any] = {"labelled": self.labelled, "validation": self.validation}
+        others |= {"table": self.table, "by_name": self._by_name}
         return open_source(self.source, self.root, self.labels, **others, decoding=self.decoding)
 
     @cached_property
+    def _record(self) -> dict[str, Any]:
+        sources = (source for source in (self.source, self.labelled, self.validation) if source is not None)
+        return record_of(self.splits, [base_of(source, self.table) for source in sources])
+
+    @cached_property
     def _everything(self) -> Split:
-        parts = catalog_of(self.source, self.root, self.labels, self.decoding).parts
+        parts = catalog_of(self.source, self.root, self.labels, self.decoding, table=self.table).parts
         return reduce(Split.followed_by, looked_over(parts).values())
 
     @property
@@ -120,8 +139,11 @@ class ImageDataModule(LightningDataModule):
         decoding = Decoding(backbone.channels, self.decoding.value_range or backbone.value_range)
         if decoding != self.decoding:
             self.decoding = decoding
-            for cached in ("splits", "_everything"):
-                vars(self).pop(cached, None)
+            self._reopen()
+
+    def _reopen(self) -> None:
+        for cached in ("splits", "_record", "_everything"):
+            vars(self).pop(cached, None)
 
     def setup(self, stage: str) -> None:
         if self.trainer is None:
@@ -133,6 +155,8 @@ class ImageDataModule(LightningDataModule):
             if its_turn:
                 _ = self._everything if stage == "predict" else self.splits
             self.trainer.strategy.barrier("download")
+        if stage == "fit" and self.trainer.is_global_zero:
+            _ = self._record  # now, since a signal may leave little time to save
         if stage != "predict" and self.splits.val_part == "train":
             count = len(self.splits.val)
             announce(f"There is no validation split, so val/loss and val/rank use {count:,} of the training images.")
@@ -161,11 +185,32 @@ class ImageDataModule(LightningDataModule):
         return default_workers(trainer.num_devices) if self.num_workers is None else self.num_workers
 
     def state_dict(self) -> dict[str, Any]:
-        return {"seed": self.seed}
+        return {"seed": self.seed, BY_NAME: self._by_name, "record": self._record if is_first_process() else {}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not self._seed_is_explicit:
             self.seed = state_dict["seed"]
+        self.hold_out_as(state_dict)
+        if not (self.trainer and self.trainer.state.fn == "predict") and is_first_process():
+            self._compare_with(state_dict)
+
+    def hold_out_as(self, state_dict: dict[str, Any]) -> None:
+        """Split the images by the rule that a checkpoint was trained with."""
+        if (by_name := holds_out_by_name(state_dict)) != self._by_name:
+            self._by_name = by_name
+            if "splits" in vars(self) and self.splits.val_part == HELD_OUT:
+                self._reopen()
+
+    def _compare_with(self, state_dict: dict[str, Any]) -> None:
+        is_by_position = not self._by_name and self.splits.val_part == HELD_OUT
+        if not state_dict.get("record"):
+            if is_by_position:
+                announce(
+                    "The checkpoint held images out by position. That split holds while no file is added or removed."
+                )
+        elif found := "; ".join(changes(state_dict["record"], self._record)):
+            risk = " Some held-out images may now be ones that it was trained on." * is_by_position
+            announce(f"The data has changed since the checkpoint was saved: {found}.{risk}")
 
     def _loader(self, split: Split, image_size: int = 224, **options: Any) -> Loader:
         if (trainer := self._running_trainer()) is None:  # outside a run there is no method, and so no InputSpec

@@ -2,30 +2,39 @@
 
 import io
 import os
+import re
 import struct
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 import tifffile
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 from torch import Tensor
 
 from ssl_framework.data.pixels import MAX_PIXELS, TOO_LARGE, Decoding, Picture, to_tensor
 from ssl_framework.errors import InputError, first_line
 
 _KINDS = "avif bmp dib gif j2k jfif jp2 jpe jpeg jpg mpo pbm pcx pgm png pnm ppm psd qoi tga tif tiff webp"
-EXTENSIONS = frozenset(f".{kind}" for kind in _KINDS.split())
+LIBRARIES = dict.fromkeys((".dcm", ".dicom"), "pydicom") | dict.fromkeys((".heic", ".heif", ".hif"), "pillow_heif")
+"""The formats that need an extra, with its library."""
+
+EXTENSIONS = frozenset([*(f".{kind}" for kind in _KINDS.split()), *LIBRARIES])
 # A subset of Pillow's formats, because some of its other readers are stubs, and the EPS reader starts Ghostscript.
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "PPM", "AVIF", "JPEG2000", "PSD", "QOI", "DIB", "PCX", "TGA")
+_HEIF_MARK = re.compile(rb"ftyp(he[iv][cxms]|m[is]f1)")
+_DICOM_MARK, _HEAD = b"DICM", 132
 
 Decoded = Image.Image | np.ndarray
 TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _MIN_IS_WHITE, _MIN_IS_BLACK, _RGB = 0, 1, 2
 _ALPHAS = (1, 2)
+# Pillow refuses a PNG whose colour profile or comment is over 1 MiB. Its limit on all of them together stays.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 
 class UnreadableImage(InputError):
@@ -43,9 +52,10 @@ def read_image(path: str | os.PathLike[str], channels: int = 3, value_range: Seq
     """The upright picture in a file, as uint8 (channels, H, W). `Decoding` describes the options."""
     decoding = Decoding(channels, value_range)
     try:
-        return to_tensor([as_picture(decode(Path(path), decoding), decoding)])[0]
+        pixels = to_tensor([as_picture(decode(Path(path), decoding), decoding)])[0]
     except InputError as error:
         raise UnreadableImage(os.fspath(path), str(error)) from error
+    return (pixels * 255).round().byte() if pixels.is_floating_point() else pixels
 
 
 def decode(content: Path | bytes, decoding: Decoding) -> Decoded:
@@ -79,19 +89,41 @@ def is_image(path: str) -> bool:
     """Tell from a file's content whether it is an image."""
     try:
         with Path(path).open("rb") as file:
+            if (library := _library_for(file)) and find_spec(library):
+                return True
             return _open(file).format not in ("DIB", "PCX", "TGA")  # almost any file can pass for these formats
-    except Exception:
+    except PermissionError:  # it may be one, and is then reported as skipped
+        return True
+    except Exception:  # decoders refuse other files with many unrelated exception types
         return False
 
 
+def _library_for(file: IO[bytes]) -> str | None:
+    """The optional library that a file's first bytes call for."""
+    head = file.read(_HEAD)
+    file.seek(0)
+    if head[128:] == _DICOM_MARK:
+        return "pydicom"
+    return "pillow_heif" if _HEIF_MARK.match(head, 4) and b"avif" not in head[:40] else None
+
+
 def _decode(file: IO[bytes], decoding: Decoding) -> Decoded:
+    if (library := _library_for(file)) and not find_spec(library):
+        raise InputError(f"its format needs another library. Run: pip install {library}")
+    if library == "pydicom":
+        from ssl_framework.data.dicom import read_dicom
+
+        with warnings.catch_warnings(action="ignore"):  # of fields that stray from the standard
+            return read_dicom(file, decoding)
+    if library == "pillow_heif":
+        from pillow_heif import HeifImageFile
+
+        return _within_limit(HeifImageFile(file)).convert()  # libheif has turned it upright
     is_tiff = file.read(4) in TIFF_MARKS
     file.seek(0)
     if is_tiff and (bands := tiff_bands(file, decoding)) is not None:
         return bands
-    image = _open(file)
-    if image.width * image.height > MAX_PIXELS:
-        raise InputError(TOO_LARGE)
+    image = _within_limit(_open(file))
     if decoding.min_side and image.format in ("JPEG", "MPO"):
         image.draft(None, (decoding.min_side,) * 2)
     if image.format == "PNG" and image.tile[0].args in ("RGB;16B", "RGBA;16B"):  # Pillow keeps only the high bytes
@@ -99,7 +131,7 @@ def _decode(file: IO[bytes], decoding: Decoding) -> Decoded:
         image = _open(file)
         image.tile = [image.tile[0]._replace(args=f"{image.mode};16L")]
         values = high << 8 | np.asarray(_upright(image))
-        return on_white(values, decoding) if image.mode == "RGBA" and decoding.channels in (1, 3) else values
+        return _on_white(values, 65535, decoding) if image.mode == "RGBA" and decoding.channels in (1, 3) else values
     upright = _upright(image)
     if not _is_deep(upright):
         return upright
@@ -110,6 +142,12 @@ def _open(file: IO[bytes]) -> ImageFile.ImageFile:
     Image.init()
     with warnings.catch_warnings(action="ignore"):  # Pillow warns of odd metadata, and of size, which we check
         return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+
+
+def _within_limit(image: ImageFile.ImageFile) -> ImageFile.ImageFile:
+    if image.width * image.height > MAX_PIXELS:
+        raise InputError(TOO_LARGE)
+    return image
 
 
 def _upright(image: Image.Image) -> Image.Image:
@@ -131,14 +169,20 @@ def tiff_bands(file: IO[bytes], decoding: Decoding) -> np.ndarray | None:
         has_alpha = as_seen and page.samplesperpixel in (2, 4) and any(kind in _ALPHAS for kind in page.extrasamples)
         is_deep = isinstance(page.bitspersample, int) and page.bitspersample > 8
         is_picture = page.samplesperpixel == 1 or has_alpha or page.photometric == _RGB
-        if as_seen and (page.photometric not in (_MIN_IS_WHITE, _MIN_IS_BLACK, _RGB) or (is_picture and not is_deep)):
+        # A microscope writes a page for each channel.
+        is_stack = page.samplesperpixel == 1 and (not as_seen or _has_channel_pages(tiff, decoding.channels))
+        if (
+            as_seen
+            and not is_stack
+            and (page.photometric not in (_MIN_IS_WHITE, _MIN_IS_BLACK, _RGB) or (is_picture and not is_deep))
+        ):
             return None
-        stored = tiff.series[0] if not as_seen and page.samplesperpixel == 1 else page  # a page for each band
+        stored = tiff.series[0] if is_stack else page
         if page.imagewidth * page.imagelength > MAX_PIXELS or stored.size > 4 * MAX_PIXELS:
             raise InputError(TOO_LARGE)
         if page.compression not in tifffile.TIFF.DECOMPRESSORS or page.predictor not in tifffile.TIFF.UNPREDICTORS:
             # Pillow has the codec, but reduces deep colour, and garbles most big-endian numbers.
-            if as_seen and page.samplesperpixel == 1 and (tiff.byteorder == "<" or page.dtype == np.uint16):
+            if not is_stack and page.samplesperpixel == 1 and (tiff.byteorder == "<" or page.dtype == np.uint16):
                 return None
             raise InputError("its compression needs another package. Run: pip install imagecodecs")
         values = np.moveaxis(stored.asarray(), [stored.axes.index("Y"), stored.axes.index("X")], [0, 1])
@@ -146,15 +190,22 @@ def tiff_bands(file: IO[bytes], decoding: Decoding) -> np.ndarray | None:
         if page.photometric == _MIN_IS_WHITE and values.dtype.kind == "u":
             black, white = decoding.range_of(values)
             values = (black + white - values.clip(black, white)).astype(values.dtype)
-        return on_white(values, decoding) if has_alpha else values
+        is_mask = has_alpha and _looks_like_a_mask(values[..., -1])
+        return _on_white(values, values[..., -1].max() or 1, decoding) if is_mask else values
 
 
-def on_white(values: np.ndarray, decoding: Decoding) -> np.ndarray:
-    """Composite onto white if the last band looks like a mask. Some writers mark a band of measurements as alpha."""
-    colour, alpha = values[..., :-1], values[..., -1:]
-    if np.isin(alpha, [0, alpha.max()]).mean() < 0.5:
-        return values
-    opacity = alpha / (alpha.max() or 1)
+def _has_channel_pages(tiff: tifffile.TiffFile, channels: int) -> bool:
+    """Whether the pages are an image's `channels`, and not frames, slices or sheets of paper."""
+    return channels > 1 and tiff.series[0].axes == "CYX" and tiff.series[0].shape[0] == channels
+
+
+def _looks_like_a_mask(band: np.ndarray) -> bool:
+    """Some TIFF writers mark a fourth band of measurements as alpha."""
+    return bool(np.isin(band, [0, band.max()]).mean() >= 0.5)
+
+
+def _on_white(values: np.ndarray, opaque: float, decoding: Decoding) -> np.ndarray:
+    colour, opacity = values[..., :-1], values[..., -1:] / opaque
     return (colour * opacity + decoding.range_of(colour)[1] * (1 - opacity)).astype(values.dtype)
 
 

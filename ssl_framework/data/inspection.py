@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ssl_framework.augment.spatial import to_float
 from ssl_framework.console import announce, progress
 from ssl_framework.data.catalog import Catalog
 from ssl_framework.data.files import UnreadableImage
@@ -72,13 +73,15 @@ def in_memory(split: Split) -> Split:
             split.skipped.add([picture])
             continue
         image = to_tensor([picture])[0]
-        if images is None:
-            if max(image.shape[1:]) > MAX_SMALL_SIDE or image.numel() * len(store) > MAX_CACHED_BYTES:
-                return split
-            images = image.new_empty(len(store), *image.shape)
+        if max(image.shape[1:]) > MAX_SMALL_SIDE or image.nbytes * len(store) > MAX_CACHED_BYTES:
+            return split
+        images = image.new_empty(len(store), *image.shape) if images is None else images
         if image.shape != images.shape[1:]:
             return split
+        if image.dtype != images.dtype:  # one deep image makes all of them floats
+            image, images = to_float(image), to_float(images)
         images[len(kept)] = image
         kept.append(position)
     assert images is not None  # `looked_over` has found a readable image
-    return replace(split, images=images[: len(kept)], labels=split.labels[kept])
+    readable = split.subset(torch.tensor(kept))
+    return replace(readable, images=images[: len(kept)], origin=readable.store)

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from torch.utils.data import DataLoader
 
 from ssl_framework.augment import View
 from ssl_framework.backbones import Backbone
-from ssl_framework.data.photos import Crops, PhotoCrops, leave_signals_to_the_parent
+from ssl_framework.console import announce
+from ssl_framework.data.photos import Crops, PhotoCrops, Piped, leave_signals_to_the_parent
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import LANES, WINDOW, Array, Store, Stream
 from ssl_framework.distributed import own_rows, world_size
@@ -122,6 +124,9 @@ class Loader:
         for planned, crops in zip(plan, workers, strict=True):
             if isinstance(crops, InputError):
                 raise crops
+            if isinstance(crops, Piped):
+                _tell_of_full_shared_memory()
+                crops = crops.crops()
             self.split.skipped.add(crops.unreadable)
             indices, views = self._filled(crops, len(planned))
             yield self._batch(indices, views[0], views[1:]) if whole else self._batch(indices, None, views)
@@ -138,6 +143,11 @@ class Loader:
         else:
             indices = torch.cat([crops.indices, torch.full((size - good,), PADDING)])
         return indices, [view[repeats] for view in crops.views]
+
+
+@cache
+def _tell_of_full_shared_memory() -> None:
+    announce("Shared memory is full, so images are loaded more slowly. In Docker, add --shm-size=2g or --ipc=host.")
 
 
 def loader_for(encoder: Backbone, split: Split, **options: Any) -> Loader:

@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ssl_framework.augment import View
-from ssl_framework.augment.spatial import center_box, random_box, resized_crop
+from ssl_framework.augment.spatial import center_box, random_box, resized_crop, to_float
 from ssl_framework.data.files import UnreadableImage
 from ssl_framework.data.pixels import Picture, to_tensor
 from ssl_framework.data.stores import Store
@@ -26,7 +27,7 @@ from ssl_framework.types import PADDING
 
 
 class Crops(NamedTuple):
-    """One uint8 (B, C, S, S) tensor per view, of the readable photos `indices`.
+    """One (B, C, S, S) tensor per view, of the readable photos `indices`.
 
     If no image of the batch is readable, the crops come from the next readable image. `stand_in` is its index.
     """
@@ -38,7 +39,21 @@ class Crops(NamedTuple):
 
 
 @dataclass
-class PhotoCrops(IterableDataset[Crops | InputError]):
+class Piped:
+    """`Crops` with arrays in place of tensors, which reach the main process without shared memory."""
+
+    arrays: Crops
+
+    @classmethod
+    def of(cls, crops: Crops) -> "Piped":
+        return cls(tree_map_only(Tensor, Tensor.numpy, crops))
+
+    def crops(self) -> Crops:
+        return tree_map_only(np.ndarray, torch.from_numpy, self.arrays)
+
+
+@dataclass
+class PhotoCrops(IterableDataset[Crops | Piped | InputError]):
     """Yields the crops for the batches of `order`. Each of n workers makes every n-th batch."""
 
     store: Store
@@ -49,15 +64,18 @@ class PhotoCrops(IterableDataset[Crops | InputError]):
     epoch: int
     crop_share: float | None = None
 
-    def __iter__(self) -> Iterator[Crops | InputError]:
+    def __iter__(self) -> Iterator[Crops | Piped | InputError]:
         worker = get_worker_info()
         batches = self.order.split(self.batch_size)
         if worker:
             batches = batches[worker.id :: worker.num_workers]
         read = self.store.shrinkable_to(_side_needed(self.views)).reader(torch.cat(batches))
+        has_room = True
         try:
             for batch in batches:
-                yield self._batch([index for index in batch.tolist() if index != PADDING], read)
+                crops = self._batch([index for index in batch.tolist() if index != PADDING], read)
+                has_room = has_room and (worker is None or _share(crops))
+                yield crops if has_room else Piped.of(crops)
         except InputError as error:
             yield error  # if a worker raised it, the message would arrive inside a traceback
 
@@ -79,8 +97,24 @@ class PhotoCrops(IterableDataset[Crops | InputError]):
             stand_in = next((index % count for index in range(start, start + count) if add(index % count)), None)
             if stand_in is None:
                 raise InputError(f"No image can be read any more. One is {unreadable[0].name}: {unreadable[0].reason}.")
-        views = [torch.cat(view) for view in zip(*crops.values(), strict=True)]
+        views = [_joined(view) for view in zip(*crops.values(), strict=True)]
         return Crops(views, torch.tensor(good, dtype=torch.long), unreadable, stand_in)
+
+
+def _joined(crops: Sequence[Tensor]) -> Tensor:
+    """A batch is uint8, unless one of its images is deeper."""
+    if any(crop.is_floating_point() for crop in crops):
+        return torch.cat(list(map(to_float, crops))).clamp_(0, 1)  # bicubic resizing overshoots
+    return torch.cat(list(crops))
+
+
+def _share(crops: Crops) -> bool:
+    """Move the crops to shared memory, if they fit. The loader would do it in a thread, whose failure hangs the run."""
+    try:
+        tree_map_only(Tensor, Tensor.share_memory_, crops)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _side_needed(views: Sequence[View]) -> int | None:
@@ -95,7 +129,7 @@ def _side_needed(views: Sequence[View]) -> int | None:
 
 
 def _cut(photo: Picture, views: Sequence[View], draws: Random, crop_share: float | None) -> Iterator[Tensor]:
-    """A uint8 (1, C, S, S) crop for each view."""
+    """A (1, C, S, S) crop for each view."""
     pixels, (width, height) = None, photo[0].size
     for view in views:
         assert view.size is not None
@@ -114,7 +148,7 @@ def leave_signals_to_the_parent(_: int = 0) -> None:
     """Make a worker ignore a scheduler's signals, so that the main process can finish its step and save."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo"):
-        signals = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+        signals = {signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
         signal.pthread_sigmask(signal.SIG_BLOCK, signals)
         threading.Thread(target=_exit_when_the_parent_asks, args=[signals], daemon=True).start()
 

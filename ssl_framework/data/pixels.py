@@ -1,4 +1,4 @@
-"""From pixels of any depth and number of channels to the uint8 that training takes."""
+"""From pixels of any depth and number of channels to what training takes: uint8, or floats in [0, 1] if deeper."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ MAX_PIXELS = 2**27
 TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels. Cut it into tiles, or shrink it"
 
 Picture = list[Image.Image]
-"""One RGB image, or a grey one for each channel."""
+"""One RGB image, or a grey one for each channel. Those of more than 8 bits have the mode F, and run from 0 to 1."""
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,15 @@ class Decoding:
 
     def to_bytes(self, values: np.ndarray) -> np.ndarray:
         """Convert (..., bands) numbers to uint8 (..., channels)."""
+        return _as_bytes(self.to_pixels(values))
+
+    def to_pixels(self, values: np.ndarray) -> np.ndarray:
+        """Convert (..., bands) numbers to (..., channels): uint8 if that loses nothing, or else float32 in [0, 1]."""
         if values.dtype != np.uint8:
             black, white = self.range_of(values)
-            scaled = (values.astype(np.float32) - black) * np.float32(255 / (white - black))
-            values = np.nan_to_num(scaled).round().clip(0, 255).astype(np.uint8)
+            values = np.nan_to_num((values.astype(np.float32) - black) / np.float32(white - black)).clip(0, 1)
+            # A thin sample settles it for most deep images.
+            values = _as_bytes(values) if _fit_bytes(values.flat[::101]) and _fit_bytes(values) else values
         return self._with_channels(values)
 
     def range_of(self, values: np.ndarray) -> Sequence[float]:
@@ -60,7 +65,7 @@ class Decoding:
         return 0, self.white or usual_white(values)
 
     def advice(self, values: np.ndarray) -> str | None:
-        """A warning if `values` would lose their contrast in 8 bits, or else None."""
+        """A warning if `values` would look nearly black or white, or else None."""
         if values.dtype in (np.uint8, bool) or not (finite := values[np.isfinite(values)]).size:
             return None
         (low, high), (black, white) = np.quantile(finite.astype(float), [0.001, 0.999]), self.range_of(values)
@@ -74,8 +79,9 @@ class Decoding:
 
     def picture(self, values: np.ndarray) -> Picture:
         """Convert (H, W) or (H, W, bands) numbers to a `Picture`."""
-        pixels = self.to_bytes(np.atleast_3d(values))
-        return [Image.fromarray(plane) for plane in ([pixels] if self.channels == 3 else np.moveaxis(pixels, 2, 0))]
+        pixels = self.to_pixels(np.atleast_3d(values))
+        is_rgb = self.channels == 3 and pixels.dtype == np.uint8
+        return [Image.fromarray(plane) for plane in ([pixels] if is_rgb else np.moveaxis(pixels, 2, 0))]
 
     def _with_channels(self, pixels: np.ndarray) -> np.ndarray:
         bands = pixels.shape[-1]
@@ -84,7 +90,8 @@ class Decoding:
         if (bands, self.channels) == (1, 3):
             return pixels.repeat(3, -1)
         if (bands, self.channels) == (3, 1):
-            return (pixels @ np.array([[0.299], [0.587], [0.114]], np.float32)).round().astype(np.uint8)
+            grey = pixels @ np.array([[0.299], [0.587], [0.114]], np.float32)
+            return grey.round().astype(np.uint8) if pixels.dtype == np.uint8 else grey.clip(0, 1)
         fix = f"To train on it, set {setting('model.channels', str(bands))}"
         raise InputError(f"it has {bands} channels, not {self.channels}. {fix}")
 
@@ -98,7 +105,24 @@ def usual_white(values: np.ndarray) -> float:
     return 255 if bright <= 510 else 65535
 
 
+def in_8_bits(picture: Picture) -> Image.Image:
+    """An RGB or grey image to show. Of any other number of channels, it is the first."""
+    if picture[0].mode != "F":
+        return picture[0]
+    planes = [Image.fromarray(_as_bytes(np.asarray(plane))) for plane in picture[:3]]
+    return Image.merge("RGB", planes) if len(picture) == 3 else planes[0]
+
+
+def _fit_bytes(shades: np.ndarray) -> bool:
+    levels = shades * 255
+    return bool((abs(levels - (whole := levels.round())) <= 2e-6 * whole).all())
+
+
+def _as_bytes(pixels: np.ndarray) -> np.ndarray:
+    return pixels if pixels.dtype == np.uint8 else (pixels * 255).round().astype(np.uint8)
+
+
 def to_tensor(pictures: Sequence[Picture]) -> Tensor:
-    """Pictures of one size as uint8 (B, C, H, W)."""
+    """Pictures of one size and depth as (B, C, H, W)."""
     stacked = np.stack([np.dstack([np.asarray(plane) for plane in picture]) for picture in pictures])
     return torch.from_numpy(stacked).permute(0, 3, 1, 2).contiguous()

@@ -1,6 +1,6 @@
 """Images with their labels, and the list of those that can't be read."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -65,11 +65,15 @@ class Skipped:
 
 @dataclass(frozen=True)
 class Split:
-    """Images, as one uint8 (N, C, H, W) tensor or as a `Store` that reads them, and their (N,) labels."""
+    """Images, as one (N, C, H, W) tensor or as a `Store` that reads them, and their (N,) labels.
+
+    A tensor is uint8, or floats in [0, 1] for deeper images. `origin` is the store that it was read from, if any.
+    """
 
     images: Tensor | Store
     labels: Tensor
     skipped: Skipped = field(default_factory=Skipped)
+    origin: Store | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -83,12 +87,13 @@ class Split:
         return Array.of(self.images) if isinstance(self.images, Tensor) else self.images
 
     def namer(self, title: str) -> Callable[[int], str]:
-        """A function from an image's position to its path, or to `title[position]` for an image held in memory."""
-        return (Array.of(self.images, title) if isinstance(self.images, Tensor) else self.images).name
+        """A function from an image's position to its path, or to `title[position]` for an image that has none."""
+        return ((self.origin or Array.of(self.images, title)) if isinstance(self.images, Tensor) else self.images).name
 
     def subset(self, indices: Tensor) -> "Split":
         images = self.images[indices] if isinstance(self.images, Tensor) else self.images.subset(indices)
-        return replace(self, images=images, labels=self.labels[indices])
+        origin = None if self.origin is None else self.origin.subset(indices)
+        return replace(self, images=images, labels=self.labels[indices], origin=origin)
 
     def without_labels(self) -> "Split":
         return replace(self, labels=torch.full_like(self.labels, UNLABELLED))
@@ -105,7 +110,7 @@ class Split:
         return order[self.labels[order] != UNLABELLED] if labelled else order
 
     def hold_out(self, one_in: int) -> tuple["Split", "Split"]:
-        """Split into (the rest, 1 / `one_in` of each class). A class of two or more images appears in both."""
+        """Split into (the rest, 1 / `one_in` of each class), by position. A class of two or more images is in both."""
         order = seeded_permutation(len(self), 0)
         labels, counts = self.labels.unique(return_counts=True)
         by_class = order[self.labels[order].argsort(stable=True)].split(counts.tolist())
@@ -117,12 +122,13 @@ class Split:
 
     def followed_by(self, other: "Split") -> "Split":
         a, b, labels = self.images, other.images, torch.cat([self.labels, other.labels])
-        if isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape[1:] == b.shape[1:]:
-            return replace(self, images=torch.cat([a, b]), labels=labels)
+        rows = torch.arange(len(labels))
+        if isinstance(a, Tensor) and isinstance(b, Tensor) and (a.shape[1:], a.dtype) == (b.shape[1:], b.dtype):
+            origin = self.origin and other.origin and Joined(first=self.origin, second=other.origin, rows=rows)
+            return replace(self, images=torch.cat([a, b]), labels=labels, origin=origin)
         if isinstance(a, Stream) and isinstance(b, Stream) and a.starts is b.starts:
             return replace(self, images=replace(a, rows=torch.cat([a.rows, b.rows])), labels=labels)
-        joined = Joined(first=self.store, second=other.store, rows=torch.arange(len(labels)))
-        return replace(self, images=joined, labels=labels)
+        return replace(self, images=Joined(first=self.store, second=other.store, rows=rows), labels=labels, origin=None)
 
 
 @dataclass(frozen=True)
@@ -133,6 +139,8 @@ class Splits:
         classes: The names of the labels. It is empty if there are none.
         labelled: A labelled set beside `train`, if there is one.
         val_part: Where `val` is from: "val", "test", `HELD_OUT`, or "train" if it is a sample of the training images.
+        unused: The number of images in each part of the source that is left out.
+        label_sets: As in `Catalog`.
     """
 
     train: Split
@@ -140,6 +148,8 @@ class Splits:
     classes: Sequence[str]
     labelled: Split | None = None
     val_part: str = "val"
+    unused: Mapping[str, int] = field(default_factory=dict)
+    label_sets: Tensor | None = None
 
     @property
     def for_classifiers(self) -> Split:

@@ -1,6 +1,8 @@
 """Images that are read when they are needed."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +17,7 @@ from ssl_framework.data.pixels import Decoding, Picture
 from ssl_framework.errors import InputError
 
 MAX_SMALL_SIDE = 128
+EXCERPT_BYTES = 8192
 LANES = 8  # how many stretches of a stream are read side by side
 WINDOW = 1024  # how many neighbouring rows of a stream are shuffled together
 
@@ -48,6 +51,10 @@ class Store:
     def decode(self, row: int) -> Decoded:
         """Decode one row. If the image is unusable, raise an `InputError` that holds only the reason."""
         raise NotImplementedError
+
+    def excerpt(self, row: int) -> bytes:
+        """Some of a row's stored content, by which to notice that it has changed. Empty if that would be slow."""
+        return b""
 
     def decoder(self, rows: Tensor) -> Callable[[int], Decoded]:
         """A function like `decode`, for a process that will read these `rows`."""
@@ -98,6 +105,11 @@ class Files(Store):
     def decode(self, row: int) -> Decoded:
         return decode(Path(self.paths[row]), self.decoding)
 
+    def excerpt(self, row: int) -> bytes:
+        with suppress(OSError), Path(self.paths[row]).open("rb") as file:
+            return file.read(EXCERPT_BYTES) + str(file.seek(0, os.SEEK_END)).encode()
+        return b""
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Array(Store):
@@ -108,8 +120,8 @@ class Array(Store):
 
     @classmethod
     def of(cls, images: Tensor, title: str = "") -> "Array":
-        load = partial(np.asarray, images.permute(0, 2, 3, 1))
-        return cls(load=load, title=title, rows=torch.arange(len(images)), decoding=Decoding(images.shape[1]))
+        load, decoding = partial(np.asarray, images.permute(0, 2, 3, 1)), Decoding(images.shape[1], white=1)
+        return cls(load=load, title=title, rows=torch.arange(len(images)), decoding=decoding)
 
     @property
     def is_small(self) -> bool:
@@ -121,9 +133,13 @@ class Array(Store):
     def decode(self, row: int) -> Decoded:
         return np.array(self.load()[row])
 
+    def excerpt(self, row: int) -> bytes:
+        image = self.load()[row]
+        return image[len(image) // 2 :][: 1 + EXCERPT_BYTES // image[0].nbytes].tobytes()
+
     def __getitem__(self, positions: Tensor) -> Tensor:
-        """A whole uint8 (B, C, H, W) batch at once."""
-        pixels = self.decoding.to_bytes(self.load()[self.rows[positions].numpy()])
+        """A whole (B, C, H, W) batch at once."""
+        pixels = self.decoding.to_pixels(self.load()[self.rows[positions].numpy()])
         return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous()
 
 
@@ -136,6 +152,10 @@ class Joined(Store):
 
     def name_of(self, row: int) -> str:
         return self.first.name(row) if row < len(self.first) else self.second.name(row - len(self.first))
+
+    def excerpt(self, row: int) -> bytes:
+        store, position = (self.first, row) if row < len(self.first) else (self.second, row - len(self.first))
+        return store.excerpt(int(store.rows[position]))
 
     def shrinkable_to(self, min_side: int | None) -> Self:
         return replace(self, first=self.first.shrinkable_to(min_side), second=self.second.shrinkable_to(min_side))

@@ -1,15 +1,19 @@
 """From a source's parts to the splits that training and evaluation use."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from functools import reduce
 
 import torch
 
 from ssl_framework.console import announce
-from ssl_framework.data.catalog import TRAINING_PARTS, Catalog, sort_classes
+from ssl_framework.data.catalog import TRAINING_PARTS, Catalog
+from ssl_framework.data.holding_out import hold_out_by_name
 from ssl_framework.data.inspection import in_memory, looked_over
+from ssl_framework.data.labels import sort_classes
 from ssl_framework.data.pixels import Decoding
-from ssl_framework.data.sources import DEFAULT_ROOT, Source, catalog_of, title_of
+from ssl_framework.data.sources import DEFAULT_ROOT, Source, base_of, catalog_of, require_table, title_of
+from ssl_framework.data.sources.columns import Table
 from ssl_framework.data.splits import HELD_OUT, Split, Splits
 from ssl_framework.errors import InputError, setting
 from ssl_framework.types import UNLABELLED
@@ -27,61 +31,86 @@ def open_source(
     decoding: Decoding | None = None,
     val_part: str | None = None,
     needs_labels: bool = False,
+    preload: bool = True,
+    table: Table | None = None,
+    by_name: bool = True,
 ) -> Splits:
     """Open a source's splits. `ImageDataModule` describes most of the arguments.
 
-    `val_part` names the part to test on. `needs_labels` leaves out the hint that training can go without labels.
+    Args:
+        val_part: The part to test on.
+        needs_labels: The caller can't go without labels, and checks for `label_sets` itself.
+        preload: Read small images into memory at once.
+        by_name: Hold images out by their names. Otherwise by position, as for checkpoints that don't record the rule.
     """
 
     def read(source: Source, labels: bool | None, known: Sequence[str] = ()) -> Catalog:
-        return catalog_of(source, root, labels, decoding, known)
+        return catalog_of(source, root, labels, decoding, known, table, multi_label=needs_labels)
 
+    require_table(table or Table(), source, labelled, validation)
     catalog = read(source, False if labelled is not None else labels)
-    with_labels = catalog if labelled is None else read(labelled, True)
-    title = title_of(source if labelled is None else labelled)
+    with_labels, of_labels = (catalog, source) if labelled is None else (read(labelled, True), labelled)
+    title, own_parts = title_of(of_labels), with_labels.parts
     if validation is not None:
         given = read(validation, None if with_labels.classes else False, with_labels.classes)
         with_labels = _with_validation(with_labels, given)
     train, val, val_part = _choose(with_labels, title, val_part)
+    unused = _unused(own_parts, val_part if validation is None else "") + _unused(
+        catalog.parts if labelled is not None else {}
+    )
     pool = None if labelled is None else _training_images(catalog, title_of(source))
     found = looked_over({name: split for name, split in (("train", train), ("val", val), ("pool", pool)) if split})
-    found = {name: in_memory(split) for name, split in found.items()}
+    found = {name: in_memory(split) if preload else split for name, split in found.items()}
     train, val, pool = found["train"], found.get("val"), found.get("pool")
 
     if not _has_classes(train):
         if labels or labelled is not None:
             raise InputError(f"{title} has fewer than two classes to train on. Add labels, or leave it unlabelled.")
         val, val_part = (val, val_part) if val else (train.sample(UNLABELLED_VALIDATION_IMAGES), "train")
-        return Splits(train.without_labels(), val.without_labels(), [], val_part=val_part)
+        return Splits(train.without_labels(), val.without_labels(), [], None, val_part, unused)
     if val is None:
         is_optional = labels is None and not pool and not needs_labels
         hint = f" If those aren't classes, train with {setting('data.labels', 'False')}." if is_optional else ""
-        train, val = _hold_out(train, 10 if pool is None else 5, title, with_labels.classes, hint)
+        base = base_of(of_labels, table) if by_name else None
+        train, val = _hold_out(train, 10 if pool is None else 5, base, with_labels, title, hint)
+        if not needs_labels:
+            announce(
+                f"{title} has {len(with_labels.classes):,} classes, such as {with_labels.classes[0]!r}, and no "
+                f"validation split, so {len(val):,} of its images are held out.{hint}"
+            )
     if pool is None:
-        return Splits(train, val, with_labels.classes, val_part=val_part)
+        return Splits(train, val, with_labels.classes, None, val_part, unused, with_labels.label_sets)
     # Add unlabelled images to a small validation set, which would cap the measured rank and make the loss noisy.
     extra = pool.sample(max(0, UNLABELLED_VALIDATION_IMAGES - len(val)))
-    return Splits(pool, in_memory(val.followed_by(extra)) if extra else val, with_labels.classes, train, val_part)
+    return Splits(
+        pool, in_memory(val.followed_by(extra)) if extra else val, with_labels.classes, train, val_part, unused
+    )
 
 
-def train_and_test(catalog: Catalog, title: str, part: str | None) -> Splits:
-    """The labelled splits that `open_source` would make of these parts, without reading any image."""
+def train_and_test(catalog: Catalog, title: str, part: str | None, base: str | None = None) -> Splits:
+    """The labelled splits that `open_source` would make of these parts, without reading any image.
+
+    `base` is that of their source. Without one, images are held out by position.
+    """
     train, val, val_part = _choose(catalog, title, part)
     if not _has_classes(train):
         raise InputError(f"{title} has fewer than two classes to train on. Embed labelled images.")
-    train, val = _hold_out(train, 10, title, catalog.classes) if val is None else (train, val)
-    return Splits(train, val, catalog.classes, val_part=val_part)
+    train, val = _hold_out(train, 10, base, catalog, title) if val is None else (train, val)
+    return Splits(train, val, catalog.classes, None, val_part, _unused(catalog.parts, val_part))
 
 
-def _hold_out(train: Split, one_in: int, title: str, classes: Sequence[str], hint: str = "") -> tuple[Split, Split]:
-    train, val = train.hold_out(one_in)
+def _hold_out(
+    train: Split, one_in: int, base: str | None, catalog: Catalog, title: str, hint: str = ""
+) -> tuple[Split, Split]:
+    groups = None if catalog.label_sets is None else torch.zeros_like(train.labels)
+    train, val = train.hold_out(one_in) if base is None else hold_out_by_name(train, one_in, base, groups)
     if not val:
-        raise InputError(f"No class of {title} has two images, so none can be held out. Set labels to false.")
-    announce(
-        f"{title} has {len(classes):,} classes, such as {classes[0]!r}, and no validation split, so {len(val):,} of "
-        f"its images are held out.{hint}"
-    )
+        raise InputError(f"No class of {title} has two images, so none can be held out.{hint or ' Label more.'}")
     return train, val
+
+
+def _unused(parts: Mapping[str, Split], val_part: str = "") -> Counter[str]:
+    return Counter({name: len(split) for name, split in parts.items() if name not in (*TRAINING_PARTS, val_part)})
 
 
 def _with_validation(catalog: Catalog, other: Catalog) -> Catalog:
@@ -114,7 +143,10 @@ def _choose(catalog: Catalog, title: str, wanted: str | None) -> tuple[Split, Sp
         if not _has_classes(train):
             return train, val, name
         present = set(val.labels.unique().tolist()) - {UNLABELLED}
-        if present & known:
+        if catalog.label_sets is not None:
+            if catalog.label_sets[sorted(present)].any():
+                return train, val, name
+        elif present & known:
             if unseen := sorted(present - known):
                 example = catalog.classes[unseen[0]]
                 announce(f"{len(unseen):,} classes of {name}, such as {example!r}, have no training images.")

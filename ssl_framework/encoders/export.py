@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shutil
 import tempfile
 import tomllib
 import warnings
@@ -28,6 +29,7 @@ from ssl_framework.types import Framing
 FORMAT = 1
 FILES = ("config.json", "model.safetensors", "model.pt2", "model.onnx", "README.md", "head.safetensors")
 CONFIG, WEIGHTS, PROGRAM, ONNX, README, HEAD = FILES
+_STAGING = ".partial"
 _MARK = "ssl_framework_export"
 _SNIPPETS = tomllib.loads(Path(__file__).with_name("snippets.toml").read_text())
 
@@ -51,6 +53,7 @@ class Head(NamedTuple):
     bias: Tensor
     classes: list[str]
     about: dict[str, str]
+    multi_label: bool = False
 
 
 def write_export(
@@ -63,8 +66,11 @@ def write_export(
         raise InputError(f"{folder} has a {taken[0]} that isn't from an export. Choose another folder.")
     encoder = deepcopy(encoder).to("cpu", torch.float32).eval()
     constructor, config = plain_constructor(encoder), _config(encoder) | ({"classes": head.classes} if head else {})
+    config |= {"multi_label": True} if head and head.multi_label else {}
     program = constructor is None if program is None else program
-    with writing(folder / WEIGHTS), tempfile.TemporaryDirectory(dir=folder, prefix=".partial") as staging:
+    for leftover in folder.glob(f"{_STAGING}{'[a-z0-9_]' * 8}"):  # of an export that was killed
+        shutil.rmtree(leftover, ignore_errors=True)
+    with writing(folder / WEIGHTS), tempfile.TemporaryDirectory(dir=folder, prefix=_STAGING) as staging:
         new = Path(staging)
         weights = {k: v.clone(memory_format=torch.contiguous_format) for k, v in encoder.net.state_dict().items()}
         (new / WEIGHTS).write_bytes(save(weights, metadata={"format": "pt"}))
@@ -152,6 +158,7 @@ def instructions(config: dict[str, Any], constructor: str | None, program: bool,
     shape = "(B, {channels}, {image_size}, {image_size})".format_map(config)
     output, width = ("logits", len(config["classes"])) if "classes" in config else ("features", config["dim"])
     order = " The logits are in the order of `classes` in config.json." * ("classes" in config)
+    order += " An image has each class whose logit is above 0." * ("multi_label" in config)
     parts = [
         f"# {config['backbone']}",
         f"Each `encode` below normalises {shape} floats in [0, 1], and maps them to (B, {width}) {output}.{order}",

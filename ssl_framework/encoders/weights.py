@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ssl_framework.archives import require_intact
 from ssl_framework.backbones import Backbone, build_backbone
 from ssl_framework.checkpoint import DAMAGED, require_fit
 from ssl_framework.console import announce
@@ -106,6 +107,7 @@ class _List:
 
 
 def read_plain_data(file: Path) -> dict[str, Any]:
+    require_intact(file, "Copy it again, or use an earlier checkpoint.")
     try:
         content = load_file(file) if file.suffix == ".safetensors" else _unpickle_safely(file)
     except (*DAMAGED, SafetensorError, TypeError) as error:

@@ -1,4 +1,4 @@
-"""Multinomial logistic regression on standardised features, solved to convergence."""
+"""Logistic regression on standardised features, solved to convergence."""
 
 import math
 from typing import NamedTuple
@@ -35,9 +35,11 @@ def fit_logistic(train: Features, classes: int, penalty: float | None = None) ->
     """Minimises the mean cross-entropy plus penalty / 2 |W|², on the features' device.
 
     If `penalty` is None, it is chosen to minimise the cross-entropy on a held-out fifth of each class.
+    (N,) labels give a multinomial regression, and (N, classes) booleans a binary one for each class.
     """
     if penalty is None:
-        held = turns_in_class(train.labels) % 5 == 1  # a class with one image stays in training
+        strata = train.labels if train.labels.ndim == 1 else train.labels.sum(1)
+        held = turns_in_class(strata) % 5 == 1  # a class with one image stays in training
         penalty = _best_penalty(train.rows(~held), train.rows(held), classes) if held.any() else 1 / len(held)
     return _Problem(train, classes).solve(penalty)
 
@@ -45,10 +47,17 @@ def fit_logistic(train: Features, classes: int, penalty: float | None = None) ->
 def _best_penalty(train: Features, held: Features, classes: int) -> float:
     problem, losses = _Problem(train, classes), {}
     for penalty in PENALTIES:
-        losses[penalty] = F.cross_entropy(problem.solve(penalty)(held.values), held.labels).item()
+        losses[penalty] = _loss(problem.solve(penalty)(held.values), held.labels).item()
         if min(list(losses.values())[-2:]) > min(losses.values()):  # stop after two penalties in a row that are worse
             break
     return min(losses, key=losses.__getitem__)
+
+
+def _loss(logits: Tensor, labels: Tensor) -> Tensor:
+    if labels.ndim == 1:
+        return F.cross_entropy(logits, labels)
+    losses = F.binary_cross_entropy_with_logits(logits, labels.to(logits), reduction="none")
+    return losses.where(logits > -math.inf, 0).sum(1).mean()  # a class that was never seen says nothing of a penalty
 
 
 class _Problem:
@@ -56,7 +65,11 @@ class _Problem:
 
     def __init__(self, train: Features, classes: int) -> None:
         self.standardize = Standardizer(train.values, train.values.device, torch.float32)
-        self.seen, self.labels = train.labels.unique(return_inverse=True)
+        if train.labels.ndim == 1:
+            self.seen, self.labels = train.labels.unique(return_inverse=True)
+        else:
+            self.seen = train.labels.any(0).nonzero()[:, 0]
+            self.labels = train.labels[:, self.seen]
         self.classes, self.rows = classes, max(1, NUMBERS_AT_ONCE // max(train.values.shape[1], classes))
         self.x = self.standardize(train.values)
         covariance = sum((chunk.T @ chunk).double() for chunk in self.x.split(self.rows)) / len(self.x)
@@ -85,7 +98,7 @@ class _Problem:
             for x, labels in zip(self.x.split(self.rows), self.labels.split(self.rows), strict=True):
                 weight = v * scale
                 logits = F.linear(x, weight, c * bias_scale)
-                loss = F.cross_entropy(logits, labels) + penalty / 2 * weight.square().sum()
+                loss = _loss(logits, labels) + penalty / 2 * weight.square().sum()
                 (loss * len(x) / len(self.x)).backward()
                 total += loss.item() * len(x) / len(self.x)
             return total

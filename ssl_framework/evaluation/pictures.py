@@ -12,11 +12,17 @@ from torch.nn import functional as F
 from ssl_framework.augment import center_view
 from ssl_framework.data import Split
 from ssl_framework.data.files import UnreadableImage
+from ssl_framework.data.pixels import in_8_bits
 from ssl_framework.evaluation.features import Features
 
 TILE = 96
 _GAP = 3
 _MAX_LEGEND = 20
+
+
+def printable(name: str) -> str:
+    """A folder's name needn't be valid Unicode, and matplotlib can't draw one that isn't."""
+    return name.encode(errors="replace").decode()
 
 
 def thumbnails(images: Tensor) -> Tensor:
@@ -30,7 +36,7 @@ def thumbnail_of(images: Split, position: int) -> Image.Image | None:
     picture = images.store.reader(torch.tensor([position]))(position)
     if isinstance(picture, UnreadableImage):
         return None
-    return ImageOps.contain(picture[0], (TILE, TILE)).convert("RGB")
+    return ImageOps.contain(in_8_bits(picture), (TILE, TILE)).convert("RGB")
 
 
 def grid(columns: Sequence[Tensor], set_apart: int = 0) -> Image.Image:
@@ -71,7 +77,9 @@ def embedding(features: Features, classes: Sequence[str] = (), kind: str = "vali
         for label, colour in zip(labels, colours, strict=True)
     ]
     if 1 < len(labels) <= _MAX_LEGEND:
-        names = ["no label" if label < 0 else classes[label][:30] if classes else str(label) for label in labels]
+        names = [
+            "no label" if label < 0 else printable(str(classes[label] if classes else label)[:30]) for label in labels
+        ]
         for text in figure.legend(dots, names, loc="outside right center", frameon=False, markerscale=2).texts:
             text.set_parse_math(False)
     return figure

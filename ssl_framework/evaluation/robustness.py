@@ -13,9 +13,9 @@ from ssl_framework.augment import UNAUGMENTED, View
 from ssl_framework.backbones import Backbone
 from ssl_framework.console import progress
 from ssl_framework.data import Split, corruptions
-from ssl_framework.data.catalog import number_labels
 from ssl_framework.data.corruptions import SEVERITIES, Cell, Cells
 from ssl_framework.data.inspection import looked_over
+from ssl_framework.data.labels import number_labels
 from ssl_framework.data.loader import loader_for
 from ssl_framework.evaluation import Logistic, encode, fit_logistic
 from ssl_framework.evaluation.features import encoded_batches

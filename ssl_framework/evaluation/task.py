@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ssl_framework.console import announce
+from ssl_framework.data.sources.arrays import read_arrays
 from ssl_framework.errors import InputError, first_line
 from ssl_framework.evaluation.chunks import row_chunks
 from ssl_framework.evaluation.features import Features
@@ -79,14 +80,13 @@ def require_features_file(path: str | os.PathLike[str]) -> None:
 
 
 def read_features_file(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    """The four `ARRAYS` of an .npz file."""
+    """The four `ARRAYS` of an .npz file, memory-mapped unless it is compressed."""
     require_features_file(path)
     try:
-        with np.load(path, allow_pickle=False) as file:
-            return {name: file[name] for name in ARRAYS}
+        return read_arrays(Path(path), ARRAYS)
+    except InputError:
+        raise
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        if "allow_pickle" in str(error):
-            raise InputError(f"{path} holds Python objects, which are unsafe. Save labels.astype(str).") from error
         raise InputError(f"{path} is damaged: {first_line(error)}. {_HOW_TO_SAVE}") from error
 
 

@@ -14,8 +14,7 @@ from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.utilities import rank_zero_only
 
 from ssl_framework.atomic import write_atomically, writing
-from ssl_framework.errors import InputError
-from ssl_framework.loggers.pictures import as_png, curves
+from ssl_framework.loggers.pictures import as_png, curves, drawing
 
 _REDRAW_SECONDS = 600
 
@@ -86,16 +85,16 @@ class FolderLogger(CSVLogger):
 
     @rank_zero_only
     def finalize(self, status: str) -> None:
-        with suppress(InputError):  # a full disk may be why the run ends, and that error has more to say
-            self._draw()
+        self._draw()
 
     @cached_property
     def _file(self) -> MetricsFile:
         return MetricsFile(Path(self.log_dir, "metrics.csv"), self._earlier)
 
     def _draw(self) -> None:
-        if self._has_news and (figure := curves(read_metrics(self._file.path))):
-            write_atomically(Path(self.log_dir, "curves.png"), as_png(figure))
+        with drawing("curves"):
+            if self._has_news and (figure := curves(read_metrics(self._file.path))):
+                write_atomically(Path(self.log_dir, "curves.png"), as_png(figure))
         self._drawn_at, self._has_news = time.monotonic(), False
 
     def _claim_version(self) -> int:

@@ -3,7 +3,8 @@
 import io
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -14,10 +15,21 @@ from pytorch_lightning.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger
 from torch import Tensor
 
 from ssl_framework.atomic import write_atomically
+from ssl_framework.console import announce
+from ssl_framework.errors import first_line
 
 _FIRST = ("loss", "accuracy", "rank", "spread")
 _RRM_CURVES = ("generalization_gap", "robustness_gap", "rationality_gap", "memorization_gap")
 _COLUMNS = 3
+
+
+@contextmanager
+def drawing(name: str) -> Iterator[None]:
+    """Report a picture that can't be drawn or logged, and carry on. It is no reason to lose a run."""
+    try:
+        yield
+    except Exception as error:  # matplotlib and the dashboards' clients raise many unrelated types
+        announce(f"Leaving out the picture {name!r}: {first_line(error)}.")
 
 
 def publish(trainer: Trainer, name: str, picture: Image.Image | Figure) -> None:

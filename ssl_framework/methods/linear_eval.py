@@ -70,8 +70,12 @@ class LinearEval(Classifier):
         if stage == "fit" and len(self.heads) > 1:
             if any(isinstance(callback, LearningRateFinder) for callback in callbacks_of(self.trainer)):
                 raise InputError("LinearEval already compares several lrs. To use lr_find instead, set one lr.")
-            if (data := image_data(self.trainer)) is None:
+            if image_data(self.trainer) is None:
                 raise InputError("Choosing among lrs needs an ImageDataModule, to hold images out. Set one lr instead.")
+
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        if len(self.heads) > 1 and (data := image_data(self.trainer)):  # a checkpoint has now had its say in the split
             _, self._held_out = self._hold_out(data.splits)
 
     def training_images(self, splits: Splits) -> Split:

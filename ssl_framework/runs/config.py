@@ -78,6 +78,8 @@ class Config:
                 seed = None if settings.seed_everything is True else settings.seed_everything
                 settings.seed_everything = pl.seed_everything(seed, workers=True)
             self.built = parser.instantiate_classes(settings)
+        except RecursionError:
+            raise InputError("A setting is nested too deeply to read. Check its brackets.") from None
         except (argparse.ArgumentError, ValueError) as error:  # jsonargparse wraps what a constructor raises
             raise InputError(explain(error, request)) from None  # its traceback would fill a notebook's page
         self.model: Trainable = request.method or self.built.model
@@ -148,7 +150,7 @@ def _check(settings: Namespace) -> None:
     for key in ("trainer.callbacks", "trainer.logger"):
         if isinstance(settings[key], list):
             settings[key] = _one_of_each_kind(settings[key])
-    for key in (*SOURCES, "model.init_args.init_from", "model.init_args.teacher"):
+    for key in (*SOURCES, "data.image_folder", "model.init_args.init_from", "model.init_args.teacher"):
         if isinstance(source := settings.get(key), str):
             settings[key] = anchored(source)  # so that config.yaml works from any directory
     if is_pretrained_backbone(settings.get(key := "model.init_args.backbone")):

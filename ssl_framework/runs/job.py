@@ -21,6 +21,7 @@ from ssl_framework.callbacks import LastCheckpoint, Pictures, RRMGaps, Throughpu
 from ssl_framework.callbacks.pace import Pace
 from ssl_framework.callbacks.progress import ProgressBar
 from ssl_framework.console import announce
+from ssl_framework.data import summary
 from ssl_framework.errors import InputError, Spelling, first_line, setting
 from ssl_framework.evaluation import Audit
 from ssl_framework.lightning_internals import callbacks_of
@@ -91,6 +92,7 @@ class Job:
         start = plan_start(self.request, self.record.settings, Path(self.logger.root_dir))
         self.record.wandb_id, saved = start.wandb_id, self.request.saved
         self.record.sized = saved.sized if saved else None if self.config.settings.minutes is None else {}
+        self._open_data()
         if self.data and self.trainer.is_global_zero:  # refuse bad data before a folder is made or a process started
             self.data.training_images(self.model, self.trainer.world_size)
         savers = [saver for saver in self.trainer.checkpoint_callbacks if isinstance(saver, LastCheckpoint)]
@@ -115,11 +117,16 @@ class Job:
         for name, before in saved.arguments.items() if saved else ():
             if (now := json.dumps(self.model._arguments.get(name, before))) != json.dumps(before):
                 announce(f"model.{name} is {now}, where the checkpoint had {json.dumps(before)}.")
-        if self.data and self.trainer.is_global_zero:
-            _ = self.data.splits
+        self._open_data()
         with running(self.trainer, Start(), self.config.text) as folder:
             self.trainer.validate(self.model, datamodule=self.data, ckpt_path=self.ckpt_path, verbose=False)
         return folder
+
+    def _open_data(self) -> None:
+        if self.data and self.request.saved:
+            self.data.hold_out_as(self.request.saved.data)
+        if self.data and self.trainer.is_global_zero:
+            announce(summary.of_splits(self.data.title, self.data.splits))
 
     def _warn_of_idle_settings(self) -> None:
         given = {word.partition("=")[0].replace(".init_args", "").lstrip("-") for word in self.request.words}

@@ -2,12 +2,14 @@
 
 import codecs
 import os
+from itertools import accumulate
 from pathlib import Path
 
 import yaml
 
 from ssl_framework.errors import InputError, Spelling, require_known, setting
 
+MAX_DEPTH = 30
 MAX_BYTES = 1024**2
 _PACKAGE = Path(__file__).parents[1]
 _OVERLAYS = ("ddp", "wandb")
@@ -57,6 +59,11 @@ def read_config(path: Path) -> str:
     """The file's text. Refuses anything but a YAML mapping, and a setting that is given twice."""
     text = _decode(path)
     try:
+        steps = (
+            isinstance(e, yaml.CollectionStartEvent) - isinstance(e, yaml.CollectionEndEvent) for e in yaml.parse(text)
+        )
+        if any(depth > MAX_DEPTH for depth in accumulate(steps)):
+            raise InputError(f"{path} is nested over {MAX_DEPTH} levels deep, so it is no recipe. Check its brackets.")
         root = yaml.compose(text, yaml.SafeLoader)
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "it isn't text"

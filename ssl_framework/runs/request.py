@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from ssl_framework.checkpoint import HEADER, RUN, as_plain, checkpoint_file, class_path, read_checkpoint
+from ssl_framework.checkpoint import DATA, HEADER, RUN, as_plain, checkpoint_file, class_path, read_checkpoint
 from ssl_framework.console import announce
 from ssl_framework.encoders.load import REBUILDING, is_published
 from ssl_framework.errors import InputError, setting
@@ -44,6 +44,7 @@ class Saved:
     wandb_id: str | None = None
     sized: dict[str, Any] | None = None
     """If the run was started with `minutes`, the settings that have been chosen to suit them."""
+    data: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def read(cls, file: Path) -> "Saved":
@@ -51,6 +52,7 @@ class Saved:
         header, run = checkpoint[HEADER], checkpoint.get(RUN, {})
         arguments = checkpoint["hyper_parameters"]
         known = {name: run[name] for name in ("settings", "wandb_id", "sized") if name in run}
+        known["data"] = checkpoint.get(DATA, {})
         return cls(file, checkpoint["global_step"], header["method"], arguments, header["global_seed"], **known)
 
     def forget_start(self) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ssl_framework.backbones import Backbone
 from ssl_framework.callbacks.progress import ProgressBar
-from ssl_framework.console import progress
+from ssl_framework.console import announce, progress
 from ssl_framework.data import Decoding, ImageDataModule, Split, Splits
 from ssl_framework.data.loader import default_workers
 from ssl_framework.errors import InputError, setting
@@ -26,6 +26,7 @@ from ssl_framework.runs.resuming import TRAINING
 from ssl_framework.seeding import seeded
 from ssl_framework.types import PADDING
 
+_EDITABLE = ("data.batch_size", "data.num_workers", *(f"trainer.{name}" for name in TRAINING))
 _TRAINER: dict[str, Any] = {
     "devices": 1,
     "logger": False,
@@ -77,8 +78,11 @@ def recipe_procedure(
     device: torch.device,
 ) -> tuple[Procedure, Splits]:
     """A recipe as a procedure. The recipe gives the method, the batch size and the length, but not the data."""
+    edits = in_order({}, overrides, {})
     with quiet_console():
-        config = Config("rrm", arrange([recipe], in_order({}, overrides, {})))
+        config = Config("rrm", arrange([recipe], edits))
+    for name in (name for name, _ in edits if not name.startswith("model") and name not in _EDITABLE):
+        announce(f"Ignoring {setting(name)}: the audit takes only a recipe's method, batch, length and optimisation.")
     method, given = require_retrainable(config.model), config.settings
     workers = default_workers(devices=1) if given.data.num_workers is None else given.data.num_workers
     data = ImageDataModule("the data", given.data.batch_size, num_workers=workers, seed=seed)

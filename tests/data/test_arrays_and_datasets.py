@@ -94,7 +94,7 @@ def test_a_subset_keeps_its_class_names(small_folder):
         ({"features": np.zeros((4, 9))}, r"no images, only features \(4, 9\)"),
         ({"images": LAST, "masks": LAST}, "both images and masks"),
         ({"images": LAST, "labels": np.zeros(3)}, "12 images and 3 labels"),
-        ({"images": LAST, "labels": np.eye(12)}, "argmax"),
+        ({"images": LAST, "labels": np.eye(12) * 0.9}, "argmax"),
         ({"images": LAST, "labels": np.array([None] * 12)}, "aren't safe to load"),
         ({"images": np.zeros((4, 9, 9, 5), "u1")}, "model.channels=5"),
     ],
@@ -160,3 +160,17 @@ def test_torchvisions_datasets_train_with_classes_matched_by_name(photo_folder):
 def test_bad_datasets(dataset, message):
     with pytest.raises(InputError, match=message):
         open_source(dataset)
+
+
+def test_labels_of_any_shape_can_be_ignored():
+    arrays = {"images": np.zeros((9, 8, 8), np.uint8), "labels": np.ones((9, 14), np.uint8)}
+    np.savez("many.npz", **arrays)
+    for source in ("many.npz", arrays):
+        assert len(catalog_of(source, labels=False).parts["all"]) == 9
+        assert catalog_of(source).classes == []
+        with pytest.raises(InputError, match="several labels"):
+            catalog_of(source, labels=True)
+    arrays["labels"] = np.ones((9, 4, 2))
+    assert len(catalog_of(arrays, labels=False).parts["all"]) == 9
+    with pytest.raises(InputError, match=r"set `data\.labels=False`"):
+        catalog_of(arrays)

@@ -182,3 +182,30 @@ def test_a_damaged_file_is_read_or_named_and_never_a_crash(format_, place, noise
     except UnreadableImage as error:
         outcome = error.name
     assert outcome in (torch.uint8, "image")
+
+
+def test_a_16_bit_png_with_soft_alpha_is_read_on_white():
+    def chunk(kind, content):
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    values = np.random.default_rng(0).integers(0, 40_000, (5, 7, 4))
+    rows = zlib.compress(b"".join(b"\0" + row.tobytes() for row in values.astype(">u2")))
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 7, 5, 16, 6, 0, 0, 0))
+    Path("a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", rows) + chunk(b"IEND", b""))
+    colour, opacity = values[..., :3] / 257, values[..., 3:] / 65535
+    np.testing.assert_allclose(read_image("a.png").permute(1, 2, 0), colour * opacity + 255 * (1 - opacity), atol=0.51)
+
+
+def test_a_png_with_a_large_colour_profile():
+    Image.new("RGB", (4, 4), (0, 128, 9)).save("a.png", icc_profile=bytes(3_000_000))
+    assert read_image("a.png")[:, 0, 0].tolist() == [0, 128, 9]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+@pytest.mark.parametrize(("axes", "pages"), [("CYX", [0, 1, 2]), ("ZYX", [0, 0, 0])])
+def test_three_pages_are_rgb_only_if_they_are_channels(dtype, axes, pages):
+    stack = np.random.default_rng(0).integers(0, 256, (3, 6, 5))
+    tifffile.imwrite(
+        "a.tif", (stack * (np.iinfo(dtype).max // 255)).astype(dtype), imagej=True, metadata={"axes": axes}
+    )
+    np.testing.assert_array_equal(read_image("a.tif"), stack[pages])

@@ -1,4 +1,6 @@
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -45,8 +47,8 @@ def test_classes_are_matched_by_name(tmp_path):
 def test_without_a_labelled_validation_folder_a_tenth_is_held_out(tmp_path, capsys, test_files):
     write_folder(write(tmp_path, *test_files) / "train", 20, classes="ab")
     splits = open_source(tmp_path)
-    assert (len(splits.train), splits.val.labels.tolist()) == (36, [0, 0, 1, 1])
-    assert "4 of its images are held out" in capsys.readouterr().err
+    assert (len(splits.train), splits.val.labels.tolist()) == (34, [0, 0, 0, 1, 1, 1])
+    assert "6 of its images are held out" in capsys.readouterr().err
 
 
 @given(st.lists(st.integers(-1, 4), min_size=1, max_size=80))
@@ -92,7 +94,7 @@ def test_labels_can_be_ignored_or_insisted_on(tmp_path, small_folder):
     [
         ("val/stray.png", "stray.png is in no subfolder"),
         ("val/A/1.png", "such as 'A', have no training images"),
-        ("train/a/phone.HEIC", "Leaving out 1 images"),
+        ("train/a/camera.DNG", "Leaving out 1 images"),
         ("extra/1.png", "Leaving out extra"),
         ("loose.png", "Leaving out loose files"),
     ],
@@ -181,3 +183,40 @@ def test_bad_folders(tmp_path, small_folder):
     }.items():
         with pytest.raises(InputError, match=message):
             open_source(source)
+
+
+def test_a_drive_without_inode_numbers(monkeypatch):
+    write_folder(Path("set"), 3, "abc")
+    stat = Path.stat
+    monkeypatch.setattr(Path, "stat", lambda *a, **k: os.stat_result((stat(*a, **k).st_mode, 0, *stat(*a, **k)[2:])))
+    assert len(catalog_of("set").parts["all"]) == 9
+
+
+@pytest.mark.parametrize(
+    ("layout", "classes"),
+    [
+        ("unzipped/again/{part}/{label}", ["a", "b"]),
+        ("seg_{part}/seg_{part}/{label}", ["a", "b"]),
+        ("Chest X-ray {part} v2/{label}", ["a", "b"]),
+        ("{part}/images/{label}", ["a", "b"]),
+        ("images/{part} masks/{part}", []),
+        ("{part}/images {part}/masks", []),
+    ],
+)
+def test_test_images_and_masks_are_never_trained_on(layout, classes, capsys):
+    for part, count in (("train", 4), ("test", 2)):
+        for number in range(count):
+            for pattern in layout.split(" ") if "masks" in layout else [layout]:
+                (folder := Path("set", pattern.format(part=part, label="ab"[number % 2]))).mkdir(
+                    parents=True, exist_ok=True
+                )
+                Image.new("L", (8, 8)).save(folder / f"{number}.png")
+    splits = open_source("set")
+    assert (len(splits.train), len(splits.val), splits.val_part, splits.classes) == (4, 2, "test", classes)
+    assert ("masks, as annotations" in capsys.readouterr().err) == ("masks" in layout)
+
+
+@pytest.mark.parametrize("classes", [["freight_train", "test_tube"], ["mask", "no_mask"], ["label", "logo"]])
+def test_classes_may_have_names_like_those_of_splits_and_annotations(classes):
+    write_folder(Path("set/wrapper"), 3, classes)
+    assert catalog_of("set").classes == classes

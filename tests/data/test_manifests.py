@@ -7,7 +7,7 @@ from PIL import Image
 
 from ssl_framework import InputError
 from ssl_framework.data import catalog_of, open_source
-from ssl_framework.data.sources.manifests import _decode
+from ssl_framework.data.sources.tables import decode
 
 CLEAN = "path,label,split\nim/1.png,cat,train\nim/2.png,dög,train\nim/é 3.png,,train\nim/4.png,cat,val\n"
 
@@ -86,7 +86,7 @@ def test_a_bare_list_of_paths():
     ("content", "message"),
     [
         ("", "no column of images"),
-        ("id,score\n1,2\n", "no column of images"),
+        ("id,score\n7,8\n", "no column of images"),
         ("path,label\n", "lists no images"),
         (CLEAN.replace("dög", "dog, small"), "line 3 has more cells"),
         (CLEAN.replace("val", "fold 1"), "line 5 has the split 'fold 1'"),
@@ -103,9 +103,8 @@ def test_what_is_ambiguous_names_its_line(content, message):
 
 
 def test_paths_that_count_from_elsewhere_are_refused_at_once():
-    read(CLEAN.replace("im/", "set/im/"))
-    with pytest.raises(InputError, match=r"set/set/im/\S+.*No such file"):
-        open_source("set/list.csv")
+    with pytest.raises(InputError, match=r"set/other/im/\S+.*No such file.*image_folder"):
+        read(CLEAN.replace("im/", "other/im/"))
 
 
 @given(
@@ -122,4 +121,4 @@ def test_unicode_is_never_taken_for_another_encoding(tmp_path_factory, names, en
         tmp_path_factory.mktemp("m"),
     )
     (file / "m.csv").write_bytes(text.encode(encoding))
-    assert _decode(file / "m.csv") == text
+    assert decode(file / "m.csv") == text

@@ -15,7 +15,7 @@ from ssl_framework.data import Loader, catalog_of, open_source
 from ssl_framework.data.loader import LANES, interleaved
 from ssl_framework.data.sources import shards
 from ssl_framework.evaluation import encode
-from tests.helpers import assert_identical, fashion, tiny, write_shards
+from tests.helpers import assert_identical, fashion, tiny, write_folder, write_shards
 from tests.methods.test_methods import assert_resumes_exactly
 
 
@@ -148,3 +148,23 @@ def test_a_missing_shard_or_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "webdataset", None)
     with pytest.raises(InputError, match="pip install webdataset"):
         whole("set")
+
+
+def test_labels_may_be_anywhere_in_their_shard_and_a_pattern_may_hold_a_backslash():
+    write_folder(Path("files"), 6, "a")
+    Path("a\\b").mkdir()
+    with tarfile.open("a\\b/0.tar", "w") as archive:
+        for number in range(6):
+            archive.add(f"files/a/{number}.png", f"{number}.png")
+        for number in reversed(range(6)):
+            Path("label").write_text(str(number % 3))
+            archive.add("label", f"{number}.cls")
+    assert catalog_of("a\\b/{0..0}.tar", "cache").parts["all"].labels.tolist() == [0, 1, 2] * 2
+
+
+def test_an_archive_of_split_folders_keeps_its_splits_and_classes(small_folder):
+    with tarfile.open("set.tar", "w") as archive:
+        archive.add(small_folder, "set")
+    ours, theirs = open_source("set.tar", "cache"), open_source(small_folder)
+    assert (ours.classes, ours.val_part) == (theirs.classes, "test")
+    assert_identical([ours.train.labels, ours.val.labels], [theirs.train.labels, theirs.val.labels])

@@ -3,7 +3,8 @@
 format-1.ckpt is the run of format-1.yaml, stopped by SIGTERM after step 6 of 12. export-1/ is its export, less the
 files that we never read. Its views leave nothing to chance, so that a release may draw its random numbers otherwise.
 head-1.safetensors is the head that `evaluate` fitted to that export. bank-1.ckpt is the tiny PIRL after step 3 of 4,
-and agent-1.ckpt is the run of agent-1.yaml after step 6 of 8.
+and agent-1.ckpt is the run of agent-1.yaml after step 6 of 8. held-out-1.ckpt is a finished `Supervised` run on a
+folder without splits, which that release divided by position. Its data.source has been made relative.
 """
 
 import shutil
@@ -12,13 +13,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from ssl_framework import PIRL, R2D2, MoCo, load_encoder
+from ssl_framework import PIRL, R2D2, ImageDataModule, MoCo, Supervised, evaluate, load_encoder
+from ssl_framework.data import open_source
 from tests.commands import checkpoint, logged
-from tests.helpers import assert_identical, data, fashion, fit, tiny
+from tests.helpers import assert_identical, data, fashion, fit, tiny, trainer, write_folder
 
 HERE = Path(__file__).parent
 FEATURES = [0.17788, 0.17107, 0.07356, 0.08277]
 FINAL_LOSS = 3.40321
+HELD_OUT_LOSS = 1.088699
+HELD_OUT_SUMS = [85986, 160845, 178797, 131919, 78105, 95088, 375951, 326709, 97806]
 
 
 def test_it_gives_the_features_that_it_gave():
@@ -77,3 +81,30 @@ def test_an_agent_opens_and_resumes(cli):
     resumed = checkpoint(resume(cli, "agent-1"))
     assert [optimizer["state"][0]["step"] for optimizer in resumed["optimizer_states"]] == [8, 8]
     assert resumed["ssl_framework"]["agent_steps"] > saved["ssl_framework"]["agent_steps"]
+
+
+def test_a_run_that_held_images_out_by_position_keeps_its_split(cli):
+    write_folder(Path("set"), 30, "abc")
+    saved = torch.load(HERE / "held-out-1.ckpt", weights_only=True)
+    saved["ssl_framework_run"]["settings"]["data.source"] = str(Path("set").absolute())
+    torch.save(saved, "old.ckpt")
+    options = "--data.source set --data.batch_size 16 --trainer.accelerator cpu"
+    assert "by position" in cli(f"validate --ckpt_path old.ckpt {options} --name old")
+    assert logged(Path("runs/old-validate/version_0"))["val/loss"] == pytest.approx(HELD_OUT_LOSS, abs=1e-5)
+    assert (
+        evaluate("old.ckpt", "set", checks=False).confusion
+        == evaluate("old.ckpt", by_position(), checks=False).confusion
+    )
+
+    cli(f"fit --ckpt_path old.ckpt {options} --trainer.max_epochs 5 --name on")
+    for file in ("old.ckpt", "runs/on/version_0/last.ckpt"):  # the rule is handed on, and needs no command line
+        images = ImageDataModule("set", 16)
+        trainer().validate(Supervised.load_from_checkpoint(file), images, ckpt_path=file, verbose=False)
+        assert images.splits.val.images.flatten(1).sum(1).tolist() == HELD_OUT_SUMS
+
+
+def by_position():
+    splits = open_source("set", by_name=False)
+    assert splits.val.images.flatten(1).sum(1).tolist() == HELD_OUT_SUMS
+    parts = {"train": splits.train, "val": splits.val}
+    return {f"{part}_{key}": getattr(split, key) for part, split in parts.items() for key in ("images", "labels")}

@@ -13,13 +13,15 @@ from ssl_framework.console import announce
 from ssl_framework.data.catalog import Catalog
 from ssl_framework.data.inspection import on_one_scale
 from ssl_framework.data.pixels import Decoding
+from ssl_framework.data.sources import hugging_face, manifests
 from ssl_framework.data.sources.arrays import named_arrays, open_arrays, open_arrays_in_memory
+from ssl_framework.data.sources.columns import Table
 from ssl_framework.data.sources.datasets import DATASETS, open_dataset
 from ssl_framework.data.sources.folders import open_folder
-from ssl_framework.data.sources.manifests import open_manifest
+from ssl_framework.data.sources.metadata import metadata_in, with_metadata
 from ssl_framework.data.sources.shards import SUFFIXES, open_shards, shards_in
 from ssl_framework.data.sources.torch_datasets import open_torch_dataset
-from ssl_framework.errors import InputError, did_you_mean
+from ssl_framework.errors import InputError, did_you_mean, setting
 
 DEFAULT_ROOT = "~/.cache/ssl-framework"
 _PREVIEWS = 5
@@ -33,20 +35,55 @@ def catalog_of(
     labels: bool | None = None,
     decoding: Decoding | None = None,
     known: Sequence[str] = (),
+    table: Table | None = None,
+    multi_label: bool = False,
 ) -> Catalog:
     """All images of `source`.
 
     `labels` says whether subfolders are classes; False ignores the labels of any source. If one subfolder is named
-    after a `known` class, the subfolders are classes, however few images they hold.
+    after a `known` class, the subfolders are classes, however few images they hold. Without `multi_label`, images that
+    can have several labels are read as unlabelled.
     """
-    catalog = on_one_scale(_open(source, Path(root).expanduser(), labels, decoding or Decoding(), known))
-    return catalog.with_classes([]) if labels is False else catalog
+    catalog = _open(source, Path(root).expanduser(), labels, decoding or Decoding(), known, table or Table())
+    if is_dropped := catalog.label_sets is not None and not multi_label:
+        problem = f"The images of {title_of(source)} can have several labels, which only `evaluate` takes."
+        if labels:
+            raise InputError(f"{problem} Choose one column of labels, or go without.")
+        announce(f"{problem} Here they count as unlabelled.")
+    return on_one_scale(catalog.with_classes([]) if labels is False or is_dropped else catalog)
+
+
+def require_table(table: Table, *sources: Source | None) -> None:
+    """Refuse options that none of the sources has a use for."""
+    if table.given and not any(map(has_columns, sources)):
+        fix = "Give the table of labels as the data, or leave the option out."
+        raise InputError(f"{setting(f'data.{table.given[0]}')} is for tables of images, such as a CSV file. {fix}")
+
+
+def has_columns(source: Source | None) -> bool:
+    if not isinstance(source, str | os.PathLike):
+        return hugging_face.is_hugging_face(source)
+    if (path := Path(source).expanduser()).is_dir():
+        return bool(metadata_in(path) or hugging_face.is_saved_dataset(path) or hugging_face.parquet_in(path))
+    return path.name.lower().endswith((*manifests.SUFFIXES, ".parquet"))
+
+
+def base_of(source: Source, table: Table | None = None) -> str:
+    """What the names of a source's images start with, and what changes if the source is moved."""
+    if not isinstance(source, str | os.PathLike):
+        return title_of(source)
+    text, path = os.fspath(source), Path(source).expanduser().absolute()
+    if _is_url(text):
+        return text.partition("{")[0].rpartition("/")[0]
+    if path.name.lower().endswith(manifests.SUFFIXES) and not path.is_dir():
+        return str(Path(table.image_folder).expanduser().absolute() if table and table.image_folder else path.parent)
+    return str(path.parent if path.name.lower().endswith(SUFFIXES) else path)
 
 
 def title_of(source: Source) -> str:
     if isinstance(source, str | os.PathLike):
         return os.fspath(source)
-    return "arrays" if named_arrays(source) else type(source).__name__
+    return "arrays" if not hugging_face.is_hugging_face(source) and named_arrays(source) else type(source).__name__
 
 
 def anchored(source: str) -> str:
@@ -55,9 +92,16 @@ def anchored(source: str) -> str:
     return str(Path(source).absolute()) if is_path and (Path(source).exists() or "{" in source) else source
 
 
-def _open(source: Source, root: Path, labels: bool | None, decoding: Decoding, known: Sequence[str]) -> Catalog:
+def _open(
+    source: Source, root: Path, labels: bool | None, decoding: Decoding, known: Sequence[str], table: Table
+) -> Catalog:
+    def from_hugging_face(dataset: object) -> Catalog:
+        return hugging_face.open_hugging_face(dataset, base_of(source), decoding, table, labels is not False)
+
+    if hugging_face.is_hugging_face(source):
+        return from_hugging_face(source)
     if arrays := named_arrays(source):
-        return open_arrays_in_memory(arrays, title_of(source), decoding)
+        return open_arrays_in_memory(arrays, title_of(source), decoding, labels is not False)
     if not isinstance(source, str | os.PathLike):
         return open_torch_dataset(source, labels, decoding)
     if isinstance(source, str) and source in DATASETS:
@@ -68,26 +112,34 @@ def _open(source: Source, root: Path, labels: bool | None, decoding: Decoding, k
     if _is_url(text):
         return open_shards(text, root, decoding)
     if text and path.is_dir():
-        catalog = open_folder(path, labels, decoding, known)
+        if hugging_face.is_saved_dataset(path):
+            return from_hugging_face(hugging_face.load(path, root))
+        catalog = open_folder(path, None if labels and metadata_in(path) else labels, decoding, known)
         loose = sum(map(len, catalog.parts.values())) if catalog else 0
-        if loose <= _PREVIEWS and (shards := shards_in(path)):
+        if loose <= _PREVIEWS and (shards := shards_in(path) or hugging_face.parquet_in(path)):
             if loose:
                 announce(f"Reading the shards in {path}, and leaving out the {loose} images beside them.")
+            if shards[0].lower().endswith(".parquet"):
+                return from_hugging_face(hugging_face.load(shards, root))
             return open_shards(shards, root, decoding)
         if catalog is None:
             raise InputError(f"There are no images in {path}. Give a folder of JPEG, PNG or such files.")
-        return catalog
+        return catalog if labels is False else with_metadata(catalog, path, table)
     name = path.name.lower()
     if name.endswith(SUFFIXES) and (path.is_file() or re.search(r"[{*?]", text)):
-        return open_shards([str(path)] if path.is_file() else str(path), root, decoding)
+        # In a pattern, a backslash escapes the next character unless it is doubled.
+        return open_shards([str(path)] if path.is_file() else str(path).replace("\\", "\\\\"), root, decoding)
     if not path.is_file():
         raise InputError(_missing(text))
-    if name.endswith((".csv", ".tsv", ".txt")):
-        return open_manifest(path, decoding)
+    if name.endswith(manifests.SUFFIXES):
+        return manifests.open_manifest(path, decoding, table, labels is not False)
+    if name.endswith(".parquet"):
+        return from_hugging_face(hugging_face.load([str(path)], root))
     if name.endswith((".npy", ".npz")):
-        return open_arrays(path, decoding)
+        return open_arrays(path, decoding, labels is not False)
     fix = "Save it as CSV" if name.endswith((".xlsx", ".xls", ".ods")) else "Unpack it, or give its folder"
-    raise InputError(f"{text} is a file, but no manifest (.csv, .tsv), array (.npy, .npz) or shard (.tar). {fix}.")
+    kinds = "manifest (.csv, .tsv), array (.npy, .npz) or shard (.tar, .parquet)"
+    raise InputError(f"{text} is a file, but no {kinds}. {fix}.")
 
 
 def _is_url(text: str) -> bool:

@@ -4,7 +4,8 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -12,12 +13,15 @@ from typing import IO, Any
 import numpy as np
 import torch
 
+from ssl_framework.archives import require_intact
 from ssl_framework.console import announce
-from ssl_framework.data.catalog import PARTS, WHOLE, Catalog, by_part, class_names, number_labels, sort_classes
+from ssl_framework.data.catalog import PARTS, WHOLE, Catalog, by_part
+from ssl_framework.data.labels import class_names, numbered
 from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import Array
-from ssl_framework.errors import InputError, first_line
+from ssl_framework.errors import InputError, first_line, setting
+from ssl_framework.types import UNLABELLED
 
 MAX_UNPACKED_BYTES = 8 * 1024**3
 _LABEL_WORDS = {"label", "labels", "y", "target", "targets"}
@@ -25,14 +29,14 @@ _LABEL_WORDS = {"label", "labels", "y", "target", "targets"}
 Load = Callable[[], np.ndarray]
 
 
-def open_arrays(path: Path, decoding: Decoding) -> Catalog:
+def open_arrays(path: Path, decoding: Decoding, with_labels: bool = True) -> Catalog:
     try:
         arrays = _members(path) if zipfile.is_zipfile(path) else {"": _mapped(path, 0)}
     except InputError:
         raise
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is damaged, or no NumPy file: {first_line(error)}. Save it again.") from error
-    return _catalog(arrays, str(path), decoding)
+    return _catalog(arrays, str(path), decoding, with_labels)
 
 
 def named_arrays(source: object) -> Mapping[str, Any] | None:
@@ -44,34 +48,37 @@ def named_arrays(source: object) -> Mapping[str, Any] | None:
     return source if isinstance(source, Mapping) and all(isinstance(key, str) for key in source) else None
 
 
-def open_arrays_in_memory(arrays: Mapping[str, Any], title: str, decoding: Decoding) -> Catalog:
+def open_arrays_in_memory(
+    arrays: Mapping[str, Any], title: str, decoding: Decoding, with_labels: bool = True
+) -> Catalog:
     values = {
         key: np.asarray(each.numpy(force=True) if torch.is_tensor(each) else each) for key, each in arrays.items()
     }
     floats = (each for each in values.values() if each.ndim > 2 and each.size and each.dtype.kind == "f")
     if decoding.value_range is None and (lowest := min((each[:64].min() for each in floats), default=0)) < -0.1:
         raise InputError(f"The images have values down to {lowest:.3g}. Remove any Normalize, or set value_range.")
-    return _catalog({key: partial(np.asarray, each) for key, each in values.items()}, title, decoding)
+    return _catalog({key: partial(np.asarray, each) for key, each in values.items()}, title, decoding, with_labels)
 
 
-def _catalog(arrays: dict[str, Load], path: str, decoding: Decoding) -> Catalog:
+def _catalog(arrays: dict[str, Load], path: str, decoding: Decoding, with_labels: bool) -> Catalog:
     images, label_keys = _roles(arrays, path)
-    labels = {part: _labels(arrays[key](), f"{path}: {key}") for part, key in label_keys.items()}
-    classes, parts = sort_classes(name for names in labels.values() for name in names), {}
+    given = {part: _labels(arrays[key](), f"{path}: {key}") for part, key in label_keys.items() if with_labels}
+    numbers, classes, label_sets = numbered([label for labels in given.values() for label in labels], path)
+    labels, parts = dict(zip(given, numbers.split(list(map(len, given.values()))) if given else (), strict=True)), {}
     for part, key in images.items():
         title = f"{path}:{key}".removesuffix(":")
         load = _channels_last(arrays[key], title, decoding.channels)
-        names = labels.get(part, [""] * len(load()))
-        if len(names) != len(load()):
-            raise InputError(f"{title} has {len(load()):,} images and {len(names):,} labels. They must match.")
-        store = Array(load=load, title=title, rows=torch.arange(len(names)), decoding=decoding)
-        parts[part] = Split(store, number_labels(names, classes))
+        own = labels.get(part, torch.full((len(load()),), UNLABELLED))
+        if len(own) != len(load()):
+            raise InputError(f"{title} has {len(load()):,} images and {len(own):,} labels. They must match.")
+        parts[part] = Split(Array(load=load, title=title, rows=torch.arange(len(own)), decoding=decoding), own)
     if WHOLE not in parts or "split" not in arrays:
-        return Catalog(parts, classes)
-    filed = [PARTS.get(name.lower(), "?" * bool(name)) for name in _labels(arrays["split"](), f"{path}: split")]
+        return Catalog(parts, classes, label_sets)
+    names = class_names(_labels(arrays["split"](), f"{path}: split"))
+    filed = [PARTS.get(name.lower(), "?" * bool(name)) for name in names]
     if "?" in filed or len(filed) != len(parts[WHOLE]):
         raise InputError(f"{path}: split must say train, val or test for each image. Mend it, or leave it out.")
-    return by_part(parts[WHOLE], filed, classes)
+    return replace(by_part(parts[WHOLE], filed, classes), label_sets=label_sets)
 
 
 def _roles(arrays: dict[str, Load], path: str) -> tuple[dict[str, str], dict[str, str]]:
@@ -96,22 +103,34 @@ def _roles(arrays: dict[str, Load], path: str) -> tuple[dict[str, str], dict[str
 
 
 def _members(path: Path) -> dict[str, Load]:
-    arrays: dict[str, Load] = {}
-    with zipfile.ZipFile(path) as archive, path.open("rb") as file:
+    with zipfile.ZipFile(path) as archive:
         members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
         if sum(member.file_size for member in members if member.compress_type) > MAX_UNPACKED_BYTES:
             raise InputError(f"{path} unpacks to over 8 GiB. Save it with np.savez, which can be memory-mapped.")
-        for member in members:
-            if member.compress_type:
-                with archive.open(member) as content:
-                    _header(content, path)
-                    content.seek(0)
-                    load = partial(np.asarray, np.lib.format.read_array(content))
-            else:
-                file.seek(member.header_offset + 26)  # the lengths of the two fields that end a member's header
-                load = _mapped(path, member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4))))
-            arrays[member.filename.removesuffix(".npy")] = load
-    return arrays
+        return {member.filename.removesuffix(".npy"): _member(archive, member, path) for member in members}
+
+
+def read_arrays(path: Path, names: Collection[str], is_checked: bool = False) -> dict[str, np.ndarray]:
+    """Those of `names` that an .npz file has. They are memory-mapped and read-only, unless they are compressed."""
+    if not is_checked:
+        require_intact(path, "Copy it or write it again.")
+    with zipfile.ZipFile(path) as archive:
+        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+        return {name: _member(archive, members[name], path)() for name in names if name in members}
+
+
+def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> Load:
+    if not member.compress_type:
+        with path.open("rb") as file:
+            file.seek(member.header_offset + 26)  # the lengths of the two fields that end a member's header
+            return _mapped(path, member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4))))
+    with archive.open(member) as content:
+        _header(content, path)
+        content.seek(0)
+        try:
+            return partial(np.asarray, np.lib.format.read_array(content))
+        except MemoryError as error:
+            raise InputError(f"{path} doesn't fit in memory. Save it with np.savez, which can be mapped.") from error
 
 
 def _mapped(path: Path, start: int) -> Any:
@@ -133,11 +152,12 @@ def _header(file: IO[bytes], path: Path) -> tuple[tuple[int, ...], bool, np.dtyp
     return header
 
 
-def _labels(values: np.ndarray, title: str) -> list[str]:
-    if values.ndim == 0 or values.size != len(values):
-        raise InputError(f"{title} must have one class for each image, not the shape {values.shape}. Take its argmax.")
+def _labels(values: np.ndarray, title: str) -> list[Any]:
+    if values.ndim == 0 or (values.size != len(values) and values.ndim != 2):
+        fix = f"To ignore it, set {setting('data.labels', 'False')}."
+        raise InputError(f"{title} must have a class or a row of 0 and 1 for each image, not {values.shape}. {fix}")
     decoded = np.char.decode(values, "utf-8", "replace") if values.dtype.kind == "S" else values
-    return class_names(decoded.ravel().tolist())
+    return (decoded.ravel() if values.size == len(values) else decoded).tolist()
 
 
 def _channels_last(load: Load, title: str, channels: int) -> Load:

@@ -2,27 +2,33 @@
 
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
-from ssl_framework.console import announce, progress
-from ssl_framework.data.catalog import PARTS, WHOLE, Catalog, number_labels
-from ssl_framework.data.files import EXTENSIONS, is_image
+from ssl_framework.console import announce
+from ssl_framework.data.catalog import PARTS, WHOLE, Catalog
+from ssl_framework.data.labels import number_labels
 from ssl_framework.data.pixels import Decoding
+from ssl_framework.data.sources.walking import (
+    annotations_among,
+    children,
+    has_image_name,
+    holds_images,
+    image_files,
+    tell_of_annotations,
+)
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import Files
 from ssl_framework.errors import InputError
 
-_UNREADABLE = {".heic", ".heif", ".jxl", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".svg"}
-_LITTER = {"__macosx", "@eadir", "$recycle.bin", "#recycle", "lost+found", "system volume information", "thumbs.db"}
-_SAMPLED = 5
-
 
 def open_folder(root: Path, labels: bool | None, decoding: Decoding, known: Sequence[str] = ()) -> Catalog | None:
     """The images under `root`, if any. `catalog_of` describes the arguments."""
-    listings = _parts(root)
+    if (inner := _unwrapped(root, lambda name: name not in known and not _part_named(name))) != root:
+        announce(f"Reading {inner}, since {root} has no other images.")
+    listings = _parts(root := inner)
     if not listings:
         return None
     train = next(listings[name] for name in ("train", "val", "test", *listings) if name in listings)
@@ -77,16 +83,31 @@ class _Listing:
         return None
 
 
+def _unwrapped(folder: Path, is_wrapper: Callable[[str], object]) -> Path:
+    """The folder within `folder` where the layout begins, past any that hold only one other, as unzipping leaves."""
+    folders, files = children(folder)
+    annotations = annotations_among(folders)
+    holders = list(islice(filter(holds_images, (each for each in folders if each not in annotations)), 2))
+    if len(holders) != 1 or any(map(has_image_name, files)) or not is_wrapper((only := Path(holders[0])).name):
+        return folder
+    inner_folders, inner_files = children(only)
+    if only.is_symlink() or any(map(has_image_name, inner_files)) or not inner_folders:
+        return folder
+    tell_of_annotations(annotations)
+    return _unwrapped(only, is_wrapper)
+
+
 def _parts(root: Path) -> dict[str, _Listing]:
     """The split folders that hold images, or else the whole of `root`."""
     folders, files = children(root)
-    named = [_part_named(Path(folder).name) for folder in folders]
-    loose = [path for path in files if Path(path).suffix.lower() in EXTENSIONS] if any(named) else []
+    named = parts_named([Path(folder).name for folder in folders])
+    loose = list(filter(has_image_name, files)) if any(named) else []
     if "train" in named or (named and all(named) and not loose):
         parts: dict[str, _Listing] = {}
-        for part, listing in zip(named, map(_Listing.of, map(Path, folders)), strict=True):
-            if listing.paths:
-                parts[part if part and part not in parts else listing.root.name] = listing
+        for part, folder in zip(named, map(Path, folders), strict=True):
+            inner = _unwrapped(folder, {folder.name, "images"}.__contains__) if part else folder
+            if (listing := _Listing.of(inner)).paths:
+                parts[part if part and part not in parts else folder.name] = listing
         splits = parts.keys() & PARTS.values()
         # train/ may be a class and not a split, as in bus/, car/, train/.
         is_a_class = splits == {"train"} and len(parts) > 1 and not any(parts["train"].top_folders)
@@ -96,62 +117,20 @@ def _parts(root: Path) -> dict[str, _Listing]:
     return {WHOLE: whole} if whole.paths else {}
 
 
+def parts_named(folders: Sequence[str]) -> list[str | None]:
+    """The part that each of some sibling folders stands for.
+
+    Longer names, such as seg_train and seg_test, count if they are the same but for that word. freight_train doesn't.
+    """
+    words = [re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()) for name in folders]
+    patterns = [tuple("" if word in PARTS else word for word in found) for found in words]
+    parts = [next((PARTS[word] for word in found if word in PARTS), None) for found in words]
+    trained = {pattern for pattern, part in zip(patterns, parts, strict=True) if part == "train"}
+    shared = {pattern for pattern, part in zip(patterns, parts, strict=True) if part in ("val", "test")} & trained
+    longer = [part if pattern in shared else None for pattern, part in zip(patterns, parts, strict=True)]
+    return [_part_named(name) or part for name, part in zip(folders, longer, strict=True)]
+
+
 def _part_named(folder: str) -> str | None:
     """The part that a folder's name stands for, as in Train, val2017 or test_images."""
     return PARTS.get(re.sub(r"[\W_]*(\d{4}|images?|imgs?|set|data)$", "", folder.lower()))
-
-
-def image_files(root: Path) -> list[str]:
-    """Every image under `root`, in a fixed order. A file with an unusual extension is judged by its content."""
-    files = [path for batch in progress(walk(root), f"Listing {root.name}") for path in batch]
-    others = defaultdict(list)
-    for path in files:
-        if (extension := os.path.splitext(path)[1].lower()) not in EXTENSIONS:  # noqa: PTH122
-            others[extension].append(path)
-    if unreadable := [path for extension in sorted(_UNREADABLE & others.keys()) for path in others[extension]]:
-        announce(f"Leaving out {len(unreadable):,} images such as {unreadable[0]}. Convert them to JPEG or PNG.")
-    left_out: set[str] = set()
-    for extension, paths in others.items():
-        # Check a sample first, to avoid opening every one of a million caption files.
-        may_be_images = extension not in _UNREADABLE and any(map(is_image, paths[:: max(1, len(paths) // _SAMPLED)]))
-        left_out.update(path for path in paths if not (may_be_images and is_image(path)))
-    return [path for path in files if path not in left_out] if left_out else files
-
-
-def walk(root: Path) -> Iterator[list[str]]:
-    """Yield each visible folder's files, sorted. Links to a parent or to a visible folder in `root` are skipped."""
-    top, visited, waiting = root.resolve(), set(), [root]
-    while waiting:
-        folder = waiting.pop()
-        if folder != root and folder.is_symlink():
-            target = folder.resolve()
-            is_inside = target.is_relative_to(top) and not any(p.startswith(".") for p in target.relative_to(top).parts)
-            if is_inside or top.is_relative_to(target):
-                continue
-        status = folder.stat()
-        if (identity := (status.st_dev, status.st_ino)) not in visited:
-            visited.add(identity)
-            folders, files = children(folder)
-            waiting += map(Path, reversed(folders))
-            yield files
-
-
-def children(folder: str | Path) -> tuple[list[str], list[str]]:
-    """The sorted paths of the visible (folders, files) in `folder`."""
-    folders: list[str] = []
-    files: list[str] = []
-    try:
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                if not entry.name.startswith(".") and entry.name.lower() not in _LITTER:
-                    (folders if _is_folder(entry) else files).append(entry.path)
-    except OSError as error:
-        raise InputError(f"Can't list {folder}: {error.strerror}. Mend its permissions or move it away.") from error
-    return sorted(folders), sorted(files)
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:  # a link to itself
-        return False

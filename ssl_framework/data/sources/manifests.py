@@ -1,170 +1,104 @@
-"""A CSV or TSV file that lists images with optional labels and splits, as spreadsheets and people save it."""
+"""A table that lists images with optional labels and splits, in the forms in which such tables are published."""
 
-import csv
-import io
-import math
-import os
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from itertools import chain, islice
+from dataclasses import replace
 from pathlib import Path
 
-from charset_normalizer import from_bytes
-
 from ssl_framework.console import announce, progress
-from ssl_framework.data.catalog import PARTS, Catalog, by_part, class_names, number_labels, sort_classes
-from ssl_framework.data.files import EXTENSIONS
+from ssl_framework.data.catalog import PARTS, Catalog, by_part
+from ssl_framework.data.labels import Labels, class_names, numbered, of_flags, of_sets
 from ssl_framework.data.pixels import Decoding
+from ssl_framework.data.sources.columns import Table
+from ssl_framework.data.sources.finding import Finder, is_image_name
+from ssl_framework.data.sources.layouts import layout_of
+from ssl_framework.data.sources.tables import LIST_SEPARATOR
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import Files
-from ssl_framework.errors import InputError
+from ssl_framework.errors import InputError, setting
 
-# The accepted titles of each column, in order of preference, in lower case and without separators.
-_COLUMNS = {
-    "path": ("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagefile", "imagename", "image", "img"),
-    "label": ("label", "class", "classname", "category", "target"),
-    "split": ("split", "set", "subset", "partition"),
-}
-_IMAGE_ENDINGS = tuple(EXTENSIONS)
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-MAX_BYTES = 1024**3
-_DELIMITERS = "\t;,|"
-_LINES_BEFORE_THE_START = 30
-Row = tuple[int, list[str]]
-"""A line's number and its stripped cells."""
+SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
+
+Entries = dict[str, tuple[int, list[str], str]]
+"""For each image's absolute path: its line, the cells of its label, and its part."""
 
 
-def open_manifest(manifest: Path, decoding: Decoding) -> Catalog:
-    entries: dict[str, tuple[int, str, str]] = {}
-    repeats = 0
-    for line, path, label, part in progress(_entries(manifest), f"Reading {manifest.name}"):
-        earlier, *same = entries.setdefault(path, (line, label, part))
-        if same != [label, part]:
-            problem = f"{manifest}, line {line} lists the image of line {earlier} with another label or split"
-            raise InputError(f"{problem}. Keep one.")
-        repeats += earlier != line
-    if not entries:
-        raise InputError(f"{manifest} lists no images. Add a row for each.")
-    if repeats:
-        announce(f"{manifest} repeats {repeats:,} rows. Each image counts once.")
-    _, labels, parts = zip(*entries.values(), strict=True)
-    names = class_names(labels)
-    classes = sort_classes(names)
-    _point_out_twins(classes, manifest)
-    return by_part(Split(Files.of(list(entries), decoding), number_labels(names, classes)), parts, classes)
+def open_manifest(manifest: Path, decoding: Decoding, table: Table, with_labels: bool = True) -> Catalog:
+    entries, titles = read_entries(manifest, table, with_labels)
+    numbers, classes, label_sets = labels_of([cells for _, cells, _ in entries.values()], titles, manifest, table)
+    images = Split(Files.of(list(entries), decoding), numbers)
+    return replace(by_part(images, [part for *_, part in entries.values()], classes), label_sets=label_sets)
 
 
-def _entries(manifest: Path) -> Iterator[tuple[int, str, str, str]]:
-    """(line, absolute path, label, part) for each row."""
-    rows = _read_table(manifest)
-    if (first := next(rows, None)) is None:
-        raise InputError(f"{manifest} has no column of images. Add a header with path, and optionally label and split.")
-    header = first[1]
-    if not _count_titles(header):
-        if any(header[1:]):
-            announce(f"{manifest} has no header that names a path, so its columns are taken as path, label and split.")
-        header, rows = list(_COLUMNS), chain([first], rows)
-    columns, folder = _find_columns(header), str(manifest.parent)
-    width = max(place for place, title in enumerate(header, start=1) if title)
-    others = [title for place, title in enumerate(header) if title and place not in columns.values()]
-    if others and "label" not in columns:
-        announce(f"{manifest} has no column called label, so it is unlabelled. If {others[0]!r} is one, rename it.")
-    for line, cells in rows:
-        if cells == header or (cells[0].startswith("#") and not any(map(_is_image_name, cells))):
-            continue
-        where = f"{manifest}, line {line}"
-        if any(cells[width:]):
-            raise InputError(f"{where} has more cells than the header. Put names with separators in quotes.")
-        name, label, part = (cells[columns[c]] if columns.get(c, len(cells)) < len(cells) else "" for c in _COLUMNS)
-        path = _locate(name, folder)
-        if not _is_image_name(name) and not os.path.isfile(path):  # noqa: PTH113
-            raise InputError(f"{where}: {name[:80]!r} isn't the path of an image. Mend or remove the row.")
-        if "\n" in label:
-            raise InputError(f"{where} has a line break in its label. Check for a quote that is never closed.")
+def read_entries(manifest: Path, table: Table, with_labels: bool) -> tuple[Entries, list[str]]:
+    """The images, and the titles of the label's columns."""
+    folder = Path(table.image_folder or manifest.parent).expanduser().absolute()
+    if not folder.is_dir():
+        raise InputError(f"There is no folder {folder}. Check {setting('data.image_folder')}.")
+    layout = layout_of(manifest, table, finder := Finder(folder, manifest))
+    label_places, split_places = layout.label_and_split(table, with_labels)
+    entries: Entries = {}
+    are_paths = any(map(finder.exists, layout.first_names()))  # if so, no other row's file needs to be looked at
+    repeats, searched, is_any_found = 0, "", False
+    for line, cells in progress(layout.data_rows(), f"Reading {manifest.name}"):
+        where, name, part = f"{manifest}, line {line}", cells[layout.path], "".join(cells[n] for n in split_places)
         if part and part.lower() not in PARTS:
             raise InputError(f"{where} has the split {part[:80]!r}. Use train, val or test, or leave it empty.")
-        label = re.sub(r"^'(?=[-=+@])", "", label)  # the mark that keeps a spreadsheet from running it as a formula
-        yield line, path, unicodedata.normalize("NFC", " ".join(label.split())), PARTS.get(part.lower(), "")
+        part, path = PARTS.get(part.lower(), ""), finder.as_given(name)
+        if (is_image_name(name) and are_paths) or finder.exists(name):
+            is_any_found = True
+        elif name and (found := finder.search(name, part)):
+            path, searched, is_any_found = found, searched or f"{name!r} as {found}", True
+        elif are_paths or not name:
+            raise InputError(f"{where}: {name[:80]!r} isn't the path of an image. Mend or remove the row.")
+        label = [_tidy(cells[place], where) for place in label_places]
+        earlier, known, its_part = entries.setdefault(path, (line, label, part))
+        if (known, its_part) == (label, part):
+            repeats += earlier != line
+        elif its_part == part and table.label_separator:  # a row for each of an image's labels
+            known[0] += table.label_separator + label[0]
+        else:
+            fix = "Keep one" + f", or to ignore the labels set {setting('data.labels', 'False')}" * (its_part == part)
+            raise InputError(f"{where} lists the image of line {earlier} with another label or split. {fix}.")
+    if not is_any_found:
+        fix = f"Mend the paths, or name the images' folder with {setting('data.image_folder')}."
+        raise InputError(f"No image of {manifest} can be found. One is {next(iter(entries))}: No such file. {fix}")
+    if searched:
+        announce(f"Found the images of {manifest.name} by their names, such as {searched}.")
+    if repeats:
+        announce(f"{manifest} repeats {repeats:,} rows. Each image counts once.")
+    return entries, [layout.header[place] for place in label_places]
 
 
-def _find_columns(header: Sequence[str]) -> dict[str, int]:
-    titles = [re.sub(r"[\W_]", "", title.lower()).removesuffix("s") for title in header]
-    columns: dict[str, int] = {}
-    for column, names in _COLUMNS.items():
-        if found := [title for name in names if (title := name.removesuffix("s")) in titles]:
-            columns[column] = titles.index(found[0])
-    return columns
+def labels_of(rows: Sequence[list[str]], titles: list[str], manifest: Path, table: Table) -> Labels:
+    """The labels in the cells of each image, which lie under `titles`."""
+    if len(titles) > 1:
+        return of_flags(rows, titles, str(manifest))
+    cells = ["".join(row) for row in rows]
+    if separator := LIST_SEPARATOR if any(LIST_SEPARATOR in cell for cell in cells) else table.label_separator:
+        labels = of_sets([class_names(cell.split(separator)) for cell in cells])
+    else:
+        labels = numbered(cells, str(manifest))
+    if warning := next(_doubts(labels.classes), None):
+        announce(f"{manifest} has {warning}")
+    return labels
 
 
-def _count_titles(cells: Sequence[str]) -> int:
-    columns = _find_columns(cells)
-    return len(columns) if "path" in columns and not any(map(_is_image_name, cells)) else 0
-
-
-def _is_image_name(cell: str) -> bool:
-    return cell.lower().endswith(_IMAGE_ENDINGS)
-
-
-def _locate(name: str, folder: str) -> str:
-    """Resolve a path against the manifest's folder. This runs for millions of rows, and pathlib would be too slow."""
-    path = os.path.join(folder, os.path.expanduser(name))  # noqa: PTH111, PTH118
-    if ("\\" in name or not name.isascii()) and not os.path.exists(path):  # noqa: PTH110
-        path = path.replace("\\", "/")
-        spellings = (unicodedata.normalize(form, path) for form in ("NFC", "NFD"))  # macOS and Windows differ
-        path = next(filter(os.path.exists, spellings), path)
-    return os.path.normpath(path) if ".." not in name else path
-
-
-def _point_out_twins(classes: Sequence[str], manifest: Path) -> None:
+def _doubts(classes: Sequence[str]) -> Iterator[str]:
     seen: dict[str, str] = {}
+    known = set(classes)
     for name in classes:
         if (twin := seen.setdefault(name.casefold(), name)) != name:
-            announce(f"{manifest} has the classes {twin!r} and {name!r}. If they are one, spell them alike.")
-            return
+            yield f"the classes {twin!r} and {name!r}. If they are one, spell them alike."
+        for separator in "|;, ":
+            if separator in name and {piece.strip() for piece in name.split(separator)} <= known:
+                fix = setting("label_separator", separator)
+                yield f"the class {name!r}. If that is a list of labels, `evaluate` reads it so with {fix}."
 
 
-def _read_table(path: Path) -> Iterator[Row]:
-    """The rows that aren't blank, starting at the header: the row above the data with the most known titles.
-
-    If there is no header, start at the first data row. If there is no data row either, there are no rows.
-    """
-    text = _decode(path)
-    top = "".join(islice(io.StringIO(text, newline=""), _LINES_BEFORE_THE_START))
-    starts = []
-    for preference, delimiter in enumerate(_DELIMITERS):
-        with suppress(InputError):
-            for line, cells in _rows(top, delimiter, path):
-                titles, is_data = _count_titles(cells), _is_image_name(cells[0])
-                if titles or is_data:
-                    starts.append((-titles, line, -len(cells), preference))
-                if is_data:
-                    break
-    if starts:
-        _, first, _, best = min(starts)
-        yield from (row for row in _rows(text, _DELIMITERS[best], path) if row[0] >= first)
-
-
-def _rows(text: str, delimiter: str, path: Path) -> Iterator[Row]:
-    reader, line = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True), 1
-    try:
-        for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"{path}, line {line}: {error}. Check for a quote that is never closed.") from error
-
-
-def _decode(path: Path) -> str:
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is over 1 GiB, the limit for a manifest. Use folders or shards for so many images.")
-    # Its own ranking misreads short files, so it only lists the encodings that fit, and Unicode goes first.
-    fitting = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
-    found = min(fitting, key=lambda match: match.encoding == "cp1252", default=None)
-    if found is None or "\0" in (text := str(found).rstrip("\0")):
-        raise InputError(f"{path} isn't plain text in a known encoding. Save it as CSV (UTF-8).")
-    if found.encoding == "cp1252":
-        announce(f"{path} isn't UTF-8, so it is read as Windows-1252. If names come out wrong, save it as UTF-8.")
-    return re.sub("[\x1a\ufeff\u200b]", "", text)  # invisible leftovers of old tools, and of joining files
+def _tidy(label: str, where: str) -> str:
+    if "\n" in label:
+        raise InputError(f"{where} has a line break in its label. Check for a quote that is never closed.")
+    label = re.sub(r"^'(?=[-=+@])", "", label)  # the mark that keeps a spreadsheet from running it as a formula
+    return unicodedata.normalize("NFC", label if LIST_SEPARATOR in label else " ".join(label.split()))

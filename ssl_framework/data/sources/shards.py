@@ -5,8 +5,10 @@ import hashlib
 import json
 import os
 import re
+import shlex
 import tarfile
 import time
+from collections import ChainMap
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -21,17 +23,21 @@ from torch import Tensor
 
 from ssl_framework.atomic import write_atomically
 from ssl_framework.console import announce, progress
-from ssl_framework.data.catalog import PARTS, Catalog, by_part, class_names, number_labels, sort_classes
+from ssl_framework.data.catalog import PARTS, Catalog, by_part
 from ssl_framework.data.files import EXTENSIONS, Decoded, decode
+from ssl_framework.data.labels import class_names, number_labels, sort_classes
 from ssl_framework.data.pixels import Decoding
-from ssl_framework.data.sources.folders import walk
+from ssl_framework.data.sources.folders import parts_named
+from ssl_framework.data.sources.walking import walk
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import LANES, WINDOW, SourceError, Stream, Strings
 from ssl_framework.errors import InputError, first_line, setting
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
+_INDEX_FORMAT = 2
 _PAUSES = (0, 1, 10)  # seconds before each new attempt at a stream that broke
 _REACH = 4 * WINDOW  # how far back passed rows are kept; holding out images spreads a window over more rows
+_COPY_COMMANDS = {"s3": "aws s3 cp {} -"}
 STREAM_ERRORS = (OSError, EOFError, tarfile.TarError)
 
 
@@ -51,7 +57,14 @@ def open_shards(given: str | Sequence[str], root: Path, decoding: Decoding) -> C
     given_labels = [label for _, labels in indices for label in labels]
     starts = counts.cumsum(0) - counts
     store = Shards(urls=urls, names=names, starts=starts, rows=torch.arange(len(names)), decoding=decoding)
-    parts = [part for part, count in zip(_parts(urls), counts.tolist(), strict=True) for _ in range(count)]
+    parts = [part for part, count in zip(parts_by_name(urls), counts.tolist(), strict=True) for _ in range(count)]
+    if not any(parts) and (layout := _split_folders([name for names, _ in indices for name in names])):
+        parts, folders = layout
+        if (
+            not any(given_labels)
+            and len({name for name, part in zip(folders, parts, strict=True) if part == "train"}) > 1
+        ):
+            given_labels = [label if label is None else name for label, name in zip(given_labels, folders, strict=True)]
     kept = [row for row, label in enumerate(given_labels) if label is not None]
     if len(kept) < len(names):
         example = names[given_labels.index(None)]
@@ -63,7 +76,10 @@ def open_shards(given: str | Sequence[str], root: Path, decoding: Decoding) -> C
 
 
 def _expand(pattern: str) -> list[str]:
-    urls = []
+    urls, scheme = [], pattern.partition(":")[0]
+    if "://" in pattern and scheme in _COPY_COMMANDS:
+        piped = shlex.quote(f"pipe:{_COPY_COMMANDS[scheme].format(pattern)}")
+        raise InputError(f"Shards on {scheme}:// are read through a command. Give {piped}.")
     for url in require_webdataset().shardlists.expand_urls(pattern):
         found = sorted(glob.glob(url)) if Path(url).is_absolute() else [url]  # noqa: PTH207
         if not found:
@@ -72,7 +88,7 @@ def _expand(pattern: str) -> list[str]:
     return urls
 
 
-def _parts(urls: Sequence[str]) -> list[str]:
+def parts_by_name(urls: Sequence[str]) -> list[str]:
     """Each shard's part, from a word such as train or val in its address, after the prefix that all shards share."""
     common = re.sub(r"[A-Za-z]+$", "", os.path.commonprefix(list(urls)))  # noqa: RUF071
     words = [re.findall("[a-z]+", url.removeprefix(common).lower()) for url in urls]
@@ -82,6 +98,17 @@ def _parts(urls: Sequence[str]) -> list[str]:
     if "" in parts:
         announce(f"Training on {parts.count('')} shards whose names tell no split, such as {urls[parts.index('')]}.")
     return parts
+
+
+def _split_folders(names: Sequence[str]) -> tuple[list[str], list[str]] | None:
+    """For an archive of train/ beside val/ or test/: each image's part, and the folder below that, or ""."""
+    start = os.path.commonprefix(list(names)).rfind("/") + 1  # noqa: RUF071
+    paths = [[*name[start:].split("/")[:-1], "", ""] for name in names]
+    tops = sorted({path[0] for path in paths})
+    named = dict(zip(tops, parts_named(tops), strict=True))
+    if "train" not in named.values() or not {"val", "test"} & set(named.values()):
+        return None
+    return [named[path[0]] or path[0] or "loose files" for path in paths], [path[1] for path in paths]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -153,7 +180,11 @@ def require_webdataset() -> Any:
 def members(url: str) -> Generator[tuple[str, bytes], None, None]:
     """The (name, content) of a shard's images and .cls files, in order. Nothing is decoded, so nothing is unpickled."""
     webdataset = require_webdataset()
-    with Path(url).open("rb") if Path(url).is_absolute() else webdataset.gopen(url) as stream:
+    try:
+        opened = Path(url).open("rb") if Path(url).is_absolute() else webdataset.gopen(url)  # noqa: SIM115
+    except ValueError as error:  # an address of a kind that it doesn't know
+        raise SourceError(f"Can't read {url}. Give a command that prints it, as in 'pipe:COMMAND'.") from error
+    with opened as stream:
         for file in webdataset.tariterators.tar_file_iterator(stream, select_files=_is_wanted):
             yield file["fname"], file["data"]
 
@@ -172,7 +203,7 @@ def index_of(url: str, root: Path) -> tuple[list[str], list[str | None]]:
     """The names of a shard's images, and their labels as `_labels` gives them. The result is cached under `root`."""
     status = Path(url).stat() if Path(url).is_absolute() else None
     version = f"{url} {status.st_size} {status.st_mtime_ns}" if status else url
-    file = root / "shards" / f"{hashlib.sha256(version.encode(errors='replace')).hexdigest()}.json"
+    file = root / "shards" / f"{hashlib.sha256(version.encode(errors='replace')).hexdigest()}-{_INDEX_FORMAT}.json"
     with suppress(OSError, ValueError, KeyError):
         saved = json.loads(file.read_bytes())
         return saved["names"], saved["labels"]
@@ -205,9 +236,11 @@ def _has_an_end(path: str) -> bool:
 
 def _labels(files: list[tuple[str, str | None]]) -> Iterator[str | None]:
     """Yield each image's label: "" if it has none, or None for a companion image, such as 1.mask.png beside 1.jpg."""
+    # Plain tar may put a label anywhere in the shard. One beside its image goes first, since names may repeat.
+    anywhere = {name.rpartition(".")[0]: text for name, text in files if text is not None}
     for key, group in groupby(files, lambda file: _key(file[0])):
         stems = [(name.rpartition(".")[0], text) for name, text in group]
-        label_of = {stem: text for stem, text in stems if text is not None}
+        label_of = ChainMap({stem: text for stem, text in stems if text is not None}, anywhere)
         has_own_image = (key, None) in stems
         for stem in (stem for stem, text in stems if text is None):
             is_companion = has_own_image and stem != key and stem not in label_of

@@ -10,9 +10,10 @@ from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from ssl_framework.console import progress
-from ssl_framework.data.catalog import WHOLE, Catalog, class_names, number_labels, sort_classes
+from ssl_framework.data.catalog import WHOLE, Catalog
 from ssl_framework.data.files import Decoded
 from ssl_framework.data.inspection import MAX_CACHED_BYTES
+from ssl_framework.data.labels import numbered
 from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import SourceError, Store
@@ -59,14 +60,12 @@ def open_torch_dataset(dataset: Any, labels: bool | None, decoding: Decoding) ->
         raise InputError(f"Data is a name, a path, arrays or a Dataset, not a {title}. For a loader, give its dataset.")
     if not len(dataset):
         raise InputError(f"The {title} is empty. Check how it was made.")
-    names = [""] * len(dataset) if labels is False else class_names(_labels(dataset))
-    classes = sort_classes(names)
-    numbers = number_labels(names, classes)
+    numbers, classes, label_sets = numbered([None] * len(dataset) if labels is False else _labels(dataset), title)
     if own_names:
         titles = {str(number): str(name) for number, name in enumerate(own_names)}
         classes = [titles[name] for name in classes] if set(classes) <= titles.keys() else classes
     store = Items(dataset=dataset, title=title, rows=torch.arange(len(dataset)), decoding=decoding)
-    return Catalog({WHOLE: Split(store, numbers)}, classes)
+    return Catalog({WHOLE: Split(store, numbers)}, classes, label_sets)
 
 
 def _class_names(dataset: Any) -> list[Any]:
@@ -101,8 +100,10 @@ def _labels(dataset: Any) -> list[Any]:
 def _plain(label: Any) -> Any:
     if isinstance(label, torch.Tensor | np.ndarray) and np.size(np.asarray(label)) == 1:
         return label.item()
-    if label is not None and not np.isscalar(label):
-        raise InputError(f"A label must be one number or name, not a {type(label).__name__}. Pass labels=False.")
+    if isinstance(label, torch.Tensor | np.ndarray) and label.ndim == 1:
+        return label.tolist()
+    if label is not None and not np.isscalar(label) and not isinstance(label, list | tuple):
+        raise InputError("A label must be one number or name, or a list of them. Pass labels=False.")
     return label
 
 

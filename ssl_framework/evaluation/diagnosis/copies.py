@@ -77,7 +77,7 @@ def _sketch(picture: Sequence[Image.Image]) -> np.ndarray:
         np.dstack([np.asarray(plane) for plane in picture]).transpose(2, 0, 1).astype(np.float32, "C"),
         picture[0].size,
     )
-    small = _shrinking(height) @ bands @ _shrinking(width).T
+    small = _shrinking(height) @ bands @ _shrinking(width).T * (255 if picture[0].mode == "F" else 1)
     return small if len(small) == 3 else small.mean(0)
 
 

@@ -1,0 +1,47 @@
+"""Which images are held out, when a source has labels but no validation split."""
+
+import hashlib
+import os
+import re
+import unicodedata
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ssl_framework.data.splits import Split
+from ssl_framework.types import UNLABELLED
+
+BY_NAME = "held_out_by_name"
+
+
+def holds_out_by_name(data_state: Mapping[str, Any] | None) -> bool:
+    """Whether a checkpoint's data was split by name. One that doesn't record the rule was split by position."""
+    return not data_state or data_state.get(BY_NAME, False)
+
+
+def own_names(split: Split, *bases: str) -> list[str]:
+    """Each image's name without the base of its source, so that it stays the same when the source is moved."""
+    starts = sorted((os.path.normpath(base) for base in bases if base), key=len, reverse=True)
+    start = re.compile(f"^({'|'.join(map(re.escape, starts))})")
+    names = (os.path.normpath(name) for name in map(split.namer(""), range(len(split))))
+    return [unicodedata.normalize("NFC", start.sub("", name).replace(os.sep, "/")) for name in names]
+
+
+def hold_out_by_name(split: Split, one_in: int, base: str, groups: Tensor | None = None) -> tuple[Split, Split]:
+    """Split into (the rest, about 1 / `one_in` of the labelled images). An image's side depends on its name alone.
+
+    The exception is a class that would fall wholly on one side: the image nearest to the other side crosses over.
+    `groups` replaces the classes in that rule.
+    """
+    (rows,) = (split.labels != UNLABELLED).nonzero(as_tuple=True)
+    digests = (hashlib.sha256(name.encode(errors="surrogatepass")).digest() for name in own_names(split, base))
+    draws = torch.tensor([int.from_bytes(digest[:4]) for digest in digests])
+    groups, held = split.labels if groups is None else groups, torch.zeros(len(split), dtype=torch.bool)
+    rows = rows[draws[rows].argsort(stable=True)]
+    for members in rows[groups[rows].argsort(stable=True)].split(groups[rows].bincount().tolist()):
+        if len(members) > 1:
+            drawn = int((draws[members] < 2**32 // one_in).sum())
+            held[members[: min(max(1, drawn), len(members) - 1)]] = True
+    return split.subset((~held).nonzero()[:, 0]), split.subset(held.nonzero()[:, 0])

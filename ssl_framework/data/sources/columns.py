@@ -1,0 +1,74 @@
+"""Which columns of a table hold the images, the labels and the splits."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+from ssl_framework.errors import InputError, require_known
+
+Column = str | int
+"""A column's title, or its number, counted from 1."""
+
+# The usual titles of each column, in order of preference, in lower case and without separators.
+_TITLES = {
+    "path": ("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagefile", "imagename", "image", "img"),
+    "label": ("label", "class", "classname", "category", "target"),
+    "split": ("split", "set", "subset", "partition"),
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    """How to read a table of images. `ImageDataModule` and `evaluate` describe the options."""
+
+    path_column: Column | None = None
+    label_column: Column | Sequence[Column] | None = None
+    split_column: Column | None = None
+    image_folder: str | os.PathLike[str] | None = None
+    label_separator: str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.label_column, list | tuple):
+            object.__setattr__(self, "label_column", tuple(self.label_column) or None)
+        if self.label_separator == "":
+            raise InputError("label_separator is empty. Give the text between two labels, such as '|' or ' '.")
+
+    @property
+    def given(self) -> list[str]:
+        return [field.name for field in fields(self) if getattr(self, field.name) is not None]
+
+    def places(self, kind: str, header: Sequence[str]) -> list[int]:
+        """Where the path, label or split is: in the columns that were named, or else under a usual title."""
+        if (named := getattr(self, f"{kind}_column")) is not None:
+            return [_place(column, header) for column in (named if isinstance(named, tuple) else [named])]
+        return usual_places(kind, header)[:1]
+
+
+def usual_places(kind: str, header: Sequence[str]) -> list[int]:
+    titles = [_simple(title).removesuffix("s") for title in header]
+    return [titles.index(title) for name in _TITLES[kind] if (title := name.removesuffix("s")) in titles]
+
+
+def count_usual_titles(cells: Sequence[str]) -> int:
+    return sum(bool(usual_places(kind, cells)) for kind in _TITLES)
+
+
+def listed(titles: Sequence[str], most: int = 6) -> str:
+    return ", ".join(repr(title[:30]) for title in titles[:most]) + ", ..." * (len(titles) > most)
+
+
+def _place(column: Column, header: Sequence[str]) -> int:
+    title, simple = str(column), list(map(_simple, header))
+    if isinstance(column, str) and title in header:
+        return header.index(title)
+    if title.isdecimal() and 1 <= int(title) <= len(header):
+        return int(title) - 1
+    if _simple(title) and _simple(title) in simple:
+        return simple.index(_simple(title))
+    require_known("column", title, header, f"The columns are {listed(header, 8)}.")
+    return header.index(title)
+
+
+def _simple(title: str) -> str:
+    return re.sub(r"[\W_]", "", title.lower())

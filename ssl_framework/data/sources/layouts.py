@@ -1,0 +1,149 @@
+"""Works out, from a manifest's content, how it is separated, where its header is, and what its columns hold."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from ssl_framework.console import announce
+from ssl_framework.data.catalog import PARTS
+from ssl_framework.data.sources.columns import Table, count_usual_titles, listed, usual_places
+from ssl_framework.data.sources.finding import Finder, is_image_name
+from ssl_framework.data.sources.tables import Reading, Row, readings, top_rows
+from ssl_framework.errors import InputError, setting
+
+IsImage = Callable[[str], object]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a manifest's data is.
+
+    Attributes:
+        titles: The header's cells, or None if there is no header.
+        top: The first rows of data.
+        path: The column of the images.
+    """
+
+    manifest: Path
+    reading: Reading
+    titles: list[str] | None
+    top: list[Row]
+    path: int
+
+    @cached_property
+    def header(self) -> list[str]:
+        """Without titles, the columns go by their numbers."""
+        return self.titles or [str(n + 1) for n in range(max(_width(cells) for _, cells in self._rows()))]
+
+    def data_rows(self) -> Iterator[Row]:
+        """The rows below the header, each at least as wide as it."""
+        width = _width(self.header)
+        for line, cells in self._rows():
+            if any(cells[width:]):
+                fix = "Put names with separators in quotes."
+                raise InputError(f"{self.manifest}, line {line} has more cells than the header. {fix}")
+            yield line, cells + [""] * (len(self.header) - len(cells))
+
+    def first_names(self) -> list[str]:
+        return [_at(cells, self.path) for _, cells in self.top]
+
+    def label_and_split(self, table: Table, with_labels: bool) -> tuple[list[int], list[int]]:
+        """The places of those columns. Whatever was guessed is announced."""
+        header, fix = self.header, setting("data.label_column")
+        labels, splits = table.places("label", header), table.places("split", header)
+        others = [n for n, title in enumerate(header) if title and n not in (self.path, *labels, *splits)]
+        splits = splits or [n for n in others if self._holds_splits(n)][:1]
+        others = [n for n in others if n not in splits]
+        if self.titles is None:
+            labels = labels or [n for n in others if n > self.path][:1]
+        roles = {"path": [self.path], "label": labels if with_labels else [], "split": splits}
+        guessed = {kind: places[0] for kind, places in roles.items() if places and places != table.places(kind, header)}
+        if guessed and len(header) > 1:
+            taken = ", ".join(f"{self._name(place)} as the {kind}" for kind, place in guessed.items())
+            hint = f" {fix} chooses another label." * ("label" in guessed and len(others) > 1)
+            announce(f"{self.manifest}{' has no header' * (self.titles is None)}: taking {taken}.{hint}")
+        if with_labels and others and not labels:
+            titles = listed([header[n] for n in others])
+            announce(f"{self.manifest} has no column called label, so it is unlabelled. {fix} can name one: {titles}.")
+        return roles["label"], splits
+
+    def _rows(self) -> Iterator[Row]:
+        for line, cells in self.reading():
+            is_comment = cells[0].startswith("#") and not any(map(is_image_name, cells))
+            if line >= self.top[0][0] and not is_comment and cells != self.titles:
+                yield line, cells
+
+    def _holds_splits(self, place: int) -> bool:
+        cells = (cell.lower() for _, row in self._rows() if (cell := _at(row, place)))
+        return next(cells, None) in PARTS and all(cell in PARTS for cell in cells)
+
+    def _name(self, place: int) -> str:
+        return repr(self.titles[place]) if self.titles and self.titles[place] else f"column {place + 1}"
+
+
+def layout_of(manifest: Path, table: Table, finder: Finder) -> Layout:
+    """Look for a column of paths, then for names that can be found, and last for the names of any images."""
+    tops = [(reading, top_rows(reading)) for reading in readings(manifest)]
+    for is_image in (finder.exists, finder.matches, is_image_name):
+        found = [layout for top in tops if (layout := _read_as(manifest, *top, is_image, is_image != finder.exists))]
+        if found:
+            best = max(found, key=lambda layout: _fit(layout, is_image, tops[-1][0]))
+            return best if table.path_column is None else replace(best, path=table.places("path", best.header)[0])
+    if len(tops) == 1:
+        list(tops[0][0]())  # a JSON file's own error says more
+    if any(len(rows) == 1 and usual_places("path", rows[0][1]) for _, rows in tops):
+        raise InputError(f"{manifest} lists no images. Add a row for each.")
+    fix = f"Add a column of their paths, or name their folder with {setting('data.image_folder')}."
+    raise InputError(f"{manifest} has no column of images that are in {finder.folder}, with any extension. {fix}")
+
+
+def _read_as(
+    manifest: Path, reading: Reading, rows: list[Row], is_image: IsImage, may_overrule_titles: bool
+) -> Layout | None:
+    hits = [
+        {(place, cell) for place, cell in enumerate(cells) if cell and is_image(cell)}
+        if any(map(is_image_name, cells)) or not usual_places("path", cells) or number
+        else set()  # a header, though there may be a file called image.png
+        for number, (_, cells) in enumerate(rows)
+    ]
+    if not (counts := Counter(place for place, _ in set().union(*hits))):
+        return None
+    fullest, start = max(sorted(counts), key=counts.__getitem__), next(n for n, found in enumerate(hits) if found)
+    while start and is_image_name(_at(rows[start - 1][1], fullest)):  # the first files may be missing
+        start -= 1
+    titles, start = _header_above(rows, start)
+    usual = usual_places("path", titles or ())
+    if usual and not may_overrule_titles and not counts.keys() & usual:
+        return None
+    # A column without a title is usually the rows' numbers, which may be names of files too.
+    by_content = max(sorted(counts), key=lambda place: (bool(_at(titles or (), place)), counts[place]))
+    return Layout(manifest, reading, titles, rows[start:], next((n for n in usual if n in counts), by_content))
+
+
+def _header_above(rows: list[Row], start: int) -> tuple[list[str] | None, int]:
+    """The header, if there is one above the row `start`, and the row at which the data begins."""
+    if not start:
+        return None, start
+    usual, number = max((count_usual_titles(cells), number) for number, (_, cells) in enumerate(rows[:start]))
+    titles, width = rows[number][1], _width(rows[start][1])
+    are_longer = all(_width(cells) == len(titles) + 1 > 2 for _, cells in rows[start:])
+    if are_longer and not usual_places("path", titles):  # as R writes a table, with no title above the rows' names
+        titles = ["", *titles]
+    is_heading = not usual and (_width(titles) < max(2, width) or titles[0].startswith("#"))
+    return (None, start) if is_heading else (titles, number + 1)
+
+
+def _fit(layout: Layout, is_image: IsImage, last_resort: Reading) -> tuple[int, ...]:
+    found = sum(bool(name and is_image(name)) for name in layout.first_names()[:20])
+    has_columns = any(len(cells) > 1 for _, cells in layout.top)
+    return found, layout.reading is not last_resort, count_usual_titles(layout.titles or ()), has_columns
+
+
+def _at(cells: Sequence[str], place: int) -> str:
+    return cells[place] if place < len(cells) else ""
+
+
+def _width(cells: Sequence[str]) -> int:
+    return max(place for place, cell in enumerate(cells, start=1) if cell)

@@ -1,0 +1,56 @@
+"""Labels that lie in a folder of images as a table, as in Hugging Face's ImageFolder layout."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from ssl_framework.console import announce
+from ssl_framework.data.catalog import Catalog
+from ssl_framework.data.sources.columns import Table
+from ssl_framework.data.sources.manifests import labels_of, read_entries
+from ssl_framework.data.sources.walking import children
+from ssl_framework.errors import InputError
+from ssl_framework.types import UNLABELLED
+
+_NAMES = ("metadata.jsonl", "metadata.csv")
+
+
+def metadata_in(root: Path) -> list[Path]:
+    folders = [root, *map(Path, children(root)[0])]
+    folders += [Path(folder) for folder in children(root / "data")[0]] if (root / "data").is_dir() else []
+    return [file for folder in folders for name in _NAMES if (file := folder / name).is_file()]
+
+
+def with_metadata(catalog: Catalog, root: Path, table: Table) -> Catalog:
+    """Label a folder's images from its metadata files. Class folders go first, unless a label column is named."""
+    files = metadata_in(root)
+    if catalog.classes and table.label_column is None:
+        if files:
+            announce(f"The classes are the subfolders of {root}. To use {files[0].name}, name its label column.")
+        return catalog
+    if not files and (tables := [file for file in children(root)[1] if file.lower().endswith((".csv", ".tsv"))]):
+        announce(f"If {tables[0]} has the labels of these images, give that file as the data.")
+    cells: dict[str, list[str]] = {}
+    titles: list[str] = []
+    for file in files:
+        try:
+            entries, found = read_entries(file, table, with_labels=True)
+        except InputError as error:
+            if table.given:
+                raise
+            announce(f"Taking no labels from {file}: {error}")
+            continue
+        if found:
+            cells |= {os.path.normpath(path): label for path, (_, label, _) in entries.items()}
+            titles = found
+            announce(f"Reading the labels of {len(entries):,} images from {file}.")
+    if not cells:
+        return catalog
+    numbers, classes, label_sets = labels_of(list(cells.values()), titles, files[0], table)
+    number_of, parts = dict(zip(cells, numbers.tolist(), strict=True)), {}
+    for name, split in catalog.parts.items():
+        paths = map(os.path.normpath, map(split.store.name, range(len(split))))
+        parts[name] = replace(split, labels=torch.tensor([number_of.get(path, UNLABELLED) for path in paths]))
+    return Catalog(parts, classes, label_sets)

@@ -1,0 +1,101 @@
+"""The rows of a text file with columns, as spreadsheets, programs and people save it."""
+
+import csv
+import io
+import json
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from charset_normalizer import from_bytes
+
+from ssl_framework.console import announce
+from ssl_framework.errors import InputError
+
+MAX_BYTES = 1024**3
+LIST_SEPARATOR = "\x1f"
+"""Joins the items of a JSON list within a cell."""
+
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_DELIMITERS = "\t;,|"
+_TOP_LINES = 60
+
+Row = tuple[int, list[str]]
+"""A line's number and its stripped cells."""
+
+Reading = Callable[[], Iterator[Row]]
+"""One way to cut a file into cells. It gives the rows that aren't blank."""
+
+
+def readings(path: Path) -> Sequence[Reading]:
+    """The ways in which the file might be meant, with spaces as separators last."""
+    text = decode(path)
+    if path.suffix.lower() == ".jsonl":
+        return [partial(_json_rows, text, path)]
+    return [partial(_rows, text, delimiter, path) for delimiter in _DELIMITERS] + [partial(_spaced_rows, text)]
+
+
+def top_rows(reading: Reading) -> list[Row]:
+    rows: list[Row] = []
+    with suppress(InputError):  # if this is the right reading, the error comes again with the whole file
+        rows.extend(islice(reading(), _TOP_LINES))
+    return rows
+
+
+def _rows(text: str, delimiter: str, path: Path) -> Iterator[Row]:
+    reader, line = csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=True), 1
+    try:
+        for cells in reader:
+            if any(cells := [cell.strip() for cell in cells]):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}, line {line}: {error}. Check for a quote that is never closed.") from error
+
+
+def _spaced_rows(text: str) -> Iterator[Row]:
+    for line, content in enumerate(_lines(text), start=1):
+        if cells := re.findall(r'"([^"]*)"|(\S+)', content):
+            yield line, [quoted or bare for quoted, bare in cells]
+
+
+def _json_rows(text: str, path: Path) -> Iterator[Row]:
+    """The first object's keys are the header."""
+    keys: list[str] = []
+    for line, content in enumerate(io.StringIO(text), start=1):
+        if content.strip():
+            try:
+                record = json.loads(content)
+                if not keys:
+                    yield 0, (keys := list(record.keys()))
+                yield line, [_cell(record.get(key)) for key in keys]
+            except (ValueError, AttributeError, RecursionError) as error:
+                raise InputError(f"{path}, line {line} isn't a JSON object. Mend or remove it.") from error
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, list):
+        return "".join(f"{item}{LIST_SEPARATOR}" for item in value) or LIST_SEPARATOR
+    return "" if value is None else str(value).strip()
+
+
+def _lines(text: str) -> Iterator[str]:
+    """Lazily, since a `StringIO` would copy the whole text for each reading."""
+    return (match[0] for match in re.finditer(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text))
+
+
+def decode(path: Path) -> str:
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over 1 GiB, the limit for a manifest. Use folders or shards for so many images.")
+    # Its own ranking misreads short files, so it only lists the encodings that fit, and Unicode goes first.
+    fitting = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    found = min(fitting, key=lambda match: match.encoding == "cp1252", default=None)
+    if found is None or "\0" in (text := str(found).rstrip("\0")):
+        raise InputError(f"{path} isn't plain text in a known encoding. Save it as CSV (UTF-8).")
+    if found.encoding == "cp1252":
+        announce(f"{path} isn't UTF-8, so it is read as Windows-1252. If names come out wrong, save it as UTF-8.")
+    return re.sub("[\x1a\ufeff\u200b]", "", text)  # invisible leftovers of old tools, and of joining files

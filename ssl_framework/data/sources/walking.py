@@ -1,0 +1,110 @@
+"""Finds the image files under a folder."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from ssl_framework.console import announce, progress
+from ssl_framework.data.files import EXTENSIONS, LIBRARIES, is_image
+from ssl_framework.errors import InputError
+
+_UNREADABLE = {".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".svg"}
+_LITTER = {"__macosx", "@eadir", "$recycle.bin", "#recycle", "lost+found", "system volume information", "thumbs.db"}
+_LITTER |= {"dicomdir"}
+_SAMPLED = 5
+_IMAGES = re.compile(r"(jpeg)?(images?|imgs?)", re.IGNORECASE)
+_ANNOTATIONS = re.compile(
+    r"masks?|labels?|annotations?|gt|ground.?truths?|segmentation(s|class|object)?", re.IGNORECASE
+)
+
+
+def image_files(root: Path) -> list[str]:
+    """Every image under `root`, in a fixed order. A file with an unusual extension is judged by its content."""
+    annotations: list[str] = []
+    files = [path for batch in progress(walk(root, annotations), f"Listing {root.name}") for path in batch]
+    tell_of_annotations(annotations)
+    fixes = {ending: f"Run: pip install {library}" for ending, library in LIBRARIES.items() if not find_spec(library)}
+    fixes |= dict.fromkeys(_UNREADABLE, "Convert them to JPEG or PNG.")
+    others, readable = defaultdict(list), EXTENSIONS - fixes.keys()
+    for path in files:
+        if (extension := os.path.splitext(path)[1].lower()) not in readable:  # noqa: PTH122
+            others[extension].append(path)
+    for fix in dict.fromkeys(fixes[extension] for extension in others if extension in fixes):
+        unreadable = [path for extension, paths in others.items() if fixes.get(extension) == fix for path in paths]
+        announce(f"Leaving out {len(unreadable):,} images such as {unreadable[0]}. {fix}")
+    left_out: set[str] = set()
+    for extension, paths in others.items():
+        # Check a sample first, to avoid opening every one of a million caption files.
+        may_be_images = extension not in fixes and any(map(is_image, paths[:: max(1, len(paths) // _SAMPLED)]))
+        left_out.update(path for path in paths if not (may_be_images and is_image(path)))
+    return [path for path in files if path not in left_out] if left_out else files
+
+
+def walk(root: Path, annotations: list[str] | None = None) -> Iterator[list[str]]:
+    """Yield each visible folder's files, sorted. Links to a parent or to a visible folder in `root` are skipped.
+
+    Given a list of `annotations`, it skips such folders too, and adds them to the list.
+    """
+    top, visited, waiting = root.resolve(), set(), [root]
+    while waiting:
+        folder = waiting.pop()
+        if folder != root and folder.is_symlink():
+            target = folder.resolve()
+            is_inside = target.is_relative_to(top) and not any(p.startswith(".") for p in target.relative_to(top).parts)
+            if is_inside or top.is_relative_to(target):
+                continue
+        status = folder.stat()
+        if (
+            identity := (status.st_dev, status.st_ino or folder.resolve())
+        ) not in visited:  # some drives have no inodes
+            visited.add(identity)
+            folders, files = children(folder)
+            if annotations is not None and (found := annotations_among(folders)):
+                annotations += found
+                folders = [folder for folder in folders if folder not in found]
+            waiting += map(Path, reversed(folders))
+            yield files
+
+
+def children(folder: str | Path) -> tuple[list[str], list[str]]:
+    """The sorted paths of the visible (folders, files) in `folder`."""
+    folders: list[str] = []
+    files: list[str] = []
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if not entry.name.startswith(".") and entry.name.lower() not in _LITTER:
+                    (folders if _is_folder(entry) else files).append(entry.path)
+    except OSError as error:
+        raise InputError(f"Can't list {folder}: {error.strerror}. Mend its permissions or move it away.") from error
+    return sorted(folders), sorted(files)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link to itself
+        return False
+
+
+def annotations_among(folders: Sequence[str]) -> list[str]:
+    """The folders such as masks/ that lie beside a folder such as images/. Elsewhere, mask/ may be a class."""
+    names = [os.path.basename(folder) for folder in folders]  # noqa: PTH119
+    has_images = any(map(_IMAGES.fullmatch, names))
+    return [folder for folder, name in zip(folders, names, strict=True) if has_images and _ANNOTATIONS.fullmatch(name)]
+
+
+def tell_of_annotations(folders: Sequence[str]) -> None:
+    if example := next(filter(holds_images, folders), None):
+        announce(f"Leaving out {example}{' and others like it' * (len(folders) > 1)}, as annotations of the images.")
+
+
+def holds_images(folder: str) -> bool:
+    return any(map(has_image_name, (path for files in walk(Path(folder)) for path in files)))
+
+
+def has_image_name(path: str) -> bool:
+    return os.path.splitext(path)[1].lower() in EXTENSIONS  # noqa: PTH122
