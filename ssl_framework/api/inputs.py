@@ -110,7 +110,9 @@ class Images:
         """If a run that held images out by position trained on these, do the same, or it would be tested on its own."""
         for checkpoint in (own_checkpoint(each) for each in encoders if isinstance(each, str | os.PathLike)):
             settings = checkpoint.get(RUN, {}).get("settings", {})
-            is_own = isinstance(self.identity, str) and self.identity == settings.get("data.source")
+            is_own = isinstance(self.identity, str) and self.identity in map(
+                settings.get, ("data.source", "data.labelled")
+            )
             if is_own and not holds_out_by_name(checkpoint.get(DATA)):
                 return replace(self, by_name=False)
         return self

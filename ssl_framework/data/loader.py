@@ -147,7 +147,7 @@ class Loader:
 
 @cache
 def _tell_of_full_shared_memory() -> None:
-    announce("Shared memory is full, so images are loaded more slowly. In Docker, add --shm-size=2g or --ipc=host.")
+    announce("Shared memory is full, so images are loaded more slowly. In Docker, use docker run --shm-size=2g.")
 
 
 def loader_for(encoder: Backbone, split: Split, **options: Any) -> Loader:

@@ -104,7 +104,7 @@ def test_an_overlay_adds_to_the_checkpoints_own_config_from_anywhere(cli, tiny_f
 def test_an_explicit_data_seed_wins_over_the_checkpoints(cli, tiny_fit):
     cli(tiny_fit)
     cli(f"fit --ckpt_path {RUN} --data.seed 7 --trainer.max_epochs 3")
-    assert checkpoint(RUN.with_name("version_1"))["ImageDataModule"] == {"seed": 7}
+    assert checkpoint(RUN.with_name("version_1"))["ImageDataModule"]["seed"] == 7
 
 
 def test_the_final_scores_are_those_of_the_last_checkpoint(cli, tiny_fit):

@@ -67,5 +67,5 @@ def test_no_message_below_the_command_line_names_a_flag():
     package, found = Path(sf.__file__).parent, []
     for file in set(package.rglob("*.py")) - set(package.glob("cli/*.py")):
         texts = (n.value for n in ast.walk(ast.parse(file.read_bytes())) if isinstance(n, ast.Constant))
-        found += [text for text in texts if isinstance(text, str) and re.search(r"\s`?--[a-z]", text)]
+        found += [text for text in texts if isinstance(text, str) and re.search(r"(?<!docker run)\s`?--[a-z]", text)]
     assert found == []

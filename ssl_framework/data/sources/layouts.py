@@ -84,10 +84,11 @@ class Layout:
 
 
 def layout_of(manifest: Path, table: Table, finder: Finder) -> Layout:
-    """Look for a column of paths, then for names that can be found, and last for the names of any images."""
+    """Look for a column of paths, then for names that can be found with or without an extension, then for any names."""
     tops = [(reading, top_rows(reading)) for reading in readings(manifest)]
-    for is_image in (finder.exists, finder.matches, is_image_name):
-        found = [layout for top in tops if (layout := _read_as(manifest, *top, is_image, is_image != finder.exists))]
+    sure: list[IsImage] = [finder.exists, lambda cell: is_image_name(cell) and finder.matches(cell)]
+    for is_image in (*sure, finder.matches, is_image_name):
+        found = [layout for top in tops if (layout := _read_as(manifest, *top, is_image, is_image not in sure))]
         if found:
             best = max(found, key=lambda layout: _fit(layout, is_image, tops[-1][0]))
             return best if table.path_column is None else replace(best, path=table.places("path", best.header)[0])
