@@ -127,3 +127,10 @@ def test_a_table_that_isnt_read_is_pointed_out(capsys):
     Path("set/metadata.jsonl").write_text("{broken")
     assert read(None, "set") == {"set/0.png": None}
     assert "line 1 isn't a JSON object" in capsys.readouterr().err
+
+
+def test_rows_whose_image_isnt_found_make_no_class(capsys):
+    write("im/x.jpg")
+    assert read("id,label\nx,a\ny,b\nTotal,2\n") == {"im/x.jpg": "a"}
+    assert catalog_of("labels.csv").classes == ["a"]
+    assert "Leaving out 2 rows of labels.csv" in capsys.readouterr().err

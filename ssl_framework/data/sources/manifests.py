@@ -40,18 +40,19 @@ def read_entries(manifest: Path, table: Table, with_labels: bool) -> tuple[Entri
     label_places, split_places = layout.label_and_split(table, with_labels)
     entries: Entries = {}
     are_paths = any(map(finder.exists, layout.first_names()))  # if so, no other row's file needs to be looked at
-    repeats, searched, is_any_found = 0, "", False
+    repeats, searched, missing = 0, "", list[str]()
     for line, cells in progress(layout.data_rows(), f"Reading {manifest.name}"):
         where, name, part = f"{manifest}, line {line}", cells[layout.path], "".join(cells[n] for n in split_places)
         if part and part.lower() not in PARTS:
             raise InputError(f"{where} has the split {part[:80]!r}. Use train, val or test, or leave it empty.")
         part, path = PARTS.get(part.lower(), ""), finder.as_given(name)
-        if (is_image_name(name) and are_paths) or finder.exists(name):
-            is_any_found = True
-        elif name and (found := finder.search(name, part)):
-            path, searched, is_any_found = found, searched or f"{name!r} as {found}", True
-        elif are_paths or not name:
-            raise InputError(f"{where}: {name[:80]!r} isn't the path of an image. Mend or remove the row.")
+        if not (is_image_name(name) and are_paths) and not finder.exists(name):
+            if not (found := name and finder.search(name, part)):
+                if are_paths or not name:
+                    raise InputError(f"{where}: {name[:80]!r} isn't the path of an image. Mend or remove the row.")
+                missing.append(path)
+                continue
+            path, searched = found, searched or f"{name!r} as {found}"
         label = [_tidy(cells[place], where) for place in label_places]
         earlier, known, its_part = entries.setdefault(path, (line, label, part))
         if (known, its_part) == (label, part):
@@ -61,11 +62,13 @@ def read_entries(manifest: Path, table: Table, with_labels: bool) -> tuple[Entri
         else:
             fix = "Keep one" + f", or to ignore the labels set {setting('data.labels', 'False')}" * (its_part == part)
             raise InputError(f"{where} lists the image of line {earlier} with another label or split. {fix}.")
-    if not is_any_found:
+    if not entries:
         fix = f"Mend the paths, or name the images' folder with {setting('data.image_folder')}."
-        raise InputError(f"No image of {manifest} can be found. One is {next(iter(entries))}: No such file. {fix}")
+        raise InputError(f"No image of {manifest} can be found. One is {missing[0]}: No such file. {fix}")
     if searched:
         announce(f"Found the images of {manifest.name} by their names, such as {searched}.")
+    if missing:
+        announce(f"Leaving out {len(missing):,} rows of {manifest.name} whose image isn't there, such as {missing[0]}.")
     if repeats:
         announce(f"{manifest} repeats {repeats:,} rows. Each image counts once.")
     return entries, [layout.header[place] for place in label_places]
