@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ssl_framework.backbones import Backbone
-from ssl_framework.checkpoint import DATA, RUN, as_plain
+from ssl_framework.checkpoint import DATA, as_plain
 from ssl_framework.console import announce
 from ssl_framework.data import Decoding, Split, Splits, catalog_of, open_source, summary
 from ssl_framework.data.catalog import Catalog
@@ -107,13 +107,9 @@ class Images:
         announce(summary.of_parts(self.title, used, None if self.labels is False else catalog.classes, unused))
 
     def split_as_for(self, *encoders: object) -> "Images":
-        """If a run that held images out by position trained on these, do the same, or it would be tested on its own."""
+        """Hold images out by position if one of these runs did, or it could be tested on its own training images."""
         for checkpoint in (own_checkpoint(each) for each in encoders if isinstance(each, str | os.PathLike)):
-            settings = checkpoint.get(RUN, {}).get("settings", {})
-            is_own = isinstance(self.identity, str) and self.identity in map(
-                settings.get, ("data.source", "data.labelled")
-            )
-            if is_own and not holds_out_by_name(checkpoint.get(DATA)):
+            if not holds_out_by_name(checkpoint.get(DATA)):
                 return replace(self, by_name=False)
         return self
 

@@ -26,7 +26,7 @@ from ssl_framework.evaluation.diagnosis import Part, check_a_sample, findings_of
 from ssl_framework.evaluation.multi_label import evaluate_label_sets
 from ssl_framework.evaluation.pictures import printable, thumbnail_of
 from ssl_framework.evaluation.saved_classifier import Fitted
-from ssl_framework.evaluation.scores import require_classes
+from ssl_framework.evaluation.scores import headline_of, require_classes, wilson_interval
 from ssl_framework.types import UNLABELLED
 
 HEADER = ("Measure", "Protocol", "Value")
@@ -109,11 +109,15 @@ class Scores(Result):
     def _rows(self) -> Iterator[tuple[str, str, str]]:
         protocol = f"logistic regression, penalty {self.penalty:.1g}"
         title = "Linear, top-1"
-        if crossed := self.cross_validation:  # a small test split alone can be far off
+        if (crossed := self.cross_validation) and self.headline["protocol"] == "cross-validated":
             how = f"cross-validated on all {crossed['samples']:,} images"
             yield title, how, _with_interval(crossed["linear_top1"], crossed["interval"])
             title = f"  on {self.test_samples:,} {self.split} images"
         yield title, protocol, _with_interval(self.linear_top1, self.linear_top1_interval)
+        for split in self.checks["splits"].values() if self.checks and "leak" in self.findings else ():
+            if new := split["images"] - split["leaked_images"]:
+                accuracy = split["accuracy_without_leaked"]
+                yield "  without copies", f"{new:,} images", _with_interval(accuracy, wilson_interval(accuracy, new))
         if len(self.classes) > 5:
             yield "  top-5", "", f"{self.linear_top5:.1%}"
         yield "  balanced", "mean over the classes", f"{self.balanced_accuracy:.1%}"
@@ -214,6 +218,8 @@ def evaluate(
     fitted = network and Fitted(network.cpu(), heads, classes, images.identity, images.by_name)
     own = {"_evaluation": evaluation, "_fitted": fitted, "_mistakes": _mistakes(labelled, evaluation)}
     own |= _findings(_checked(labelled, evaluation) if checks else None)
+    if {"leak", "copies", "shift"} & set(own["findings"]):  # pooling the splits would hide these
+        evaluation.scores["headline"] = headline_of(evaluation.scores, may_pool=False)
     size = network.image_size if network else None
     result = Scores(about[0], about[1], labelled.test_part, size, **evaluation.scores, **own)
     if folder is not None:

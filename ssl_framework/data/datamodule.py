@@ -209,7 +209,8 @@ class ImageDataModule(LightningDataModule):
                     "The checkpoint held images out by position. That split holds while no file is added or removed."
                 )
         elif found := "; ".join(changes(state_dict["record"], self._record)):
-            risk = " Some held-out images may now be ones that it was trained on." * is_by_position
+            has_moved = self.splits.val_part == HELD_OUT and state_dict["record"]["val"] != self._record["val"]
+            risk = " The held-out images are others now, and may include some that it was trained on." * has_moved
             announce(f"The data has changed since the checkpoint was saved: {found}.{risk}")
 
     def _loader(self, split: Split, image_size: int = 224, **options: Any) -> Loader:

@@ -19,6 +19,8 @@ def read_dicom(file: IO[bytes], decoding: Decoding) -> np.ndarray:
         raise InputError("it is a DICOM file without an image. Remove it")
     if data.Rows * data.Columns > MAX_PIXELS:
         raise InputError(TOO_LARGE)
+    if not pixels.get_decoder(data.file_meta.TransferSyntaxUID).is_available:
+        raise InputError("its compression needs another package. Run: pip install 'pylibjpeg[all]'")
     stored, kind = pixels.pixel_array(data, index=0), data.PhotometricInterpretation
     if kind == "PALETTE COLOR":
         return _to_range(

@@ -14,6 +14,7 @@ from ssl_framework.data.splits import Split
 from ssl_framework.types import UNLABELLED
 
 BY_NAME = "held_out_by_name"
+_ENOUGH_NAMES = 100
 
 
 def holds_out_by_name(data_state: Mapping[str, Any] | None) -> bool:
@@ -36,7 +37,11 @@ def hold_out_by_name(split: Split, one_in: int, base: str, groups: Tensor | None
     `groups` replaces the classes in that rule.
     """
     (rows,) = (split.labels != UNLABELLED).nonzero(as_tuple=True)
-    digests = (hashlib.sha256(name.encode(errors="surrogatepass")).digest() for name in own_names(split, base))
+    paths = own_names(split, base)
+    names = [path.rpartition("/")[2] for path in paths]  # the same through a folder, its parent or any manifest
+    if len(set(names)) < min(_ENOUGH_NAMES, len(rows) and int(split.labels[rows].bincount().max()) / 2):
+        names = paths  # such as ID/image.png
+    digests = (hashlib.sha256(name.encode(errors="surrogatepass")).digest() for name in names)
     draws = torch.tensor([int.from_bytes(digest[:4]) for digest in digests])
     groups, held = split.labels if groups is None else groups, torch.zeros(len(split), dtype=torch.bool)
     rows = rows[draws[rows].argsort(stable=True)]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from ssl_framework.console import announce
 from ssl_framework.errors import InputError, setting
 from ssl_framework.types import UNLABELLED
 
-_PRESENT, _ABSENT = {"1", "true", "yes"}, {"0", "-1", "false", "no", "", "nan", "na", "none"}
+PRESENT, _ABSENT, _MISSING = {"1", "true", "yes"}, {"0", "-1", "false", "no"}, {"", "nan", "na", "n/a", "null"}
 
 
 class Labels(NamedTuple):
@@ -33,38 +34,52 @@ def numbered(labels: Sequence[Any], title: str) -> Labels:
     if not any(isinstance(label, list | tuple) for label in labels):
         names = class_names(labels)
         return Labels(number_labels(names, classes := sort_classes(names)), classes)
-    lists = [list(label) if isinstance(label, list | tuple) else [label] * (label is not None) for label in labels]
+    given = [label if label is None or isinstance(label, list | tuple) else [label] for label in labels]
+    lists = [label for label in given if label is not None]
     if not all(np.isscalar(value) for values in lists for value in values):
         raise InputError(f"The labels of {title} are no classes. To ignore them, set {_no_labels()}.")
     values, (width, *other_widths) = {value for values in lists for value in values}, set(map(len, lists))
     if width > 1 and not other_widths and not any(isinstance(value, str) for value in values):
         if values <= {-1, 0, 1}:
-            return of_flags(lists, list(map(str, range(width))), title)
+            return of_flags([label or [None] * width for label in given], list(map(str, range(width))), title)
         if len(set(map(type, values)) - {int}) or any(len(set(values)) < width for values in lists):
             raise InputError(f"The labels of {title} aren't rows of 0 and 1. Take their argmax, or set {_no_labels()}.")
-    return of_sets([class_names(values) for values in lists])
+    return of_sets([label and class_names(label) for label in given])
 
 
 def of_flags(rows: Sequence[Sequence[object]], classes: list[str], title: str) -> Labels:
     """Each row says, for each of `classes`, whether the image has it."""
     flags = [[_whole(value).lower() for value in row] for row in rows]
     found = {flag for row in flags for flag in row}
-    if odd := found - _PRESENT - _ABSENT:
+    if odd := found - PRESENT - _ABSENT - _MISSING:
         raise InputError(f"{title} has the label {min(odd)[:40]!r}. With a column for each class, labels are 0 or 1.")
     if {"0", "-1"} <= found:
         announce(f"{title} has labels of -1 beside 0 and 1. They count as 0.")
-    return of_sets([[c for c, flag in zip(classes, row, strict=True) if flag in _PRESENT] for row in flags], classes)
+    missing = _MISSING if found & _ABSENT else _MISSING - {""}  # some tables leave the absent classes empty
+    lists = (None if set(row) <= missing else compress(classes, map(PRESENT.__contains__, row)) for row in flags)
+    return of_sets(list(lists), classes)
 
 
-def of_sets(lists: Sequence[Iterable[str]], classes: list[str] | None = None) -> Labels:
-    """If every image has exactly one class, as with one-hot rows, the result has no `label_sets`."""
-    sets = [frozenset(names) - {""} for names in lists]
+def of_sets(lists: Sequence[Iterable[str] | None], classes: list[str] | None = None) -> Labels:
+    """None is an image without a label. If all others have one class, as in one-hot rows, there are no sets."""
+    sets = [frozenset(names) - {""} for names in lists if names is not None]
+    places, numbers = [n for n, names in enumerate(lists) if names is not None], torch.full((len(lists),), UNLABELLED)
     classes = classes or sort_classes(frozenset().union(*sets))
     if not classes or all(len(names) == 1 for names in sets):
-        return Labels(number_labels((min(names, default="") for names in sets), classes), classes)
-    numbers = {names: number for number, names in enumerate(dict.fromkeys(sets))}
-    label_sets = torch.tensor([[name in names for name in classes] for names in numbers])
-    return Labels(torch.tensor([numbers[names] for names in sets]), classes, label_sets)
+        numbers[places] = number_labels((min(names, default="") for names in sets), classes)
+        return Labels(numbers, classes)
+    if empty := sets.count(frozenset()):
+        announce(f"{empty:,} images count as having none of the classes. If they have no label yet, write NA or null.")
+    rows = {names: row for row, names in enumerate(dict.fromkeys(sets))}
+    numbers[places] = torch.tensor([rows[names] for names in sets])
+    return Labels(numbers, classes, torch.tensor([[name in names for name in classes] for names in rows]))
+
+
+def of_cells(cells: Sequence[str | None], separator: str) -> Labels:
+    """Each cell lists an image's classes. One that says NA or the like has no label."""
+    has_label = (cell is not None and cell.lower() not in _MISSING - {""} for cell in cells)
+    pairs = zip(cells, has_label, strict=True)
+    return of_sets([class_names(str(cell).split(separator)) if has else None for cell, has in pairs])
 
 
 def sort_classes(names: Iterable[str]) -> list[str]:

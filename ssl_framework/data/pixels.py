@@ -70,7 +70,8 @@ class Decoding:
             return None
         (low, high), (black, white) = np.quantile(finite.astype(float), [0.001, 0.999]), self.range_of(values)
         start, end = (low - black) / (white - black), (high - black) / (white - black)
-        if end > 1 / 50 if self.value_range else start > -0.05 and 1 / 4 < end <= 1.5:  # a chosen range may clip
+        is_spread = start > -0.05 and 1 / 4 < end <= 1.5 and not 0 < end - start < 1 / 20
+        if end > 1 / 50 if self.value_range else is_spread:  # a chosen range may clip
             return None
         return (
             f"values from {low:.4g} to {high:.4g}, where {black:g} is black and {white:g} white. To keep their "

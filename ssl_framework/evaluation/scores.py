@@ -80,10 +80,15 @@ def evaluate_features(train: Features, test: Features, classes: Sequence[str], s
         "class_accuracy": by_class.tolist(),
         "confusion": confusion.tolist(),
     }
-    crossed = scores["cross_validation"]
-    headline = crossed or {"linear_top1": top1, "interval": scores["linear_top1_interval"], "samples": len(hits)}
-    scores["headline"] = headline | {"protocol": "cross-validated" if crossed else "test split"}
-    return Evaluation(scores, classifier, ratios, best[:, 0].cpu())
+    return Evaluation(scores | {"headline": headline_of(scores)}, classifier, ratios, best[:, 0].cpu())
+
+
+def headline_of(scores: dict[str, Any], may_pool: bool = True) -> dict[str, Any]:
+    """The cross-validated accuracy if there is one, since a small test split alone can be far off."""
+    if may_pool and scores["cross_validation"]:
+        return scores["cross_validation"] | {"protocol": "cross-validated"}
+    tested = {"interval": scores["linear_top1_interval"], "samples": scores["test_samples"], "protocol": "test split"}
+    return {"linear_top1": scores["linear_top1"]} | tested
 
 
 def wilson_interval(accuracy: float, samples: int) -> list[float]:

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import ssl_framework as sf
 from ssl_framework.callbacks import LastCheckpoint
 from ssl_framework.evaluation.task import ARRAYS
 from tests.cli.test_rrm_command import Page
-from tests.helpers import fit, pixel_features, tiny, write_folder
+from tests.helpers import TEACHER, fashion, fit, pixel_features, tiny, write_folder
 
 ODD = "=<script>é"
 
@@ -143,3 +144,18 @@ def test_plain_arrays_are_named_by_their_rows(cli):
 def test_bad_commands(refusal, flags, expected):
     assert expected in refusal(f"diagnose {flags}")
     assert not Path("runs").exists()
+
+
+def test_ten_bits_in_a_16_bit_file_are_not_blank():
+    images = fashion().train.images[:60, 0].numpy().astype("u2") * 4 + 1
+    found = sf.diagnose(TEACHER, images[[*range(60), 0]])
+    assert (found.blank, [len(group["paths"]) for group in found.copies]) == ([], [2])
+
+
+def test_copies_keep_evaluate_from_leading_with_the_pooled_score():
+    images, labels = fashion().train.images[:160], fashion().train.labels[:160] % 2
+    clean = {"x_train": images[:100], "y_train": labels[:100], "x_test": images[100:], "y_test": labels[100:]}
+    leaky = sf.evaluate(TEACHER, clean | {"x_test": images[80:], "y_test": labels[80:]})
+    assert (leaky.headline["protocol"], leaky.headline["linear_top1"]) == ("test split", leaky.linear_top1)
+    assert re.search(r"without copies +60 images", repr(leaky))
+    assert sf.evaluate(TEACHER, clean).headline["protocol"] == "cross-validated"

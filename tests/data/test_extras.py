@@ -17,7 +17,7 @@ from ssl_framework.data import Decoding, Loader, catalog_of, open_source, read_i
 from ssl_framework.data.files import as_picture, decode
 from ssl_framework.data.pixels import to_tensor
 from ssl_framework.data.sources.columns import Table
-from tests.helpers import assert_identical, fit, photos, tiny
+from tests.helpers import assert_identical, fashion, fit, photos, tiny
 
 IMAGES = photos(12, 20, 20)
 SAMPLES = Path(pydicom.__file__).parent / "data/test_files"
@@ -134,3 +134,13 @@ def test_deep_pixels_reach_the_views_at_full_depth(side, form):
 
 def test_floats_that_fit_in_8_bits_take_the_quick_path():
     assert open_source(torch.utils.data.TensorDataset(IMAGES / 255)).train.images.dtype == torch.uint8
+
+
+def test_rows_without_paths_keep_their_side_and_a_split_column_counts():
+    def held(dataset):
+        return {image.numpy().tobytes() for image in open_source(dataset).val.images}
+
+    images = [Image.fromarray(image[0].numpy()) for image in fashion().train.images[:120]]
+    whole = datasets.Dataset.from_dict({"image": images, "label": [0, 1] * 60})
+    assert held(whole.select(range(3, 120))) <= held(whole)
+    assert len(open_source(whole.add_column("split", ["train"] * 100 + ["test"] * 20)).val) == 20

@@ -134,3 +134,51 @@ def test_rows_whose_image_isnt_found_make_no_class(capsys):
     assert read("id,label\nx,a\ny,b\nTotal,2\n") == {"im/x.jpg": "a"}
     assert catalog_of("labels.csv").classes == ["a"]
     assert "Leaving out 2 rows of labels.csv" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ('{"file":"2.jpg"}\n{"file":"0.jpg","label":["a","b"]}\n{"file":"1.jpg","label":["b"]}', {"name": "a.jsonl"}),
+        ("path,a,b\n0.jpg,1,1\n1.jpg,0,1\n2.jpg,,\n", {"label_column": ["a", "b"]}),
+        ("path,a,b\n0.jpg,1,1\n1.jpg,,1\n2.jpg,NA,NA\n", {"label_column": ["a", "b"]}),
+        ("path,label\n0.jpg,a b\n1.jpg,b\n2.jpg,NA\n", {"label_separator": " "}),
+        ("path,label\n0.jpg,\"['a', 'b']\"\n1.jpg,['b']\n2.jpg,\n", {}),
+    ],
+)
+def test_an_image_without_a_label_is_no_negative(text, options):
+    write("0.jpg", "1.jpg", "2.jpg")
+    assert read(text, **options) == {"0.jpg": {"a", "b"}, "1.jpg": {"b"}, "2.jpg": None}
+
+
+def test_row_numbers_are_no_images_and_words_no_columns():
+    write("0.jpg", "1.jpg")
+    assert read("index,image_id,label\n0,1,a\n1,0,b\n") == {"1.jpg": "a", "0.jpg": "b"}
+    with pytest.raises(InputError, match="different numbers of words"):
+        read("0.jpg golden retriever\n1.jpg pug\n")
+
+
+@pytest.mark.parametrize(
+    "text", ["path,is_valid\n{},False\n{},True", "path,Usage\n{},Training\n{},PublicTest", "path\nx/train/{}\nx/val/{}"]
+)
+def test_splits_in_other_forms_are_kept_apart(text):
+    write("0.jpg", "1.jpg", "x/train/0.jpg", "x/val/1.jpg")
+    read(text.format("0.jpg", "1.jpg"))
+    parts = catalog_of("labels.csv").parts
+    assert {name: Path(split.store.name(0)).name for name, split in parts.items()} == {"train": "0.jpg", "val": "1.jpg"}
+    assert list(catalog_of("labels.csv", table=Table(split_column=0)).parts) == ["all"]
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ("train", "test1"),
+        ("trainval/a", "test/a"),
+        ("a/train", "a/test", "b/test"),
+        ("leftImg8bit/train", "leftImg8bit/test", "gtFine/train"),
+    ],
+)
+def test_no_layout_trains_on_its_test_folder(folders):
+    write(*(f"set/{folder}/0.png" for folder in folders))
+    train = catalog_of("set").parts["train"]
+    assert [train.store.name(n) for n in range(len(train))] == [str(Path("set", folders[0], "0.png").absolute())]

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from glob import glob
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from ssl_framework.data.sources import hugging_face, manifests
 from ssl_framework.data.sources.arrays import named_arrays, open_arrays, open_arrays_in_memory
 from ssl_framework.data.sources.columns import Table
 from ssl_framework.data.sources.datasets import DATASETS, open_dataset
-from ssl_framework.data.sources.folders import open_folder
+from ssl_framework.data.sources.folders import by_folder_names, open_folder
 from ssl_framework.data.sources.metadata import metadata_in, with_metadata
 from ssl_framework.data.sources.shards import SUFFIXES, open_shards, shards_in
 from ssl_framework.data.sources.torch_datasets import open_torch_dataset
@@ -45,6 +46,8 @@ def catalog_of(
     can have several labels are read as unlabelled.
     """
     catalog = _open(source, Path(root).expanduser(), labels, decoding or Decoding(), known, table or Table())
+    if not (table and table.split_column is not None):
+        catalog = by_folder_names(catalog, base_of(source, table))
     if is_dropped := catalog.label_sets is not None and not multi_label:
         problem = f"The images of {title_of(source)} can have several labels, which only `evaluate` takes."
         if labels:
@@ -129,12 +132,12 @@ def _open(
     if name.endswith(SUFFIXES) and (path.is_file() or re.search(r"[{*?]", text)):
         # In a pattern, a backslash escapes the next character unless it is doubled.
         return open_shards([str(path)] if path.is_file() else str(path).replace("\\", "\\\\"), root, decoding)
+    if name.endswith(".parquet") and (files := [str(path)] if path.is_file() else sorted(glob(str(path)))):  # noqa: PTH207
+        return from_hugging_face(hugging_face.load(files, root))
     if not path.is_file():
         raise InputError(_missing(text))
     if name.endswith(manifests.SUFFIXES):
         return manifests.open_manifest(path, decoding, table, labels is not False)
-    if name.endswith(".parquet"):
-        return from_hugging_face(hugging_face.load([str(path)], root))
     if name.endswith((".npy", ".npz")):
         return open_arrays(path, decoding, labels is not False)
     fix = "Save it as CSV" if name.endswith((".xlsx", ".xls", ".ods")) else "Unpack it, or give its folder"

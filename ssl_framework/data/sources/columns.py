@@ -5,7 +5,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
-from ssl_framework.errors import InputError, require_known
+from ssl_framework.data.catalog import PARTS
+from ssl_framework.data.labels import PRESENT
+from ssl_framework.errors import InputError, require_known, setting
 
 Column = str | int
 """A column's title, or its number, counted from 1."""
@@ -14,7 +16,7 @@ Column = str | int
 _TITLES = {
     "path": ("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagefile", "imagename", "image", "img"),
     "label": ("label", "class", "classname", "category", "target"),
-    "split": ("split", "set", "subset", "partition"),
+    "split": ("split", "set", "subset", "partition", "isvalid", "isval", "istest"),
 }
 
 
@@ -41,7 +43,8 @@ class Table:
     def places(self, kind: str, header: Sequence[str]) -> list[int]:
         """Where the path, label or split is: in the columns that were named, or else under a usual title."""
         if (named := getattr(self, f"{kind}_column")) is not None:
-            return [_place(column, header) for column in (named if isinstance(named, tuple) else [named])]
+            columns = named if isinstance(named, tuple) else [named]
+            return [_place(each, header) for each in columns if kind != "split" or str(each) != "0"]
         return usual_places(kind, header)[:1]
 
 
@@ -52,6 +55,21 @@ def usual_places(kind: str, header: Sequence[str]) -> list[int]:
 
 def count_usual_titles(cells: Sequence[str]) -> int:
     return sum(bool(usual_places(kind, cells)) for kind in _TITLES)
+
+
+def part_of(cell: str, title: str) -> str | None:
+    """The part that a cell of a column of splits names: "" if it is empty, or None if it names none."""
+    value = cell.lower()
+    if flagged := re.fullmatch("is(valid|val|test)", _simple(title)):  # as in fastai's tables
+        return PARTS[flagged[1]] if value in PRESENT else "train" if value in ("0", "false", "no", "") else None
+    return (PARTS | {"": "", "publictest": "val", "privatetest": "test"}).get(value)
+
+
+def part_in(cell: str, title: str, where: str) -> str:
+    if (part := part_of(cell, title)) is None:
+        fix = f"Use train, val or test, or ignore the column with {setting('data.split_column', '0')}."
+        raise InputError(f"{where} has the split {cell[:80]!r}. {fix}")
+    return part
 
 
 def listed(titles: Sequence[str], most: int = 6) -> str:

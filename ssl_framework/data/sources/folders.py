@@ -3,12 +3,13 @@
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
 from ssl_framework.console import announce
-from ssl_framework.data.catalog import PARTS, WHOLE, Catalog
+from ssl_framework.data.catalog import PARTS, WHOLE, Catalog, by_part
 from ssl_framework.data.labels import number_labels
 from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.sources.walking import (
@@ -22,6 +23,8 @@ from ssl_framework.data.sources.walking import (
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import Files
 from ssl_framework.errors import InputError
+
+_SAMPLED = 2000
 
 
 def open_folder(root: Path, labels: bool | None, decoding: Decoding, known: Sequence[str] = ()) -> Catalog | None:
@@ -133,4 +136,32 @@ def parts_named(folders: Sequence[str]) -> list[str | None]:
 
 def _part_named(folder: str) -> str | None:
     """The part that a folder's name stands for, as in Train, val2017 or test_images."""
-    return PARTS.get(re.sub(r"[\W_]*(\d{4}|images?|imgs?|set|data)$", "", folder.lower()))
+    name = re.sub(r"[\W_]*(\d{4}|images?|imgs?|set|data)$|(?<=^test)\d$", "", folder.lower())
+    return "train" if name == "trainval" else PARTS.get(name)
+
+
+def by_folder_names(catalog: Catalog, base: str) -> Catalog:
+    """Split files that came without splits, if each lies in a folder such as train/ or test/ at any depth."""
+    whole = catalog.parts.get(WHOLE)
+    if whole is None or not isinstance(whole.images, Files):
+        return catalog
+
+    def parts_of(split: Split) -> list[str]:
+        folders = (name.removeprefix(base).rpartition(os.sep)[0] for name in map(split.store.name, range(len(split))))
+        return [_part_in(folder) for folder in folders]
+
+    if len(set(parts_of(whole.sample(_SAMPLED)))) < 2 or not (
+        tested := {"val", "test"} & set(parts := parts_of(whole))
+    ):
+        return catalog
+    if "" in parts or "train" not in parts:
+        example = whole.store.name(parts.index(min(tested)))
+        announce(f"Some images lie in folders for testing, such as {example}, but the source has no such split.")
+        return catalog
+    announce("Taking the splits from the names of the images' folders.")
+    return replace(by_part(whole, parts, catalog.classes), label_sets=catalog.label_sets)
+
+
+@lru_cache(4096)
+def _part_in(folder: str) -> str:
+    return next(filter(None, map(_part_named, reversed(folder.split(os.sep)))), "")  # noqa: PTH206

@@ -1,20 +1,20 @@
 """Hugging Face `datasets`: its objects, its Parquet files, and the folders of `save_to_disk`."""
 
-import os
 import sys
+import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ssl_framework.console import announce, progress
-from ssl_framework.data.catalog import PARTS, WHOLE, Catalog
+from ssl_framework.data.catalog import PARTS, WHOLE, Catalog, by_part
 from ssl_framework.data.files import Decoded, decode
-from ssl_framework.data.labels import Labels, number_labels, numbered, of_flags, of_sets
+from ssl_framework.data.labels import Labels, number_labels, numbered, of_cells, of_flags, of_sets
 from ssl_framework.data.pixels import Decoding
-from ssl_framework.data.sources.columns import Table, listed
+from ssl_framework.data.sources.columns import Table, listed, part_in
 from ssl_framework.data.sources.shards import parts_by_name
 from ssl_framework.data.sources.walking import walk
 from ssl_framework.data.splits import Split
@@ -83,8 +83,8 @@ def open_hugging_face(source: Any, title: str, decoding: Decoding, table: Table,
     given = source if isinstance(source, Mapping) else {WHOLE: source}
     if not all(hasattr(dataset, "__len__") for dataset in given.values()):
         raise InputError("A streamed dataset can't be read in any order. Load it without streaming, or give one split.")
-    if idle := set(table.given) - {"path_column", "label_column"}:
-        raise InputError(f"{setting(f'data.{min(idle)}')} is for manifests, and {title} isn't one. Leave it out.")
+    if table.image_folder:
+        raise InputError(f"{setting('data.image_folder')} is for manifests, and {title} isn't one. Leave it out.")
     parts = {
         PARTS.get(name.lower(), name): dataset.with_format(None) for name, dataset in given.items() if len(dataset)
     }
@@ -104,9 +104,14 @@ def open_hugging_face(source: Any, title: str, decoding: Decoding, table: Table,
             taken = f"{columns[0]!r} is taken as the label" if columns else "it is unlabelled"
             fix = f"{setting('data.label_column')} can name one of {listed(first.column_names)}."
             announce(f"{title} has no column called label, so {taken}. {fix}")
-    numbers, classes, label_sets = _labels(list(parts.values()), columns, first.features, title)
+    numbers, classes, label_sets = _labels(list(parts.values()), columns, first.features, title, table)
     pairs = zip(stores.items(), numbers.split(list(map(len, stores.values()))), strict=True)
-    return Catalog({name: Split(store, labels) for (name, store), labels in pairs}, classes, label_sets)
+    splits = {name: Split(store, labels) for (name, store), labels in pairs}
+    for column in (first.column_names[n] for n in table.places("split", first.column_names) if WHOLE in splits):
+        text = getattr(first.features[column], "int2str", str)
+        cells = ("" if cell is None else text(cell) for cell in first[column][:])
+        splits = by_part(splits[WHOLE], [part_in(cell, column, title) for cell in cells], classes).parts
+    return Catalog(splits, classes, label_sets)
 
 
 def _image_column(dataset: Any, title: str, table: Table) -> str:
@@ -131,12 +136,15 @@ def _images(dataset: Any, column: str, title: str, decoding: Decoding) -> Cells:
     for batch in progress(dataset.with_format("arrow").iter(1000), "Listing"):
         cells = batch.flatten()
         paths += cells[f"{column}.path"].to_pylist() if f"{column}.path" in cells.column_names else [None] * len(cells)
-    are_names = None not in paths and len(set(paths)) == len(paths)
-    names = (os.path.join(title, path) if are_names and path else f"{title}[{row}]" for row, path in enumerate(paths))  # noqa: PTH118
-    return Cells(dataset=dataset, names=Strings(names), rows=torch.arange(len(paths)), decoding=decoding)
+    store = Cells(dataset=dataset, names=Strings(()), rows=torch.arange(len(paths)), decoding=decoding)
+    if None not in paths and len(set(paths)) == len(paths):
+        return replace(store, names=Strings(str(Path(title, str(path))) for path in paths))
+    # An image without a name is called after its content, so that it keeps its side when rows are removed.
+    rows = progress(range(len(paths)), "Listing")
+    return replace(store, names=Strings(f"{title}[{row}]/{zlib.crc32(store.excerpt(row)):08x}" for row in rows))
 
 
-def _labels(parts: Sequence[Any], columns: list[str], features: Mapping[str, Any], title: str) -> Labels:
+def _labels(parts: Sequence[Any], columns: list[str], features: Mapping[str, Any], title: str, table: Table) -> Labels:
     def values(column: str) -> list[Any]:
         return [x for part in parts for x in (part[column][:] if column in part.column_names else [None] * len(part))]
 
@@ -146,7 +154,9 @@ def _labels(parts: Sequence[Any], columns: list[str], features: Mapping[str, Any
         return numbered([None] * sum(map(len, parts)), title)
     labels, kind = values(columns[0]), features[columns[0]]
     if names := getattr(getattr(kind, "feature", None), "names", None):
-        return of_sets([[names[number] for number in numbers or () if number >= 0] for numbers in labels], names)
+        return of_sets([numbers and [names[number] for number in numbers if number >= 0] for numbers in labels], names)
+    if table.label_separator:
+        return of_cells(labels, table.label_separator)
     if not (names := getattr(kind, "names", None)):
         return numbered(labels, title)
     classes = list(dict.fromkeys(names[number] for number in sorted(set(labels) - {None, -1})))

@@ -1,5 +1,6 @@
 """Works out, from a manifest's content, how it is separated, where its header is, and what its columns hold."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -7,8 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ssl_framework.console import announce
-from ssl_framework.data.catalog import PARTS
-from ssl_framework.data.sources.columns import Table, count_usual_titles, listed, usual_places
+from ssl_framework.data.sources.columns import Table, count_usual_titles, listed, part_of, usual_places
 from ssl_framework.data.sources.finding import Finder, is_image_name
 from ssl_framework.data.sources.tables import Reading, Row, readings, top_rows
 from ssl_framework.errors import InputError, setting
@@ -54,7 +54,8 @@ class Layout:
         header, fix = self.header, setting("data.label_column")
         labels, splits = table.places("label", header), table.places("split", header)
         others = [n for n, title in enumerate(header) if title and n not in (self.path, *labels, *splits)]
-        splits = splits or [n for n in others if self._holds_splits(n)][:1]
+        if table.split_column is None:
+            splits = splits or [n for n in others if self._holds_splits(n)][:1]
         others = [n for n in others if n not in splits]
         if self.titles is None:
             labels = labels or [n for n in others if n > self.path][:1]
@@ -76,8 +77,8 @@ class Layout:
                 yield line, cells
 
     def _holds_splits(self, place: int) -> bool:
-        cells = (cell.lower() for _, row in self._rows() if (cell := _at(row, place)))
-        return next(cells, None) in PARTS and all(cell in PARTS for cell in cells)
+        parts = (part_of(cell, "") for _, row in self._rows() if (cell := _at(row, place)))
+        return bool(next(parts, None)) and all(parts)
 
     def _name(self, place: int) -> str:
         return repr(self.titles[place]) if self.titles and self.titles[place] else f"column {place + 1}"
@@ -91,6 +92,8 @@ def layout_of(manifest: Path, table: Table, finder: Finder) -> Layout:
         found = [layout for top in tops if (layout := _read_as(manifest, *top, is_image, is_image not in sure))]
         if found:
             best = max(found, key=lambda layout: _fit(layout, is_image, tops[-1][0]))
+            if best.reading is tops[-1][0] and not best.titles and len({len(cells) for _, cells in best.top}) > 1:
+                raise InputError(f"The rows of {manifest} have different numbers of words. Separate cells by commas.")
             return best if table.path_column is None else replace(best, path=table.places("path", best.header)[0])
     if len(tops) == 1:
         list(tops[0][0]())  # a JSON file's own error says more
@@ -118,8 +121,13 @@ def _read_as(
     usual = usual_places("path", titles or ())
     if usual and not may_overrule_titles and not counts.keys() & usual:
         return None
-    # A column without a title is usually the rows' numbers, which may be names of files too.
-    by_content = max(sorted(counts), key=lambda place: (bool(_at(titles or (), place)), counts[place]))
+
+    def likelihood(place: int) -> tuple[bool, bool, int]:
+        """The rows' numbers, under no title or under "index", may be names of files too."""
+        title = _at(titles or (), place).lower()
+        return bool(re.search(r"image|img|file|path|(?<!un)name|id\b", title)), bool(title), counts[place]
+
+    by_content = max(sorted(counts), key=likelihood)
     return Layout(manifest, reading, titles, rows[start:], next((n for n in usual if n in counts), by_content))
 
 

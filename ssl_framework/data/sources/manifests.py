@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from ssl_framework.console import announce, progress
-from ssl_framework.data.catalog import PARTS, Catalog, by_part
-from ssl_framework.data.labels import Labels, class_names, numbered, of_flags, of_sets
+from ssl_framework.data.catalog import Catalog, by_part
+from ssl_framework.data.labels import Labels, numbered, of_cells, of_flags
 from ssl_framework.data.pixels import Decoding
-from ssl_framework.data.sources.columns import Table
+from ssl_framework.data.sources.columns import Table, part_in
 from ssl_framework.data.sources.finding import Finder, is_image_name
 from ssl_framework.data.sources.layouts import layout_of
 from ssl_framework.data.sources.tables import LIST_SEPARATOR
@@ -19,6 +19,7 @@ from ssl_framework.data.stores import Files
 from ssl_framework.errors import InputError, setting
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
+_QUOTED = r"""(?:'[^']*'|"[^"]*")"""
 
 Entries = dict[str, tuple[int, list[str], str]]
 """For each image's absolute path: its line, the cells of its label, and its part."""
@@ -42,10 +43,8 @@ def read_entries(manifest: Path, table: Table, with_labels: bool) -> tuple[Entri
     are_paths = any(map(finder.exists, layout.first_names()))  # if so, no other row's file needs to be looked at
     repeats, searched, missing = 0, "", list[str]()
     for line, cells in progress(layout.data_rows(), f"Reading {manifest.name}"):
-        where, name, part = f"{manifest}, line {line}", cells[layout.path], "".join(cells[n] for n in split_places)
-        if part and part.lower() not in PARTS:
-            raise InputError(f"{where} has the split {part[:80]!r}. Use train, val or test, or leave it empty.")
-        part, path = PARTS.get(part.lower(), ""), finder.as_given(name)
+        where, name = f"{manifest}, line {line}", cells[layout.path]
+        part, path = "".join(part_in(cells[n], layout.header[n], where) for n in split_places), finder.as_given(name)
         if not (is_image_name(name) and are_paths) and not finder.exists(name):
             if not (found := name and finder.search(name, part)):
                 if are_paths or not name:
@@ -60,7 +59,8 @@ def read_entries(manifest: Path, table: Table, with_labels: bool) -> tuple[Entri
         elif its_part == part and table.label_separator:  # a row for each of an image's labels
             known[0] += table.label_separator + label[0]
         else:
-            fix = "Keep one" + f", or to ignore the labels set {setting('data.labels', 'False')}" * (its_part == part)
+            options = f"{setting('data.labels', 'False')} ignores them, and {setting('label_separator', '|')} keeps all"
+            fix = "Keep one" + f". For labels, {options}" * (its_part == part)
             raise InputError(f"{where} lists the image of line {earlier} with another label or split. {fix}.")
     if not entries:
         fix = f"Mend the paths, or name the images' folder with {setting('data.image_folder')}."
@@ -79,8 +79,10 @@ def labels_of(rows: Sequence[list[str]], titles: list[str], manifest: Path, tabl
     if len(titles) > 1:
         return of_flags(rows, titles, str(manifest))
     cells = ["".join(row) for row in rows]
-    if separator := LIST_SEPARATOR if any(LIST_SEPARATOR in cell for cell in cells) else table.label_separator:
-        labels = of_sets([class_names(cell.split(separator)) for cell in cells])
+    if any(LIST_SEPARATOR in cell for cell in cells):
+        labels = of_cells([cell or None for cell in cells], LIST_SEPARATOR)
+    elif table.label_separator:
+        labels = of_cells(cells, table.label_separator)
     else:
         labels = numbered(cells, str(manifest))
     if warning := next(_doubts(labels.classes), None):
@@ -103,5 +105,7 @@ def _doubts(classes: Sequence[str]) -> Iterator[str]:
 def _tidy(label: str, where: str) -> str:
     if "\n" in label:
         raise InputError(f"{where} has a line break in its label. Check for a quote that is never closed.")
+    if re.fullmatch(rf"\[({_QUOTED}(, ?{_QUOTED})*)?\]", label):  # a list of names, as pandas writes it
+        label = "".join(name[1:-1] + LIST_SEPARATOR for name in re.findall(_QUOTED, label)) or LIST_SEPARATOR
     label = re.sub(r"^'(?=[-=+@])", "", label)  # the mark that keeps a spreadsheet from running it as a formula
     return unicodedata.normalize("NFC", label if LIST_SEPARATOR in label else " ".join(label.split()))

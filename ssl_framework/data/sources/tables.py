@@ -1,7 +1,6 @@
 """The rows of a text file with columns, as spreadsheets, programs and people save it."""
 
 import csv
-import io
 import json
 import math
 import re
@@ -64,16 +63,19 @@ def _spaced_rows(text: str) -> Iterator[Row]:
 
 
 def _json_rows(text: str, path: Path) -> Iterator[Row]:
-    """The first object's keys are the header."""
-    keys: list[str] = []
-    for line, content in enumerate(io.StringIO(text), start=1):
+    """The header has the keys of all objects."""
+    if keys := list({key: None for _, record in _records(text, path) for key in record}):
+        yield 0, keys
+        rows = ((line, [_cell(record.get(key)) for key in keys]) for line, record in _records(text, path))
+        yield from (row for row in rows if any(row[1]))
+
+
+def _records(text: str, path: Path) -> Iterator[tuple[int, dict[str, object]]]:
+    for line, content in enumerate(_lines(text), start=1):
         if content.strip():
             try:
-                record = json.loads(content)
-                if not keys:
-                    yield 0, (keys := list(record.keys()))
-                yield line, [_cell(record.get(key)) for key in keys]
-            except (ValueError, AttributeError, RecursionError) as error:
+                yield line, {**json.loads(content)}
+            except (ValueError, TypeError, RecursionError) as error:
                 raise InputError(f"{path}, line {line} isn't a JSON object. Mend or remove it.") from error
 
 

@@ -54,6 +54,8 @@ class Items(Store):
 
 def open_torch_dataset(dataset: Any, labels: bool | None, decoding: Decoding) -> Catalog:
     title, own_names = type(dataset).__name__, _class_names(dataset)
+    if hasattr(dataset, "to_csv") and hasattr(dataset, "columns"):
+        raise InputError("A table of images is read from a file. Save it with to_csv, and give that path.")
     if isinstance(dataset, IterableDataset):
         dataset = _read_once(dataset)
     if isinstance(dataset, DataLoader) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):

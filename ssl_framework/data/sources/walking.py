@@ -15,9 +15,9 @@ _UNREADABLE = {".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".svg"}
 _LITTER = {"__macosx", "@eadir", "$recycle.bin", "#recycle", "lost+found", "system volume information", "thumbs.db"}
 _LITTER |= {"dicomdir"}
 _SAMPLED = 5
-_IMAGES = re.compile(r"(jpeg)?(images?|imgs?)", re.IGNORECASE)
+_IMAGES = re.compile(r"(jpeg)?(images?|imgs?)|leftimg8bit", re.IGNORECASE)
 _ANNOTATIONS = re.compile(
-    r"masks?|labels?|annotations?|gt|ground.?truths?|segmentation(s|class|object)?", re.IGNORECASE
+    r"masks?|labels?|annotations?|gt(fine|coarse)?|ground.?truths?|segmentation(s|class|object)?", re.IGNORECASE
 )
 
 

@@ -19,7 +19,7 @@ from ssl_framework.evaluation.diagnosis.neighbours import distances_to, nearest
 
 SIDE = 16
 CANDIDATES = 8
-_DECODED_SIDE = 256
+_DECODED_SIDE, _RANGE_FROM = 256, 20
 _LUMA = torch.tensor([0.299, 0.587, 0.114])
 # Copies differ by what compression leaves, in grey levels, and by resampling, which moves edges by part of a pixel.
 _COMPRESSION, _RESAMPLING = 0.6, 0.12
@@ -47,11 +47,14 @@ class Sketches:
         count = sum(map(len, splits))
         pixels = np.zeros((count, 3, SIDE, SIDE), np.float16)
         sides, digests, start = np.zeros(count, np.int64), np.zeros(count, np.int64), 0
+        black, white = _deep_range(splits[0])
         for split in splits:
             read = split.store.shrinkable_to(_DECODED_SIDE).reader(torch.arange(len(split)))
             for row, position in enumerate(progress(range(len(split)), "Looking for copies"), start):
                 if not isinstance(picture := read(position), UnreadableImage):
-                    pixels[row], sides[row] = _sketch(picture), min(picture[0].size)
+                    sketch, sides[row] = _sketch(picture), min(picture[0].size)
+                    is_deep = picture[0].mode == "F"
+                    pixels[row] = ((sketch - black) * (255 / (white - black))).clip(-1e4, 1e4) if is_deep else sketch
                     digest = hashlib.sha1(b"".join(plane.tobytes() for plane in picture), usedforsecurity=False)
                     digests[row] = int.from_bytes(digest.digest()[:7])
             start += len(split)
@@ -71,13 +74,22 @@ class Sketches:
         return torch.cat([self.grey(rows).std((1, 2)) < _BLANK for rows in chunks]) & (self.sides > 0)
 
 
+def _deep_range(split: Split) -> tuple[float, float]:
+    """The shades that a sample's deep images use. Ten bits in a 16-bit file would otherwise look blank."""
+    sample = split.sample(_RANGE_FROM).store
+    pictures = map(sample.reader(torch.arange(len(sample))), range(len(sample)))
+    deep = (p for p in pictures if not isinstance(p, UnreadableImage) and p[0].mode == "F")
+    ends = np.array([plane.getextrema() for picture in deep for plane in picture] or [(0, 1)])
+    return (ends.min(), ends.max()) if ends.min() < ends.max() else (0, 1)
+
+
 def _sketch(picture: Sequence[Image.Image]) -> np.ndarray:
     """In floats, since rounding to 8 bits would add as much as compression does."""
     bands, (width, height) = (
         np.dstack([np.asarray(plane) for plane in picture]).transpose(2, 0, 1).astype(np.float32, "C"),
         picture[0].size,
     )
-    small = _shrinking(height) @ bands @ _shrinking(width).T * (255 if picture[0].mode == "F" else 1)
+    small = _shrinking(height) @ bands @ _shrinking(width).T
     return small if len(small) == 3 else small.mean(0)
 
 

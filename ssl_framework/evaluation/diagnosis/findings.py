@@ -16,7 +16,7 @@ MIN_WRONG = 0.05
 CLASSIFIER_WEIGHT = 0.05
 """The weight of a fault of the classifier. A larger fault of the data goes first, since it distorts every score."""
 
-_NAMED_CLASSES = 4
+_NAMED_CLASSES, _ENOUGH_TESTED = 4, 30
 
 
 class Finding(NamedTuple):
@@ -48,6 +48,8 @@ def verdict_of(facts: Facts | None, findings: Sequence[Finding]) -> list[str]:
     leaked = sum(split["leaked_images"] for split in splits)
     seen = [f"only {_count(leaked, 'leaked image')}" if leaked else "no leaked images"] * bool(splits)
     shifts = {name: split["shift"] for name, split in facts["splits"].items() if split["shift"]}
+    too_small = [name for name in shifts if facts["splits"][name]["images"] < _ENOUGH_TESTED]
+    shifts = {name: shift for name, shift in shifts.items() if name not in too_small}
     distinct = {name: shift["auc"] for name, shift in shifts.items() if shift["distinct"]}
     seen += ["no shift that costs accuracy" if distinct else "no shift between the splits"] * bool(shifts)
     seen += ["no sign that many labels are wrong"] * bool(wrong)
@@ -55,6 +57,7 @@ def verdict_of(facts: Facts | None, findings: Sequence[Finding]) -> list[str]:
     text = f"All is well: the checks found {_listed(seen)}."
     for name, auc in distinct.items():
         text += f" The {name} images can be told from the training images (AUC {auc:.2f}), so may have another source."
+    text += "".join(f" There are too few {name} images to show a shift." for name in too_small)
     if facts["held_out_accuracy"] is not None and not wrong:
         text += " There are too few labels, or the features are too weak, to tell whether many labels are wrong."
     elif wrong and wrong["high"] >= 2 * MIN_WRONG:
@@ -101,7 +104,9 @@ def _of_training(facts: Facts) -> Iterator[Finding]:
             text += "training images."
         yield Finding("few_labels", CLASSIFIER_WEIGHT, text)
     conflicting = facts["conflicting_images"]
-    if facts["redundant_images"] / facts["train_images"] >= MIN_REDUNDANT:
+    if facts["redundant_images"] / facts["train_images"] >= MIN_REDUNDANT or (
+        facts["redundant_images"] > 1 and conflicting / images >= MIN_SHARE
+    ):
         text = (
             f"{facts['redundant_images']:,} of {facts['train_images']:,} training images are copies of others, so a "
             "validation set drawn from them at random would score too high."
@@ -140,7 +145,9 @@ def _leak(name: str, split: Facts) -> str:
         return text
     if math.isnan(split["accuracy_without_leaked"]):
         return f"{text} Their accuracy, {split['accuracy']:.1%}, says nothing of new images."
-    return f"{text} Accuracy is {split['accuracy']:.1%} with them and {split['accuracy_without_leaked']:.1%} without."
+    text += f" Accuracy is {split['accuracy']:.1%} with them and {split['accuracy_without_leaked']:.1%} without."
+    new = split["images"] - split["leaked_images"]
+    return text + f" That rests on only {_count(new, 'image')}." * (new < _ENOUGH_TESTED)
 
 
 def _shift(name: str, shift: Facts, has_leak: bool) -> str:
