@@ -135,7 +135,7 @@ def causes() -> None:
 
 def bound() -> None:
     """The conditioned bound from 20 trials, against the paper's estimator from more and more."""
-    rows = embedded("cifar10")
+    rows = embedded("cifar10", "resnet18")
     train = take(rows, np.random.default_rng(0).permutation(np.flatnonzero(rows["splits"] == "train"))[:20_000])
     test = take(rows, rows["splits"] == "test")
     for trials in (1, 20, 400, 4000):
@@ -149,7 +149,7 @@ def bound() -> None:
 def choice() -> None:
     """A probe's accuracy with the 100 labels that `diagnose` asks for, against 100 random ones."""
     for name in ("cifar10", "clothing"):
-        rows = embedded(name)
+        rows = embedded(name, "resnet18")
         train, test = (take(rows, rows["splits"] == split) for split in ("train", "test"))
         values, truth = torch.from_numpy(train["features"]), torch.from_numpy(train["labels"])
         results = []
