@@ -11,7 +11,8 @@ _NAMED = 4
 
 def of_parts(title: str, parts: Mapping[str, Split], classes: Sequence[str] | None, unused: Mapping[str, int]) -> str:
     """`classes` is None for a command that reads no labels."""
-    counts = [f"{len(split):,} {name}".removesuffix(f" {WHOLE}") for name, split in parts.items()]
+    ordered = sorted(parts, key=lambda name: (name != "train", name == "test"))
+    counts = [f"{len(parts[name]):,} {name}".removesuffix(f" {WHOLE}") for name in ordered]
     text = f"Data: {title} has {' and '.join(filter(None, [', '.join(counts[:-1]), counts[-1]]))} images"
     if classes:
         names = ", ".join(repr(name[:24]) for name in classes[:_NAMED]) + ", ..." * (len(classes) > _NAMED)

@@ -186,7 +186,7 @@ def test_max_samples_reads_only_its_sample(checkpoint, monkeypatch):
         ("evaluate", "24 train and 8 val images, with 2 classes ('a', 'b'). Not used: test (4)."),
         ("compare", "24 train and 8 val images, with 2 classes ('a', 'b'). Not used: test (4)."),
         ("rrm", "24 train and 8 val images, with 2 classes ('a', 'b'). Not used: test (4)."),
-        ("diagnose", "4 test, 24 train and 8 val images, with 2 classes ('a', 'b')."),
+        ("diagnose", "24 train, 8 val and 4 test images, with 2 classes ('a', 'b')."),
         ("embed --out f.npz --split val", "8 val images, with 2 classes ('a', 'b'). Not used: test (4), train (24)."),
     ],
 )
