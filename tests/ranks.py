@@ -120,6 +120,7 @@ def sized(**options):
 def scores(variant, **options):
     """Of fixed weights on sets of prime size."""
     probe, method = OnlineProbe(), tiny(variant)
+    options["precision"] = "64-true"  # in float32, the size of a batch can tip a near tie
     validator = trainer(probe, KNNMonitor(k=3), HealthMonitor(), RRMGaps(trials=3), **options)
     probe.setup = lambda *args, setup=probe.setup, **kwargs: (setup(*args, **kwargs), _fix_head(probe.head))
     (metrics,) = validator.validate(method, data(53, 41, batch_size=4), verbose=False)

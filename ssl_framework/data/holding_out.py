@@ -15,6 +15,7 @@ from ssl_framework.types import UNLABELLED
 
 BY_NAME = "held_out_by_name"
 _ENOUGH_NAMES = 100
+_GOLDEN = 0x9E3779B9  # 2**32 over the golden ratio
 
 
 def holds_out_by_name(data_state: Mapping[str, Any] | None) -> bool:
@@ -41,8 +42,7 @@ def hold_out_by_name(split: Split, one_in: int, base: str, groups: Tensor | None
     names = [path.rpartition("/")[2] for path in paths]  # the same through a folder, its parent or any manifest
     if len(set(names)) < min(_ENOUGH_NAMES, len(rows) and int(split.labels[rows].bincount().max()) / 2):
         names = paths  # such as ID/image.png
-    digests = (hashlib.sha256(name.encode(errors="surrogatepass")).digest() for name in names)
-    draws = torch.tensor([int.from_bytes(digest[:4]) for digest in digests])
+    draws = torch.tensor(list(map(_draw, names)))
     groups, held = split.labels if groups is None else groups, torch.zeros(len(split), dtype=torch.bool)
     rows = rows[draws[rows].argsort(stable=True)]
     for members in rows[groups[rows].argsort(stable=True)].split(groups[rows].bincount().tolist()):
@@ -50,3 +50,12 @@ def hold_out_by_name(split: Split, one_in: int, base: str, groups: Tensor | None
             drawn = int((draws[members] < 2**32 // one_in).sum())
             held[members[: min(max(1, drawn), len(members) - 1)]] = True
     return split.subset((~held).nonzero()[:, 0]), split.subset(held.nonzero()[:, 0])
+
+
+def _draw(name: str) -> int:
+    """A number below 2**32. Names that count up are spread evenly, so that any run of them gives the right share."""
+    stem, *_ = name.rpartition(".") if re.search(r"\.\w+$", name) else (name,)
+    count = re.search(r"([0-9]{1,18})[^0-9]*$", stem)
+    rest = stem[: count.start(1)] + stem[count.end(1) :] if count else stem
+    digest = hashlib.sha256(rest.encode(errors="surrogatepass")).digest()
+    return (int.from_bytes(digest[:4]) + _GOLDEN * int(count[1] if count else 0)) % 2**32

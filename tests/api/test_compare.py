@@ -46,7 +46,7 @@ def test_only_training_is_told_that_it_can_go_without_labels(cli, good, tiny_fit
     folder = write_folder(Path("data"), 10)
     assert "If those aren't classes, train with --data.labels false." in cli(f"{tiny_fit} --data.source {folder}")
     printed = cli(f"evaluate --encoder {good} --data {folder}")
-    assert "52 train and 8 held-out images" in printed
+    assert "54 train and 6 held-out images" in printed
     assert "labels false" not in printed
 
 

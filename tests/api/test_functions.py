@@ -143,7 +143,7 @@ def test_a_classifier_is_never_tested_on_the_arrays_that_it_learnt_from(run, sma
     write_folder(Path("renditions"), 2, "abc")
     scores = sf.evaluate(run, source)
     assert (
-        sf.robustness(classifier=scores, data=source, renditions="renditions").clean_images == scores.test_samples == 8
+        sf.robustness(classifier=scores, data=source, renditions="renditions").clean_images == scores.test_samples == 6
     )
 
 

@@ -51,7 +51,7 @@ def test_the_probe_knn_and_rrm_learn_from_the_labelled_set_alone():
 
 def test_a_labelled_folder_beside_photos(cli, tiny_fit, photo_folder, small_folder):
     flags = f"--data.source {photo_folder}/train/a --data.batch_size 4 --data.num_workers 0"
-    assert "13 of its images are held out" in cli(f"{tiny_fit} {flags} --data.labelled {small_folder}/train")
+    assert "6 of its images are held out" in cli(f"{tiny_fit} {flags} --data.labelled {small_folder}/train")
     cli(f"validate --ckpt_path {RUN}")
     assert logged(Path("runs/relic-validate/version_0"))["val/probe_top1"] == logged(RUN)["val/probe_top1"]
 

@@ -56,7 +56,7 @@ def test_a_fitted_classifier_is_tested_on_a_whole_folder_but_never_on_what_it_le
     cli(f"evaluate --encoder last.ckpt --data {small_folder}/train --out fitted")
     flags = f"--classifier fitted --renditions {small_folder}/test --data {small_folder}"
     sizes = [robustness(f"{flags}{part}")["clean_images"] for part in ("/train", "/test", "", " --split train")]
-    assert sizes == [8, 18, 18, 48]
+    assert sizes == [6, 18, 18, 48]
 
 
 def test_a_classifier_is_its_own_baseline_on_any_sample(robustness, cli, refusal, small_folder):

@@ -47,8 +47,8 @@ def test_classes_are_matched_by_name(tmp_path):
 def test_without_a_labelled_validation_folder_a_tenth_is_held_out(tmp_path, capsys, test_files):
     write_folder(write(tmp_path, *test_files) / "train", 20, classes="ab")
     splits = open_source(tmp_path)
-    assert (len(splits.train), splits.val.labels.tolist()) == (34, [0, 0, 0, 1, 1, 1])
-    assert "6 of its images are held out" in capsys.readouterr().err
+    assert (len(splits.train), splits.val.labels.tolist()) == (36, [0, 0, 1, 1])
+    assert "4 of its images are held out" in capsys.readouterr().err
 
 
 @given(st.lists(st.integers(-1, 4), min_size=1, max_size=80))

@@ -31,7 +31,7 @@ def test_an_images_side_depends_on_nothing_but_its_name(removed, draws):
     kept = [n for n in range(1000) if n not in removed]
     draws.shuffle(kept)
     everything = held(list(range(1000)))[0]
-    assert 70 < len(everything) < 130
+    assert 97 < len(everything) < 103
     assert held(kept, "/mnt/other place")[0] == everything - {f"{n % 2}/{n}.png" for n in removed}
 
 
