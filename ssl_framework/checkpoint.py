@@ -17,7 +17,9 @@ from ssl_framework.backbones import Backbone
 from ssl_framework.errors import InputError, require_format
 from ssl_framework.types import Framing
 
-FORMAT = 1
+FORMAT = 2
+"""Only a checkpoint whose encoder isn't its `backbone` is written in format 2, as format 1 would give the wrong one."""
+
 HEADER = "ssl_framework"
 RUN = "ssl_framework_run"  # what `pretrain` adds, to check a resumed run's settings
 DATA = "ImageDataModule"  # where Lightning puts that class's state
@@ -49,13 +51,24 @@ def write_header(checkpoint: dict[str, Any], kind: type, arguments: Any, seed: i
     """Record how to rebuild the method and its encoder. Entries that callbacks have put in the header are kept."""
     checkpoint["hyper_parameters"] = arguments
     checkpoint[HEADER] = checkpoint.get(HEADER, {}) | {
-        "format": FORMAT,
+        "format": 1,
         "method": class_path(kind),
         "seed": seed,
         "global_seed": os.environ.get("PL_GLOBAL_SEED"),
         "encoder": backbone.spec,
         "value_range": backbone.value_range,
         "framing": backbone.framing._asdict(),
+    }
+
+
+def note_encoder(checkpoint: dict[str, Any], module: str) -> None:
+    checkpoint[HEADER] |= {"format": 2, "encoder_module": module}
+
+
+def encoder_state(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
+    prefix = checkpoint[HEADER].get("encoder_module", "backbone") + "."
+    return {
+        key.removeprefix(prefix): value for key, value in checkpoint["state_dict"].items() if key.startswith(prefix)
     }
 
 

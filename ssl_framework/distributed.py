@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-__all__ = ["gather", "own_positions", "own_rows", "rank", "shuffled", "world_size"]
+__all__ = ["gather", "mean_across_ranks", "own_positions", "own_rows", "rank", "shuffled", "world_size"]
 
 T = TypeVar("T")
 
@@ -57,6 +57,23 @@ class _Gather(torch.autograd.Function):
 def gather(x: Tensor) -> Tensor:
     """The rows of every rank in rank order, with gradients. All ranks must call it, with equal shapes."""
     return _Gather.apply(x) if world_size() > 1 else x
+
+
+class _Mean(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        x = x.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(x)
+        return x.div_(world_size())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return _Mean.forward(ctx, gradient)  # every rank's loss depends on our part of the mean
+
+
+def mean_across_ranks(x: Tensor) -> Tensor:
+    """The mean of every rank's `x`, with gradients. All ranks must call it, with equal shapes."""
+    return _Mean.apply(x) if world_size() > 1 else x
 
 
 def largest(value: int, device: torch.device) -> int:

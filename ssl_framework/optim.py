@@ -72,7 +72,13 @@ LR_SCALINGS: dict[str, Callable[[int], float]] = {
 
 @dataclass(frozen=True)
 class Optimization:
-    """How a method is optimised. `Method` documents the fields, and takes each as an argument."""
+    """How a method is optimised. `Method` documents the fields, and takes most as arguments. These are the others.
+
+    Attributes:
+        exempt_biases: Whether biases and norm parameters go without weight decay and LARS's scaling.
+        bias_lr_factor: Their learning rate, as a multiple of the weights'.
+        clip_per_tensor: The largest norm of each parameter's gradient.
+    """
 
     optimizer: str = "adamw"
     lr: float = OPTIMIZERS["adamw"].lr
@@ -83,13 +89,21 @@ class Optimization:
     warmup_steps: int | None = None
     milestones: Sequence[float] = ()
     milestone_decay: float = 0.1
+    final_lr_factor: float = 0.0
+    final_weight_decay: float | None = None
+    layer_decay: float = 1.0
+    exempt_biases: bool = True
+    bias_lr_factor: float = 1.0
+    clip_per_tensor: float | None = None
 
     def __post_init__(self) -> None:
         require_known("optimizer", self.optimizer, OPTIMIZERS)
         require_known("lr_scaling", self.lr_scaling, LR_SCALINGS)
         require_between(0, lr=self.lr, weight_decay=self.weight_decay)
         require_between(0, warmup_epochs=self.warmup_epochs, warmup_steps=self.warmup_steps)
-        require_positive(milestone_decay=self.milestone_decay)
+        require_positive(milestone_decay=self.milestone_decay, layer_decay=self.layer_decay)
+        require_between(0, 1, final_lr_factor=self.final_lr_factor, layer_decay=self.layer_decay)
+        require_between(0, final_weight_decay=self.final_weight_decay)
         if not all(0 < milestone <= 1 for milestone in self.milestones):
             raise InputError(f"milestones are fractions of the run, such as [0.6, 0.8], but are {self.milestones}.")
         accepted = inspect.signature(OPTIMIZERS[self.optimizer].build).parameters.keys()
@@ -105,24 +119,40 @@ class Optimization:
             require_known("optimizer", optimizer, OPTIMIZERS)
             kind = OPTIMIZERS[optimizer]
             given = {"lr": kind.lr, "weight_decay": kind.weight_decay, "optimizer_args": {}} | given
+            given = {"exempt_biases": True, "bias_lr_factor": 1.0} | given
         elif "optimizer_args" in given:
             given["optimizer_args"] = {**self.optimizer_args, **given["optimizer_args"]}
         if "warmup_epochs" in given:
             given.setdefault("warmup_steps", None)
+        if "weight_decay" in given:
+            given.setdefault("final_weight_decay", None)
         return replace(self, **given)
 
-    def build(self, module: nn.Module, lr_factors: Mapping[nn.Module, float] | None = None) -> torch.optim.Optimizer:
+    def build(
+        self,
+        module: nn.Module,
+        lr_factors: Mapping[nn.Module, float] | None = None,
+        constant_rate: Iterable[nn.Module] = (),
+        depths: Mapping[Tensor, int] | None = None,
+    ) -> torch.optim.Optimizer:
         """An optimiser for `module`, with biases and norm parameters exempt from decay and from LARS's scaling.
 
-        A submodule in `lr_factors` trains at that multiple of the learning rate.
+        A submodule in `lr_factors` trains at that multiple of the learning rate, and one in `constant_rate` always at
+        the peak. A parameter's rate is multiplied by `layer_decay` to the power of its entry in `depths`.
         """
         factors = (lr_factors or {}).items()
         factor_of: dict[Tensor, float] = {p: factor for part, factor in factors for p in part.parameters()}
-        weights, exempt = _split_parameters(module)
+        if self.layer_decay != 1:
+            factor_of |= {p: factor_of.get(p, 1) * self.layer_decay**depth for p, depth in (depths or {}).items()}
+        constant = {parameter for part in constant_rate for parameter in part.parameters()}
+        rate_of = {p: (factor_of.get(p, 1), p in constant) for p in (*factor_of, *module.parameters())}
+        weights, biases = _split_parameters(module)
+        exempt = {"weight_decay": 0.0, "adapt": False, "exempt": True} if self.exempt_biases else {}
         groups = [
-            {"params": [p for p in kind if factor_of.get(p, 1) == factor], "scheduled": True, "lr_factor": factor} | own
-            for factor in dict.fromkeys([1, *factor_of.values()])
-            for kind, own in ((weights, {}), (exempt, {"weight_decay": 0.0, "adapt": False}))
+            {"params": [p for p in kind if rate_of[p] == (factor, is_constant)], **own}
+            | {"scheduled": True, "lr_factor": factor * own_factor, "constant": is_constant}
+            for factor, is_constant in dict.fromkeys([(1, False), *rate_of.values()])
+            for kind, own_factor, own in ((weights, 1, {}), (biases, self.bias_lr_factor, exempt))
         ]
         build = OPTIMIZERS[self.optimizer].build
         try:
@@ -138,12 +168,19 @@ class Optimization:
         if self.milestones:
             factor = warmup_staircase(step, total_steps, warmup, self.milestones, self.milestone_decay)
         else:
-            factor = warmup_cosine(step, total_steps, warmup)
-        return self.lr * LR_SCALINGS[self.lr_scaling](global_batch) * factor
+            factor = warmup_cosine(step, total_steps, warmup, self.final_lr_factor)
+        return self.peak_rate(global_batch) * factor
+
+    def peak_rate(self, global_batch: int) -> float:
+        return self.lr * LR_SCALINGS[self.lr_scaling](global_batch)
 
 
 PYCONTRAST = Optimization("sgd", lr=0.03, weight_decay=1e-4, warmup_epochs=0)
 """What PyContrast trains InsDis, CMC, PIRL and InfoMin with."""
+
+DINO_OPTIMIZATION = Optimization("adamw", 5e-4, 0.04, final_lr_factor=0.001, final_weight_decay=0.4, clip_per_tensor=3)
+# The paper's 4e-3 x sqrt(B / 1024).
+DINOV2_OPTIMIZATION = replace(DINO_OPTIMIZATION, lr=1.25e-4, lr_scaling="sqrt", layer_decay=0.9)
 
 
 def follow_present_settings(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:

@@ -72,7 +72,7 @@ def recompute_blocks(net: nn.Module) -> None:
 
     timm's `set_grad_checkpointing` covers only its own networks, and makes batch norm count every batch twice.
     """
-    blocks = list(_blocks(net))
+    blocks = list(blocks_of(net))
     if not blocks:
         raise InputError(
             "Activation checkpointing needs a backbone with blocks of layers in an nn.Sequential or nn.ModuleList. "
@@ -104,10 +104,10 @@ def spare_buffers(block: nn.Module) -> Iterator[None]:
             setattr(module, name, buffer)
 
 
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
     """Yield the innermost members of an nn.Sequential or nn.ModuleList that have several layers with parameters."""
     for child in module.children():
-        if inner := list(_blocks(child)):
+        if inner := list(blocks_of(child)):
             yield from inner
         elif isinstance(module, nn.Sequential | nn.ModuleList) and _is_block(child):
             yield child

@@ -7,10 +7,10 @@ from typing import Any, Self
 from pytorch_lightning import Callback, LightningModule
 from pytorch_lightning.utilities.parsing import collect_init_args
 
-from ssl_framework.backbones import Backbone
+from ssl_framework.backbones import Backbone, encoder_of
 from ssl_framework.callbacks import DivergenceGuard, MemoryReuse, OverflowRepair, SafeCheckpoints
 from ssl_framework.callbacks.upkeep import missing_callbacks, upkeep_of
-from ssl_framework.checkpoint import as_plain, read_header, require_fit, write_header
+from ssl_framework.checkpoint import as_plain, note_encoder, read_header, require_fit, write_header
 
 
 class Trainable(LightningModule):
@@ -44,10 +44,14 @@ class Trainable(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         write_header(checkpoint, type(self), self._arguments, self._seed, self.backbone)
+        if (encoder := encoder_of(self)) is not self.backbone:
+            note_encoder(checkpoint, next(name for name, module in self.named_modules() if module is encoder))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         header = read_header(checkpoint)
         if self.strict_loading:
             require_fit(self, checkpoint["state_dict"], "Use the method and sizes that it was trained with.")
         self._seed = header["seed"]
-        self.backbone.value_range = self.backbone.value_range or header.get("value_range")
+        self.backbone.value_range = encoder_of(self).value_range = self.backbone.value_range or header.get(
+            "value_range"
+        )

@@ -15,20 +15,31 @@ from ssl_framework import (
     CMC,
     CPC,
     CURL,
+    DINO,
+    IBOT,
+    IJEPA,
+    MAE,
+    NNCLR,
     PIRL,
+    BarlowTwins,
     BigBiGAN,
+    DINOv2,
     Distillation,
     FineTune,
     ImageDataModule,
     InfoMin,
     InsDis,
+    LeJEPA,
     LinearEval,
     MoCo,
     MoCoV3,
     ReLIC,
     RotNet,
     SimCLR,
+    SimSiam,
     Supervised,
+    SwAV,
+    VICReg,
 )
 from ssl_framework.data import Splits, open_source
 
@@ -36,6 +47,10 @@ TINY = {"backbone": "small_cnn", "backbone_args": {"widths": [4, 8, 8, 16]}, "im
 BANK = {"dim": 8, "negatives": 20}
 GRID = TINY["backbone_args"] | {"patch_size": 8, "stride": 4}
 VIT = {"backbone": "timm/test_vit", "backbone_args": {"patch_size": 4, "embed_dim": 16, "depth": 2}, "lr": 0.02}
+ONE_BLOCK = VIT | {"backbone_args": VIT["backbone_args"] | {"depth": 1}}
+REGISTERS = ONE_BLOCK["backbone_args"] | {"reg_tokens": 2, "no_embed_class": True}
+# A narrower head would start with outputs so small that their gradients overflow float16.
+PROTOTYPES = {"hidden_dim": 192, "dim": 8, "prototypes": 12, "local_crops": 1}
 TEACHER = str(Path(__file__).with_name("released") / "export-1")
 TAUGHT = {"teacher": TEACHER, "lr": 0.02, "similarity_weight": 1.0}
 
@@ -65,6 +80,17 @@ VARIANTS = {
     "cpc": (CPC, {"backbone_args": GRID, "context_width": 8, "context_blocks": 1, "dim": 8, "offsets": [1, 2]}),
     "rotnet": (RotNet, {"head_widths": [8]}),
     "bigbigan": (BigBiGAN, {"dim": 4, "width": 4, "hidden_dim": 8, "blocks": 2, "lr": 0.02}),
+    "simsiam": (SimSiam, {"dim": 8, "predictor_dim": 4}),
+    "barlowtwins": (BarlowTwins, {"hidden_dim": 16, "dim": 8}),
+    "vicreg": (VICReg, {"hidden_dim": 16, "dim": 8}),
+    "nnclr": (NNCLR, {"hidden_dim": 16, "predictor_dim": 16, "dim": 8, "queue_size": 20}),
+    "swav": (SwAV, {"hidden_dim": 16, "dim": 8, "prototypes": 12, "local_crops": 1, "queue_size": 12}),
+    "lejepa": (LeJEPA, {"hidden_dim": 16, "dim": 8, "slices": 8, "local_crops": 1}),
+    "dino": (DINO, PROTOTYPES),
+    "ibot": (IBOT, ONE_BLOCK | PROTOTYPES),
+    "dinov2": (DINOv2, ONE_BLOCK | PROTOTYPES | {"backbone_args": REGISTERS, "gram_weight": 2.0, "gram_start": 0.5}),
+    "mae": (MAE, ONE_BLOCK | {"decoder_dim": 8, "decoder_depth": 1, "decoder_heads": 2}),
+    "ijepa": (IJEPA, ONE_BLOCK | {"predictor_dim": 8, "predictor_depth": 1, "predictor_heads": 2}),
     "distill": (Distillation, TAUGHT),
     "distill-patches": (Distillation, TAUGHT | {"cache": False, "patch_weight": 0.5}),
     "supervised": (Supervised, {"num_classes": 10}),

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ssl_framework import Batch, ImageDataModule
+from ssl_framework.augment import Mask
 from ssl_framework.callbacks import HealthMonitor, KNNMonitor, OnlineProbe, RRMGaps, VerdictCheck
 from ssl_framework.callbacks.pace import UNSIZED, Pace
 from ssl_framework.data import Loader, catalog_of
@@ -19,12 +20,25 @@ from ssl_framework.nn import MemoryBank
 from tests.helpers import VARIANTS, Clock, data, fit, photos, ready, tiny, trainer
 
 SYNCHRONISED = ("relic", "relic-one-network", "simclr", "byol", "moco-v3", "moco-v3-vit", "curl", "rotnet")
-SYNCHRONISED += ("linear", "finetune", "distill", "distill-patches")
+SYNCHRONISED += (
+    "linear",
+    "finetune",
+    "distill",
+    "distill-patches",
+    "simsiam",
+    "barlowtwins",
+    "vicreg",
+    "nnclr",
+    "dino",
+)
 
 
 def gradients(variant):
     """Of one step on fixed views, without batch statistics, averaged over ranks as DDP does."""
-    method = ready(variant).double()
+    # timm resamples a ViT's positions for small crops in float32, and KoLeo is defined within a rank.
+    changes = {"views": {"local": {"size": 16}}} if variant in ("ibot", "dinov2") else {}
+    changes |= {"koleo_weight": 0.0} if variant == "dinov2" else {}
+    method = ready(variant, **changes).double()
     for module in method.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
             module.eval()
@@ -32,6 +46,12 @@ def gradients(variant):
     numbers = own_rows(torch.arange(8))
     if hasattr(method, "patch_views"):
         method.patch_views = lambda patches: [patches]
+    if variant == "ijepa":
+        masks = [own_rows(indices) for indices in method.masking(torch.empty(8))]
+        method.masking = lambda _: masks
+    elif hasattr(method, "masking"):
+        hidden = torch.cat([own_rows(crop) for crop in method.masking(torch.empty(16)).hidden.chunk(2)])
+        method.masking = lambda _: Mask.of(hidden, int(hidden.sum()))
     draws = {  # the same for each image, whichever rank has it
         "randint": lambda high, shape, device: torch.full(shape, 1),
         "rand": lambda count, pieces, device: torch.arange(pieces).cos().expand(count, -1),
@@ -138,7 +158,8 @@ def _fix_head(head):
 
 def training(variant, **options):
     probe, method, first_views = OnlineProbe(), tiny(variant), []
-    method.backbone.net.register_forward_pre_hook(lambda _, inputs: first_views.append(inputs[0]))
+    first = next(module for module in method.backbone.modules() if isinstance(module, nn.Conv2d))
+    first.register_forward_pre_hook(lambda _, inputs: first_views.append(inputs[0]))
     datamodule = data(24, 5, batch_size=4)
     datamodule.splits.train.images[:] = datamodule.splits.train.images[0].clone()  # so that only the views differ
     fit(method, probe, KNNMonitor(), HealthMonitor(), datamodule=datamodule, **options)

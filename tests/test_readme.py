@@ -72,6 +72,9 @@ def test_the_method_in_the_manual_trains():
     assert after["val/loss"] < 0.75 * before["val/loss"]
     assert after["val/loss"].item() == pytest.approx(after["val/a_to_b"].item() + after["val/b_to_a"].item())
     assert [view.solarize for view in method.views] == [0, 0.2]
+    masked = names["MyMasked"](image_size=16, backbone_args={"patch_size": 4, "depth": 1}, lr=0.03)
+    (before,) = trainer().validate(masked, data(), verbose=False)
+    assert fit(masked, max_epochs=2).callback_metrics["val/loss"] < 0.75 * before["val/loss"]
 
 
 def test_every_make_target_and_recipe_that_a_page_names_exists():

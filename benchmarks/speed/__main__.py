@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.speed.settings import Data
+from benchmarks.speed.settings import VIT_BATCH, Data
 
 
 class Contender(NamedTuple):
@@ -66,6 +66,22 @@ TABLES = {
             _ours("Ours, with 8 batch-norm groups", "moco", bn_splits=8),
         ],
     ),
+    **{
+        name: (
+            f"{title} training of a small ViT, images a second",
+            [
+                Contender("lightly", "peers.lightly_on_a_vit", {"name": name}, "lightly"),
+                Contender(
+                    "lightly, with our allocator settings",
+                    "peers.lightly_on_a_vit",
+                    {"name": name, "helped": True},
+                    "lightly",
+                ),
+                _ours("Ours, with the probe", name, batch=VIT_BATCH),
+            ],
+        )
+        for name, title in (("dino", "Multi-crop DINO"), ("mae", "MAE"))
+    },
     "views32": (
         "Views a second at 32 px, on one thread",
         [

@@ -6,8 +6,24 @@ import torch
 from pytorch_lightning import Callback, Trainer
 
 from benchmarks.speed.clock import Clock, at_its_best
-from benchmarks.speed.settings import BATCH, DIM, HIDDEN, LR, PHOTO_BATCH, QUEUE, SMALL_VIEWS, STEPS, Data
-from ssl_framework import BYOL, ImageDataModule, Method, MoCo, SimCLR, View
+from benchmarks.speed.settings import (
+    BATCH,
+    DECODER,
+    DIM,
+    HIDDEN,
+    LOCAL_CROPS,
+    LOCAL_SIZE,
+    LR,
+    PHOTO_BATCH,
+    PROTOTYPES,
+    QUEUE,
+    SMALL_VIEWS,
+    STEPS,
+    VIT,
+    VIT_ARGS,
+    Data,
+)
+from ssl_framework import BYOL, DINO, MAE, ImageDataModule, Method, MoCo, SimCLR, View
 from ssl_framework.augment import Pipeline
 from ssl_framework.callbacks import OnlineProbe
 from ssl_framework.data import Decoding, Loader, Split, Splits
@@ -19,6 +35,12 @@ METHODS: dict[str, tuple[type[Method], dict[str, Any]]] = {
     "byol": (BYOL, {}),
     "moco": (MoCo, {"queue_size": QUEUE, "bn_splits": 1}),  # lightly's has no split batch norm
 }
+_ON_A_VIT = {"backbone": f"timm/{VIT}", "backbone_args": VIT_ARGS, "image_size": 32}
+METHODS["dino"] = (
+    DINO,
+    _ON_A_VIT | {"views": {"local": {"size": LOCAL_SIZE}}, "local_crops": LOCAL_CROPS, "prototypes": PROTOTYPES},
+)
+METHODS["mae"] = (MAE, _ON_A_VIT | DECODER | {"views": None})
 
 
 class _Ticks(Callback):
@@ -39,8 +61,9 @@ def training(
     **changes: Any,
 ) -> dict[str, Any]:
     kind, own = METHODS[name]
-    shared = {"backbone": "small_cnn", "views": SMALL_VIEWS, "optimizer": "adamw", "lr": LR, "hidden_dim": HIDDEN}
-    method, split = kind(dim=DIM, **shared | own | changes), Split(*data.images(count))
+    shared = {"backbone": "small_cnn", "views": SMALL_VIEWS, "optimizer": "adamw", "lr": LR}
+    shared |= {} if kind is MAE else {"hidden_dim": HIDDEN, "dim": DIM}
+    method, split = kind(**shared | own | changes), Split(*data.images(count))
     module, clock = ImageDataModule("given", batch), Clock(batch, steps)
     module.splits = Splits(split, split, [str(label) for label in range(int(split.labels.max()) + 1)])
     if ready_made:

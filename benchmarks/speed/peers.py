@@ -11,7 +11,23 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.speed.clock import Clock, at_its_best
-from benchmarks.speed.settings import BATCH, DIM, HIDDEN, LR, PHOTO_BATCH, QUEUE, STEPS, Data
+from benchmarks.speed.settings import (
+    BATCH,
+    DECODER,
+    DIM,
+    HIDDEN,
+    LOCAL_CROPS,
+    LOCAL_SIZE,
+    LR,
+    PHOTO_BATCH,
+    PROTOTYPES,
+    QUEUE,
+    STEPS,
+    VIT,
+    VIT_ARGS,
+    VIT_BATCH,
+    Data,
+)
 from ssl_framework.backbones import build_backbone
 from ssl_framework.callbacks import MemoryReuse
 
@@ -80,6 +96,63 @@ def lightly_training(data: Data, name: str, helped: bool = False) -> dict[str, A
             yield
 
     return at_its_best(lambda workers, clock: clock.run(steps(workers)), BATCH, STEPS)
+
+
+def _lightly_dino(vit: nn.Module) -> tuple[nn.Module, Callable[[list[Tensor]], Tensor], Any]:
+    from lightly.loss import DINOLoss
+    from lightly.models import modules, utils
+    from lightly.transforms import DINOTransform
+
+    student = nn.Sequential(vit, modules.DINOProjectionHead(vit.embed_dim, HIDDEN, DIM, PROTOTYPES))
+    teacher = nn.Sequential(deepcopy(vit), modules.DINOProjectionHead(vit.embed_dim, HIDDEN, DIM, PROTOTYPES))
+    teacher.requires_grad_(False)
+    criterion = DINOLoss(PROTOTYPES)
+
+    def objective(views: list[Tensor]) -> Tensor:
+        utils.update_momentum(student, teacher, 0.99)
+        large, small = torch.cat(views[:2]), torch.cat(views[2:])  # one pass for each size, as in its benchmarks
+        scores = [*student(large).chunk(2), *student(small).chunk(LOCAL_CROPS)]
+        return criterion(list(teacher(large).chunk(2)), scores, teacher_temp=0.04)
+
+    transform = DINOTransform(global_crop_size=32, local_crop_size=LOCAL_SIZE, n_local_views=LOCAL_CROPS)
+    return student, objective, transform
+
+
+def _lightly_mae(vit: nn.Module) -> tuple[nn.Module, Callable[[list[Tensor]], Tensor], Any]:
+    from lightly.models import modules, utils
+    from lightly.transforms import MAETransform
+
+    patches, side, (width, depth, heads) = vit.patch_embed.num_patches, VIT_ARGS["patch_size"], DECODER.values()
+    encoder = modules.MaskedVisionTransformerTIMM(vit)
+    decoder = modules.MAEDecoderTIMM(patches, side, 3, vit.embed_dim, width, depth, heads)
+
+    def objective(views: list[Tensor]) -> Tensor:
+        (images,) = views
+        keep, hidden = utils.random_token_mask((len(images), patches + 1), 0.75)
+        seen = decoder.embed(encoder.encode(images, idx_keep=keep))
+        tokens = utils.set_at_index(utils.repeat_token(decoder.mask_token, (len(images), patches + 1)), keep, seen)
+        predictions = decoder.predict(utils.get_at_index(decoder.decode(tokens), hidden))
+        targets = utils.normalize_mean_var(utils.get_at_index(utils.patchify(images, side), hidden - 1))
+        return nn.functional.mse_loss(predictions, targets)
+
+    return nn.ModuleList([encoder, decoder]), objective, MAETransform(32)
+
+
+def lightly_on_a_vit(data: Data, name: str, helped: bool = False) -> dict[str, Any]:
+    """As `lightly_training`, for DINO with multi-crop and for MAE."""
+    vit = build_backbone(f"timm/{VIT}", 32, **VIT_ARGS).net
+    learner, objective, transform = {"dino": _lightly_dino, "mae": _lightly_mae}[name](vit)
+    optimizer, dataset = torch.optim.AdamW(learner.parameters(), LR), _in_memory(data, transform)
+    MemoryReuse(helped).on_train_start(None, SimpleNamespace(device=torch.device("cpu")))
+
+    def steps(workers: int) -> Iterator[None]:
+        for views in _loader(dataset, VIT_BATCH, workers):
+            objective(views).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            yield
+
+    return at_its_best(lambda workers, clock: clock.run(steps(workers)), VIT_BATCH, STEPS)
 
 
 def lightly_photo_loader(data: Data) -> dict[str, Any]:

@@ -12,6 +12,10 @@ HIDDEN, DIM, QUEUE, LR = 512, 128, 4096, 1e-3
 # SimCLR's views, as lightly has them: bilinear, and without blur at 32 px.
 SMALL_VIEWS = {"interpolation": "bilinear", "blur": 0.0, "solarize": 0.0}
 SMALL_VIEWS |= {"crop_scale": (0.08, 1.0), "jitter_strength": (0.8, 0.8, 0.8, 0.2)}
+VIT = "vit_tiny_patch16_224"
+VIT_ARGS = {"patch_size": 4, "embed_dim": 128, "depth": 4, "num_heads": 4, "mlp_ratio": 2}
+VIT_BATCH, LOCAL_CROPS, LOCAL_SIZE, PROTOTYPES = 64, 6, 16, 4096
+DECODER = {"decoder_dim": 128, "decoder_depth": 2, "decoder_heads": 4}
 
 
 @dataclass

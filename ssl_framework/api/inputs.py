@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ssl_framework.backbones import Backbone
+from ssl_framework.backbones import Backbone, encoder_of
 from ssl_framework.checkpoint import DATA, as_plain
 from ssl_framework.console import announce
 from ssl_framework.data import Decoding, Split, Splits, catalog_of, open_source, summary
@@ -57,7 +57,7 @@ def name_of(source: Encoder) -> str:
 
 
 def _backbone_of(module: object) -> Backbone:
-    if not isinstance(backbone := getattr(module, "backbone", module), Backbone):
+    if not isinstance(backbone := encoder_of(module) if hasattr(module, "backbone") else module, Backbone):
         raise InputError(
             f"An encoder is a path, a run, a Backbone or a Method, not a {type(module).__name__}. For a network of "
             "your own, use register_backbone and build_backbone."

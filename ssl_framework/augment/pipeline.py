@@ -39,6 +39,14 @@ class Pipeline(Sequence[View]):
     def __getitem__(self, index: Any) -> Any:
         return self._views[index]
 
+    @property
+    def global_count(self) -> int:
+        """For a multi-crop method: the number of global views, which come first and have one size."""
+        large = [view for view in self._views if view.group == "global"]
+        if len(self) < 2 or self._views[: len(large)] != large or len({view.size for view in large}) != 1:
+            raise InputError("This method takes two or more views. The global ones come first, and have one size.")
+        return len(large)
+
     @torch.no_grad()
     def __call__(self, images: Tensor | None, crops: Sequence[Tensor] = ()) -> list[Tensor]:
         """The views of whole `images`, or of `crops` where the workers have already cut one for each view."""

@@ -8,6 +8,7 @@ from typing import Any
 from ssl_framework.augment.spatial import FILLS, KERNELS
 from ssl_framework.errors import InputError, require_between, require_known, require_positive
 
+GROUPS = ("global", "local")
 _PROBABILITIES = ("flip", "shift", "jitter", "grayscale", "blur", "solarize", "randaugment", "intensity")
 
 
@@ -33,6 +34,7 @@ class View:
         randaugment_magnitude: The strength of RandAugment's steps, from 0 to 1.
         intensity: The probability of multiplying by 1 + `intensity_scale` x a normal draw clipped to [-2, 2].
         extra: Operations of `kornia.augmentation` to run last, each as {"name": "RandomErasing", "p": 0.5}.
+        group: "global", or "local" for the small views of multi-crop, which come last.
     """
 
     size: int | None = None
@@ -56,6 +58,7 @@ class View:
     intensity: float = 0.0
     intensity_scale: float = 0.1
     extra: Sequence[Mapping[str, Any] | str] = ()
+    group: str = "global"
 
     def __post_init__(self) -> None:
         for name in _PROBABILITIES:
@@ -65,12 +68,13 @@ class View:
         if not all(isinstance(n, int) for n in (self.size or 0, self.shift_pixels, self.randaugment_steps)):
             raise InputError("A view's size, shift_pixels and randaugment_steps are whole numbers.")
         require_between(0, 0.5, intensity_scale=self.intensity_scale)
+        require_known("group", self.group, GROUPS)
         require_known("interpolation", self.interpolation, KERNELS)
         require_known("shift_fill", self.shift_fill, FILLS)
         if self.crop_scale is not None:
-            _require_range("crop_scale", self.crop_scale, limit=1)
-        _require_range("crop_ratio", self.crop_ratio)
-        _require_range("blur_sigma", self.blur_sigma)
+            require_range("crop_scale", self.crop_scale, limit=1)
+        require_range("crop_ratio", self.crop_ratio)
+        require_range("blur_sigma", self.blur_sigma)
         strength = self.jitter_strength
         if not (_are_numbers(strength, 4) and min(strength) >= 0 and strength[3] <= 0.5):
             raise InputError(
@@ -93,17 +97,39 @@ class View:
 
 
 def edit_views(views: Sequence[View], edits: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None) -> list[View]:
-    """One dict edits every view. A list gives one view for each of its dicts, starting from `views` in turn."""
+    """A list gives one view for each of its dicts, starting from `views` in turn. One dict edits every view.
+
+    Its `size` and `crop_scale` leave the local views alone. Its keys "global" and "local" edit one group.
+    """
     if isinstance(edits, list | tuple):
         return [view.edit(changes) for view, changes in zip(cycle(views), edits)]
-    return [view.edit(edits or {}) for view in views]  # type: ignore[arg-type]
+    if not isinstance(edits, Mapping):
+        return [view.edit(edits or {}) for view in views]  # type: ignore[arg-type]
+    if "local" in edits and all(view.group != "local" for view in views):
+        raise InputError("views has settings for local views, and this method has none. Leave them out.")
+    shared = {name: value for name, value in edits.items() if name not in GROUPS}
+    by_group = {"global": shared, "local": {k: v for k, v in shared.items() if k not in ("size", "crop_scale")}}
+    return [view.edit(by_group[view.group]).edit(edits.get(view.group, {})) for view in views]
+
+
+def multi_crop(large: Sequence[View], count: int, scale: Sequence[float], image_size: int, patch: int) -> list[View]:
+    """`large`, and `count` local views like the first. Their side is 3/7 of `image_size` in whole patches."""
+    require_between(0, local_crops=count)
+    side = patch * max(1, round(max(image_size * 3 / 7, min(8, image_size)) / patch))
+    return [*large, *[replace(large[0], size=side, crop_scale=scale, group="local")] * count]
+
+
+def dino_views(count: int, boundary: float, image_size: int, patch: int) -> list[View]:
+    """BYOL's two views with more than `boundary` of the image's area, and `count` local views with less."""
+    large = [replace(view, crop_scale=(boundary, 1.0)) for view in BYOL_VIEWS]
+    return [*large, *multi_crop([replace(large[0], blur=0.5)], count, (0.05, boundary), image_size, patch)[1:]]
 
 
 def _are_numbers(values: Any, count: int) -> bool:
     return isinstance(values, list | tuple) and len(values) == count and all(isinstance(v, int | float) for v in values)
 
 
-def _require_range(name: str, ends: Sequence[float], limit: float = 1000) -> None:
+def require_range(name: str, ends: Sequence[float], limit: float = 1000) -> None:
     if not (_are_numbers(ends, 2) and 0 < ends[0] <= ends[1] <= limit):
         raise InputError(f"{name} is [low, high] with 0 < low <= high <= {limit}, but is {ends!r}.")
 

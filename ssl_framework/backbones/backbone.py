@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import groupby
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from ssl_framework.backbones import vit
 from ssl_framework.errors import InputError, first_line
-from ssl_framework.parallel import compilable
+from ssl_framework.parallel import blocks_of, compilable
 from ssl_framework.types import USUAL_FRAMING, Framing, Tokens
 
 T = TypeVar("T")
@@ -63,17 +65,66 @@ class Backbone(nn.Module):
             output, maps = _stage_maps(net, x)
         return pool(output), [m for m in maps if m.ndim == 4 and m.shape[2:] != (1, 1)]
 
-    def forward_tokens(self, images: Tensor) -> Tokens:
-        """The features and, from the same pass, a ViT's final patch tokens or the cells of the last feature map."""
+    def forward_views(self, views: Sequence[Tensor]) -> list[Tensor]:
+        """The features of each view. Neighbouring views of one size share a pass, and so their batch statistics."""
+        groups = (list(group) for _, group in groupby(views, lambda view: view.shape))
+        return [features for group in groups for features in self(torch.cat(group)).chunk(len(group))]
+
+    def forward_tokens(
+        self,
+        images: Tensor,
+        *,
+        keep: Tensor | None = None,
+        mask: Tensor | None = None,
+        mask_token: Tensor | None = None,
+    ) -> Tokens:
+        """The features and, from the same pass, a ViT's final patch tokens or the cells of the last feature map.
+
+        Args:
+            keep: For a timm ViT: (B, n) indices of the only patches that it sees and returns.
+            mask: For a timm ViT: (B, patches) booleans for the patches whose embedding is replaced.
+            mask_token: The (width,) replacement. By default zeros.
+        """
         net: Any = self.net
-        if _is_plain_vit(net):
-            pooled, patches = _vit_tokens(net, self.normalize(images))
+        if keep is not None or mask is not None:
+            self.maskable_grid()
+        if vit.has_tokens(net):
+            pooled, patches = vit.tokens(net, self.normalize(images), keep, mask, mask_token)
             return Tokens(pooled, patches, net.patch_embed.dynamic_feat_size(images.shape[2:]))
         pooled, maps = self.forward_maps(images)
         if not maps:
             name = self.spec.get("name", "This backbone")
             raise InputError(f"{name} has no patch features at {images.shape[-1]} px. Use its pooled features.")
         return Tokens(pooled, maps[-1].flatten(2).mT, (maps[-1].shape[2], maps[-1].shape[3]))
+
+    @property
+    def patch_size(self) -> int:
+        """The side of a ViT's patches, or 1 for any other network."""
+        net: Any = self.net
+        return net.patch_embed.patch_size[0] if vit.has_tokens(net) else 1
+
+    def maskable_grid(self, size: int | None = None) -> tuple[int, int]:
+        """The rows and columns of the patches at `size`. Refuses a network whose patches can't be hidden."""
+        net: Any = self.net
+        if not vit.is_plain_vit(net):
+            name, example = self.spec.get("name", "this backbone"), "timm/vit_small_patch16_224"
+            raise InputError(f"Hiding patches needs a plain timm ViT, which {name} isn't. Use one such as {example}.")
+        return net.patch_embed.dynamic_feat_size((size or self.image_size,) * 2)
+
+    def blocks(self) -> list[nn.Module]:
+        """The network's repeated blocks, such as a ViT's or a ResNet's, from first to last."""
+        return list(blocks_of(self.net))
+
+    def layer_depths(self) -> dict[Tensor, int]:
+        """For each parameter, how many blocks come after it, plus one unless it lies behind the last block."""
+        blocks = self.blocks()
+        number_of = {parameter: n for n, block in enumerate(blocks, start=1) for parameter in block.parameters()}
+        depths, reached = dict[Tensor, int](), 0
+        for parameter in self.net.parameters():
+            is_behind = reached == len(blocks) and parameter not in number_of
+            reached = number_of.get(parameter, reached)
+            depths[parameter] = 0 if is_behind else len(blocks) + 1 - reached
+        return depths
 
     def patch_shape(self) -> tuple[int, int, int]:
         """The rows, columns and width of the patches of `forward_tokens`."""
@@ -114,6 +165,12 @@ class Backbone(nn.Module):
             return forward(self.mean.new_zeros(2, self.channels, side, side))
 
 
+def encoder_of(method: Any) -> Any:
+    """The backbone that is probed and exported: a method's `encoder` if its class defines that, or its `backbone`."""
+    own = method.encoder if isinstance(getattr(type(method), "encoder", None), property) else None
+    return own if isinstance(own, Backbone) else method.backbone
+
+
 @contextmanager
 def evaluating(network: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in network.modules()]
@@ -135,17 +192,6 @@ def pool(output: Tensor) -> Tensor:
         found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
         raise ValueError(f"its output must be a (B, dim) or (B, C, H, W) tensor, not {found}")
     return output.mean((2, 3)) if output.ndim == 4 else output
-
-
-def _is_plain_vit(net: nn.Module) -> bool:
-    patch_embed = getattr(net, "patch_embed", None)
-    return hasattr(net, "num_prefix_tokens") and hasattr(patch_embed, "dynamic_feat_size")
-
-
-@compilable()
-def _vit_tokens(net: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-    tokens = net.forward_features(x)
-    return net.forward_head(tokens), tokens[:, net.num_prefix_tokens :]
 
 
 @compilable()

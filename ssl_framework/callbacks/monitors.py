@@ -1,23 +1,32 @@
 """Callbacks that score frozen features, and what they share: when to measure, and on which labelled images."""
 
+import math
 import warnings
+from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
+import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
+from torch import Tensor
 
+from ssl_framework.backbones import encoder_of
+from ssl_framework.callbacks.schedule import progress_of
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule, Split
 from ssl_framework.data.datamodule import image_data
 from ssl_framework.distributed import copy_from_first_rank
 from ssl_framework.errors import require_between, require_positive, setting
-from ssl_framework.evaluation import Features, knn_accuracy, rankme, ridge_accuracy, spread
+from ssl_framework.evaluation import Features, encode, knn_accuracy, lidar, rankme, ridge_accuracy, spread
 from ssl_framework.evaluation.comparison import tuned_ridge
 from ssl_framework.evaluation.features import encode_split
 from ssl_framework.lightning_internals import is_stopping
+from ssl_framework.seeding import seeded
 
 _TOLD: WeakSet[Trainer] = WeakSet()
-_FEW_LABELS = 2000
+_FEW_LABELS, _LIDAR_IMAGES = 2000, 1000
+_SETTLING = 0.2  # an untrained network shows the signs of collapse too
 
 
 def is_due(trainer: Trainer, every_n_epochs: int | None) -> bool:
@@ -50,9 +59,9 @@ def encode_labelled(method: LightningModule, data: ImageDataModule, split: Split
 
 def encode_sample(method: LightningModule, data: ImageDataModule, sample: Split) -> tuple[Features, Split]:
     """The same for all of `sample`, with the images that could be read."""
-    copy_from_first_rank(method.backbone.buffers())  # type: ignore[union-attr]  # unsynchronised norms drift apart
+    copy_from_first_rank(encoder_of(method).buffers())  # unsynchronised norms drift apart
     with method.trainer.precision_plugin.forward_context():
-        return encode_split(method.backbone, sample, data.plain_loader(sample))  # type: ignore[arg-type]
+        return encode_split(encoder_of(method), sample, data.plain_loader(sample))
 
 
 class FeatureMonitor(Callback):
@@ -85,17 +94,21 @@ class CollapseWarning(UserWarning):
 
 
 class HealthMonitor(FeatureMonitor):
-    """Logs `val/rank` (RankMe) and `val/spread` of the backbone's features, and warns of a collapse. Needs no labels.
+    """Logs `val/rank` (RankMe) and `val/spread` of the encoder's features, and warns of a collapse. Needs no labels.
+
+    After the first fifth of a run, it also warns of the method's own `collapse_sign`.
 
     Args:
         min_rank: Warn below this effective rank. Features on one line have rank 1.
         min_spread: Warn below this spread. Equal features have 0, and evenly scattered ones 1.
+        lidar_views: Log `val/lidar` at the end, from this many views of each of up to 1,000 validation images.
     """
 
-    def __init__(self, min_rank: float = 1.5, min_spread: float = 0.01) -> None:
+    def __init__(self, min_rank: float = 1.5, min_spread: float = 0.01, lidar_views: int | None = None) -> None:
         super().__init__()
         require_between(0, min_rank=min_rank, min_spread=min_spread)
-        self.min_rank, self.min_spread = min_rank, min_spread
+        require_between(2, lidar_views=lidar_views)
+        self.min_rank, self.min_spread, self.lidar_views = min_rank, min_spread, lidar_views
 
     def measure(self, method: LightningModule, val: Features) -> dict[str, float]:
         rank, scatter = rankme(val.values), spread(val.values)
@@ -107,7 +120,31 @@ class HealthMonitor(FeatureMonitor):
                 CollapseWarning,
                 stacklevel=1,
             )
-        return {"val/rank": rank, "val/spread": scatter}
+        scores, data = {"val/rank": rank, "val/spread": scatter}, image_data(method.trainer)
+        if self.lidar_views and data and is_due(method.trainer, every_n_epochs=None):
+            scores["val/lidar"] = lidar(_views_of(method, data, self.lidar_views))
+        return scores
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        logged = {name[4:]: float(value) for name, value in trainer.callback_metrics.items() if name.startswith("val/")}
+        terms = defaultdict(lambda: math.nan, logged)  # a subclass may have dropped one of its parent's terms
+        is_settled = not trainer.sanity_checking and progress_of(trainer).share > _SETTLING
+        if (
+            is_settled
+            and trainer.is_global_zero
+            and (sign := getattr(pl_module, "collapse_sign", lambda _: None)(terms))
+        ):
+            warnings.warn(f"{type(pl_module).__name__} may have collapsed. {sign}", CollapseWarning, stacklevel=1)
+
+
+def _views_of(method: Any, data: ImageDataModule, count: int) -> Tensor:
+    """(images, count, dim) features of the method's first view."""
+    view, sample, features = method.views[0], data.splits.val.sample(_LIDAR_IMAGES), []
+    for draw in range(count):
+        batches = replace(data.plain_loader(sample), views=[view], seed=draw)
+        with seeded(draw, method.global_rank, device=method.device), method.trainer.precision_plugin.forward_context():
+            features.append(encode(encoder_of(method), batches, view).values)
+    return torch.stack(features, 1)
 
 
 class KNNMonitor(FeatureMonitor):

@@ -1,9 +1,13 @@
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from ssl_framework.augment import center_view
+from ssl_framework.backbones import encoder_of
+from ssl_framework.backbones.vit import is_plain_vit
 from ssl_framework.callbacks.monitors import is_due
 from ssl_framework.errors import require_positive
 from ssl_framework.evaluation import Features, pictures
@@ -18,7 +22,8 @@ _IMAGES, _DRAWS = 8, 4
 class Pictures(Callback):
     """Draws views.png at the start, and neighbours.png and embedding.png from the first rank's validation images.
 
-    They go to the run's folder, and to W&B, TensorBoard or MLflow.
+    For a ViT it adds attention.png and patches.png, and for any method its `own_pictures`. They go to the run's
+    folder, and to W&B, TensorBoard or MLflow.
 
     Args:
         every_n_epochs: How often to draw the neighbours and the embedding. They are always drawn at the end.
@@ -31,6 +36,7 @@ class Pictures(Callback):
         self.every_n_epochs, self.max_samples, self.enabled = every_n_epochs, max_samples, enabled
         self._has_drawn_views = False
         self._parts: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._images = torch.empty(0)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._has_drawn_views = False
@@ -55,6 +61,8 @@ class Pictures(Callback):
         if room > 0 and self._draws(trainer) and not trainer.sanity_checking and is_due(trainer, self.every_n_epochs):
             images = as_batch(batch, pl_module.backbone.channels).images
             assert images is not None
+            if not self._parts:
+                self._images = center_view(images[:_IMAGES], pl_module.image_size, pl_module.backbone.framing)
             kept = ((outputs["indices"] != PADDING) & outputs["features"].isfinite().all(1)).nonzero()[:room, 0]
             features, labels = outputs["features"][kept].float().cpu(), outputs["labels"][kept].cpu()
             self._parts.append((features, labels, pictures.thumbnails(images)[kept.cpu()]))
@@ -69,6 +77,19 @@ class Pictures(Callback):
             kind = "images" if (labels == UNLABELLED).any() else "validation images"  # those may be training images
             with drawing("embedding"):
                 publish(trainer, "embedding", pictures.embedding(Features(features, labels), classes, kind))
+            with drawing("patches"):
+                for name, columns in _of_patches(pl_module, self._images).items():
+                    publish(trainer, name, pictures.grid(list(map(pictures.thumbnails, [self._images, *columns])), 1))
 
     def _draws(self, trainer: Trainer) -> bool:
         return self.enabled and trainer.is_global_zero and not trainer.fast_dev_run  # type: ignore[attr-defined]
+
+
+def _of_patches(method: Any, images: Tensor) -> dict[str, Sequence[Tensor]]:
+    encoder, images = encoder_of(method), images.to(method.dtype)
+    with seeded(0, device=method.device):
+        drawn = dict(method.own_pictures(images))
+    if is_plain_vit(encoder.net):
+        components = pictures.patch_components(encoder.forward_tokens(images))
+        drawn |= {"attention": pictures.attention(encoder, images), "patches": [components]}
+    return drawn

@@ -1,4 +1,4 @@
-"""The learning rate of each step, and the checks that keep it on schedule when a run resumes."""
+"""The learning rate and weight decay of each step, and the checks that keep them on schedule when a run resumes."""
 
 import math
 from typing import Any
@@ -10,6 +10,7 @@ from ssl_framework.checkpoint import HEADER
 from ssl_framework.errors import InputError
 from ssl_framework.lightning_internals import is_finding_rate
 from ssl_framework.optim import Optimization
+from ssl_framework.schedules import Progress, cosine
 
 
 def steps_per_epoch(trainer: Trainer) -> float:
@@ -18,8 +19,15 @@ def steps_per_epoch(trainer: Trainer) -> float:
     return batches if math.isinf(batches) else math.ceil(batches / trainer.accumulate_grad_batches)
 
 
+def progress_of(trainer: Trainer | None) -> Progress:
+    """Outside `fit`, the run counts as ended."""
+    if trainer is None or trainer.state.fn != "fit" or trainer.state.status != "running":
+        return Progress()
+    return Progress(trainer.global_step, max(1, trainer.estimated_stepping_batches), steps_per_epoch(trainer))
+
+
 class RateSchedule(Callback):
-    """Sets the learning rate from the method's `optimization`. Every method has one.
+    """Follows a method's `optimization`, and holds its `frozen_parts` still. Every method has one.
 
     During `Tuner.lr_find`, the finder decides the rate. Its suggestion then becomes the peak, without batch scaling.
     """
@@ -44,6 +52,10 @@ class RateSchedule(Callback):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: torch.optim.Optimizer) -> None:
         if (rate := self._set_rates(trainer, pl_module)) is not None:
             pl_module.log("train/lr", torch.tensor(rate))  # a float would be copied to the device
+        for part in pl_module.frozen_parts():
+            part.zero_grad()  # without a gradient, it gets no weight decay either
+        if limit := pl_module.optimization.clip_per_tensor:
+            _clip_each([p.grad for p in pl_module.parameters() if p.grad is not None], limit)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         own = {"steps_per_epoch": steps_per_epoch(trainer), "optimizer": pl_module.optimization.optimizer}
@@ -68,9 +80,11 @@ class RateSchedule(Callback):
         if not groups:
             return None
         optimization = method.optimization.edit(**self._tuned) if self._tuned else method.optimization
-        rate = groups[0]["lr"] if is_finding_rate(trainer) else _rate(optimization, trainer)
+        rate, peak = (groups[0]["lr"],) * 2 if is_finding_rate(trainer) else _rates(optimization, trainer)
         for group in groups:
-            group["lr"] = rate * group.get("lr_factor", 1)
+            group["lr"] = (peak if group.get("constant") else rate) * group.get("lr_factor", 1)
+            if (final := optimization.final_weight_decay) is not None and not group.get("exempt"):
+                group["weight_decay"] = cosine(progress_of(trainer).share, optimization.weight_decay, final)
         return rate
 
 
@@ -80,7 +94,13 @@ def tuned_arguments(method: Any) -> dict[str, Any]:
     return {} if lr == method.hparams_initial.get("lr") else {"lr": lr, "lr_scaling": "none"}
 
 
-def _rate(optimization: Optimization, trainer: Trainer) -> float:
+def _clip_each(gradients: list[torch.Tensor], limit: float) -> None:
+    factors = (limit / (torch.stack(torch._foreach_norm(gradients)) + 1e-6)).clamp(max=1)
+    torch._foreach_mul_(gradients, factors.unbind())
+
+
+def _rates(optimization: Optimization, trainer: Trainer) -> tuple[float, float]:
+    """This step's learning rate, and the peak."""
     if trainer.max_steps == -1 and (trainer.max_epochs == -1 or math.isinf(trainer.num_training_batches)):
         raise InputError("The schedules need to know the run's length. Set the trainer's max_epochs or max_steps.")
     loader = getattr(trainer.train_dataloader, "batch_sampler", None) or trainer.train_dataloader
@@ -89,4 +109,4 @@ def _rate(optimization: Optimization, trainer: Trainer) -> float:
         raise InputError("The loader has no batch_size to scale the learning rate by. Set lr_scaling to 'none'.")
     global_batch = (batch_size or 0) * trainer.world_size * trainer.accumulate_grad_batches
     step, total = trainer.global_step, trainer.estimated_stepping_batches
-    return optimization.rate(step, total, steps_per_epoch(trainer), global_batch)
+    return optimization.rate(step, total, steps_per_epoch(trainer), global_batch), optimization.peak_rate(global_batch)

@@ -7,7 +7,7 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from ssl_framework.augment import center_view
-from ssl_framework.backbones import Backbone
+from ssl_framework.backbones import Backbone, encoder_of
 from ssl_framework.callbacks.guards import SkippedSteps
 from ssl_framework.console import announce, progress
 from ssl_framework.data import ImageDataModule
@@ -15,7 +15,7 @@ from ssl_framework.data.datamodule import image_data
 from ssl_framework.distributed import copy_from_first_rank, gather
 from ssl_framework.errors import InputError
 from ssl_framework.lightning_internals import attached_trainer, callbacks_of, keep_out_of_ddp
-from ssl_framework.nn import MemoryBank, Queue, Target
+from ssl_framework.nn import MemoryBank, Queue, Snapshot, Target
 from ssl_framework.nn.memory import banks_of
 from ssl_framework.schedules import cosine, decay_ends
 from ssl_framework.seeding import seeded
@@ -51,9 +51,11 @@ class EMAUpdate(Callback):
         if self._skips.just_skipped():
             return
         for target in self._targets:
-            decay = cosine(elapsed, *(self.decay or target.decay))
+            is_average = not isinstance(target, Snapshot)
+            decay = cosine(elapsed, *self.decay) if self.decay and is_average else target.decay_at(elapsed)
             target.update(decay)
-            pl_module.log("train/ema_decay", torch.tensor(decay))  # a float would be copied to the device
+            if is_average:
+                pl_module.log("train/ema_decay", torch.tensor(decay))  # a float would be copied to the device
 
 
 def size_banks(method: Any, seed: int) -> None:
@@ -124,7 +126,8 @@ class ValueRange(Callback):
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         if data := image_data(trainer):
-            pl_module.backbone.value_range = list(data.decoding.value_range or ()) or None
+            for backbone in (pl_module.backbone, encoder_of(pl_module)):
+                backbone.value_range = list(data.decoding.value_range or ()) or None
 
 
 class DataStatistics(Callback):

@@ -4,7 +4,7 @@ from typing import Any
 from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 
-from ssl_framework.backbones import Backbone
+from ssl_framework.backbones import Backbone, encoder_of
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule, Split
 from ssl_framework.data.datamodule import image_data
@@ -58,7 +58,7 @@ class VerdictCheck(Callback):
             announce(f"A verdict needs {MIN_IMAGES} labelled images, and there are {len(images)}. Label more.")
         elif trainer.global_step == 0:
             teachers = [part.encoder for part in pl_module.modules() if isinstance(part, Frozen)]
-            encoders = zip(("start", "teacher"), (pl_module.backbone, *teachers), strict=False)
+            encoders = zip(("start", "teacher"), (encoder_of(pl_module), *teachers), strict=False)
             self._images = images
             self._before = {name: _hits(trainer, encoder, images) for name, encoder in encoders}
             scores = {name: accuracy(hits) for name, hits in self._before.items()}
@@ -74,7 +74,7 @@ class VerdictCheck(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         if self._images is None:
             return
-        start, end = self._before["start"], _hits(trainer, pl_module.backbone, self._images)
+        start, end = self._before["start"], _hits(trainer, encoder_of(pl_module), self._images)
         if start.shape != end.shape:
             announce("There is no verdict, as the labelled images that can be read have changed since the start.")
             return

@@ -10,7 +10,7 @@ import torch
 
 from ssl_framework.backbones import Backbone, build_backbone
 from ssl_framework.backbones.libraries import without_download
-from ssl_framework.checkpoint import HEADER, checkpoint_file, read_header, saved_framing
+from ssl_framework.checkpoint import HEADER, checkpoint_file, encoder_state, read_header, saved_framing
 from ssl_framework.console import announce
 from ssl_framework.encoders.export import export_folder, read_export
 from ssl_framework.encoders.foreign import read_foreign
@@ -84,8 +84,7 @@ def _read(source: str | os.PathLike[str], backbone: str | None, args: dict[str, 
     if HEADER not in content:
         return read_foreign(content, str(file), backbone, args)
     header = read_header(content, str(file))
-    state = {k.removeprefix("backbone."): v for k, v in content["state_dict"].items() if k.startswith("backbone.")}
-    return _from_state(header["encoder"], state, header.get("value_range"), saved_framing(header))
+    return _from_state(header["encoder"], encoder_state(content), header.get("value_range"), saved_framing(header))
 
 
 def _refuse_bare_hub_name(source: str) -> None:

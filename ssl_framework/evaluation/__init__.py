@@ -1,7 +1,7 @@
 """Measures of frozen features."""
 
 from ssl_framework.evaluation.features import Features, encode
-from ssl_framework.evaluation.geometry import rankme, spread
+from ssl_framework.evaluation.geometry import lidar, rankme, spread
 from ssl_framework.evaluation.knn import knn_accuracy, knn_predict
 from ssl_framework.evaluation.logistic import Logistic, fit_logistic
 from ssl_framework.evaluation.ridge import Ridge, ridge_accuracy
@@ -20,6 +20,7 @@ __all__ = [
     "fit_logistic",
     "knn_accuracy",
     "knn_predict",
+    "lidar",
     "rankme",
     "ridge_accuracy",
     "rrm_audit",

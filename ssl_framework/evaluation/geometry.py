@@ -21,6 +21,21 @@ def rankme(features: Tensor) -> float:
     return torch.special.entr(F.normalize(singular_values, p=1, dim=0)).sum().exp().item()
 
 
+def lidar(views: Tensor, delta: float = 1e-4) -> float:
+    """LiDAR (Thilak et al., 2024): the effective rank of what tells images apart, but not an image's views.
+
+    `views` is (images, views of each, dim). The score is at most the number of images less one.
+    """
+    if not views.isfinite().all() or len(views) < 2:
+        return math.nan
+    x, (count, each, dim) = views.double(), views.shape
+    means = x.mean(1)
+    residuals = (x - means[:, None]).flatten(0, 1)
+    within = residuals.T @ residuals / (count * (each - 1)) + delta * torch.eye(dim, device=x.device)
+    whitened = torch.linalg.solve_triangular(torch.linalg.cholesky(within), (means - means.mean(0)).T, upper=False)
+    return torch.special.entr(F.normalize(torch.linalg.svdvals(whitened).square(), p=1, dim=0)).sum().exp().item()
+
+
 def spread(features: Tensor) -> float:
     """The root-mean-square distance of the unit-length features from their mean, from 0 (collapsed) to 1."""
     return F.normalize(features.double()).var(0, correction=0).sum().sqrt().item()

@@ -10,10 +10,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ssl_framework.augment import center_view
+from ssl_framework.backbones import Backbone
+from ssl_framework.backbones.vit import last_attention
 from ssl_framework.data import Split
 from ssl_framework.data.files import UnreadableImage
 from ssl_framework.data.pixels import in_8_bits
 from ssl_framework.evaluation.features import Features
+from ssl_framework.types import Tokens
 
 TILE = 96
 _GAP = 3
@@ -56,6 +59,22 @@ def neighbours(features: Tensor, images: Tensor, queries: int = 8, count: int = 
     cosines = (unit[:queries] @ unit.T).fill_diagonal_(-torch.inf)
     nearest = cosines.topk(min(count, len(unit) - 1)).indices
     return grid([images[:queries], *images[nearest.T]], set_apart=1)
+
+
+def attention(encoder: Backbone, images: Tensor) -> list[Tensor]:
+    """For up to six heads of a ViT's last block, (B, 3, rows, columns) maps of where it looks."""
+    weights = last_attention(encoder.net, encoder.normalize(images)).float().cpu()[:, :6]
+    weights = (weights / weights.amax(2, keepdim=True)).unflatten(2, encoder.maskable_grid(images.shape[2]))
+    return list(torch.from_numpy(colormaps["inferno"](weights.numpy())[..., :3]).permute(1, 0, 4, 2, 3))
+
+
+def patch_components(tokens: Tokens) -> Tensor:
+    """(B, 3, rows, columns): the first three principal components of all these images' patches, as colours."""
+    patches = tokens.patches.flatten(0, 1).cpu().double()
+    components = F.pad(torch.linalg.svd(patches - patches.mean(0), full_matrices=False)[0], (0, 3))[:, :3]
+    components *= (components**3).sum(0).sign()  # so that the colours don't flip between epochs
+    colours = (1.5 * components * len(components) ** 0.5).sigmoid()
+    return colours.view(-1, *tokens.grid, 3).permute(0, 3, 1, 2)
 
 
 def embedding(features: Features, classes: Sequence[str] = (), kind: str = "validation images") -> Figure:

@@ -33,6 +33,13 @@ def info_nce_loss(query: Tensor, key: Tensor, temperature: float = 0.2) -> Tenso
     return _pick(unit(query) / temperature, unit(key))
 
 
+def nnclr_loss(neighbours: Tensor, predictions: Tensor, temperature: float = 0.1) -> Tensor:
+    """Each (B, D) neighbour picks its image's prediction in the global batch. Only the predictions get a gradient."""
+    require_positive(temperature=temperature)
+    logits = dot_products(unit(neighbours.detach()), gather(unit(predictions))) / temperature
+    return F.cross_entropy(logits, own_positions(neighbours))
+
+
 def curl_loss(query: Tensor, key: Tensor, weight: Tensor, scale: float = 1.0) -> Tensor:
     """CURL's loss: each query picks its key by the score `scale` x query @ weight @ key. The keys get no gradient."""
     return _pick(scale * dot_products(widen(query), widen(weight).T), widen(key))

@@ -1,4 +1,4 @@
-"""Losses without negatives: BYOL's prediction, and BigBiGAN's adversarial game."""
+"""Losses without negatives: one view predicts another, and BigBiGAN's adversarial game."""
 
 from torch import Tensor
 
@@ -8,6 +8,17 @@ from ssl_framework.losses.numerics import unit, widen
 def byol_loss(prediction: Tensor, target: Tensor) -> Tensor:
     """The mean of 2 - 2 cos between (B, D) predictions and targets. No gradient reaches the targets."""
     return 2 - 2 * (unit(prediction) * unit(target.detach())).sum(-1).mean()
+
+
+def simsiam_loss(prediction: Tensor, target: Tensor) -> Tensor:
+    """Minus the mean cosine between (B, D) predictions and targets. No gradient reaches the targets."""
+    return -(unit(prediction) * unit(target.detach())).sum(-1).mean()
+
+
+def centre_loss(embeddings: Tensor, global_views: int) -> Tensor:
+    """The mean squared difference between each of (views, B, D) embeddings and the mean of its global views."""
+    z = widen(embeddings)
+    return (z - z[:global_views].mean(0)).square().mean()
 
 
 def discriminator_loss(encoded: Tensor, generated: Tensor) -> Tensor:

@@ -6,9 +6,10 @@ from pytorch_lightning import Callback
 from torch import Tensor, nn
 
 from ssl_framework.augment import SIMCLR_VIEWS, Pipeline, View, center_view, edit_views
+from ssl_framework.backbones import Backbone, encoder_of
 from ssl_framework.callbacks import DataStatistics
 from ssl_framework.callbacks.progress import show_in_bar
-from ssl_framework.callbacks.schedule import RateSchedule
+from ssl_framework.callbacks.schedule import RateSchedule, progress_of
 from ssl_framework.callbacks.upkeep import MemoryUpkeep, ValueRange, missing_callbacks, put_back, size_banks, upkeep_of
 from ssl_framework.checkpoint import HEADER, as_plain, saved_framing
 from ssl_framework.data import Split, Splits
@@ -21,6 +22,7 @@ from ssl_framework.nn.batch_norms import settle_batch_norms
 from ssl_framework.nn.memory import resize_banks
 from ssl_framework.optim import Optimization
 from ssl_framework.parallel import compiling, prepare
+from ssl_framework.schedules import Progress
 from ssl_framework.seeding import draw_seed, seeded
 from ssl_framework.trainable import Trainable
 from ssl_framework.types import PADDING, Batch, Output, as_batch, for_callbacks
@@ -53,7 +55,17 @@ class Method(Trainable):
         checkpoint_activations: Save memory by running the backbone's blocks again in the backward pass.
         crop_share: The share of the shorter side that an unaugmented image keeps. By default the backbone's own.
         init_from_args: Further arguments of `load_encoder` for `init_from`, such as `num_heads`, `mean` and `std`.
+        final_lr_factor: The share of the peak rate at which the cosine ends.
+        final_weight_decay: `weight_decay` moves to this along a cosine. If only that is given, it stays constant.
+        layer_decay: Each block of the backbone learns at this multiple of the next one's rate.
+
+    Attributes:
+        encoder: The backbone that is probed and exported. A method with a better one, such as a teacher, defines it.
+        progress: How far the run is. Every schedule is a function of it.
     """
+
+    encoder: Backbone
+    progress: Progress
 
     view_count: int | None = None
     """The number of views that the objective needs, or None for any."""
@@ -85,6 +97,9 @@ class Method(Trainable):
         checkpoint_activations: bool = False,
         crop_share: float | None = None,
         init_from_args: dict[str, Any] | None = None,
+        final_lr_factor: float | None = None,
+        final_weight_decay: float | None = None,
+        layer_decay: float | None = None,
     ) -> None:
         super().__init__()
         start = [backbone, image_size, backbone_args, channels, init_from, init_from_args, own_statistics]
@@ -92,6 +107,8 @@ class Method(Trainable):
         self.backbone.framing, self._crop_share = self.backbone.framing.with_share(crop_share), crop_share
         if (init_from is not None or is_pretrained_backbone(backbone)) and "init_from" in self._arguments:
             self._arguments |= rebuilding_arguments(self.backbone)
+        is_downloaded = any(map((backbone_args or {}).get, ("pretrained", "weights")))
+        self.starts_pretrained = init_from is not None or is_pretrained_backbone(backbone) or is_downloaded
         prepare(self.backbone.net, compile, checkpoint_activations)
         self._measures_data = self.backbone.channels != 3 if own_statistics is None else own_statistics
         self.image_size = self.backbone.image_size
@@ -102,6 +119,12 @@ class Method(Trainable):
         self.optimization = self.default_optimization().edit(**settings)
         self.sync_batchnorm = self.sync_batchnorm if sync_batchnorm is None else sync_batchnorm
         self._seed, self._compiles = draw_seed(), compile
+
+    def __getattr__(self, name: str) -> Any:
+        # Not properties, so that a subclass can still use these names for attributes of its own.
+        if name in ("encoder", "progress") and name not in self._modules:
+            return self.backbone if name == "encoder" else progress_of(attached_trainer(self))
+        return super().__getattr__(name)
 
     def set_views(self, views: Sequence[View]) -> None:
         self.views = Pipeline(views, self.image_size, self.backbone.framing)
@@ -128,6 +151,22 @@ class Method(Trainable):
         """The parts that learn at a multiple of the rate."""
         return {}
 
+    def constant_rate_parts(self) -> Iterable[nn.Module]:
+        """The parts whose rate stays at the peak."""
+        return ()
+
+    def frozen_parts(self) -> Iterable[nn.Module]:
+        """The parts that don't learn in this step."""
+        return ()
+
+    def collapse_sign(self, terms: Mapping[str, float]) -> str | None:
+        """What the validation's mean `loss` and terms say has gone wrong, with advice. `HealthMonitor` warns of it."""
+        return None
+
+    def own_pictures(self, images: Tensor) -> Mapping[str, Sequence[Tensor]]:
+        """By name, batches to draw beside these unaugmented `images`."""
+        return {}
+
     def training_images(self, splits: Splits) -> Split:
         return splits.train
 
@@ -135,7 +174,7 @@ class Method(Trainable):
 
     def forward(self, images: Tensor) -> Tensor:
         """(B, C, H, W) floats in [0, 1] to (B, dim) features."""
-        return self.backbone(images)
+        return encoder_of(self)(images)
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
         batch = as_batch(batch, self.backbone.channels, check_range=self.global_step == 0)
@@ -171,7 +210,9 @@ class Method(Trainable):
     # Lightning's hooks
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self.optimization.build(self, self.lr_factors())
+        return self.optimization.build(
+            self, self.lr_factors(), self.constant_rate_parts(), self.backbone.layer_depths()
+        )
 
     def _needed_callbacks(self) -> Iterable[type[Callback]]:
         return RateSchedule, ValueRange, *super()._needed_callbacks(), *[DataStatistics] * self._measures_data
@@ -197,5 +238,5 @@ class Method(Trainable):
             resize_banks(self, checkpoint["state_dict"])
         super().on_load_checkpoint(checkpoint)
         if (framing := saved_framing(checkpoint[HEADER]).with_share(self._crop_share)) != self.backbone.framing:
-            self.backbone.framing = framing
+            self.backbone.framing = encoder_of(self).framing = framing
             self.set_views(list(self.views))

@@ -37,6 +37,11 @@ class Queue(_Memory):
             oldest, rest = self.vectors[: len(keys)], self.vectors[len(keys) :]
             self.vectors = torch.cat([rest, _finite_or(keys, oldest)])
 
+    @torch.no_grad()
+    def nearest(self, queries: Tensor) -> Tensor:
+        """The vector with the highest cosine to each (B, dim) query."""
+        return self.vectors.index_select(0, (queries.to(self.vectors.dtype) @ self.vectors.T).argmax(1))
+
 
 class MemoryBank(_Memory):
     """One unit vector for each of `size` training images, in `vectors`. An update keeps `momentum` of the old vector.

@@ -1,10 +1,14 @@
 from collections.abc import Sequence
 from copy import deepcopy
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from ssl_framework.schedules import decay_ends
+from ssl_framework.errors import require_between
+from ssl_framework.schedules import cosine, decay_ends
+
+M = TypeVar("M", bound=nn.Module)
 
 
 class Target(nn.Module):
@@ -24,6 +28,13 @@ class Target(nn.Module):
         self.network = deepcopy(nn.Sequential(*online)).requires_grad_(False)
         self._online = online  # a tuple keeps them out of this module's parameters and state
 
+    def of(self, online: M) -> M:
+        """The copy of one of the online modules."""
+        return cast(M, self.network[self._online.index(online)])
+
+    def decay_at(self, share: float) -> float:
+        return cosine(share, *self.decay)
+
     @torch.no_grad()
     def forward(self, x: Tensor) -> Tensor:
         return self.network(x)
@@ -32,3 +43,32 @@ class Target(nn.Module):
     def update(self, decay: float) -> None:
         online: list[Tensor] = list(nn.Sequential(*self._online).parameters())
         torch._foreach_lerp_(list(self.network.parameters()), online, 1 - decay)
+
+
+class Teacher(Target):
+    """A `Target` without dropout or stochastic depth. With `linear`, its decay follows a line and not a cosine."""
+
+    def __init__(self, *online: nn.Module, decay: float | Sequence[float] = (0.996, 1.0), linear: bool = False) -> None:
+        super().__init__(*online, decay=decay)
+        self.linear = linear
+        for layer in self.network.modules():
+            if isinstance(layer, nn.Dropout):
+                layer.p = 0.0
+            elif hasattr(layer, "drop_prob"):  # timm's stochastic depth
+                layer.drop_prob = 0.0  # type: ignore[assignment]
+
+    def decay_at(self, share: float) -> float:
+        start, end = self.decay
+        return start + (end - start) * min(share, 1.0) if self.linear else super().decay_at(share)
+
+
+class Snapshot(Target):
+    """A copy that equals `online` until the share `taken_at` of the run, and then stays as it is."""
+
+    def __init__(self, online: nn.Module, taken_at: float) -> None:
+        require_between(0, 1, **{"The share of the run": taken_at})
+        super().__init__(online)
+        self.taken_at = taken_at
+
+    def decay_at(self, share: float) -> float:
+        return float(share >= self.taken_at)

@@ -20,7 +20,13 @@ class MyEMA(EMAUpdate):
 
 def assert_follows(method, decays, *callbacks, **options):
     """The target must equal the average of the online weights after each optimiser step, with these decays."""
-    online, history = [*method.backbone.parameters(), *method.projector.parameters()], {}
+    online, history = [*method.backbone.parameters()], {}
+    online += [
+        p
+        for name in ("projector", "head", "patch_head")
+        if hasattr(method, name)
+        for p in getattr(method, name).parameters()
+    ]
 
     def record(trainer, _):
         history[trainer.global_step] = torch.cat([p.detach().flatten().double() for p in online])
@@ -38,6 +44,7 @@ def assert_follows(method, decays, *callbacks, **options):
 @pytest.mark.parametrize(("accumulate", "steps"), [(1, 8), (3, 4)])
 def test_one_ema_update_per_optimiser_step_along_the_cosine(variant, accumulate, steps):
     decays = [1 - (1 - 0.5) * (math.cos(math.pi * k / steps) + 1) / 2 for k in range(steps)]
+    decays = [0.5 + 0.5 * k / steps for k in range(steps)] if variant == "ijepa" else decays  # its paper's is a line
     assert_follows(tiny(variant, ema_decay=[0.5, 1.0]), decays, max_epochs=2, accumulate_grad_batches=accumulate)
 
 

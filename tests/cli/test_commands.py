@@ -8,7 +8,7 @@ import yaml
 
 from ssl_framework.runs.recipes import presets, recipes
 from tests.commands import RUN, checkpoint, command, logged
-from tests.helpers import TEACHER, assert_identical
+from tests.helpers import TEACHER, assert_identical, write_folder
 
 ROOT = Path(__file__).parents[2]
 
@@ -165,6 +165,11 @@ NARROWER = {
 }
 
 
+NARROW_HEADS = dict.fromkeys(("barlowtwins", "vicreg"), "--model.hidden_dim 64 --model.dim 64")
+NARROW_HEADS |= dict.fromkeys(("dino", "ibot", "dinov2"), "--model.hidden_dim 64 --model.prototypes 64")
+NARROW_HEADS |= {"mae": "--model.decoder_depth 1", "ijepa": "--model.predictor_depth 1"}
+
+
 def shrunk(name):
     """Flags that make a recipe small enough to run here, and leave the rest of it as it is."""
     size = 32 if "cifar10" in name else 64  # at 32 px an ImageNet stem leaves MoCo's groups two values to normalise
@@ -172,13 +177,20 @@ def shrunk(name):
     steps = "--trainer.max_epochs 1 --trainer.limit_train_batches 1 --trainer.limit_val_batches 1"
     if name.startswith("distill/"):  # nothing is downloaded
         images += f" --model.teacher {TEACHER} --model.backbone small_cnn"
+    arguments = yaml.safe_load(recipes()[name].read_text())["model"].get("init_args", {})
+    if arguments.get("backbone", "").startswith("timm/vit"):
+        images += " --model.backbone_args.depth 1" + " --model.image_size 56" * ("patch14" in arguments["backbone"])
+    if name.endswith("/imagenet"):
+        images += f" {NARROW_HEADS.get(name.partition('/')[0], '')}"
     return f"{images} {NARROWER.get(name, '')} {steps}"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in recipes() if not name.startswith("r2d2/")])
-def test_every_recipe_runs_and_so_does_its_saved_config(cli, small_folder, name):
-    cli(f"fit -c {name} --data.source {small_folder} {shrunk(name)}")
+def test_every_recipe_runs_and_so_does_its_saved_config(cli, name):
+    write_folder(Path("few/train"), 2, "abcd")  # with more, encoding them would take most of the time
+    write_folder(Path("few/test"), 1, "abcd", split="val")
+    cli(f"fit -c {name} --data.source few {shrunk(name)}")
     (run,) = Path("runs").glob("*/version_0")
     scores = (
         {"val/top1"} if name.startswith(("linear/", "finetune/", "supervised/")) else {"val/probe_top1", "val/rank"}

@@ -23,6 +23,16 @@ CALLS = {
     "similarity": lambda a, b, c, d: losses.similarity_loss(a, b),
     "discriminator": lambda a, b, c, d: losses.discriminator_loss(a, b),
     "encoder_generator": lambda a, b, c, d: losses.encoder_generator_loss(a, b),
+    "simsiam": lambda a, b, c, d: losses.simsiam_loss(a, b),
+    "barlow_twins": lambda a, b, c, d: losses.barlow_twins_loss(a, b),
+    "vicreg": lambda a, b, c, d: losses.vicreg_loss(a, b),
+    "nnclr": lambda a, b, c, d: losses.nnclr_loss(b, a),
+    "koleo": lambda a, b, c, d: losses.koleo_loss(a),
+    "sigreg": lambda a, b, c, d: (torch.manual_seed(0), losses.sigreg_loss(a, 4))[1],
+    "cross_view": lambda a, b, c, d: losses.cross_view_loss(losses.sinkhorn(c, 0.05)[None], torch.stack([b, a])),
+    "mae": lambda a, b, c, d: losses.mae_loss(a, b),
+    "ijepa": lambda a, b, c, d: losses.ijepa_loss(a, b),
+    "gram": lambda a, b, c, d: losses.gram_loss(a[None], b[None]),
 }
 
 

@@ -42,7 +42,9 @@ def test_every_parameter_learns(variant):
     method = tiny(variant, weight_decay=0.0)
     before = state(method)
     fit(method)
-    part = {"linear": "backbone.", "moco-v3-vit": ".patch_embed."}.get(variant)
+    part = {"linear": "backbone.", "moco-v3-vit": ".patch_embed.", "mae": ".pos_embed", "ijepa": ".pos_embed"}.get(
+        variant
+    )
     frozen = [name for name, _ in method.named_parameters() if part and part in name]
     assert [name for name, parameter in method.named_parameters() if torch.equal(parameter, before[name])] == frozen
 
@@ -113,7 +115,9 @@ def test_resuming_is_bit_identical_on_photos(photo_folder):
 def test_checkpoints_are_plain_data_and_rebuild_the_method(variant):
     method, images = tiny(variant), photos(3) / 255
     fit(method, *evaluators(), LastCheckpoint())
-    assert torch.load("last.ckpt", weights_only=True)["ssl_framework"]["format"] == 1
+    assert torch.load("last.ckpt", weights_only=True)["ssl_framework"]["format"] == 1 + (
+        method.encoder is not method.backbone
+    )
     assert_identical(type(method).load_from_checkpoint("last.ckpt").state_dict(), method.state_dict())
     assert_identical(load_encoder("last.ckpt")(images), method.eval()(images))
 

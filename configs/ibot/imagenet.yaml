@@ -1,0 +1,20 @@
+# iBOT: ViT-S/16, 800 epochs, the paper's settings.
+model:
+  class_path: ssl_framework.IBOT
+  init_args:
+    backbone: timm/vit_small_patch16_224
+    image_size: 224
+    backbone_args: {drop_path_rate: 0.1}
+data:
+  source: imagenet
+  batch_size: 64  # on each device; 16 devices make the paper's 1024
+trainer:
+  max_epochs: 800
+  devices: auto
+  precision: bf16-mixed
+  callbacks:
+    - OnlineProbe
+    - class_path: KNNMonitor
+      init_args: {every_n_epochs: 10}
+    - class_path: HealthMonitor
+      init_args: {lidar_views: 4}

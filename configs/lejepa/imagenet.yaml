@@ -1,0 +1,19 @@
+# LeJEPA: ViT-L/14, 100 epochs, after the authors' scripts.
+model:
+  class_path: ssl_framework.LeJEPA
+  init_args:
+    backbone: timm/vit_large_patch14_224
+    image_size: 224
+data:
+  source: imagenet
+  batch_size: 64  # on each device; 8 devices make a global batch of 512
+trainer:
+  max_epochs: 100
+  devices: auto
+  precision: bf16-mixed
+  callbacks:
+    - OnlineProbe
+    - class_path: KNNMonitor
+      init_args: {every_n_epochs: 10}
+    - class_path: HealthMonitor
+      init_args: {lidar_views: 4}
