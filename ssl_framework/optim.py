@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from ssl_framework.errors import InputError, first_line, require_between, require_known, require_positive
 from ssl_framework.schedules import warmup_cosine, warmup_staircase
 
-__all__ = ["LARS", "Optimization"]
+__all__ = ["LARS", "Muon", "Optimization"]
+
+_SQUARE_DECAY = 0.999
 
 
 class LARS(torch.optim.Optimizer):
@@ -50,6 +52,57 @@ class LARS(torch.optim.Optimizer):
         return loss
 
 
+class Muon(torch.optim.Optimizer):
+    """Momentum whose step for each weight is orthogonalised (Jordan et al., 2024). torch's own takes no convolutions.
+
+    Steps are scaled to AdamW's usual size (Liu et al., 2025), so one rate serves both. A group with `adapt=False`,
+    and any parameter that isn't a matrix or a stack of filters, takes AdamW's steps.
+    """
+
+    def __init__(
+        self, params: Iterable[Any], lr: float, weight_decay: float = 0.0, momentum: float = 0.9, iterations: int = 5
+    ) -> None:
+        if not 0 <= momentum < 1 or iterations < 1:
+            raise ValueError("momentum is from 0 to below 1, and iterations at least 1")
+        own = {"momentum": momentum, "iterations": iterations, "adapt": True}
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, **own})
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                state, momentum = self.state[weight], group["momentum"]
+                is_matrix = group["adapt"] and weight.ndim > 1 and len(weight) > 1
+                if not state:
+                    state["mean"] = torch.zeros_like(weight)
+                    state |= {} if is_matrix else {"square": torch.zeros_like(weight), "count": 0}
+                mean = state["mean"].lerp_(weight.grad, 1 - momentum)
+                if is_matrix:
+                    ahead = weight.grad.lerp(mean, momentum).flatten(1)  # Nesterov's momentum
+                    update = orthogonalised(ahead, group["iterations"]).view(weight.shape)
+                    size = 0.2 * math.sqrt(max(ahead.shape))
+                else:
+                    state["count"] += 1
+                    square = state["square"].lerp_(weight.grad.square(), 1 - _SQUARE_DECAY)
+                    update = mean / ((square / (1 - _SQUARE_DECAY ** state["count"])).sqrt() + 1e-8)
+                    size = 1 / (1 - momentum ** state["count"])
+                weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=group["lr"] * size)
+        return loss
+
+
+def orthogonalised(matrix: Tensor, iterations: int = 5) -> Tensor:
+    """`matrix` with its singular values brought near 1, by Newton-Schulz iterations."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalised(matrix.T, iterations).T.contiguous()
+    x = matrix / (matrix.norm() + 1e-7)
+    for _ in range(iterations):
+        gram = x @ x.T
+        x = x.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
 class _Kind(NamedTuple):
     build: Callable[..., torch.optim.Optimizer]
     lr: float
@@ -60,6 +113,7 @@ OPTIMIZERS = {
     "adamw": _Kind(torch.optim.AdamW, lr=1e-3, weight_decay=0.05),
     "adam": _Kind(torch.optim.Adam, lr=1e-3, weight_decay=1e-5),
     "lars": _Kind(LARS, lr=0.3, weight_decay=1e-6),
+    "muon": _Kind(Muon, lr=0.01, weight_decay=0.05),
     "sgd": _Kind(partial(torch.optim.SGD, momentum=0.9), lr=0.03, weight_decay=1e-4),
 }
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from ssl_framework import InputError
-from ssl_framework.optim import LARS, OPTIMIZERS, Optimization
+from ssl_framework.optim import LARS, OPTIMIZERS, Optimization, orthogonalised
 
 
 def test_lars_follows_its_formula():
@@ -103,3 +103,35 @@ def test_another_optimizer_does_not_inherit_the_papers_rate():
 def test_bad_settings(settings, message):
     with pytest.raises(InputError, match=message):
         Optimization().edit(**settings).build(nn.Linear(1, 1))
+
+
+def test_muon_follows_its_formula_and_gives_biases_adamws_steps():
+    layer = nn.Conv2d(2, 3, 2).double().to(memory_format=torch.channels_last)
+    optimizer = Optimization("muon", lr=0.1, weight_decay=0.2).build(layer)
+    weight, mean, bias = (
+        layer.weight.detach().numpy().reshape(3, 8).copy(),
+        0,
+        nn.Parameter(layer.bias.detach().clone()),
+    )
+    adamw = torch.optim.AdamW([bias], lr=0.1, weight_decay=0)
+    for _ in range(3):
+        layer.weight.grad, layer.bias.grad = torch.randn_like(layer.weight), torch.randn_like(layer.bias)
+        gradient, bias.grad = layer.weight.grad.numpy().reshape(3, 8), layer.bias.grad.clone()
+        mean = 0.9 * mean + 0.1 * gradient
+        u, s, v = np.linalg.svd(0.9 * mean + 0.1 * gradient, full_matrices=False)
+        s = s / (np.linalg.norm(s) + 1e-7)
+        for _ in range(5):
+            s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+        weight = (1 - 0.1 * 0.2) * weight - 0.1 * 0.2 * math.sqrt(8) * (u * s) @ v
+        optimizer.step()
+        adamw.step()
+    np.testing.assert_allclose(layer.weight.detach().reshape(3, 8), weight, rtol=1e-9)
+    torch.testing.assert_close(layer.bias, bias)
+
+
+@given(rows=st.integers(1, 6), columns=st.integers(7, 20), tall=st.booleans(), scale=st.sampled_from([1e-3, 1, 1e6]))
+def test_orthogonalising_brings_singular_values_near_one(rows, columns, tall, scale):
+    torch.manual_seed(rows + columns)
+    matrix = scale * torch.randn((columns, rows) if tall else (rows, columns))
+    values = torch.linalg.svdvals(orthogonalised(matrix))
+    assert 0.65 < values.min() <= values.max() < 1.25
