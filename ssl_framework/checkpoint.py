@@ -18,10 +18,11 @@ from ssl_framework.errors import InputError, require_format
 from ssl_framework.types import Framing
 
 FORMAT = 2
-"""Only a checkpoint whose encoder isn't its `backbone` is written in format 2, as format 1 would give the wrong one."""
+"""A checkpoint is written in format 2 only if its encoder isn't simply `backbone`, which format 1 would give."""
 
 HEADER = "ssl_framework"
 RUN = "ssl_framework_run"  # what `pretrain` adds, to check a resumed run's settings
+KEPT = "ssl_framework_kept"  # the best encoder of an adaptation
 DATA = "ImageDataModule"  # where Lightning puts that class's state
 DAMAGED = (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError, ValueError)  # what torch.load raises
 
@@ -67,9 +68,10 @@ def note_encoder(checkpoint: dict[str, Any], module: str) -> None:
 
 def encoder_state(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
     prefix = checkpoint[HEADER].get("encoder_module", "backbone") + "."
-    return {
+    last = {
         key.removeprefix(prefix): value for key, value in checkpoint["state_dict"].items() if key.startswith(prefix)
     }
+    return last | checkpoint.get(KEPT, {})
 
 
 def saved_framing(header: Mapping[str, Any]) -> Framing:

@@ -10,7 +10,7 @@ from torch import nn
 
 from ssl_framework import Batch, ImageDataModule
 from ssl_framework.augment import Mask
-from ssl_framework.callbacks import HealthMonitor, KNNMonitor, OnlineProbe, RRMGaps, VerdictCheck
+from ssl_framework.callbacks import HealthMonitor, KeepBest, KNNMonitor, OnlineProbe, RRMGaps, VerdictCheck
 from ssl_framework.callbacks.pace import UNSIZED, Pace
 from ssl_framework.data import Loader, catalog_of
 from ssl_framework.data.catalog import Catalog
@@ -74,6 +74,16 @@ def whole_run(variant, devices=1, **options):
     method, probe = tiny(variant, views=views, **changes), OnlineProbe()
     fit(method, probe, datamodule=data(32, 5, 8 // devices), precision="64-true", devices=devices, **options)
     return method.state_dict() | probe.head.state_dict()
+
+
+def adaptation(devices=1, **options):
+    """The last state, the kept encoder and the verdict, with frozen blocks, adapters, an anchor and a target."""
+    fixed = {"crop_scale": None, "flip": 0, "jitter": 0, "grayscale": 0, "blur": 0}
+    settings = {"train_blocks": 1, "adapter_rank": 2, "heads_first": 0.3, "anchor_weight": 0.5, "checks": 2}
+    views, check, keeper = [fixed | {"solarize": 0}, fixed | {"solarize": 1}], VerdictCheck(), KeepBest()
+    method = tiny("byol", views=views, adaptation=settings, optimizer="lars", lr=5.0)
+    fit(method, check, keeper, datamodule=data(32, 41, 8 // devices), precision="64-true", devices=devices, **options)
+    return method.state_dict(), keeper._kept, torch.tensor([check.verdict.kept_step, check.verdict.end])
 
 
 def without_labels(**options):
@@ -178,6 +188,7 @@ if __name__ == "__main__":
         "gradients": {variant: gradients(variant) for variant in VARIANTS},
         "scores": {variant: scores(variant, **ddp) for variant in VARIANTS},
         "whole runs": {v: whole_run(v, sync_batchnorm=v == "byol", **ddp) for v in SYNCHRONISED},
+        "adaptation": adaptation(**ddp),
         "without labels": without_labels(**ddp),
         "streamed": streamed(sys.argv[1]),
         "bad files": with_bad_files(sys.argv[1], **ddp),

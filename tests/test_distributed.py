@@ -50,6 +50,11 @@ def test_a_run_on_two_ranks_is_the_run_on_one_with_batch_norm_and_all(both, vari
     torch.testing.assert_close(both[0]["whole runs"][variant], ranks.whole_run(variant), atol=1e-5, rtol=1e-5)
 
 
+def test_an_adaptation_on_two_ranks_is_the_one_on_one(both):
+    for results in both:
+        torch.testing.assert_close(results["adaptation"], ranks.adaptation(), atol=1e-5, rtol=1e-5)
+
+
 def test_batch_norm_is_synchronised_except_where_the_papers_keep_it_apart():
     apart = {"MoCo", "InfoMin", "InsDis", "CMC", "PIRL", "AMDIM", "LinearEval"}
     assert {type(m).__name__ for m in map(tiny, VARIANTS) if not m.sync_batchnorm} == apart

@@ -4,7 +4,7 @@ from ssl_framework.augment.color import ColorJitter, Grayscale, Intensity, Solar
 from ssl_framework.augment.masks import BlockMasking, Mask, TargetMasking, random_patches, take
 from ssl_framework.augment.pipeline import Pipeline, center_view
 from ssl_framework.augment.randaugment import RandAugmentStep
-from ssl_framework.augment.spatial import GaussianBlur, ResizedCrop, Shift
+from ssl_framework.augment.spatial import GaussianBlur, ResizedCrop, Rotation, Shift
 from ssl_framework.augment.view import (
     BYOL_VIEWS,
     CROP_AND_FLIP,
@@ -36,6 +36,7 @@ __all__ = [
     "Pipeline",
     "RandAugmentStep",
     "ResizedCrop",
+    "Rotation",
     "Shift",
     "Solarize",
     "TargetMasking",

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from ssl_framework.augment.color import ColorJitter, Grayscale, Intensity, Solarize
 from ssl_framework.augment.operation import Operation, may_branch
 from ssl_framework.augment.randaugment import RandAugmentStep
-from ssl_framework.augment.spatial import Flip, GaussianBlur, ResizedCrop, Shift, center_box, to_float
+from ssl_framework.augment.spatial import Flip, GaussianBlur, ResizedCrop, Rotation, Shift, center_box, to_float
 from ssl_framework.augment.view import View
 from ssl_framework.errors import InputError, first_line, require_known
 from ssl_framework.types import USUAL_FRAMING, Framing
@@ -111,6 +111,8 @@ class _Chain:
 
 
 def _operations(view: View) -> Iterator[Operation]:
+    if view.rotate:
+        yield Rotation(view.rotation_step, p=view.rotate)
     if view.shift:
         yield Shift(view.shift_pixels, p=view.shift, fill=view.shift_fill)
     if view.jitter:

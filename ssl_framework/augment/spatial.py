@@ -146,6 +146,25 @@ class Flip(Operation):
         return images.flip(3)
 
 
+class Rotation(Operation):
+    """Turns each square image by a random multiple of `step` degrees, or by any angle, and reflects at the edges."""
+
+    def __init__(self, step: float = 0.0, p: float = 1.0) -> None:
+        super().__init__(p=p)
+        self.step = step
+
+    def generate_parameters(self, batch_shape: tuple[int, ...]) -> Params:
+        degrees = self.uniform([(0, 360)], batch_shape[0])[:, 0]
+        return {"degrees": degrees - degrees % self.step if self.step else degrees}
+
+    def transform(self, images: Tensor, params: Params) -> Tensor:
+        angles = params["degrees"].deg2rad()[:, None, None]
+        x = torch.arange(0.5, side := images.shape[3], device=images.device) * (2 / side) - 1
+        y, cos, sin = x[:, None], angles.cos(), angles.sin()
+        grid = torch.stack([cos * x - sin * y, sin * x + cos * y], 3)
+        return F.grid_sample(images, grid, padding_mode="reflection", align_corners=False).clamp_(0, 1)
+
+
 class GaussianBlur(Operation):
     """A blur with its own sigma for each image. The kernel spans a tenth of the side: 23 taps at 224 px."""
 

@@ -9,7 +9,18 @@ from ssl_framework.augment.spatial import FILLS, KERNELS
 from ssl_framework.errors import InputError, require_between, require_known, require_positive
 
 GROUPS = ("global", "local")
-_PROBABILITIES = ("flip", "shift", "jitter", "grayscale", "blur", "solarize", "randaugment", "intensity")
+_PROBABILITIES = ("flip", "rotate", "shift", "jitter", "grayscale", "blur", "solarize", "randaugment", "intensity")
+
+_MILD: dict[str, Any] = {"crop_scale": (0.5, 1.0), "flip": 0.5, "jitter": 0.8, "jitter_strength": (0.3, 0.3, 0.0, 0.0)}
+_MILD |= {"grayscale": 0.0, "blur": 0.0, "solarize": 0.0, "randaugment": 0.0}
+PRESETS: dict[str, dict[str, Any]] = {
+    "photo": _MILD | {"crop_scale": (0.35, 1.0), "jitter_strength": (0.4, 0.4, 0.4, 0.1), "grayscale": 0.2},
+    "medical": _MILD | {"flip": 0.0},  # left and right differ in a body
+    "industrial": _MILD | {"rotate": 1.0, "rotation_step": 180},
+    "overhead": _MILD | {"crop_scale": (0.35, 1.0), "rotate": 1.0, "jitter_strength": (0.2, 0.2, 0.0, 0.0)},
+    "microscope": _MILD | {"crop_ratio": (1.0, 1.0), "rotate": 1.0, "jitter_strength": (0.2, 0.2, 0.0, 0.0)},
+}
+"""Settings for kinds of images. Only "photo" changes hues, and none blurs or solarises."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +34,8 @@ class View:
         interpolation: "bicubic" or "bilinear".
         flip: The probability of a horizontal flip.
         shared_flip: Whether an image's views are all flipped or all not.
+        rotate: The probability of a rotation by a random angle. The corners are filled by reflection.
+        rotation_step: The angle is a multiple of this many degrees, or any if it is 0. Quarter turns lose no pixels.
         shift: The probability of a translation by up to `shift_pixels`.
         shift_fill: What fills the gap: "reflect", or copies of the "edge".
         jitter: The probability of colour jitter.
@@ -43,6 +56,8 @@ class View:
     interpolation: str = "bicubic"
     flip: float = 0.5
     shared_flip: bool = False
+    rotate: float = 0.0
+    rotation_step: float = 0.0
     shift: float = 0.0
     shift_pixels: int = 4
     shift_fill: str = "reflect"
@@ -68,6 +83,7 @@ class View:
         if not all(isinstance(n, int) for n in (self.size or 0, self.shift_pixels, self.randaugment_steps)):
             raise InputError("A view's size, shift_pixels and randaugment_steps are whole numbers.")
         require_between(0, 0.5, intensity_scale=self.intensity_scale)
+        require_between(0, 180, rotation_step=self.rotation_step)
         require_known("group", self.group, GROUPS)
         require_known("interpolation", self.interpolation, KERNELS)
         require_known("shift_fill", self.shift_fill, FILLS)
@@ -91,23 +107,37 @@ class View:
     def edit(self, changes: Mapping[str, Any]) -> "View":
         if not isinstance(changes, Mapping):
             raise InputError(f"views is a dict such as {{'blur': 0.0}}, or a list of them, but holds {changes!r}.")
+        changes = _expanded(changes)
         for name in changes:
-            require_known("view setting", name, [field.name for field in fields(self)])
+            require_known("view setting", name, ["preset", *(field.name for field in fields(self))])
         return replace(self, **changes)
 
 
-def edit_views(views: Sequence[View], edits: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None) -> list[View]:
+def _expanded(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`changes` with the settings of its "preset", which its other keys override."""
+    others = {name: value for name, value in changes.items() if name != "preset"}
+    if changes.get("preset") is None:
+        return others
+    require_known("view preset", changes["preset"], PRESETS)
+    return PRESETS[changes["preset"]] | others
+
+
+def edit_views(
+    views: Sequence[View], edits: str | Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+) -> list[View]:
     """A list gives one view for each of its dicts, starting from `views` in turn. One dict edits every view.
 
     Its `size` and `crop_scale` leave the local views alone. Its keys "global" and "local" edit one group.
+    A string is the name of one of the `PRESETS`, as is the key "preset" of a dict.
     """
+    edits = {"preset": edits} if isinstance(edits, str) else edits
     if isinstance(edits, list | tuple):
         return [view.edit(changes) for view, changes in zip(cycle(views), edits)]
     if not isinstance(edits, Mapping):
         return [view.edit(edits or {}) for view in views]  # type: ignore[arg-type]
     if "local" in edits and all(view.group != "local" for view in views):
         raise InputError("views has settings for local views, and this method has none. Leave them out.")
-    shared = {name: value for name, value in edits.items() if name not in GROUPS}
+    shared = {name: value for name, value in _expanded(edits).items() if name not in GROUPS}
     by_group = {"global": shared, "local": {k: v for k, v in shared.items() if k not in ("size", "crop_scale")}}
     return [view.edit(by_group[view.group]).edit(edits.get(view.group, {})) for view in views]
 

@@ -29,6 +29,7 @@ class Backbone(nn.Module):
         spec: The `name`, `image_size` and `args` that `build_backbone` was given.
         value_range: The pixel values read as black and white in training images of more than 8 bits, if set.
         framing: The crop share and interpolation of its unaugmented images. Pretrained weights bring their own.
+        frozen_names: The parameters that an `Adaptation` has frozen.
     """
 
     mean: Tensor
@@ -42,6 +43,7 @@ class Backbone(nn.Module):
         self.image_size, self.channels = image_size, channels
         self.spec: dict[str, Any] = {}
         self.value_range: list[float] | None = None
+        self.frozen_names: list[str] = []
         self.framing: Framing = getattr(net, "framing", USUAL_FRAMING)
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).expand(channels).reshape(-1, 1, 1).clone())
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).expand(channels).reshape(-1, 1, 1).clone())

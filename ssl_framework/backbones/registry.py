@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ssl_framework.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD, Backbone
-from ssl_framework.backbones.libraries import is_timm_model, timm_network, torchvision_network
+from ssl_framework.backbones.libraries import is_timm_model, timm_network, torchvision_network, without_download
 from ssl_framework.backbones.transformers_models import TransformersNetwork
 from ssl_framework.backbones.wrappers import PatchGrid, TwoEncoders
 from ssl_framework.errors import InputError, Spelling, did_you_mean, first_line, require_known, require_positive
@@ -143,6 +143,26 @@ def _refit_first_convolution(net: nn.Module, channels: int) -> None:
     if channels > 3:
         filters = filters + 0.1 * filters.std() * torch.randn_like(filters)
     first.in_channels, first.weight = channels, nn.Parameter(filters * (3 / channels) ** 0.5)
+
+
+def change_channels(backbone: Backbone, channels: int) -> Backbone:
+    """A trained backbone for other channels. Where all channels are equal, its first layer responds as it did.
+
+    The new channels take the old filters in turn and share them out. They are normalised by the mean of the old means.
+    """
+    spec, weights = backbone.spec, backbone.net.state_dict()
+    args = without_download(spec["name"], spec["args"]) | {"channels": channels}
+    args |= {"mean": [backbone.mean.mean().item()], "std": [backbone.std.mean().item()]}
+    changed = build_backbone(spec["name"], backbone.image_size, **args)
+    resized = [key for key, value in changed.net.state_dict().items() if value.shape != weights[key].shape]
+    if len(resized) != 1 or weights[resized[0]].shape[1:2] != (backbone.channels,):
+        raise InputError(f"{spec['name']} has no single first layer to give {channels} channels. Leave out channels.")
+    old, new = torch.arange(backbone.channels)[:, None], torch.arange(channels)
+    inherits = ((old % channels == new) | (new % backbone.channels == old)).float()
+    weights[resized[0]] = torch.einsum("oi...,ij->oj...", weights[resized[0]], inherits / inherits.sum(1, keepdim=True))
+    changed.net.load_state_dict(weights)
+    changed.value_range, changed.framing = backbone.value_range, backbone.framing
+    return changed
 
 
 def _bare(name: str, image_size: int, **args: Any) -> nn.Module:

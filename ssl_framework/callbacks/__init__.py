@@ -2,6 +2,7 @@
 
 from ssl_framework.callbacks.checkpoints import LastCheckpoint, SafeCheckpoints, Stopped
 from ssl_framework.callbacks.guards import DivergenceGuard, OverflowRepair
+from ssl_framework.callbacks.keep_best import DriftWarning, KeepBest
 from ssl_framework.callbacks.memory_reuse import MemoryReuse
 from ssl_framework.callbacks.monitors import BeforeAfter, CollapseWarning, FeatureMonitor, HealthMonitor, KNNMonitor
 from ssl_framework.callbacks.pictures import Pictures
@@ -16,10 +17,12 @@ __all__ = [
     "CollapseWarning",
     "DataStatistics",
     "DivergenceGuard",
+    "DriftWarning",
     "EMAUpdate",
     "FeatureMonitor",
     "HealthMonitor",
     "KNNMonitor",
+    "KeepBest",
     "LastCheckpoint",
     "MemoryReuse",
     "OnlineProbe",

@@ -33,11 +33,13 @@ class Pace(Callback):
 
     Attributes:
         chosen: The settings that were chosen to suit `minutes`, by their dotted names.
+        reserved: The seconds that other callbacks will spend between the steps.
     """
 
     def __init__(self, minutes: float | None = None, spaces_validation: bool = False) -> None:
         self.minutes, self.spaces_validation = minutes, spaces_validation
         self.chosen: dict[str, Any] = {}
+        self.reserved = 0.0
         self._made_at = self._since = self._paused = time.monotonic()
         self._first_step, self._seen_step, self._is_timing = 0, 0, False
 
@@ -81,13 +83,13 @@ class Pace(Callback):
         last_validation = cost * epoch * step_seconds if cost else 0.0
         step_seconds *= 1 + cost / (trainer.check_val_every_n_epoch or 1)
         if self.minutes is not None:
-            spare = left - last_validation / 2 - _CLOSING_SHARE * 60 * self.minutes
+            spare = left - last_validation / 2 - self.reserved - _CLOSING_SHARE * 60 * self.minutes
             self.chosen["trainer.max_steps"] = done + max(1, int(spare / step_seconds))
             set_max_steps(trainer, self.chosen["trainer.max_steps"])
             if spare < 0:
                 announce(f"The time went on getting ready, which leaves none to train. Raise {setting('minutes')}.")
         total = int(trainer.estimated_stepping_batches)
-        seconds = (total - done) * step_seconds + last_validation / 2
+        seconds = (total - done) * step_seconds + last_validation / 2 + self.reserved
         length = f"{total:,} steps" + (f" ({total / epoch:,.1f} epochs)" if 1 < epoch < math.inf else "")
         is_long = self.minutes is None and seconds > 3600 and image_data(trainer) is not None
         fix = f" To fit it into less time, start it with {setting('minutes', 'N')}." if is_long else ""

@@ -5,16 +5,17 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from ssl_framework.augment import center_view
+from ssl_framework.augment import View, center_view
 from ssl_framework.backbones import encoder_of
 from ssl_framework.backbones.vit import is_plain_vit
 from ssl_framework.callbacks.monitors import is_due
-from ssl_framework.errors import require_positive
+from ssl_framework.data.photos import Crops, PhotoCrops
+from ssl_framework.errors import InputError, require_positive
 from ssl_framework.evaluation import Features, pictures
 from ssl_framework.loggers import publish
 from ssl_framework.loggers.pictures import drawing
 from ssl_framework.seeding import seeded
-from ssl_framework.types import PADDING, UNLABELLED, as_batch
+from ssl_framework.types import PADDING, UNLABELLED, Batch, as_batch
 
 _IMAGES, _DRAWS = 8, 4
 
@@ -45,16 +46,11 @@ class Pictures(Callback):
         if self._has_drawn_views or not self._draws(trainer):
             return
         self._has_drawn_views, batch = True, as_batch(batch, pl_module.backbone.channels)
-        whole = None if batch.images is None else batch.images[:_IMAGES]
-        crops = [crop[:_IMAGES] for crop in batch.crops]
-        with seeded(0, device=pl_module.device):
+        with drawing("views"), seeded(0, device=pl_module.device):
             draws = range(max(1, 2 * _DRAWS // len(pl_module.views)))
-            views = [view for _ in draws for view in pl_module.views(whole, crops)]
-        originals = [] if whole is None else [whole]
-        with drawing("views"):
-            publish(
-                trainer, "views", pictures.grid([pictures.thumbnails(x) for x in (*originals, *views)], len(originals))
-            )
+            drawn = [_with_views(trainer, pl_module, batch, draw) for draw in draws]
+            columns = [drawn[0][0], *(view for _, views in drawn for view in views)]
+            publish(trainer, "views", pictures.grid(list(map(pictures.thumbnails, columns)), 1))
 
     def on_validation_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, *_: Any) -> None:
         room = self.max_samples - sum(len(labels) for _, labels, _ in self._parts)
@@ -83,6 +79,19 @@ class Pictures(Callback):
 
     def _draws(self, trainer: Trainer) -> bool:
         return self.enabled and trainer.is_global_zero and not trainer.fast_dev_run  # type: ignore[attr-defined]
+
+
+def _with_views(trainer: Any, method: Any, batch: Batch, draw: int) -> tuple[Tensor, list[Tensor]]:
+    """A few training images and their views. A batch of photos holds only crops, so those are read again."""
+    if batch.images is not None:
+        return batch.images[:_IMAGES], method.views(batch.images[:_IMAGES], [crop[:_IMAGES] for crop in batch.crops])
+    few = trainer.train_dataloader.split.sample(_IMAGES)
+    views = [View(size=method.image_size, crop_scale=None), *method.views]
+    (crops,) = PhotoCrops(few.store, torch.arange(len(few)), _IMAGES, views, seed=0, epoch=draw, crop_share=1.0)
+    if not isinstance(crops, Crops):
+        raise InputError(str(crops))
+    whole, *cut = (view.to(method.device) for view in crops.views)
+    return whole, method.views(None, cut)
 
 
 def _of_patches(method: Any, images: Tensor) -> dict[str, Sequence[Tensor]]:

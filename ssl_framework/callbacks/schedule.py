@@ -52,7 +52,9 @@ class RateSchedule(Callback):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: torch.optim.Optimizer) -> None:
         if (rate := self._set_rates(trainer, pl_module)) is not None:
             pl_module.log("train/lr", torch.tensor(rate))  # a float would be copied to the device
-        for part in pl_module.frozen_parts():
+        adaptation = pl_module.adaptation
+        heads_only = adaptation and progress_of(trainer).share < adaptation.heads_first
+        for part in (*pl_module.frozen_parts(), *([pl_module.backbone] if heads_only else [])):
             part.zero_grad()  # without a gradient, it gets no weight decay either
         if limit := pl_module.optimization.clip_per_tensor:
             _clip_each([p.grad for p in pl_module.parameters() if p.grad is not None], limit)
@@ -95,6 +97,8 @@ def tuned_arguments(method: Any) -> dict[str, Any]:
 
 
 def _clip_each(gradients: list[torch.Tensor], limit: float) -> None:
+    if not gradients:
+        return
     factors = (limit / (torch.stack(torch._foreach_norm(gradients)) + 1e-6)).clamp(max=1)
     torch._foreach_mul_(gradients, factors.unbind())
 

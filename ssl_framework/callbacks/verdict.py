@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,8 @@ from ssl_framework.data.identity import are_copies, pixel_digests
 from ssl_framework.data.loader import loader_for
 from ssl_framework.distributed import copy_from_first_rank
 from ssl_framework.errors import require_between, setting
-from ssl_framework.evaluation import encode
-from ssl_framework.evaluation.comparison import MIN_IMAGES, accuracy, cross_validated_hits
+from ssl_framework.evaluation import Features, encode
+from ssl_framework.evaluation.comparison import MIN_IMAGES, Choice, accuracy, cross_validated_hits
 from ssl_framework.evaluation.verdict import Verdict
 from ssl_framework.nn import Frozen
 
@@ -34,6 +35,8 @@ class VerdictCheck(Callback):
 
     Attributes:
         verdict: The result, once the run has ended.
+        images: The labelled images that are scored, once the run has started.
+        choice: `KeepBest` sets this, and the verdict is then on the encoder that it chose.
     """
 
     def __init__(self, max_samples: int | None = None, enabled: bool = True) -> None:
@@ -41,11 +44,12 @@ class VerdictCheck(Callback):
         self.max_samples, self.enabled = max_samples, enabled
         self.verdict: Verdict | None = None
         self._before: dict[str, Any] = {}
-        self._images: Split | None = None
+        self.images: Split | None = None
+        self.choice: Choice | None = None
         self._trained_on = 0
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self.verdict, self._images = None, None
+        self.verdict, self.images, self.choice = None, None, None
         learns = any(parameter.requires_grad for parameter in pl_module.backbone.parameters())
         if not (self.enabled and learns and (data := image_data(trainer))) or trainer.fast_dev_run:
             return
@@ -59,7 +63,7 @@ class VerdictCheck(Callback):
         elif trainer.global_step == 0:
             teachers = [part.encoder for part in pl_module.modules() if isinstance(part, Frozen)]
             encoders = zip(("start", "teacher"), (encoder_of(pl_module), *teachers), strict=False)
-            self._images = images
+            self.images = images
             self._before = {name: _hits(trainer, encoder, images) for name, encoder in encoders}
             scores = {name: accuracy(hits) for name, hits in self._before.items()}
             self._before["images"] = _described(images)
@@ -67,18 +71,22 @@ class VerdictCheck(Callback):
             announce(f"The starting encoder scores {scores['start']:.1%}{teacher}, on {len(images):,} labelled images.")
             _log(trainer, {"top1": scores["start"], "teacher_top1": scores.get("teacher")})
         elif self._before.get("images") == _described(images):
-            self._images = images
+            self.images = images
         else:
             announce("There will be no verdict, as the checkpoint has no score of its start on these labelled images.")
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if self._images is None:
+        if self.images is None:
             return
-        start, end = self._before["start"], _hits(trainer, encoder_of(pl_module), self._images)
+        start, end = self._before["start"], _hits(trainer, encoder_of(pl_module), self.images)
         if start.shape != end.shape:
             announce("There is no verdict, as the labelled images that can be read have changed since the start.")
             return
-        self.verdict = verdict = Verdict.of(start, end, self._before.get("teacher"), self._trained_on)
+        kept: dict[str, Any] = {}
+        if self.choice and self.choice.hits.shape == start.shape:
+            kept, end = {"kept_step": self.choice.step, "last": accuracy(end)}, self.choice.hits
+            end = end if self.choice.step else start
+        self.verdict = verdict = replace(Verdict.of(start, end, self._before.get("teacher"), self._trained_on), **kept)
         gain = {"gain": verdict.end - verdict.start, "gain_low": verdict.interval[0], "gain_high": verdict.interval[1]}
         _log(trainer, {"top1": verdict.end, "teacher_top1": verdict.teacher, **gain})
         folder = Path(trainer.log_dir or trainer.default_root_dir)  # all ranks must ask for it
@@ -116,10 +124,14 @@ def _described(images: Split) -> list[Any]:
 
 
 def _hits(trainer: Any, encoder: Backbone, images: Split) -> Tensor:
+    return cross_validated_hits(features_of(trainer, encoder, images))
+
+
+def features_of(trainer: Any, encoder: Backbone, images: Split) -> Features:
     copy_from_first_rank(encoder.buffers())  # unsynchronised norms drift apart
     with trainer.precision_plugin.forward_context():
         features = encode(encoder, loader_for(encoder, images, num_workers=trainer.datamodule.workers(trainer)))
-    return cross_validated_hits(features.to(encoder.mean.device))
+    return features.to(encoder.mean.device)
 
 
 def _log(trainer: Trainer, scores: dict[str, float | None]) -> None:

@@ -34,11 +34,12 @@ def train(command: str, args: Sequence[str]) -> None:
             "Use it in Python": f"encoder = ssl_framework.load_encoder({str(checkpoint)!r})",
             "Export it": _line(["export", "--encoder", checkpoint, "--out", "encoder"], modules),
         }
-        if isinstance(result, ssl_framework.Run) and result.verdict and result.verdict.outcome == "worse":
+        verdict = result.verdict if isinstance(result, ssl_framework.Run) else None
+        if verdict and (verdict.outcome == "worse" or verdict.kept_step == 0):
             steps = {"Try distilling": _DISTIL} if not isinstance(result.method, Distillation) else {}
         elif isinstance(result.method, Classifier):
             steps["Label images"] = _labelling(checkpoint, modules)
-        elif not isinstance(result.method, Distillation):
+        elif not getattr(result.method, "starts_pretrained", False) and not isinstance(result.method, Distillation):
             steps["Train on your own"] = _DISTIL
         steps["See what else"] = "ssl-framework recipes"
         print("\nNext:", *(f"  {title:18}  {step}" for title, step in steps.items()), sep="\n")

@@ -24,6 +24,7 @@ from ssl_framework.backbones import Backbone
 from ssl_framework.backbones.libraries import without_download
 from ssl_framework.encoders.weights import Trained, read_plain_data
 from ssl_framework.errors import InputError, first_line, require_format
+from ssl_framework.nn.adaptation import merge_adapters
 from ssl_framework.types import Framing
 
 FORMAT = 1
@@ -64,7 +65,7 @@ def write_export(
         raise InputError("ONNX needs two more packages. Run: pip install onnx onnxscript")
     if (taken := [name for name in FILES if (folder / name).exists()]) and not export_folder(folder):
         raise InputError(f"{folder} has a {taken[0]} that isn't from an export. Choose another folder.")
-    encoder = deepcopy(encoder).to("cpu", torch.float32).eval()
+    encoder = merge_adapters(deepcopy(encoder)).to("cpu", torch.float32).eval()
     constructor, config = plain_constructor(encoder), _config(encoder) | ({"classes": head.classes} if head else {})
     config |= {"multi_label": True} if head and head.multi_label else {}
     program = constructor is None if program is None else program

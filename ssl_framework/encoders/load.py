@@ -10,6 +10,7 @@ import torch
 
 from ssl_framework.backbones import Backbone, build_backbone
 from ssl_framework.backbones.libraries import without_download
+from ssl_framework.backbones.registry import change_channels
 from ssl_framework.checkpoint import HEADER, checkpoint_file, encoder_state, read_header, saved_framing
 from ssl_framework.console import announce
 from ssl_framework.encoders.export import export_folder, read_export
@@ -17,6 +18,7 @@ from ssl_framework.encoders.foreign import read_foreign
 from ssl_framework.encoders.hub import is_hub_name, is_pretrained_backbone, model_folder, read_model
 from ssl_framework.encoders.weights import Trained, read_plain_data
 from ssl_framework.errors import InputError
+from ssl_framework.nn.adaptation import merge_adapters, merged
 from ssl_framework.types import Framing
 
 REBUILDING = ("backbone", "backbone_args", "image_size", "init_from", "init_from_args")
@@ -98,7 +100,7 @@ def copy_encoder(
 ) -> Backbone:
     """A copy in evaluation mode, on the CPU. With another size or arguments it is rebuilt, as `load_encoder` would."""
     if image_size in (None, encoder.image_size) and not backbone_args:
-        copy = deepcopy(encoder).to("cpu", torch.float32).eval()
+        copy = merge_adapters(deepcopy(encoder)).to("cpu", torch.float32).eval()
     else:
         trained = _from_state(encoder.spec, encoder.state_dict(), encoder.value_range, encoder.framing)
         trained.args |= backbone_args
@@ -112,7 +114,7 @@ def _from_state(
 ) -> Trained:
     args = without_download(spec["name"], spec["args"])
     args |= {name: state[name].flatten().tolist() for name in ("mean", "std")}
-    weights = {key.removeprefix("net."): value for key, value in state.items() if key.startswith("net.")}
+    weights = {key.removeprefix("net."): value for key, value in merged(state).items() if key.startswith("net.")}
     return Trained(spec["name"], spec["image_size"], args, weights, value_range, framing)
 
 
@@ -123,7 +125,7 @@ def starting_backbone(
     channels: int | None,
     source: str | None,
     source_args: dict[str, Any] | None,
-    measured: bool,
+    measured: bool | None,
 ) -> Backbone:
     """Build or load a method's backbone, as `Method` describes. With `measured`, `DataStatistics` sets mean and std."""
     options: dict[str, Any] = {"image_size": size, **(source_args or {})}
@@ -143,9 +145,10 @@ def starting_backbone(
             backbone = load_encoder(source, **options | {"backbone": options.get("backbone", name)})
         except InputError:
             raise error from None
-    if channels not in (None, backbone.channels):
-        raise InputError(f"{source} takes {backbone.channels} channels, not {channels}. Leave out channels.")
     announce(f"Starting from {source}: {backbone.spec['name']} at {backbone.image_size} px, with new heads.")
+    if channels is not None and channels != backbone.channels:
+        announce(f"Its first layer took {backbone.channels} channels. Their filters are shared out among {channels}.")
+        backbone, measured = change_channels(backbone, channels), measured is not False
     if measured:
         backbone.mean.zero_()
         backbone.std.fill_(1)

@@ -45,15 +45,48 @@ def cross_validated_hits(features: Features, repeats: int | None = None, seed: i
     The folds depend on the labels and the seed alone, so two encoders' results are paired. By default there are
     enough repeats for 2,000 predictions, and at most 10.
     """
+    return cross_validate(features, repeats, seed)[0]
+
+
+def cross_validate(features: Features, repeats: int | None = None, seed: int = 0) -> tuple[Tensor, Tensor]:
+    """The `cross_validated_hits`, and for each the probe's leave-one-out error on the folds that it was fitted on."""
     values, labels = features.values.nan_to_num(0, 0, 0), features.labels.cpu()
     repeats = repeats or min(10, math.ceil(2000 / len(labels)))
-    hits = torch.zeros(repeats, len(labels), dtype=torch.bool)
+    hits, errors = torch.zeros(repeats, len(labels), dtype=torch.bool), torch.zeros(repeats, len(labels))
     for repeat in progress(range(repeats), "Cross-validating"):
         folds = folds_of(labels, derive_seed(seed, repeat))
         for held in (folds == fold for fold in folds.unique()):
             if not held.all():
-                hits[repeat, held] = tuned_ridge(Features(values[~held], labels[~held]), values[held]) == labels[held]
-    return hits
+                _, predict, errors[repeat, held] = _tuned(Features(values[~held], labels[~held]))
+                hits[repeat, held] = predict(values[held]) == labels[held]
+    return hits, errors
+
+
+class Choice(NamedTuple):
+    """The best of several encoders, and an estimate of its accuracy that the choosing hasn't flattered.
+
+    Attributes:
+        step: Names the encoder whose probe has the least leave-one-out error on all the labels.
+        error: That error.
+        hits: Nested cross-validation: each fold is classified with the encoder that the other folds chose.
+        fold_errors: The errors by which they chose.
+    """
+
+    step: int
+    error: float
+    hits: Tensor
+    fold_errors: Tensor
+
+    @classmethod
+    def of(cls, step: int, features: Features) -> "Choice":
+        error = _tuned(Features(features.values.nan_to_num(0, 0, 0), features.labels))[2]
+        return cls(step, error, *cross_validate(features))
+
+    def against(self, other: "Choice") -> "Choice":
+        """The choice among the encoders of both. A tie goes to this one."""
+        best, wins = other if other.error < self.error else self, other.fold_errors < self.fold_errors
+        errors = other.fold_errors.where(wins, self.fold_errors)
+        return Choice(best.step, best.error, other.hits.where(wins, self.hits), errors)
 
 
 def tuned_ridge(train: Features, queries: Tensor) -> Tensor:
@@ -66,7 +99,8 @@ def best_penalty(train: Features) -> float:
     return _tuned(train)[0]
 
 
-def _tuned(train: Features) -> tuple[float, Callable[[Tensor], Tensor]]:
+def _tuned(train: Features) -> tuple[float, Callable[[Tensor], Tensor], float]:
+    """The best penalty, its classifier, and its mean leave-one-out squared error."""
     device = train.values.device if train.values.is_cuda else torch.device("cpu")  # Apple's GPUs have no float64
     standardize = Standardizer(train.values, device, torch.float64)
     z, (classes, labels) = standardize(train.values), train.labels.to(device).unique(return_inverse=True)
@@ -85,7 +119,8 @@ def _tuned(train: Features) -> tuple[float, Callable[[Tensor], Tensor]]:
 
     penalty = min(_PENALTIES, key=left_out_error)
     weights = z.T @ (basis @ (projected / (variances + penalty * count)[:, None]))
-    return penalty, lambda queries: classes[(standardize(queries) @ weights + priors).argmax(1)].cpu()
+    error = left_out_error(penalty) / count
+    return penalty, lambda queries: classes[(standardize(queries) @ weights + priors).argmax(1)].cpu(), error
 
 
 def accuracy(hits: Tensor) -> float:

@@ -36,6 +36,13 @@ def lidar(views: Tensor, delta: float = 1e-4) -> float:
     return torch.special.entr(F.normalize(torch.linalg.svdvals(whitened).square(), p=1, dim=0)).sum().exp().item()
 
 
+def drift(start: Tensor, now: Tensor) -> float:
+    """One less the linear CKA (Kornblith et al., 2019) of two sets of features. Turning or scaling them gives 0."""
+    a, b = (x.double() - x.double().mean(0) for x in (start, now))
+    norms = (a @ a.T).norm() * (b @ b.T).norm()
+    return 1 - ((a.T @ b).square().sum() / norms.clamp(min=1e-300)).item()
+
+
 def spread(features: Tensor) -> float:
     """The root-mean-square distance of the unit-length features from their mean, from 0 (collapsed) to 1."""
     return F.normalize(features.double()).var(0, correction=0).sum().sqrt().item()

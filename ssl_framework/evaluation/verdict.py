@@ -33,6 +33,8 @@ class Verdict:
         trained_on: How many of those the run trained on, without their labels.
         teacher: The teacher's accuracy, if there was a teacher.
         teacher_interval: The 95% interval of `end` - `teacher`.
+        kept_step: If the run kept its best encoder, the step of that, which `end` then describes. 0 is the start.
+        last: In that case, the accuracy after the last step.
     """
 
     start: float
@@ -43,6 +45,8 @@ class Verdict:
     trained_on: int = 0
     teacher: float | None = None
     teacher_interval: tuple[float, float] | None = None
+    kept_step: int | None = None
+    last: float | None = None
 
     @classmethod
     def of(cls, start: Tensor, end: Tensor, teacher: Tensor | None, trained_on: int) -> "Verdict":
@@ -68,6 +72,14 @@ class Verdict:
     def sentences(self) -> list[str]:
         gain = Difference(self.end - self.start, *self.interval)
         lines = [f"{_OUTCOMES[self.outcome]}: {self.start:.1%} before and {self.end:.1%} after, {gain}."]
+        if self.kept_step == 0:
+            lines = [f"Training didn't beat the starting encoder, so the run keeps that. It has {self.start:.1%}."]
+            lines.append(f"The encoder of the last step has {self.last:.1%}.")
+        elif self.kept_step:
+            lines.append(
+                f"The run keeps the encoder of step {self.kept_step:,}. To be fair to the start, each fold was scored "
+                "with the step that the other folds chose."
+            )
         if self.teacher is not None and self.teacher_interval:
             gap = Difference(self.end - self.teacher, *self.teacher_interval)
             advice = " If its size and speed suit you, use the teacher." if gap.outcome == "worse" else ""
@@ -81,7 +93,7 @@ class Verdict:
                 f"The run trained on {self.trained_on:,} of these images, without their labels, so new images may "
                 "score lower."
             )
-        if self.outcome != "better":
+        if self.outcome != "better" and self.kept_step != 0:
             is_worse = self.outcome == "worse"
             lines.append("Keep the starting encoder." if is_worse else "More labels or a longer run may settle it.")
         return lines

@@ -31,7 +31,6 @@ class Classifier(Method):
 
     view_count = 1
     learns_from_labels = True
-    _expects_trained_encoder = False
 
     def __init__(
         self, label_share: float = 1.0, label_seed: int = 0, num_classes: int | None = None, **kwargs: Any

@@ -42,6 +42,7 @@ class Distillation(Method):
     """
 
     view_count = 1
+    _expects_trained_encoder = True
     centre: Tensor
 
     def __init__(

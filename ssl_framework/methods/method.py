@@ -7,19 +7,23 @@ from torch import Tensor, nn
 
 from ssl_framework.augment import SIMCLR_VIEWS, Pipeline, View, center_view, edit_views
 from ssl_framework.backbones import Backbone, encoder_of
-from ssl_framework.callbacks import DataStatistics
+from ssl_framework.callbacks import DataStatistics, KeepBest, VerdictCheck
 from ssl_framework.callbacks.progress import show_in_bar
 from ssl_framework.callbacks.schedule import RateSchedule, progress_of
 from ssl_framework.callbacks.upkeep import MemoryUpkeep, ValueRange, missing_callbacks, put_back, size_banks, upkeep_of
 from ssl_framework.checkpoint import HEADER, as_plain, saved_framing
+from ssl_framework.console import announce
 from ssl_framework.data import Split, Splits
 from ssl_framework.data.datamodule import InputSpec
 from ssl_framework.encoders.hub import is_pretrained_backbone
 from ssl_framework.encoders.load import rebuilding_arguments, starting_backbone
-from ssl_framework.errors import InputError
+from ssl_framework.errors import InputError, setting
 from ssl_framework.lightning_internals import attached_trainer, take_over_sync_batchnorm
+from ssl_framework.losses import direction_loss
+from ssl_framework.nn import Adaptation
 from ssl_framework.nn.batch_norms import settle_batch_norms
 from ssl_framework.nn.memory import resize_banks
+from ssl_framework.nn.target import Anchor
 from ssl_framework.optim import Optimization
 from ssl_framework.parallel import compiling, prepare
 from ssl_framework.schedules import Progress
@@ -37,8 +41,9 @@ class Method(Trainable):
         backbone: A registered name, timm/NAME or torchvision/NAME, or a pretrained hf/OWNER/NAME or its folder.
         image_size: The side of the views. By default the backbone's own.
         backbone_args: Passed to the backbone's builder; `mean` and `std` replace its normalisation.
-        views: A dict that edits every view, as in {"blur": 0.0}, or a list with a dict for each view.
-        optimizer: adamw, adam, lars or sgd.
+        views: A dict that edits every view, as in {"blur": 0.0}, or a list with a dict for each view, or the name of
+            a preset: photo, medical, industrial, overhead or microscope.
+        optimizer: adamw, adam, lars, muon or sgd.
         lr: The peak learning rate before `lr_scaling`.
         weight_decay: It applies to all parameters except biases and those of norm layers.
         optimizer_args: Further arguments of the optimiser, such as `momentum` or `betas`.
@@ -58,6 +63,8 @@ class Method(Trainable):
         final_lr_factor: The share of the peak rate at which the cosine ends.
         final_weight_decay: `weight_decay` moves to this along a cosine. If only that is given, it stays constant.
         layer_decay: Each block of the backbone learns at this multiple of the next one's rate.
+        adaptation: Protects a pretrained encoder while it trains, and keeps the best one. A dict with any of
+            `train_blocks`, `adapter_rank`, `heads_first`, `frozen_statistics`, `anchor_weight` and `checks`.
 
     Attributes:
         encoder: The backbone that is probed and exported. A method with a better one, such as a teacher, defines it.
@@ -73,13 +80,14 @@ class Method(Trainable):
     """The default for the argument of that name."""
     learns_from_labels = False
     """Whether the objective reads labels. If so, the verdict uses only the validation split."""
+    _expects_trained_encoder = False
 
     def __init__(
         self,
         backbone: str = "resnet50",
         image_size: int | None = None,
         backbone_args: dict[str, Any] | None = None,
-        views: dict[str, Any] | list[dict[str, Any]] | None = None,
+        views: dict[str, Any] | list[dict[str, Any]] | str | None = None,
         optimizer: str | None = None,
         lr: float | None = None,
         weight_decay: float | None = None,
@@ -100,6 +108,7 @@ class Method(Trainable):
         final_lr_factor: float | None = None,
         final_weight_decay: float | None = None,
         layer_decay: float | None = None,
+        adaptation: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         start = [backbone, image_size, backbone_args, channels, init_from, init_from_args, own_statistics]
@@ -109,6 +118,9 @@ class Method(Trainable):
             self._arguments |= rebuilding_arguments(self.backbone)
         is_downloaded = any(map((backbone_args or {}).get, ("pretrained", "weights")))
         self.starts_pretrained = init_from is not None or is_pretrained_backbone(backbone) or is_downloaded
+        self.adaptation = None if adaptation is None else Adaptation.of(as_plain(adaptation))
+        if self.adaptation:
+            self.adaptation.apply(self.backbone)
         prepare(self.backbone.net, compile, checkpoint_activations)
         self._measures_data = self.backbone.channels != 3 if own_statistics is None else own_statistics
         self.image_size = self.backbone.image_size
@@ -118,6 +130,7 @@ class Method(Trainable):
         settings = as_plain({name: value for name, value in locals().items() if name in Optimization.__annotations__})
         self.optimization = self.default_optimization().edit(**settings)
         self.sync_batchnorm = self.sync_batchnorm if sync_batchnorm is None else sync_batchnorm
+        self._anchor = Anchor(self.backbone) if self.adaptation and self.adaptation.anchor_weight else None
         self._seed, self._compiles = draw_seed(), compile
 
     def __getattr__(self, name: str) -> Any:
@@ -203,9 +216,17 @@ class Method(Trainable):
         with seeded(self._seed, self.global_rank, *position, device=self.device):
             views = [view.to(self.dtype) for view in self.views(batch.images, batch.crops)]
             output = self.objective(batch._replace(views=views))
-        if not isinstance(output, Output) or output.features.shape != (len(batch.labels), self.backbone.dim):
-            raise InputError("objective() must return Output(loss, features), with one view's backbone features.")
-        return output
+            if not isinstance(output, Output) or output.features.shape != (len(batch.labels), self.backbone.dim):
+                raise InputError("objective() must return Output(loss, features), with one view's backbone features.")
+            return output if self._anchor is None else self._anchored(output, views[0])
+
+    def _anchored(self, output: Output, images: Tensor) -> Output:
+        """Add the pull towards the starting encoder. It takes a pass of its own, as an objective may mask its views."""
+        assert self.adaptation is not None
+        assert self._anchor is not None
+        pull = direction_loss(self.backbone(images), self._anchor(images))
+        loss = output.loss + self.adaptation.anchor_weight * pull
+        return Output(loss, output.features, {**output.terms, "anchor": pull})
 
     # Lightning's hooks
 
@@ -215,7 +236,8 @@ class Method(Trainable):
         )
 
     def _needed_callbacks(self) -> Iterable[type[Callback]]:
-        return RateSchedule, ValueRange, *super()._needed_callbacks(), *[DataStatistics] * self._measures_data
+        checks = [VerdictCheck, KeepBest] * bool(self.adaptation and self.adaptation.checks)
+        return RateSchedule, ValueRange, *super()._needed_callbacks(), *[DataStatistics] * self._measures_data, *checks
 
     def configure_model(self) -> None:
         if trainer := attached_trainer(self):
@@ -228,10 +250,25 @@ class Method(Trainable):
     def on_train_start(self) -> None:
         if missing_callbacks(self, [RateSchedule]):  # Lightning's `Tuner` removes all callbacks while it searches
             put_back(self, [RateSchedule, *upkeep_of(self)], "on_train_start")
+        if self.global_step == 0:
+            self._advise_on_start()
+
+    def _advise_on_start(self) -> None:
+        if self.starts_pretrained and not (self.adaptation or self._expects_trained_encoder):
+            announce(
+                "These settings are for training from scratch, and can ruin a pretrained encoder. The recipe "
+                f"adapt/folder protects it and keeps the best one, as does {setting('model.adaptation', '{}')}."
+            )
+        elif self.adaptation:
+            sizes = [(p.numel(), p.requires_grad) for p in self.backbone.parameters()]
+            trained, total = sum(size for size, learns in sizes if learns), sum(size for size, _ in sizes)
+            fix = f" It is untrained, so add {setting('model.init_from', 'ENCODER')}." * (not self.starts_pretrained)
+            announce(f"Adapting {trained:,} of the encoder's {total:,} weights.{fix}")
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         checkpoint[HEADER]["views"] = as_plain(list(self.views))
+        checkpoint[HEADER] |= {"format": 2} if self.adaptation else {}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if not attached_trainer(self) or self.trainer.state.fn != "fit":  # when fitting, the data decides their size

@@ -1,5 +1,6 @@
 """Parts that a method owns."""
 
+from ssl_framework.nn.adaptation import Adaptation
 from ssl_framework.nn.batch_norms import GlobalBatchNorm, SplitBatchNorm, split_batch_norms, synchronise_batch_norms
 from ssl_framework.nn.frozen import Frozen
 from ssl_framework.nn.heads import MLP, JigsawHead, MapHead, MaskedContext
@@ -10,6 +11,7 @@ from ssl_framework.nn.tokens import PatchDecoder, fix_positions, patchify, unpat
 
 __all__ = [
     "MLP",
+    "Adaptation",
     "Centring",
     "DINOHead",
     "Frozen",

@@ -42,10 +42,20 @@ class StandIn(_BatchNorm):
         pass
 
 
+class FrozenBatchNorm(StandIn):
+    """Batch norm that always uses its running statistics, and never updates them. Nothing replaces it."""
+
+    def normalize(self, x: Tensor) -> Tensor:
+        has_none = self.running_mean is None
+        return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, has_none, 0.0, self.eps)
+
+
 def replace_batch_norms(
     module: nn.Module, stand_in: Callable[[_BatchNorm], nn.Module], kinds: tuple[type[_BatchNorm], ...] = (_BatchNorm,)
 ) -> None:
     for name, child in module.named_children():
+        if isinstance(child, FrozenBatchNorm):
+            continue
         if isinstance(child, kinds):
             module.add_module(name, stand_in(child))
         else:

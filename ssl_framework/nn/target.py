@@ -1,11 +1,13 @@
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import TypeVar, cast
+from typing import Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from ssl_framework.errors import require_between
+from ssl_framework.nn.adaptation import frozen_parameters
+from ssl_framework.nn.batch_norms import FrozenBatchNorm, replace_batch_norms
 from ssl_framework.schedules import cosine, decay_ends
 
 M = TypeVar("M", bound=nn.Module)
@@ -15,7 +17,8 @@ class Target(nn.Module):
     """A momentum copy of the `online` modules, run in sequence. Its parameters are a moving average of theirs.
 
     It takes no gradient and keeps batch-norm statistics of its own. A `Method` that owns one gets the
-    `EMAUpdate` callback, which calls `update` after each optimiser step.
+    `EMAUpdate` callback, which calls `update` after each optimiser step. What an `Adaptation` has frozen is shared
+    with the online modules, and not copied.
 
     Args:
         online: The modules to follow, such as a backbone and a projector.
@@ -25,7 +28,8 @@ class Target(nn.Module):
     def __init__(self, *online: nn.Module, decay: float | Sequence[float] = (0.996, 1.0)) -> None:
         super().__init__()
         self.decay = decay_ends(decay)
-        self.network = deepcopy(nn.Sequential(*online)).requires_grad_(False)
+        shared = {id(parameter): parameter for module in online for parameter in frozen_parameters(module).values()}
+        self.network = deepcopy(nn.Sequential(*online), memo=shared).requires_grad_(False)
         self._online = online  # a tuple keeps them out of this module's parameters and state
 
     def of(self, online: M) -> M:
@@ -41,8 +45,9 @@ class Target(nn.Module):
 
     @torch.no_grad()
     def update(self, decay: float) -> None:
-        online: list[Tensor] = list(nn.Sequential(*self._online).parameters())
-        torch._foreach_lerp_(list(self.network.parameters()), online, 1 - decay)
+        pairs = zip(self.network.parameters(), nn.Sequential(*self._online).parameters(), strict=True)
+        if moving := [(own, online) for own, online in pairs if own is not online]:
+            torch._foreach_lerp_([own for own, _ in moving], [online for _, online in moving], 1 - decay)
 
 
 class Teacher(Target):
@@ -72,3 +77,18 @@ class Snapshot(Target):
 
     def decay_at(self, share: float) -> float:
         return float(share >= self.taken_at)
+
+
+class Anchor(Snapshot):
+    """`online` as it is now, for good, and always in evaluation mode."""
+
+    def __init__(self, online: nn.Module) -> None:
+        super().__init__(online, taken_at=0.0)
+        replace_batch_norms(self, FrozenBatchNorm)
+        self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    def update(self, decay: float) -> None:
+        pass

@@ -18,6 +18,7 @@ from ssl_framework.augment import (
     Intensity,
     RandAugmentStep,
     ResizedCrop,
+    Rotation,
     Shift,
     Solarize,
 )
@@ -222,3 +223,20 @@ def test_operations_work_inside_kornias_container():
     outputs = chain(images)
     assert outputs.shape == (6, 3, 24, 24)
     assert_identical(chain(images, params=chain._params), outputs)
+
+
+def test_rotations_match_torchvision_and_quarter_turns_lose_nothing():
+    images = photos(4, 20, 20) / 255
+    turned = Rotation().transform(images, {"degrees": torch.tensor([0.0, 90, 180, 270])})
+    torch.testing.assert_close(
+        turned, torch.stack([x.rot90(n, (1, 2)) for n, x in enumerate(images)]), atol=1e-5, rtol=0
+    )
+    slanted = Rotation().transform(images, {"degrees": torch.full((4,), 33.0)})
+    expected = TF.rotate(images, 33.0, InterpolationMode.BILINEAR)
+    torch.testing.assert_close(slanted[..., 4:-4, 4:-4], expected[..., 4:-4, 4:-4], atol=1e-5, rtol=0)
+    assert Rotation().transform(torch.ones(1, 1, 9, 9), {"degrees": torch.tensor([45.0])}).min() > 0.999  # the corners
+
+
+def test_rotations_draw_every_step_or_any_angle():
+    assert Rotation(90).generate_parameters((200,))["degrees"].unique().tolist() == [0, 90, 180, 270]
+    assert Rotation().generate_parameters((4000,))["degrees"].histc(8, 0, 360).min() > 420

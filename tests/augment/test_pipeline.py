@@ -5,7 +5,8 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as TF
 
 from ssl_framework import InputError, View
-from ssl_framework.augment import BYOL_VIEWS, Pipeline, center_view, edit_views
+from ssl_framework.augment import BYOL_VIEWS, Pipeline, center_view, dino_views, edit_views
+from ssl_framework.augment.view import PRESETS
 from tests.helpers import VARIANTS, assert_identical, photos, tiny
 
 NOTHING = View(crop_scale=None, flip=0, jitter=0, grayscale=0, blur=0)
@@ -175,3 +176,22 @@ def test_the_evaluation_view_is_resize_256_crop_224():
 def test_bad_views(changes, message):
     with pytest.raises(InputError, match=message):
         Pipeline(edit_views([View()], changes), 32)
+
+
+@pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"photo"}))
+def test_presets_for_special_images_keep_hues_and_the_order_of_intensities(name):
+    views = Pipeline(edit_views(BYOL_VIEWS, name), 16)
+    assert edit_views(BYOL_VIEWS, name) == edit_views(BYOL_VIEWS, [{"preset": name}] * 2)
+    bright_red = torch.tensor([0.7, 0.3, 0.3]).view(1, 3, 1, 1).expand(64, 3, 24, 24)
+    for view in views(bright_red):
+        red, green, blue = view.unbind(1)
+        assert (red > green + 0.1).all()
+        torch.testing.assert_close(green, blue)
+
+
+def test_a_preset_yields_to_other_settings_and_leaves_local_crops_small():
+    large, _, local = edit_views(dino_views(1, 0.4, 32, 4), {"preset": "overhead", "rotation_step": 90})
+    assert (large.crop_scale, local.crop_scale) == ((0.35, 1.0), (0.05, 0.4))
+    assert {(view.rotate, view.rotation_step, view.solarize) for view in (large, local)} == {(1, 90, 0)}
+    with pytest.raises(InputError, match="Did you mean 'microscope'"):
+        edit_views(BYOL_VIEWS, "microscopy")

@@ -177,6 +177,8 @@ def shrunk(name):
     steps = "--trainer.max_epochs 1 --trainer.limit_train_batches 1 --trainer.limit_val_batches 1"
     if name.startswith("distill/"):  # nothing is downloaded
         images += f" --model.teacher {TEACHER} --model.backbone small_cnn"
+    if name.startswith("adapt/"):
+        images += f" --model.init_from {TEACHER}"
     arguments = yaml.safe_load(recipes()[name].read_text())["model"].get("init_args", {})
     if arguments.get("backbone", "").startswith("timm/vit"):
         images += " --model.backbone_args.depth 1" + " --model.image_size 56" * ("patch14" in arguments["backbone"])
@@ -195,6 +197,7 @@ def test_every_recipe_runs_and_so_does_its_saved_config(cli, name):
     scores = (
         {"val/top1"} if name.startswith(("linear/", "finetune/", "supervised/")) else {"val/probe_top1", "val/rank"}
     )
+    scores -= {"val/probe_top1"} if name.startswith("adapt/") else set()  # it has its own checks
     assert {"train/loss", "val/loss", *scores} <= logged(run).keys()
     cli(f"validate -c {run}/config.yaml --ckpt_path {run}/last.ckpt")
     assert (

@@ -1,3 +1,6 @@
+from functools import reduce
+from statistics import fmean
+
 import numpy as np
 import pytest
 import torch
@@ -9,12 +12,14 @@ from sklearn.preprocessing import StandardScaler
 from ssl_framework.evaluation import Features
 from ssl_framework.evaluation.comparison import (
     FOLDS,
+    Choice,
     accuracy,
     cross_validated_hits,
     folds_of,
     paired_difference,
     tuned_ridge,
 )
+from ssl_framework.seeding import derive_seed
 from tests.helpers import pixel_features
 
 
@@ -50,3 +55,25 @@ def test_equal_encoders_are_seldom_told_apart_and_a_better_one_nearly_always():
     draws = [(hits(0.4), hits(0.4), hits(0.9)) for _ in range(60)]
     assert sum(paired_difference(b, a).outcome != "unclear" for a, b, _ in draws) <= 7  # 3 are expected
     assert sum(paired_difference(c, a).outcome == "better" for a, _, c in draws) >= 54
+
+
+def test_choosing_among_useless_encoders_does_not_flatter_the_choice():
+    nested, picked = [], []
+    for seed in range(8):
+        torch.manual_seed(seed)
+        labels = torch.arange(300) % 2
+        candidates = [Choice.of(step, Features(torch.randn(300, 3), labels)) for step in range(8)]
+        choice = reduce(Choice.against, candidates)
+        assert choice.error == min(each.error for each in candidates) == candidates[choice.step].error
+        nested.append(accuracy(choice.hits))
+        picked.append(max(accuracy(each.hits) for each in candidates))
+    assert fmean(nested) < 0.52 < fmean(picked)
+
+
+def test_a_folds_own_labels_have_no_say_in_its_choice():
+    features = Features(torch.randn(40, 5), torch.arange(40) % 2)
+    held = folds_of(features.labels, derive_seed(0, 0)) == 0
+    spoilt = Features(features.values.where(~held[:, None], features.labels[:, None].float()), features.labels)
+    before, after = (Choice.of(0, each).fold_errors[0] for each in (features, spoilt))
+    assert torch.equal(before[held], after[held])
+    assert (before[~held] != after[~held]).all()

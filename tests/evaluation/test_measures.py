@@ -6,6 +6,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from ssl_framework.backbones import build_backbone
 from ssl_framework.data import Loader
 from ssl_framework.evaluation import Features, encode, knn, knn_accuracy, knn_predict, rankme, spread
+from ssl_framework.evaluation.geometry import drift
 from tests.helpers import assert_identical, fashion, state
 
 
@@ -48,3 +49,12 @@ def test_encode_uses_running_statistics_and_leaves_the_backbone_alone():
     assert backbone.training
     assert_identical(backbone.state_dict(), before)
     torch.testing.assert_close(features, Features(backbone.eval()(split.images / 255), split.labels))
+
+
+def test_drift_is_one_less_the_linear_cka():
+    a, b = torch.randn(30, 4).double(), torch.randn(30, 6).double()
+    centre = torch.eye(30).double() - 1 / 30
+    k, m = (centre @ x @ x.T @ centre for x in (a, b))
+    assert drift(a, b) == pytest.approx(1 - (k * m).sum().item() / (k.norm() * m.norm()).item())
+    assert drift(a, 3 * a @ torch.linalg.qr(torch.randn(4, 4).double())[0] + 1) == pytest.approx(0, abs=1e-12)
+    assert drift(a, torch.ones(30, 4)) == 1

@@ -6,7 +6,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from ssl_framework.callbacks import Throughput
+from ssl_framework import ImageDataModule
+from ssl_framework.callbacks import Pictures, Throughput
 from ssl_framework.evaluation import Features, pictures
 from ssl_framework.loggers import FolderLogger
 from ssl_framework.loggers.folder import MetricsFile, read_metrics
@@ -23,6 +24,17 @@ def test_pictures_and_curves_land_in_the_run_folder(cli, tiny_fit, plots):
     assert lines["val/rank"].get_xydata().tolist() == [
         [r["step"] + 1, r["val/rank"]] for r in rows(RUN) if "val/rank" in r
     ]
+
+
+def test_the_views_of_photos_stand_beside_their_originals(photo_folder, monkeypatch):
+    drawn = {}
+    monkeypatch.setattr(pictures, "grid", lambda columns, originals: drawn.update(columns=columns, originals=originals))
+    plain = {"crop_scale": [1.0, 1.0], "flip": 0, "jitter": 0, "grayscale": 0, "blur": 0}
+    method = tiny("simclr", views=[plain, plain | {"solarize": 1}])
+    fit(method, Pictures(), datamodule=ImageDataModule(photo_folder, 8, num_workers=0), limit_val_batches=0)
+    original, same, solarised, *_ = (column.float() for column in drawn["columns"])
+    assert (drawn["originals"], len(drawn["columns"])) == (1, 9)
+    assert (original - same).abs().mean() < 0.5 * (original - solarised).abs().mean()
 
 
 def test_jobs_that_start_together_get_folders_of_their_own():

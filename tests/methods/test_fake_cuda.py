@@ -79,7 +79,7 @@ def step(method, photos):
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("photos", [False, True], ids=["small images", "photos"])
 def test_views_objective_and_ema_stay_on_the_device_and_never_wait_for_it(variant, photos):
-    method = ready(variant, views={"blur": 0.5, "solarize": 0.2, "shift": 0.5})
+    method = ready(variant, views={"blur": 0.5, "solarize": 0.2, "shift": 0.5, "rotate": 0.5})
     with on_fake_cuda(method):
         assert {result.device.type for result in step(method, photos)} == {"cuda"}
 

@@ -1,0 +1,138 @@
+import time
+import warnings
+from typing import Any
+
+from pytorch_lightning import Callback, Trainer
+from torch import Tensor
+
+from ssl_framework.backbones import encoder_of
+from ssl_framework.callbacks.pace import pace_of
+from ssl_framework.callbacks.verdict import VerdictCheck, features_of
+from ssl_framework.checkpoint import KEPT
+from ssl_framework.console import announce
+from ssl_framework.data import Split
+from ssl_framework.data.datamodule import image_data
+from ssl_framework.distributed import from_all_ranks
+from ssl_framework.errors import setting
+from ssl_framework.evaluation import Features, rankme
+from ssl_framework.evaluation.comparison import Choice, accuracy
+from ssl_framework.evaluation.geometry import drift
+from ssl_framework.lightning_internals import callbacks_of, is_finding_rate, is_stopping
+from ssl_framework.nn.adaptation import frozen_parameters
+
+MAX_DRIFT, MIN_RANK_SHARE = 0.7, 0.7
+_UNLABELLED_IMAGES = 500
+
+
+class DriftWarning(UserWarning):
+    """An adapted encoder's features have moved far from the starting encoder's, or have lost rank."""
+
+
+class KeepBest(Callback):
+    """Keeps the best encoder of an adaptation, the start included, in every checkpoint. `adaptation` adds it.
+
+    It checks the encoder on the verdict's labelled images, `checks` times in a run, and logs `adapt/top1`,
+    `adapt/drift` and `adapt/rank`. Without labels it keeps the last encoder, and warns if that drifts or loses rank.
+    A classifier always keeps its last encoder, which its head was trained on.
+
+    Attributes:
+        choice: Which step is kept, if there are labels.
+    """
+
+    def __init__(self) -> None:
+        self.choice: Choice | None = None
+        self._kept: dict[str, Tensor] = {}
+        self._start: Tensor | None = None
+        self._images: Split | None = None
+        self._verdict: VerdictCheck | None = None
+        self._seen_step = self._checked_step = 0
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._images, self._seen_step, data = None, trainer.global_step, image_data(trainer)
+        self._verdict = next((c for c in callbacks_of(trainer) if isinstance(c, VerdictCheck) and c.images), None)
+        if pl_module.learns_from_labels or trainer.fast_dev_run or is_finding_rate(trainer):
+            return
+        if data is None:
+            announce("The run keeps its last encoder: choosing the best needs an ImageDataModule.")
+            return
+        if self._verdict is None:
+            announce("With no labels to choose by, the run keeps its last encoder, and warns if its features drift.")
+        if self._verdict is None or trainer.global_step == 0:
+            self.choice, self._kept = None, {}
+        self._images = self._verdict.images if self._verdict else data.splits.val.sample(_UNLABELLED_IMAGES)
+        if self._verdict:
+            self._verdict.choice = self.choice
+        if trainer.global_step == 0:
+            self._start, began = None, time.monotonic()
+            self._check(trainer, pl_module)
+            if pace := pace_of(trainer):
+                pace.reserved += from_all_ranks(time.monotonic() - began)[0] * pl_module.adaptation.checks
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+        before, self._seen_step = self._seen_step, trainer.global_step
+        checks, total = pl_module.adaptation.checks, trainer.estimated_stepping_batches
+        if before != self._seen_step and (
+            before * checks // total < self._seen_step * checks // total or is_stopping(trainer)
+        ):
+            self._check(trainer, pl_module)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.state.fn == "fit" and is_stopping(trainer) and self._checked_step != trainer.global_step:
+            self._check(trainer, pl_module)  # early stopping
+        elif trainer.state.fn == "validate" and self.choice and self.choice.step != self._checked_step:
+            announce(f"These scores are of the last step. The run's encoder is that of step {self.choice.step:,}.")
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint[KEPT] = self._kept
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._kept = checkpoint.get(KEPT, {})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"choice": self.choice and tuple(self.choice), "start": self._start, "step": self._checked_step}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.choice = state_dict["choice"] and Choice(*state_dict["choice"])
+        self._start, self._checked_step = state_dict["start"], state_dict["step"]
+
+    def _check(self, trainer: Trainer, method: Any) -> None:
+        if self._images is None:
+            return
+        self._checked_step, features = trainer.global_step, features_of(trainer, encoder_of(method), self._images)
+        values = features.values.cpu()
+        self._start = values if self._start is None else self._start
+        if self._start.shape != values.shape:
+            announce("The encoder can't be checked, as the images that can be read have changed since the start.")
+            return
+        scores = {"drift": drift(self._start, values), "rank": rankme(values)}
+        if self._verdict:
+            scores["top1"] = self._choose(method, features, self._verdict)
+        elif trainer.is_global_zero:
+            _warn_of_damage(trainer.global_step, scores["drift"], rankme(self._start), scores["rank"])
+        for logger in trainer.loggers:
+            logger.log_metrics({f"adapt/{name}": score for name, score in scores.items()}, trainer.global_step)
+
+    def _choose(self, method: Any, features: Features, verdict: VerdictCheck) -> float:
+        """Keep this step's encoder if it is the best so far, and return its accuracy."""
+        candidate = from_all_ranks(Choice.of(method.global_step, features))[0]  # all ranks must choose alike
+        self.choice = verdict.choice = self.choice.against(candidate) if self.choice else candidate
+        is_best, top1 = self.choice.step == candidate.step, accuracy(candidate.hits)
+        if is_best:
+            frozen, state = frozen_parameters(method.backbone), encoder_of(method).state_dict()
+            self._kept = {key: value.to("cpu", copy=True) for key, value in state.items() if key not in frozen}
+        if candidate.step:
+            best = "this one" if is_best else f"that of step {self.choice.step:,}" if self.choice.step else "the start"
+            announce(f"After step {candidate.step:,} the encoder scores {top1:.1%}. The probe fits {best} best.")
+        return top1
+
+
+def _warn_of_damage(step: int, moved: float, start_rank: float, rank: float) -> None:
+    if moved <= MAX_DRIFT and rank >= MIN_RANK_SHARE * start_rank:
+        return
+    warnings.warn(
+        f"After {step:,} steps the features have drifted by {moved:.2f} of at most 1, and their rank has gone from "
+        f"{start_rank:.0f} to {rank:.0f}. The encoder may be worse than its start. Lower lr, raise anchor_weight, or "
+        f"let {setting('data.labelled', 'FOLDER')} decide.",
+        DriftWarning,
+        stacklevel=1,
+    )
