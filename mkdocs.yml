@@ -6,6 +6,7 @@ nav:
   - python.md
   - Training:
       - distillation.md
+      - adapting.md
       - data.md
       - methods.md
       - recipes.md

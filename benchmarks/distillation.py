@@ -74,8 +74,8 @@ def clothing(folder: Path, out: Path) -> Iterator[list[str]]:
     yield from rows("Clothing", folder, over_ten_draws(0.1), *run, True)
 
 
-def solar_cells(folder: Path, out: Path) -> Iterator[list[str]]:
-    """Train on 2,000 cells and test on the other 624. A probability above 0 is a defect."""
+def solar_manifest(folder: Path, out: Path) -> Path:
+    """2,000 cells to train on, and the other 624 to test on. A probability above 0 is a defect."""
     cells = [line.split() for line in (folder / "labels.csv").read_text().splitlines()]
     out.mkdir(parents=True, exist_ok=True)
     with (manifest := out / "solar-cells.csv").open("w", newline="") as file:
@@ -84,6 +84,11 @@ def solar_cells(folder: Path, out: Path) -> Iterator[list[str]]:
         for (path, chance, _), place in zip(cells, seeded_permutation(len(cells), 0).tolist(), strict=True):
             label, split = "defect" if float(chance) > 0 else "sound", "train" if place < 2000 else "test"
             writer.writerow([(folder / path).absolute(), label, split])
+    return manifest
+
+
+def solar_cells(folder: Path, out: Path) -> Iterator[list[str]]:
+    manifest = solar_manifest(folder, out)
     run = fit("distill/folder", 5, out, "solar-cells", "--data.source", str(manifest))
     yield from rows("Solar cells", manifest, over_ten_draws(0.1), *run, True)
 

@@ -6,8 +6,11 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from tests.helpers import TEACHER
+
 NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
 SMALLER = "EPOCHS = SUPERVISED_EPOCHS = 1; SHARE = 5; IMAGES = SAMPLE = 256; FEW = 100"
+SMALLER += f"; MINUTES = 0.1; ENCODERS = [{TEACHER!r}] * 2"
 
 
 def pictures(notebook):

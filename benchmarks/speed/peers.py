@@ -123,7 +123,7 @@ def _lightly_mae(vit: nn.Module) -> tuple[nn.Module, Callable[[list[Tensor]], Te
     from lightly.transforms import MAETransform
 
     patches, side, (width, depth, heads) = vit.patch_embed.num_patches, VIT_ARGS["patch_size"], DECODER.values()
-    encoder = modules.MaskedVisionTransformerTIMM(vit)
+    encoder = modules.MaskedVisionTransformerTIMM(vit.to(memory_format=torch.contiguous_format))
     decoder = modules.MAEDecoderTIMM(patches, side, 3, vit.embed_dim, width, depth, heads)
 
     def objective(views: list[Tensor]) -> Tensor:

@@ -11,14 +11,14 @@ from ssl_framework.errors import InputError, require_between, require_known, req
 GROUPS = ("global", "local")
 _PROBABILITIES = ("flip", "rotate", "shift", "jitter", "grayscale", "blur", "solarize", "randaugment", "intensity")
 
-_MILD: dict[str, Any] = {"crop_scale": (0.5, 1.0), "flip": 0.5, "jitter": 0.8, "jitter_strength": (0.3, 0.3, 0.0, 0.0)}
+_MILD: dict[str, Any] = {"crop_scale": (0.5, 1.0), "flip": 0.5, "jitter": 0.8, "jitter_strength": (0.2, 0.2, 0.0, 0.0)}
 _MILD |= {"grayscale": 0.0, "blur": 0.0, "solarize": 0.0, "randaugment": 0.0}
 PRESETS: dict[str, dict[str, Any]] = {
     "photo": _MILD | {"crop_scale": (0.35, 1.0), "jitter_strength": (0.4, 0.4, 0.4, 0.1), "grayscale": 0.2},
     "medical": _MILD | {"flip": 0.0},  # left and right differ in a body
     "industrial": _MILD | {"rotate": 1.0, "rotation_step": 180},
-    "overhead": _MILD | {"crop_scale": (0.35, 1.0), "rotate": 1.0, "jitter_strength": (0.2, 0.2, 0.0, 0.0)},
-    "microscope": _MILD | {"crop_ratio": (1.0, 1.0), "rotate": 1.0, "jitter_strength": (0.2, 0.2, 0.0, 0.0)},
+    "overhead": _MILD | {"crop_scale": (0.35, 1.0), "rotate": 1.0},
+    "microscope": _MILD | {"crop_ratio": (1.0, 1.0), "rotate": 1.0},
 }
 """Settings for kinds of images. Only "photo" changes hues, and none blurs or solarises."""
 

@@ -151,7 +151,7 @@ def change_channels(backbone: Backbone, channels: int) -> Backbone:
     The new channels take the old filters in turn and share them out. They are normalised by the mean of the old means.
     """
     spec, weights = backbone.spec, backbone.net.state_dict()
-    args = without_download(spec["name"], spec["args"]) | {"channels": channels}
+    args: dict[str, Any] = without_download(spec["name"], spec["args"]) | {"channels": channels}
     args |= {"mean": [backbone.mean.mean().item()], "std": [backbone.std.mean().item()]}
     changed = build_backbone(spec["name"], backbone.image_size, **args)
     resized = [key for key, value in changed.net.state_dict().items() if value.shape != weights[key].shape]

@@ -98,15 +98,16 @@ class KeepBest(Callback):
     def _check(self, trainer: Trainer, method: Any) -> None:
         if self._images is None:
             return
-        self._checked_step, features = trainer.global_step, features_of(trainer, encoder_of(method), self._images)
+        self._checked_step, verdict = trainer.global_step, self._verdict
+        features = verdict.features(trainer) if verdict else features_of(trainer, encoder_of(method), self._images)
         values = features.values.cpu()
         self._start = values if self._start is None else self._start
         if self._start.shape != values.shape:
             announce("The encoder can't be checked, as the images that can be read have changed since the start.")
             return
         scores = {"drift": drift(self._start, values), "rank": rankme(values)}
-        if self._verdict:
-            scores["top1"] = self._choose(method, features, self._verdict)
+        if verdict:
+            scores["top1"] = self._choose(method, features, verdict)
         elif trainer.is_global_zero:
             _warn_of_damage(trainer.global_step, scores["drift"], rankme(self._start), scores["rank"])
         for logger in trainer.loggers:

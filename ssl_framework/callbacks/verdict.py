@@ -3,7 +3,6 @@ from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Callback, Trainer
-from torch import Tensor
 
 from ssl_framework.backbones import Backbone, encoder_of
 from ssl_framework.console import announce
@@ -47,9 +46,10 @@ class VerdictCheck(Callback):
         self.images: Split | None = None
         self.choice: Choice | None = None
         self._trained_on = 0
+        self._latest: tuple[int, Features] | None = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self.verdict, self.images, self.choice = None, None, None
+        self.verdict, self.images, self.choice, self._latest = None, None, None, None
         learns = any(parameter.requires_grad for parameter in pl_module.backbone.parameters())
         if not (self.enabled and learns and (data := image_data(trainer))) or trainer.fast_dev_run:
             return
@@ -62,9 +62,10 @@ class VerdictCheck(Callback):
             announce(f"A verdict needs {MIN_IMAGES} labelled images, and there are {len(images)}. Label more.")
         elif trainer.global_step == 0:
             teachers = [part.encoder for part in pl_module.modules() if isinstance(part, Frozen)]
-            encoders = zip(("start", "teacher"), (encoder_of(pl_module), *teachers), strict=False)
             self.images = images
-            self._before = {name: _hits(trainer, encoder, images) for name, encoder in encoders}
+            self._before = {"start": cross_validated_hits(self.features(trainer))}
+            if teachers:
+                self._before["teacher"] = cross_validated_hits(features_of(trainer, teachers[0], images))
             scores = {name: accuracy(hits) for name, hits in self._before.items()}
             self._before["images"] = _described(images)
             teacher = f", and the teacher {scores['teacher']:.1%}" if teachers else ""
@@ -78,7 +79,7 @@ class VerdictCheck(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         if self.images is None:
             return
-        start, end = self._before["start"], _hits(trainer, encoder_of(pl_module), self.images)
+        start, end = self._before["start"], cross_validated_hits(self.features(trainer))
         if start.shape != end.shape:
             announce("There is no verdict, as the labelled images that can be read have changed since the start.")
             return
@@ -92,6 +93,13 @@ class VerdictCheck(Callback):
         folder = Path(trainer.log_dir or trainer.default_root_dir)  # all ranks must ask for it
         if trainer.is_global_zero:
             verdict.write(folder)
+
+    def features(self, trainer: Trainer) -> Features:
+        """Of the scored images. They are encoded once for each step, since `KeepBest` asks for them too."""
+        assert self.images is not None
+        if self._latest is None or self._latest[0] != trainer.global_step:
+            self._latest = trainer.global_step, features_of(trainer, encoder_of(trainer.lightning_module), self.images)
+        return self._latest[1]
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._before)
@@ -121,10 +129,6 @@ class VerdictCheck(Callback):
 def _described(images: Split) -> list[Any]:
     """The labels and the pixels of a few images, which stay the same if the data is copied elsewhere."""
     return [images.labels.tolist(), pixel_digests(images.sample(_RECOGNISED_BY).images)]
-
-
-def _hits(trainer: Any, encoder: Backbone, images: Split) -> Tensor:
-    return cross_validated_hits(features_of(trainer, encoder, images))
 
 
 def features_of(trainer: Any, encoder: Backbone, images: Split) -> Features:

@@ -147,6 +147,9 @@ def _check(settings: Namespace) -> None:
     if settings.minutes is not None:
         require_positive(minutes=settings.minutes)
         settings.trainer.max_epochs, settings.trainer.max_steps = -1, UNSIZED
+    for name, value in list(settings.get("model.init_args", {}).items()):
+        if isinstance(value, dict):
+            settings[f"model.init_args.{name}"] = _with_nulls(value)
     for key in ("trainer.callbacks", "trainer.logger"):
         if isinstance(settings[key], list):
             settings[key] = _one_of_each_kind(settings[key])
@@ -155,6 +158,13 @@ def _check(settings: Namespace) -> None:
             settings[key] = anchored(source)  # so that config.yaml works from any directory
     if is_pretrained_backbone(settings.get(key := "model.init_args.backbone")):
         settings[key] = anchored(settings[key])
+
+
+def _with_nulls(value: Any) -> Any:
+    """The parser turns the null of a flag such as --model.views.crop_scale into the text "None"."""
+    if isinstance(value, dict):
+        return {key: _with_nulls(inner) for key, inner in value.items()}
+    return None if value == "None" else value
 
 
 def _one_of_each_kind(entries: list[Any]) -> list[Any]:

@@ -132,6 +132,19 @@ def test_flags_win_over_recipes_in_any_order(cli, capsys):
     assert config["model"]["init_args"]["views"].items() >= {"blur": 0.3, "grayscale": 0}.items()
 
 
+@pytest.mark.parametrize(
+    ("flags", "name", "key"),
+    [
+        ("--model.views.crop_scale null", "views", "crop_scale"),
+        ("--model.views '{crop_scale: null}'", "views", "crop_scale"),
+        ("--model.adaptation.train_blocks null", "adaptation", "train_blocks"),
+    ],
+)
+def test_a_flag_can_set_one_key_of_a_dict_to_null(cli, tiny_fit, flags, name, key):
+    cli(f"{tiny_fit} {flags}")
+    assert yaml.safe_load((RUN / "config.yaml").read_text())["model"]["init_args"][name][key] is None
+
+
 def test_another_logger_leaves_the_run_folder_alone(cli, tiny_fit):
     logger = {"class_path": "WandbLogger", "init_args": {"offline": True, "save_dir": "."}}
     Path("logger.yaml").write_text(yaml.dump({"trainer": {"logger+": [logger]}}))
