@@ -24,16 +24,21 @@ from ssl_framework.seeding import seeded_permutation
 
 LABELS, DRAWS, POOL, SIZE = 200, 10, 1200, 112
 ENCODERS = {"dinov2": "hf/facebook/dinov2-small", "resnet18": "hf/timm/resnet18.a1_in1k"}
-TRIALS = {
-    "recipe": "",
+_CHANGES = {
+    "industrial": "",
+    "larger-crops": "--model.views.crop_scale [0.85,1]",
+    "higher-rate": "--model.lr 0.001",
     "four-blocks": "--model.adaptation.train_blocks 4",
     "adapters": "--model.adaptation.adapter_rank 8",
-    "all-blocks": "--model.adaptation.train_blocks null",
-    "unprotected": "--model.adaptation null --model.lr 0.001 --model.views null",
     "vicreg": "--model VICReg --model.dim 512",
     "byol": "--model BYOL --model.ema_decay 0.95",
     "dino": "--model DINO --model.ema_decay 0.95 --model.temperature 0.1 --model.prototypes 512 "
     "--model.local_crops 0 --model.freeze_epochs 0",
+}
+TRIALS = {
+    "recipe": "",
+    **{name: f"--model.views.preset industrial {flags}" for name, flags in _CHANGES.items()},
+    "unprotected": "--model.adaptation null --model.lr 0.001 --model.views null",
 }
 
 

@@ -174,6 +174,8 @@ class Optimization:
             kind = OPTIMIZERS[optimizer]
             given = {"lr": kind.lr, "weight_decay": kind.weight_decay, "optimizer_args": {}} | given
             given = {"exempt_biases": True, "bias_lr_factor": 1.0} | given
+            if self.lr_scaling == "sqrt":  # the optimisers' own rates are for a batch of 256, not of 1
+                given.setdefault("lr_scaling", "linear")
         elif "optimizer_args" in given:
             given["optimizer_args"] = {**self.optimizer_args, **given["optimizer_args"]}
         if "warmup_epochs" in given:

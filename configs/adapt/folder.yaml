@@ -9,7 +9,7 @@ model:
     image_size: 112
     crop_share: 1.0
     adaptation: {train_blocks: 2}
-    views: {preset: industrial}
+    views: {preset: photo}
     temperature: 0.2
     hidden_dim: 512
     optimizer: adamw

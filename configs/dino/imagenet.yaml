@@ -4,7 +4,7 @@ model:
   init_args:
     backbone: timm/vit_small_patch16_224
     image_size: 224
-    backbone_args: {drop_path_rate: 0.1}
+    backbone_args: {drop_path_rate: 0.1, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
     teacher_temperature: [0.04, 0.07]
     learn_gains: true
 data:

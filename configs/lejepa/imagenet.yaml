@@ -4,6 +4,7 @@ model:
   init_args:
     backbone: timm/vit_large_patch14_224
     image_size: 224
+    backbone_args: {mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
 data:
   source: imagenet
   batch_size: 64  # on each device; 8 devices make a global batch of 512

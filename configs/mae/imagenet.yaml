@@ -4,6 +4,7 @@ model:
   init_args:
     backbone: timm/vit_base_patch16_224
     image_size: 224
+    backbone_args: {mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
 data:
   source: imagenet
   batch_size: 64  # on each device; 64 devices make the paper's 4096

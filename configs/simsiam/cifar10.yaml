@@ -7,7 +7,7 @@ model:
     views: {blur: 0.0}
     head_layers: 2
     optimizer: sgd
-    lr: 0.015
+    lr: 0.03
     weight_decay: 5.0e-4
 data:
   source: cifar10

@@ -33,6 +33,7 @@ _TITLES = {
     "probe_top5": "Online probe, top-5",
     "knn_top1": "kNN, top-1",
     "rank": "Effective rank (RankMe)",
+    "lidar": "Effective rank of what tells images apart (LiDAR)",
     "spread": "Spread",
     "loss": "Loss",
     "direction": "Loss on the teacher's directions",

@@ -60,6 +60,7 @@ class BlockMasking:
     def __post_init__(self) -> None:
         _require_patches(self.grid, 2)
         require_range("mask_share", self.shares, limit=1)
+        require_positive(mask_probability=self.probability)
         require_between(0, 1, mask_probability=self.probability)
 
     def __call__(self, images: Tensor) -> Mask:

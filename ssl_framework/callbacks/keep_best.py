@@ -123,7 +123,8 @@ class KeepBest(Callback):
             self._kept = {key: value.to("cpu", copy=True) for key, value in state.items() if key not in frozen}
         if candidate.step:
             best = "this one" if is_best else f"that of step {self.choice.step:,}" if self.choice.step else "the start"
-            announce(f"After step {candidate.step:,} the encoder scores {top1:.1%}. The probe fits {best} best.")
+            score = f"After step {candidate.step:,} the encoder scores {top1:.1%}."
+            announce(f"{score} By the probe's squared error, the best so far is {best}.")
         return top1
 
 

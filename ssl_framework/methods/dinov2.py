@@ -50,7 +50,7 @@ class DINOv2(Method):
         self.temperature, self.freeze_epochs = temperature, freeze_epochs
         self.koleo_weight, self.gram_weight = koleo_weight, gram_weight
         self.teacher_temperature = Ramp.of("teacher_temperature", teacher_temperature, temperature_epochs, temperature)
-        self.masking = BlockMasking(self.backbone.maskable_grid(), mask_share, mask_probability)
+        self.masking = BlockMasking(self.backbone.maskable_grid(self.views[0].size), mask_share, mask_probability)
         self.mask_token = nn.Parameter(torch.zeros(self.backbone.dim))
         self.head, self.patch_head = (DINOHead(self.backbone.dim, hidden_dim, dim, prototypes, True) for _ in range(2))
         self.target = Teacher(self.backbone, self.head, self.patch_head, decay=ema_decay)

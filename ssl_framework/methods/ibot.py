@@ -49,7 +49,7 @@ class IBOT(Method):
         super().__init__(backbone=backbone, **kwargs)
         self.temperature, self.freeze_epochs = temperature, freeze_epochs
         self.teacher_temperature = Ramp.of("teacher_temperature", teacher_temperature, temperature_epochs, temperature)
-        self.masking = BlockMasking(self.backbone.maskable_grid(), mask_share, mask_probability)
+        self.masking = BlockMasking(self.backbone.maskable_grid(self.views[0].size), mask_share, mask_probability)
         self.mask_token = nn.Parameter(torch.zeros(self.backbone.dim))
         self.head = DINOHead(self.backbone.dim, hidden_dim, dim, prototypes, learn_gains)
         self.target = Teacher(self.backbone, self.head, decay=ema_decay)

@@ -4,6 +4,8 @@ from typing import Any
 
 from ssl_framework.augment import CROP_AND_FLIP, TargetMasking, View, take
 from ssl_framework.backbones import Backbone
+from ssl_framework.console import announce
+from ssl_framework.errors import InputError
 from ssl_framework.losses import embedding_spread, ijepa_loss
 from ssl_framework.methods.method import Method
 from ssl_framework.nn import PatchDecoder, Teacher, fix_positions
@@ -44,6 +46,10 @@ class IJEPA(Method):
         super().__init__(backbone=backbone, **kwargs)
         grid, width, vit = self.backbone.maskable_grid(self.views[0].size), self.backbone.dim, self.backbone.net
         self.masking = TargetMasking(grid, targets, target_scale, target_ratio)
+        if targets * target_scale[1] > 0.9:
+            raise InputError("The targets could cover over 90% of the image. Lower targets or target_scale.")
+        if vit.global_pool == "token":
+            announce("I-JEPA never trains this ViT's class token. Give backbone_args global_pool avg, fc_norm false.")
         fix_positions(vit, keep_values=self.starts_pretrained)
         for name, layer in vit.named_children():
             if name in ("fc_norm", "attn_pool"):  # they come after the patches, so the loss never reaches them

@@ -40,7 +40,8 @@ class Queue(_Memory):
     @torch.no_grad()
     def nearest(self, queries: Tensor) -> Tensor:
         """The vector with the highest cosine to each (B, dim) query."""
-        return self.vectors.index_select(0, (queries.to(self.vectors.dtype) @ self.vectors.T).argmax(1))
+        # Autocast leaves cdist in float32, and would round a product until close neighbours tie.
+        return self.vectors.index_select(0, torch.cdist(queries.float(), self.vectors.float()).argmin(1))
 
 
 class MemoryBank(_Memory):

@@ -150,6 +150,8 @@ def _check(settings: Namespace) -> None:
     for name, value in list(settings.get("model.init_args", {}).items()):
         if isinstance(value, dict):
             settings[f"model.init_args.{name}"] = _with_nulls(value)
+    if isinstance(preset := settings.get(key := "model.init_args.views"), str):
+        settings[key] = {"preset": preset}  # so that a flag can edit it in config.yaml
     for key in ("trainer.callbacks", "trainer.logger"):
         if isinstance(settings[key], list):
             settings[key] = _one_of_each_kind(settings[key])

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from ssl_framework.augment.view import PRESETS
 from ssl_framework.checkpoint import DATA, HEADER, RUN, as_plain, checkpoint_file, class_path, read_checkpoint
 from ssl_framework.console import announce
 from ssl_framework.encoders.load import REBUILDING, is_published
@@ -126,6 +127,9 @@ def arrange(
     elif saved is not None and _has_lost_its_start(saved):
         words.append(_word("config", {"model": {"init_args": {key: saved.arguments.get(key) for key in REBUILDING}}}))
         saved.forget_start()
+    views = dict(pairs).get("model.views")
+    if isinstance(views, str) and views in PRESETS and any(key.startswith("model.views.") for key, _ in pairs):
+        words.append(_word("model.views.preset", dict(pairs).get("model.views.preset", views)))  # an edit drops a name
     words = _with_length(words, configs, saved, dict(pairs))
     return Request([*(_word("config", text) for text in configs), *words], method, sources, saved, wants_last)
 

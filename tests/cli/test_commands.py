@@ -145,6 +145,11 @@ def test_a_flag_can_set_one_key_of_a_dict_to_null(cli, tiny_fit, flags, name, ke
     assert yaml.safe_load((RUN / "config.yaml").read_text())["model"]["init_args"][name][key] is None
 
 
+def test_editing_a_preset_of_views_keeps_the_rest_of_it(cli, tiny_fit):
+    cli(f"{tiny_fit} --model.views overhead --model.views.flip 0")
+    assert {(view["rotate"], view["flip"]) for view in checkpoint(RUN)["ssl_framework"]["views"]} == {(1, 0)}
+
+
 def test_another_logger_leaves_the_run_folder_alone(cli, tiny_fit):
     logger = {"class_path": "WandbLogger", "init_args": {"offline": True, "save_dir": "."}}
     Path("logger.yaml").write_text(yaml.dump({"trainer": {"logger+": [logger]}}))

@@ -9,6 +9,7 @@ import scipy.linalg
 import torch
 from PIL import Image
 from torch import nn
+from torch.nn import functional as F
 
 import ssl_framework as sf
 from ssl_framework.augment import random_patches
@@ -18,6 +19,7 @@ from ssl_framework.callbacks import HealthMonitor, LastCheckpoint, Pictures
 from ssl_framework.callbacks.monitors import CollapseWarning
 from ssl_framework.evaluation import lidar
 from ssl_framework.loggers import FolderLogger
+from ssl_framework.nn import Queue
 from tests.helpers import REGISTERS, VIT, Hook, assert_identical, data, fit, photos, state, tiny, trainer
 
 MODERN = ["simsiam", "barlowtwins", "vicreg", "swav", "nnclr", "dino", "ibot", "dinov2", "mae", "ijepa", "lejepa"]
@@ -224,3 +226,33 @@ def decoder_weights(decoder):
         for kind in ("weight", "bias"):
             weights[f"{ours}.{kind}"] = torch.cat([saved[f"decoder.decoder_{name}.{kind}"] for name in own])
     return weights
+
+
+@pytest.mark.parametrize("name", ["ibot", "dinov2"])
+def test_the_mask_fits_views_of_another_size(name):
+    method = tiny(name, views={"size": 8})
+    assert method.masking.grid == (8 // method.backbone.patch_size,) * 2
+    assert fit(method, max_steps=1).callback_metrics["train/loss"].isfinite()
+
+
+def test_another_optimiser_brings_its_own_rate_to_dinov2():
+    assert tiny("dinov2").optimization.lr_scaling == "sqrt"
+    assert tiny("dinov2", optimizer="muon").optimization.lr_scaling == "linear"
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "fix"),
+    [("ijepa", {"target_scale": (0.3, 0.4)}, "Lower targets"), ("ibot", {"mask_probability": 0}, "mask_probability")],
+)
+def test_masks_that_cant_be_drawn_as_asked_are_refused(name, settings, fix):
+    with pytest.raises(sf.InputError, match=fix):
+        tiny(name, **settings)
+
+
+def test_mixed_precision_finds_the_same_neighbours():
+    queue, centre = Queue(512, 16), torch.randn(16)
+    queue.vectors, queries = F.normalize(centre + 0.1 * torch.randn(2, 512, 16), dim=2)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = queue.nearest(queries)
+    expected = queue.vectors[(queries.double() @ queue.vectors.double().T).argmax(1)]
+    assert (found == expected).all(1).float().mean() > 0.99
