@@ -236,8 +236,9 @@ def test_the_mask_fits_views_of_another_size(name):
 
 
 def test_another_optimiser_brings_its_own_rate_to_dinov2():
-    assert tiny("dinov2").optimization.lr_scaling == "sqrt"
-    assert tiny("dinov2", optimizer="muon").optimization.lr_scaling == "linear"
+    papers = tiny("dinov2").default_optimization()
+    changed = papers.edit(optimizer="muon")
+    assert (papers.lr_scaling, changed.lr_scaling, changed.lr) == ("sqrt", "linear", 0.01)
 
 
 @pytest.mark.parametrize(
