@@ -63,6 +63,7 @@ def own_checkpoint(source: str | os.PathLike[str]) -> dict[str, Any]:
     """The content of an encoder's file if it is one of our checkpoints, and otherwise an empty dict."""
     if is_published(source) or export_folder(source) or model_folder(source):
         return {}
+    _refuse_bare_hub_name(os.fspath(source))
     return content if HEADER in (content := read_plain_data(checkpoint_file(source))) else {}
 
 

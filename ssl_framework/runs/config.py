@@ -163,7 +163,7 @@ def _check(settings: Namespace) -> None:
 
 
 def _with_nulls(value: Any) -> Any:
-    """The parser turns the null of a flag such as --model.views.crop_scale into the text "None"."""
+    """The parser turns the null of an override such as model.views.crop_scale into the text "None"."""
     if isinstance(value, dict):
         return {key: _with_nulls(inner) for key, inner in value.items()}
     return None if value == "None" else value
