@@ -62,7 +62,7 @@ class Layout:
         roles = {"path": [self.path], "label": labels if with_labels else [], "split": splits}
         guessed = {kind: places[0] for kind, places in roles.items() if places and places != table.places(kind, header)}
         if guessed and len(header) > 1:
-            taken = ", ".join(f"{self._name(place)} as the {kind}" for kind, place in guessed.items())
+            taken = ", ".join(f"{self._called(place)} as the {kind}" for kind, place in guessed.items())
             hint = f" {fix} chooses another label." * ("label" in guessed and len(others) > 1)
             announce(f"{self.manifest}{' has no header' * (self.titles is None)}: taking {taken}.{hint}")
         if with_labels and others and not labels:
@@ -80,7 +80,7 @@ class Layout:
         parts = (part_of(cell, "") for _, row in self._rows() if (cell := _at(row, place)))
         return bool(next(parts, None)) and all(parts)
 
-    def _name(self, place: int) -> str:
+    def _called(self, place: int) -> str:
         return repr(self.titles[place]) if self.titles and self.titles[place] else f"column {place + 1}"
 
 
