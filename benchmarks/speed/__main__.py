@@ -18,8 +18,9 @@ from subprocess import PIPE, STDOUT
 from typing import Any, NamedTuple
 
 import torch
+from tqdm import tqdm
 
-from benchmarks.speed.settings import VIT_BATCH, Data
+from benchmarks.speed.settings import VIT_BATCH, VIT_STEPS, Data
 
 
 class Contender(NamedTuple):
@@ -77,7 +78,7 @@ TABLES = {
                     {"name": name, "helped": True},
                     "lightly",
                 ),
-                _ours("Ours, with the probe", name, batch=VIT_BATCH),
+                _ours("Ours, with the probe", name, batch=VIT_BATCH, steps=VIT_STEPS[name]),
             ],
         )
         for name, title in (("dino", "Multi-crop DINO"), ("mae", "MAE"))
@@ -142,19 +143,24 @@ def carry_out(job: Path) -> None:
     job.with_name("result.json").write_text(json.dumps(result))
 
 
-def print_rates(title: str, contenders: list[Contender], data: Data, folder: Path) -> None:
+def print_rates(title: str, contenders: list[Contender], data: Data, folder: Path, turns: int) -> None:
     print(f"\n| {title} | Median | Range | Ratio | Peak memory | |\n|---|---|---|---|---|---|")
+    results: dict[str, list[dict[str, Any]]] = {contender.title: [] for contender in contenders}
+    for contender in tqdm(contenders * turns, desc="Timing", leave=False, disable=None):
+        if installed(contender.needs):
+            results[contender.title].append(measure(contender, data, folder))
     base = None
-    for contender in contenders:
-        if not installed(contender.needs):
-            print(f"| {contender.title} | not installed | | | | |")
+    for name, runs in results.items():
+        if not runs:
+            print(f"| {name} | not installed | | | | |")
             continue
-        result = measure(contender, data, folder)
-        rates, median = result["rates"], statistics.median(result["rates"])
+        rates = [rate for run in runs for rate in run["rates"]]
+        median = statistics.median(rates)
         base = base or median
         cells = [f"{median:,.0f}", f"{min(rates):,.0f} to {max(rates):,.0f}", f"{median / base:.2f}"]
-        cells += [f"{result['memory'] / 1e9:.2f} GB", result.get("note", "")]
-        print(f"| {contender.title} | {' | '.join(cells)} |", flush=True)
+        cells += [f"{max(run['memory'] for run in runs) / 1e9:.2f} GB"]
+        cells += ["; ".join(sorted({run.get("note", "") for run in runs}))]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 def print_calls(data: Data, folder: Path) -> None:
@@ -184,6 +190,7 @@ def main() -> None:
     parser.add_argument("--data", default="cifar10", help="labelled 32 px images: a dataset's name or a folder")
     parser.add_argument("--photos", help="a folder of full-size photos. Without it, their tables are left out")
     parser.add_argument("--tables", nargs="+", choices=[*TABLES, "calls"], default=[*TABLES, "calls"])
+    parser.add_argument("--turns", type=int, default=1, help="runs of each contender, against a machine that drifts")
     parser.add_argument("--job", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.job:
@@ -198,7 +205,7 @@ def main() -> None:
             if table == "calls":
                 print_calls(data, folder)
             elif data.photos or table not in _NEED_PHOTOS:
-                print_rates(*TABLES[table], data, folder)
+                print_rates(*TABLES[table], data, folder, args.turns)
             else:
                 print(f"\n{TABLES[table][0]}: left out, as it needs --photos FOLDER.")
 

@@ -26,6 +26,7 @@ from benchmarks.speed.settings import (
     VIT,
     VIT_ARGS,
     VIT_BATCH,
+    VIT_STEPS,
     Data,
 )
 from ssl_framework.backbones import build_backbone
@@ -152,7 +153,7 @@ def lightly_on_a_vit(data: Data, name: str, helped: bool = False) -> dict[str, A
             optimizer.zero_grad()
             yield
 
-    return at_its_best(lambda workers, clock: clock.run(steps(workers)), VIT_BATCH, STEPS)
+    return at_its_best(lambda workers, clock: clock.run(steps(workers)), VIT_BATCH, VIT_STEPS[name])
 
 
 def lightly_photo_loader(data: Data) -> dict[str, Any]:

@@ -15,6 +15,7 @@ SMALL_VIEWS |= {"crop_scale": (0.08, 1.0), "jitter_strength": (0.8, 0.8, 0.8, 0.
 VIT = "vit_tiny_patch16_224"
 VIT_ARGS = {"patch_size": 4, "embed_dim": 128, "depth": 4, "num_heads": 4, "mlp_ratio": 2}
 VIT_BATCH, LOCAL_CROPS, LOCAL_SIZE, PROTOTYPES = 64, 6, 16, 4096
+VIT_STEPS = {"dino": STEPS, "mae": 5 * STEPS}  # rounds of about three seconds
 DECODER = {"decoder_dim": 128, "decoder_depth": 2, "decoder_heads": 4}
 
 

@@ -70,8 +70,17 @@ class PatchDecoder(nn.Module):
         known = self.embed(tokens) + nn.functional.embedding(keep, self.positions)
         unknown = self.mask_token + nn.functional.embedding(wanted, self.positions)
         first = [] if pooled is None else [self.embed(pooled)[:, None]]
-        x = self.blocks(torch.cat([*first, known, unknown], 1))
-        return self.predict(self.norm(x[:, -wanted.shape[1] :]))
+        x = self.blocks[:-1](torch.cat([*first, known, unknown], 1))
+        return self.predict(self.norm(_last_tokens(self.blocks[-1], x, wanted.shape[1])))
+
+
+def _last_tokens(block: Any, x: Tensor, count: int) -> Tensor:
+    """`block(x)[:, -count:]` of a plain timm block. The other tokens serve only as keys and values."""
+    attention = block.attn
+    queries, keys, values = attention.qkv(block.norm1(x)).unflatten(2, (3, attention.num_heads, -1)).unbind(2)
+    heads = (part.transpose(1, 2) for part in (queries[:, -count:], keys, values))
+    x = x[:, -count:] + attention.proj(nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+    return x + block.mlp(block.norm2(x))
 
 
 def patchify(images: Tensor, side: int) -> Tensor:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from ssl_framework import InputError
-from ssl_framework.nn import MLP, MapHead, MemoryBank, Queue, Target, split_batch_norms
+from ssl_framework.nn import MLP, MapHead, MemoryBank, PatchDecoder, Queue, Target, split_batch_norms
 from tests.helpers import assert_identical, state
 
 
@@ -96,3 +96,15 @@ def test_split_batch_norm_acts_as_separate_devices(kind, batch):
 
     devices[0].load_state_dict(net.state_dict())
     torch.testing.assert_close(net.eval()(x), devices[0].eval()(x))
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+def test_the_decoder_equals_whole_blocks_though_its_last_one_skips_the_visible_tokens(depth):
+    decoder = PatchDecoder(6, 5, (3, 3), 8, depth, 2).double()
+    tokens, order = torch.randn(4, 5, 6, dtype=torch.float64), torch.rand(4, 9).argsort(1)
+    keep, wanted = order[:, :5], order[:, 5:]
+    inputs = [decoder.embed(tokens) + decoder.positions[keep], decoder.mask_token + decoder.positions[wanted]]
+    whole = decoder.predict(decoder.norm(decoder.blocks(torch.cat(inputs, 1))))[:, 5:]
+    outputs = decoder(tokens, keep, wanted), whole
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), [*decoder.parameters()]) for x in outputs))
