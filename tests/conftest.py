@@ -1,6 +1,8 @@
+import gc
 import os
 import re
 import shlex
+import signal
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,14 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))  # downloads outlive each test's own home
+
+# `nohup` and a shell's `&` ignore these signals, and the tests and their processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full garbage collection spends half a second on the libraries' objects
 
 
 def pytest_runtest_setup(item):

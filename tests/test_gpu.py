@@ -77,9 +77,13 @@ def test_a_step_never_waits_for_the_device(variant, device):
 
 @pytest.mark.slow
 @every_method
-@every_device
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
-@pytest.mark.filterwarnings("ignore:.*AMP with fp16 is not supported on CPU")
+@pytest.mark.parametrize(
+    ("device", "precision"),
+    [
+        *(("cpu", name) for name in ("32-true", "bf16-mixed")),  # Lightning turns a CPU's 16-mixed into bf16-mixed
+        *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in ("32-true", "bf16-mixed", "16-mixed")),
+    ],
+)
 def test_a_run_with_every_callback_resumes_and_opens_on_a_cpu(variant, device, precision, photo_folder):
     def run(*more, ckpt_path=None):
         callbacks = OnlineProbe(), KNNMonitor(), HealthMonitor(), RRMGaps(trials=2), Pictures(), LastCheckpoint()

@@ -15,6 +15,10 @@ def mixed(precision):
     return {"plugins": [MixedPrecision(precision, "cpu", scaler)]}
 
 
+def loss_recorder(logged):
+    return Hook(on_train_batch_end=lambda trainer, *_: logged.append(trainer.callback_metrics["train/loss"].item()))
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16-mixed", torch.bfloat16), ("16-mixed", torch.float16)])
 def test_the_network_is_narrow_and_everything_else_float32(variant, precision, dtype):
@@ -26,16 +30,18 @@ def test_the_network_is_narrow_and_everything_else_float32(variant, precision, d
     record("network", next(m for m in method.backbone.modules() if isinstance(m, torch.nn.Conv2d)))
     watch = Hook(on_train_start=lambda *_: record("probe", probe.head))
     watch.on_before_backward = lambda _, __, loss: losses.append(loss)
-    before = state(method)
-    fitted = fit(method, probe, watch, KNNMonitor(), HealthMonitor(), datamodule=data(16), **mixed(precision))
+    before, narrow, full = state(method), [], []
+    callbacks = probe, watch, loss_recorder(narrow), KNNMonitor(), HealthMonitor()
+    fit(method, *callbacks, datamodule=data(16), **mixed(precision))
     assert dtypes == {"network": {dtype}, "probe": {torch.float32}}
     assert {loss.dtype for loss in losses} == {torch.float32}
     assert {value.dtype for value in method.state_dict().values()} <= {torch.float32, torch.int64}
     assert not any(
         torch.equal(p, before[name]) for name, p in method.named_parameters() if p.requires_grad and p.ndim > 1
     )
-    full = fit(tiny(variant, lr=0.01), datamodule=data(16)).callback_metrics["train/loss"]
-    torch.testing.assert_close(fitted.callback_metrics["train/loss"], full, rtol=0.1, atol=0)
+    fit(tiny(variant, lr=0.01), loss_recorder(full), datamodule=data(16))
+    assert len(narrow) == len(full) == 2
+    assert sum(narrow) == pytest.approx(sum(full), rel=0.1)  # over the run, as one step's cosine loss can be near 0
 
 
 def overflow_in_step(method, step):
