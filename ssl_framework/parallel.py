@@ -105,12 +105,15 @@ def spare_buffers(block: nn.Module) -> Iterator[None]:
 
 
 def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield the innermost members of an nn.Sequential or nn.ModuleList that have several layers with parameters."""
+    """Yield the innermost members of an nn.Sequential or nn.ModuleList that have several layers with parameters.
+
+    A member of a class of its own stays whole if its parts are mere sequences, as in torchvision's mobile networks.
+    """
     for child in module.children():
-        if inner := list(blocks_of(child)):
-            yield from inner
-        elif isinstance(module, nn.Sequential | nn.ModuleList) and _is_block(child):
-            yield child
+        inner = list(blocks_of(child))
+        is_member = isinstance(module, nn.Sequential | nn.ModuleList) and _is_block(child)
+        wraps_sequences = not isinstance(child, nn.Sequential) and any(isinstance(x, nn.Sequential) for x in inner)
+        yield from [child] if is_member and (wraps_sequences or not inner) else inner
 
 
 def _is_block(module: nn.Module) -> bool:

@@ -20,6 +20,7 @@ from ssl_framework.data.sources.arrays import named_arrays
 from ssl_framework.data.sources.columns import Table
 from ssl_framework.encoders.load import copy_encoder, load_encoder, own_checkpoint
 from ssl_framework.errors import InputError, require_positive, setting
+from ssl_framework.nn import Adaptation
 
 Encoder = str | os.PathLike[str] | nn.Module
 """Whatever `load_encoder` takes, a `Run`, a `Backbone`, or a `Method`."""
@@ -47,6 +48,9 @@ def open_encoder(
         encoder = load_encoder(source, image_size, backbone, crop_share, **args)
     else:
         encoder = copy_encoder(_backbone_of(source), image_size, crop_share, **args)
+        adaptation = getattr(source, "adaptation", None)
+        if isinstance(adaptation, Adaptation) and adaptation.checks and not source.learns_from_labels:
+            announce("A method holds its last encoder. For the best one of its adaptation, pass the run or checkpoint.")
     if backbone not in (None, encoder.spec["name"]):
         announce(f"Ignoring {setting('backbone')} for {name_of(source)}, which names its own: {encoder.spec['name']}.")
     return encoder

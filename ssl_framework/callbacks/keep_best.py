@@ -15,7 +15,7 @@ from ssl_framework.data.datamodule import image_data
 from ssl_framework.distributed import from_all_ranks
 from ssl_framework.errors import setting
 from ssl_framework.evaluation import Features, rankme
-from ssl_framework.evaluation.comparison import Choice, accuracy
+from ssl_framework.evaluation.comparison import MIN_IMAGES, Choice, accuracy
 from ssl_framework.evaluation.geometry import drift
 from ssl_framework.lightning_internals import callbacks_of, is_finding_rate, is_stopping
 from ssl_framework.nn.adaptation import frozen_parameters
@@ -42,6 +42,7 @@ class KeepBest(Callback):
     def __init__(self) -> None:
         self.choice: Choice | None = None
         self._kept: dict[str, Tensor] = {}
+        self._scheduled: tuple[Choice | None, dict[str, Tensor]] | None = None  # before a check that a stop added
         self._start: Tensor | None = None
         self._images: Split | None = None
         self._verdict: VerdictCheck | None = None
@@ -55,14 +56,18 @@ class KeepBest(Callback):
         if data is None:
             announce("The run keeps its last encoder: choosing the best needs an ImageDataModule.")
             return
+        if self._scheduled:  # the unbroken run wouldn't have made that check
+            (self.choice, self._kept), self._scheduled = self._scheduled, None
+        starts_watching = trainer.global_step == 0 or (self._verdict is None and self.choice is not None)
         if self._verdict is None:
-            announce("With no labels to choose by, the run keeps its last encoder, and warns if its features drift.")
+            since = " from here on" if starts_watching and trainer.global_step else ""
+            announce(f"Without a verdict's labels, the run keeps its last encoder, and warns if it drifts{since}.")
         if self._verdict is None or trainer.global_step == 0:
             self.choice, self._kept = None, {}
         self._images = self._verdict.images if self._verdict else data.splits.val.sample(_UNLABELLED_IMAGES)
         if self._verdict:
             self._verdict.choice = self.choice
-        if trainer.global_step == 0:
+        if starts_watching:
             self._start, began = None, time.monotonic()
             self._check(trainer, pl_module)
             if pace := pace_of(trainer):
@@ -71,14 +76,14 @@ class KeepBest(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
         before, self._seen_step = self._seen_step, trainer.global_step
         checks, total = pl_module.adaptation.checks, trainer.estimated_stepping_batches
-        if before != self._seen_step and (
-            before * checks // total < self._seen_step * checks // total or is_stopping(trainer)
-        ):
+        if before * checks // total < self._seen_step * checks // total:
             self._check(trainer, pl_module)
+        elif before != self._seen_step:
+            self._check_if_stopping(trainer, pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if trainer.state.fn == "fit" and is_stopping(trainer) and self._checked_step != trainer.global_step:
-            self._check(trainer, pl_module)  # early stopping
+        if trainer.state.fn == "fit":
+            self._check_if_stopping(trainer, pl_module)  # early stopping
         elif trainer.state.fn == "validate" and self.choice and self.choice.step != self._checked_step:
             announce(f"These scores are of the last step. The run's encoder is that of step {self.choice.step:,}.")
 
@@ -89,11 +94,24 @@ class KeepBest(Callback):
         self._kept = checkpoint.get(KEPT, {})
 
     def state_dict(self) -> dict[str, Any]:
-        return {"choice": self.choice and tuple(self.choice), "start": self._start, "step": self._checked_step}
+        state = {"choice": self.choice and tuple(self.choice), "start": self._start, "step": self._checked_step}
+        if self._scheduled:
+            choice, kept = self._scheduled
+            state["scheduled"] = choice and tuple(choice), kept
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.choice = state_dict["choice"] and Choice(*state_dict["choice"])
         self._start, self._checked_step = state_dict["start"], state_dict["step"]
+        self._scheduled = None
+        if "scheduled" in state_dict:
+            choice, kept = state_dict["scheduled"]
+            self._scheduled = choice and Choice(*choice), kept
+
+    def _check_if_stopping(self, trainer: Trainer, method: Any) -> None:
+        if is_stopping(trainer) and self._checked_step != trainer.global_step:
+            self._scheduled = self.choice, self._kept
+            self._check(trainer, method)
 
     def _check(self, trainer: Trainer, method: Any) -> None:
         if self._images is None:
@@ -134,7 +152,7 @@ def _warn_of_damage(step: int, moved: float, start_rank: float, rank: float) -> 
     warnings.warn(
         f"After {step:,} steps the features have drifted by {moved:.2f} of at most 1, and their rank has gone from "
         f"{start_rank:.0f} to {rank:.0f}. The encoder may be worse than its start. Lower lr, raise anchor_weight, or "
-        f"let {setting('data.labelled', 'FOLDER')} decide.",
+        f"give {setting('data.labelled', 'FOLDER')} at least {MIN_IMAGES} labelled images to decide by.",
         DriftWarning,
         stacklevel=1,
     )

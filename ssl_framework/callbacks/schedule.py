@@ -9,6 +9,7 @@ from pytorch_lightning import Callback, Trainer
 from ssl_framework.checkpoint import HEADER
 from ssl_framework.errors import InputError
 from ssl_framework.lightning_internals import is_finding_rate
+from ssl_framework.nn.adaptation import frozen_parameters
 from ssl_framework.optim import Optimization
 from ssl_framework.schedules import Progress, cosine
 
@@ -61,6 +62,7 @@ class RateSchedule(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         own = {"steps_per_epoch": steps_per_epoch(trainer), "optimizer": pl_module.optimization.optimizer}
+        own["grouping"] = _grouping(pl_module)
         checkpoint.setdefault(HEADER, {}).update(own, found_lr=tuned_arguments(pl_module).get("lr"))
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -71,6 +73,11 @@ class RateSchedule(Callback):
             raise InputError(
                 f"The checkpoint holds the state of {header['optimizer']}, so the run can't resume with {optimizer}. "
                 "Keep its optimizer, or start a new run."
+            )
+        if header.get("grouping", _grouping(pl_module)) != _grouping(pl_module):
+            raise InputError(
+                "The checkpoint's optimiser state fits only its own train_blocks, and layer_decay can't be switched on "
+                "or off. Keep them, or start a new run from it with init_from."
             )
         self._saved_steps = header.get("steps_per_epoch", math.inf)
         if header.get("found_lr") and not tuned_arguments(pl_module):
@@ -88,6 +95,11 @@ class RateSchedule(Callback):
             if (final := optimization.final_weight_decay) is not None and not group.get("exempt"):
                 group["weight_decay"] = cosine(progress_of(trainer).share, optimization.weight_decay, final)
         return rate
+
+
+def _grouping(method: Any) -> list[int]:
+    """What decides which parameters the optimiser has, and in how many groups."""
+    return [len(frozen_parameters(method.backbone)), method.optimization.layer_decay != 1]
 
 
 def tuned_arguments(method: Any) -> dict[str, Any]:

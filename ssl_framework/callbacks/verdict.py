@@ -2,6 +2,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from pytorch_lightning import Callback, Trainer
 
 from ssl_framework.backbones import Backbone, encoder_of
@@ -113,6 +114,9 @@ class VerdictCheck(Callback):
         held_out = splits.val.sample(limit, labelled=True)
         if method.learns_from_labels:
             return held_out, 0
+        if splits.val_part == "test" and method.adaptation and method.adaptation.checks:
+            announce("Training images choose and judge the encoder, so that the test images can still score it.")
+            held_out = held_out.subset(torch.arange(0))
         if splits.labelled is None and len(held_out) >= min(limit, _ENOUGH_NEW_IMAGES):
             return held_out, 0
         images = held_out

@@ -120,7 +120,7 @@ class Method(Trainable):
         self.starts_pretrained = init_from is not None or is_pretrained_backbone(backbone) or is_downloaded
         self.adaptation = None if adaptation is None else Adaptation.of(as_plain(adaptation))
         if self.adaptation:
-            self.adaptation.apply(self.backbone)
+            self.adaptation.apply(self.backbone, new_channels=channels is not None)
         prepare(self.backbone.net, compile, checkpoint_activations)
         self._measures_data = self.backbone.channels != 3 if own_statistics is None else own_statistics
         self.image_size = self.backbone.image_size

@@ -61,18 +61,21 @@ class Adaptation:
             require_known("adaptation setting", name, [field.name for field in fields(cls)])
         return cls(**settings)
 
-    def apply(self, backbone: Any) -> None:
-        """Freeze a `Backbone` and add its adapters. With other channels than 3, its first layer still learns."""
+    def apply(self, backbone: Any, new_channels: bool = False) -> None:
+        """Freeze a `Backbone` and add its adapters. With `new_channels`, or other than 3, its first layer learns."""
         net, blocks = backbone.net, backbone.blocks()
         if self.train_blocks is not None:
-            if self.train_blocks > len(blocks) or not blocks:
+            if not blocks:
+                fix = "Set train_blocks to null to train everything, or choose another encoder."
+                raise InputError(f"The backbone has no blocks in an nn.Sequential or nn.ModuleList to freeze. {fix}")
+            if self.train_blocks > len(blocks):
                 fix = "Lower it, or set it to null to train everything."
                 raise InputError(f"train_blocks is {self.train_blocks}, and the backbone has {len(blocks)}. {fix}")
             layers, depths = _layers_that_run(backbone), backbone.layer_depths()
             for parameter, depth in depths.items():
                 parameter.requires_grad_(parameter.requires_grad and depth <= self.train_blocks)
             fixed = {layer for block in blocks[: len(blocks) - self.train_blocks] for layer in block.modules()}
-            if backbone.channels != 3:
+            if new_channels or backbone.channels != 3:
                 layers.pop(0).requires_grad_(True)
             for layer in layers if self.adapter_rank else ():
                 if layer in fixed and getattr(layer, "groups", 1) == 1:

@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import Self, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -80,15 +80,17 @@ class Snapshot(Target):
 
 
 class Anchor(Snapshot):
-    """`online` as it is now, for good, and always in evaluation mode."""
+    """`online` as it is now, for good. It runs in evaluation mode."""
 
     def __init__(self, online: nn.Module) -> None:
         super().__init__(online, taken_at=0.0)
         replace_batch_norms(self, FrozenBatchNorm)
-        self.eval()
 
-    def train(self, mode: bool = True) -> Self:
-        return super().train(False)
+    def forward(self, x: Tensor) -> Tensor:
+        self.network.eval()  # only for this pass, as Lightning warns of modules that stay so
+        features = super().forward(x)
+        self.network.train(self.training)
+        return features
 
     def update(self, decay: float) -> None:
         pass

@@ -144,6 +144,43 @@ def test_new_channels_start_from_the_old_response_and_their_first_layer_learns(c
     assert again.backbone.frozen_names == method.backbone.frozen_names
 
 
+def test_a_grey_encoder_that_is_given_colour_trains_its_first_layer():
+    export_encoder(build_backbone("small_cnn", 16, channels=1), "grey")
+    method = sf.SimCLR(init_from="grey", channels=3, adaptation={"train_blocks": 1})
+    assert method.backbone.net[0][0].weight.requires_grad
+    assert sf.SimCLR(**method._arguments).backbone.frozen_names == method.backbone.frozen_names
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "count"),
+    [
+        ("torchvision/efficientnet_b0", "MBConv", 16),
+        ("torchvision/mobilenet_v3_small", "InvertedResidual", 11),
+        ("torchvision/regnet_y_400mf", "ResBottleneckBlock", 16),
+        ("timm/convnext_atto", "ConvNeXtBlock", 12),
+        ("resnet18", "BasicBlock", 8),
+    ],
+)
+def test_blocks_are_those_of_the_networks_paper(name, kind, count):
+    assert [type(block).__name__ for block in build_backbone(name, 32).blocks()].count(kind) == count
+
+
+def test_a_network_without_blocks_is_told_what_would_work():
+    with pytest.raises(InputError, match=r"no blocks .* Set train_blocks to null"):
+        sf.SimCLR(backbone="timm/regnetx_002", image_size=32, adaptation={})
+
+
+def test_an_anchor_drops_nothing_out_and_raises_no_warning(recwarn):
+    network = VIT | {"backbone_args": VIT["backbone_args"] | {"proj_drop_rate": 0.5}}
+    method, images = (
+        tiny("simclr", **network, adaptation={"train_blocks": 1, "anchor_weight": 1}),
+        photos(4, 16, 16) / 255,
+    )
+    fit(method)
+    assert_identical(method._anchor(images), method._anchor(images))
+    assert not [each for each in recwarn if "eval mode" in str(each.message)]
+
+
 def adapted(*callbacks, variant="simclr", datamodule=None, ckpt_path=None, **settings):
     adaptation = {"train_blocks": 3, "adapter_rank": 2, "heads_first": 0.2, "anchor_weight": 0.1, "checks": 4}
     method = tiny(variant, adaptation=adaptation, **settings)
@@ -196,12 +233,56 @@ def test_an_adaptation_resumes_exactly(variant, stop):
     assert callback(fitted, VerdictCheck).verdict == callback(unbroken, VerdictCheck).verdict
 
 
-def test_without_labels_the_last_encoder_is_kept_and_damage_is_warned_of(recwarn):
-    def unlabelled():
-        module = data(64, 50, batch_size=16)
-        module.splits = Splits(module.splits.train.without_labels(), module.splits.val.without_labels(), [])
-        return module
+def test_the_check_at_a_stop_counts_only_until_the_run_resumes():
+    def mend(trainer, method):
+        method.backbone.net[3][1].weight.data[1:] = float(trainer.global_step == 2)
 
+    def run(*callbacks, **options):
+        hooks = Hook(on_train_start=mend, on_train_batch_end=mend), *callbacks
+        return callback(adapted(*hooks, lr=0.01, **options)[1], VerdictCheck).verdict, state(load_encoder("."))
+
+    unbroken, kept = run()
+    assert (run(stop_at(2))[0].kept_step, unbroken.kept_step % 3) == (2, 0)
+    resumed, kept_again = run(ckpt_path="last.ckpt")
+    assert resumed == unbroken
+    assert_identical(kept_again, kept)
+
+
+@pytest.mark.parametrize("change", [{"layer_decay": 0.5}, {"adaptation": {"train_blocks": 1}}], ids=str)
+def test_resuming_with_other_groups_of_parameters_is_refused(change):
+    fit(tiny("simclr", adaptation={}), LastCheckpoint())
+    with pytest.raises(InputError, match="fits only its own train_blocks"):
+        fit(tiny("simclr", **{"adaptation": {}} | change), ckpt_path="last.ckpt", max_epochs=2)
+
+
+def test_the_test_images_never_choose_the_encoder():
+    module = data(64, 150, batch_size=16)
+    module.splits = Splits(module.splits.train, module.splits.val, module.splits.classes, val_part="test")
+    check = callback(adapted(datamodule=module)[1], VerdictCheck)
+    assert_identical(check.images.images, module.splits.train.images)
+
+
+def test_a_method_in_memory_says_that_it_holds_the_last_encoder(capsys):
+    sf.export(adapted()[0], "out")
+    assert "holds its last encoder" in capsys.readouterr().err
+
+
+def unlabelled():
+    module = data(64, 50, batch_size=16)
+    module.splits = Splits(module.splits.train.without_labels(), module.splits.val.without_labels(), [])
+    return module
+
+
+def test_a_run_that_resumes_without_its_labels_watches_for_drift(tmp_path):
+    adapted(stop_at(3), lr=1e-4)
+    saved = torch.load("last.ckpt")
+    del saved["ImageDataModule"]  # whose record of the data would refuse the change
+    torch.save(saved, tmp_path / "other.ckpt")
+    with pytest.warns(DriftWarning, match="After 9 steps"):
+        adapted(wreck_after(7), datamodule=unlabelled(), lr=1e-4, ckpt_path="other.ckpt")
+
+
+def test_without_labels_the_last_encoder_is_kept_and_damage_is_warned_of(recwarn):
     adapted(datamodule=unlabelled(), lr=1e-4)
     assert not [each for each in recwarn if each.category is DriftWarning]
     with pytest.warns(DriftWarning, match="After 9 steps .* rank has gone from"):
