@@ -124,7 +124,8 @@ class Split:
         a, b, labels = self.images, other.images, torch.cat([self.labels, other.labels])
         rows = torch.arange(len(labels))
         if isinstance(a, Tensor) and isinstance(b, Tensor) and (a.shape[1:], a.dtype) == (b.shape[1:], b.dtype):
-            origin = self.origin and other.origin and Joined(first=self.origin, second=other.origin, rows=rows)
+            first, second = self.origin, other.origin
+            origin = None if first is None or second is None else Joined(first=first, second=second, rows=rows)
             return replace(self, images=torch.cat([a, b]), labels=labels, origin=origin)
         if isinstance(a, Stream) and isinstance(b, Stream) and a.starts is b.starts:
             return replace(self, images=replace(a, rows=torch.cat([a.rows, b.rows])), labels=labels)

@@ -200,6 +200,8 @@ def shrunk(name):
     arguments = yaml.safe_load(recipes()[name].read_text())["model"].get("init_args", {})
     if arguments.get("backbone", "").startswith("timm/vit"):
         images += " --model.backbone_args.depth 1" + " --model.image_size 56" * ("patch14" in arguments["backbone"])
+    if arguments.get("backbone") == "resnet50":
+        images += " --model.backbone_args.width_per_group 4"
     if name.endswith("/imagenet"):
         images += f" {NARROW_HEADS.get(name.partition('/')[0], '')}"
     return f"{images} {NARROWER.get(name, '')} {steps}"

@@ -255,11 +255,12 @@ def test_resuming_with_other_groups_of_parameters_is_refused(change):
         fit(tiny("simclr", **{"adaptation": {}} | change), ckpt_path="last.ckpt", max_epochs=2)
 
 
-def test_the_test_images_never_choose_the_encoder():
-    module = data(64, 150, batch_size=16)
-    module.splits = Splits(module.splits.train, module.splits.val, module.splits.classes, val_part="test")
-    check = callback(adapted(datamodule=module)[1], VerdictCheck)
-    assert_identical(check.images.images, module.splits.train.images)
+@pytest.mark.parametrize("is_separate", [False, True])
+def test_the_test_images_never_choose_the_encoder(small_folder, photo_folder, is_separate):
+    sources = {"source": photo_folder, "labelled": small_folder} if is_separate else {"source": small_folder}
+    module = sf.ImageDataModule(**sources, batch_size=16, num_workers=0)
+    images = callback(adapted(datamodule=module)[1], VerdictCheck).images
+    assert [Path(images.origin.name(i)).parts[-3] for i in range(len(images))] == ["train"] * 48
 
 
 def test_a_method_in_memory_says_that_it_holds_the_last_encoder(capsys):
