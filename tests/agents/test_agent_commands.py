@@ -14,6 +14,8 @@ from tests.agents.tiny import TINY
 from tests.commands import checkpoint, command, logged, rows, signalled
 from tests.helpers import assert_identical, trainer
 
+pytestmark = pytest.mark.slow
+
 RUN = Path("runs/r2d2/version_0")
 
 
@@ -23,7 +25,6 @@ def line():
     return "fit -c r2d2/recall-cpu -c tiny.yaml --trainer.max_epochs 2"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["relic", "none"])
 def test_it_learns_a_game_that_needs_memory(cli, objective):
     flags = f"-c r2d2/recall-cpu --model.objective {objective}"
@@ -104,7 +105,6 @@ class Recorder(Callback):
 """
 
 
-@pytest.mark.slow
 def test_two_ranks_play_apart_and_learn_together(line):
     Path("recorder.py").write_text(RECORDER)
     line += " --model.eval_episodes 41"

@@ -14,6 +14,8 @@ from ssl_framework.backbones import build_backbone
 from ssl_framework.evaluation.formats import text_table
 from tests.helpers import TEACHER, VIT, write_folder
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def good():
@@ -100,7 +102,6 @@ def test_patch_features_are_the_encoders_tokens(small_folder):
         torch.testing.assert_close(torch.tensor(file["features"]), tokens.pooled)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("source", ["evaluate", "finetune"])
 def test_a_classifier_exports_to_onnx_with_its_classes(cli, good, small_folder, source):
     if source == "evaluate":

@@ -18,6 +18,8 @@ from ssl_framework.evaluation import rrm_audit
 from ssl_framework.evaluation.task import ARRAYS
 from tests.helpers import assert_identical, fashion, fit, pixel_features, state, tiny, write_folder
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):

@@ -15,6 +15,8 @@ from tests.agents.tiny import TINY as TINY_AGENT
 from tests.commands import RUN, checkpoint, history, logged, trained_state
 from tests.helpers import TINY, assert_identical, fashion, stop_at, tiny
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"model.backbone_args": TINY["backbone_args"], "model.image_size": 16, "data.batch_size": 16}
 SMALL |= {"trainer.max_epochs": 2}
 BRIEF = {"data.batch_size": 16, "trainer.max_epochs": 2}
@@ -182,7 +184,6 @@ def test_bad_input_names_arguments_and_leaves_nothing_behind(pretrain, options, 
     assert (" --" in str(error.value), Path("runs").exists()) == (False, False)
 
 
-@pytest.mark.slow
 def test_in_a_script_on_two_ranks_both_get_the_run(small_folder):
     overrides = SMALL | {"trainer.devices": 2}
     Path("script.py").write_text(f"""

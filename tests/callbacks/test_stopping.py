@@ -19,6 +19,8 @@ from ssl_framework.callbacks import LastCheckpoint, OnlineProbe, Stopped
 from ssl_framework.callbacks.checkpoints import StopRequest
 from tests.helpers import VARIANTS, Hook, assert_identical, fit, tiny
 
+pytestmark = pytest.mark.slow
+
 
 def train(variant, seen, signal_in_batch=None, ckpt_path=None, **options):
     """Three epochs of four batches. `seen` collects each batch's images."""

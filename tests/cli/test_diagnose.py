@@ -14,6 +14,8 @@ from ssl_framework.evaluation.task import ARRAYS
 from tests.cli.test_rrm_command import Page
 from tests.helpers import TEACHER, fashion, fit, pixel_features, tiny, write_folder
 
+pytestmark = pytest.mark.slow
+
 ODD = "=<script>é"
 
 

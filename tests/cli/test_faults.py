@@ -22,6 +22,8 @@ from ssl_framework.evaluation.task import ARRAYS, read_features_file
 from tests.commands import RUN
 from tests.helpers import Hook, assert_identical, fit, pixel_features, tiny, write_folder
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def checkpoint():
@@ -121,7 +123,6 @@ def test_sighup_saves_and_stops_unless_it_is_ignored(under_nohup):
     assert (status, step) == ((0, 4) if under_nohup else (129, 2))
 
 
-@pytest.mark.slow
 def test_a_run_outlives_its_terminal_long_enough_to_save(tiny_fit):
     terminal, its_end = pty.openpty()
     line = (

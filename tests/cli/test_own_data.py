@@ -19,6 +19,8 @@ from ssl_framework.evaluation import encode, knn_accuracy
 from tests.commands import RUN, checkpoint, logged
 from tests.helpers import VARIANTS, any_classes, assert_identical, fashion, fit, tiny
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_probe_knn_and_rrm_learn_from_the_labelled_set_alone():
     train, val = fashion().train, fashion().val

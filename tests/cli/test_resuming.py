@@ -14,6 +14,8 @@ from pytorch_lightning import Callback
 from tests.commands import RUN, checkpoint, command, history, signalled, trained_state
 from tests.helpers import TINY, assert_identical
 
+pytestmark = pytest.mark.slow
+
 JOB = Path("runs/job/version_0")
 LAST = "--name job --ckpt_path last"
 
@@ -159,7 +161,6 @@ def test_a_bad_last_checkpoint_is_no_reason_to_start_afresh(tiny_fit, stopped, r
     assert message in refusal(f"{tiny_fit} {LAST}", notes=1)
 
 
-@pytest.mark.slow
 def test_real_kills_of_a_job_with_workers(cli, photo_folder):
     sizes = f"--model.backbone_args '{TINY['backbone_args']}' --model.image_size 16 --model.queue_size 20"
     data = f"--data.source {photo_folder} --data.batch_size 8 --trainer.log_every_n_steps 1"

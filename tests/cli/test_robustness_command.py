@@ -17,6 +17,8 @@ from ssl_framework.evaluation import Logistic
 from ssl_framework.evaluation.saved_classifier import Fitted, save_classifier
 from tests.helpers import assert_identical, fit, photos, tiny
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def encoder(isolated):
@@ -159,7 +161,6 @@ def test_corrupted_images_keep_their_margin(robustness, encoder, monkeypatch):
     assert corrupted_offset < 0.003 < clean_offset
 
 
-@pytest.mark.slow
 def test_generated_corruptions_repeat_under_a_seed_and_are_labelled(robustness, small_folder):
     clean = Split(photos(2), torch.arange(2))
     first, again, other = (

@@ -17,6 +17,8 @@ from ssl_framework.evaluation.rrm.trials import corrupt
 from ssl_framework.evaluation.task import ARRAYS
 from tests.helpers import fit, pixel_features, tiny, write_folder
 
+pytestmark = pytest.mark.slow
+
 RUN = Path("runs/relic/version_0")
 
 
@@ -113,7 +115,6 @@ def test_fine_tuning_on_photos_of_which_one_is_damaged(cli, photo_folder):
     assert (written("out")["train_samples"], written("out")["test_samples"]) == (48, 17)
 
 
-@pytest.mark.slow
 def test_a_console_without_unicode():
     save()
     command = [sys.executable, "-m", "ssl_framework", "rrm", "--features", "f.npz"]

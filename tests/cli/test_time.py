@@ -14,6 +14,8 @@ from ssl_framework.callbacks.pace import in_words
 from tests.commands import checkpoint, history, rows, trained_state
 from tests.helpers import TEACHER, TINY, Clock, Hook, assert_identical, fashion
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"model.backbone": "small_cnn", "model.backbone_args": TINY["backbone_args"], "model.image_size": 16}
 SMALL |= {"data.batch_size": 16}
 DISTIL = SMALL | {"model.teacher": TEACHER, "model.teacher_size": 16}

@@ -22,6 +22,8 @@ from tests.agents.tiny import TINY
 from tests.commands import RUN, checkpoint, command, free_port, rows, signalled
 from tests.loggers.wandb_files import offline_runs
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def no_account(monkeypatch, tmp_path):
@@ -130,7 +132,6 @@ def test_with_a_login_that_the_server_refuses(cli, tiny_fit, monkeypatch):
     assert offline_runs(RUN)[0].curves["val/rank"]
 
 
-@pytest.mark.slow
 def test_the_death_of_its_helper_process_does_not_end_the_run(tiny_fit):
     Path("killer.py").write_text(
         "import psutil\nfrom pytorch_lightning import Callback\n"

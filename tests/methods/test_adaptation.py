@@ -260,7 +260,8 @@ def test_the_test_images_never_choose_the_encoder(small_folder, photo_folder, is
     sources = {"source": photo_folder, "labelled": small_folder} if is_separate else {"source": small_folder}
     module = sf.ImageDataModule(**sources, batch_size=16, num_workers=0)
     images = callback(adapted(datamodule=module)[1], VerdictCheck).images
-    assert [Path(images.origin.name(i)).parts[-3] for i in range(len(images))] == ["train"] * 48
+    assert (len(images), module.splits.val_part) == (48, "test")  # with the test images there would be 66
+    assert_identical(images.labels, module.splits.for_classifiers.labels)
 
 
 def test_a_method_in_memory_says_that_it_holds_the_last_encoder(capsys):

@@ -19,6 +19,8 @@ from ssl_framework.nn import SplitBatchNorm
 from tests.commands import RUN, logged, rows
 from tests.helpers import TINY, VARIANTS, assert_identical, data, fit, state, stop_at, tiny, trainer
 
+pytestmark = pytest.mark.slow
+
 SEARCH = {"num_training": 14, "min_lr": 1e-5, "max_lr": 0.1, "early_stop_threshold": None}
 TUNABLE = [variant for variant in VARIANTS if variant != "linear"]
 

@@ -22,6 +22,8 @@ from ssl_framework.evaluation.rrm.causes import NAMES, advice
 from ssl_framework.evaluation.task import ARRAYS
 from tests.helpers import fashion, pixel_features
 
+pytestmark = pytest.mark.slow
+
 
 def features_of(split):
     return torch.nn.functional.avg_pool2d(split.images / 255, 3).flatten(1)
