@@ -104,6 +104,17 @@ def spare_buffers(block: nn.Module) -> Iterator[None]:
             setattr(module, name, buffer)
 
 
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in network.modules()]
+    network.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
 def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
     """Yield the innermost members of an nn.Sequential or nn.ModuleList that have several layers with parameters.
 

@@ -18,9 +18,9 @@ from subprocess import PIPE, STDOUT
 from typing import Any, NamedTuple
 
 import torch
-from tqdm import tqdm
 
 from benchmarks.speed.settings import VIT_BATCH, VIT_STEPS, Data
+from ssl_framework.console import progress
 
 
 class Contender(NamedTuple):
@@ -146,7 +146,7 @@ def carry_out(job: Path) -> None:
 def print_rates(title: str, contenders: list[Contender], data: Data, folder: Path, turns: int) -> None:
     print(f"\n| {title} | Median | Range | Ratio | Peak memory | |\n|---|---|---|---|---|---|")
     results: dict[str, list[dict[str, Any]]] = {contender.title: [] for contender in contenders}
-    for contender in tqdm(contenders * turns, desc="Timing", leave=False, disable=None):
+    for contender in progress(contenders * turns, "Timing"):
         if installed(contender.needs):
             results[contender.title].append(measure(contender, data, folder))
     base = None

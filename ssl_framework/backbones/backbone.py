@@ -1,7 +1,7 @@
 """The wrapper that gives every network the same interface."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from itertools import groupby
 from typing import Any, TypeVar
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ssl_framework.backbones import vit
 from ssl_framework.errors import InputError, first_line
-from ssl_framework.parallel import blocks_of, compilable
+from ssl_framework.parallel import blocks_of, compilable, evaluating
 from ssl_framework.types import USUAL_FRAMING, Framing, Tokens
 
 T = TypeVar("T")
@@ -171,17 +171,6 @@ def encoder_of(method: Any) -> Any:
     """The backbone that is probed and exported: a method's `encoder` if its class defines that, or its `backbone`."""
     own = method.encoder if isinstance(getattr(type(method), "encoder", None), property) else None
     return own if isinstance(own, Backbone) else method.backbone
-
-
-@contextmanager
-def evaluating(network: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in network.modules()]
-    network.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 @compilable()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ssl_framework.errors import require_between
 from ssl_framework.nn.adaptation import frozen_parameters
 from ssl_framework.nn.batch_norms import FrozenBatchNorm, replace_batch_norms
+from ssl_framework.parallel import evaluating
 from ssl_framework.schedules import cosine, decay_ends
 
 M = TypeVar("M", bound=nn.Module)
@@ -87,10 +88,8 @@ class Anchor(Snapshot):
         replace_batch_norms(self, FrozenBatchNorm)
 
     def forward(self, x: Tensor) -> Tensor:
-        self.network.eval()  # only for this pass, as Lightning warns of modules that stay so
-        features = super().forward(x)
-        self.network.train(self.training)
-        return features
+        with evaluating(self):  # only for this pass, as Lightning warns of modules that stay so
+            return super().forward(x)
 
     def update(self, decay: float) -> None:
         pass

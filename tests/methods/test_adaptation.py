@@ -197,6 +197,13 @@ def wreck_after(step):
     return Hook(on_train_batch_end=wreck)
 
 
+def whole_only_at(step):
+    def mend(trainer, method):
+        method.backbone.net[3][1].weight.data[1:] = float(trainer.global_step == step)
+
+    return Hook(on_train_start=mend, on_train_batch_end=mend)
+
+
 def test_a_run_that_wrecks_the_encoder_keeps_its_start():
     start = state(tiny("simclr").backbone)
     _, fitted = adapted(wreck_after(0))
@@ -212,10 +219,7 @@ def test_a_run_keeps_its_best_step_and_only_what_can_change():
     states = {}
     note = Hook(on_train_batch_end=lambda trainer, method: states.update({trainer.global_step: state(method.backbone)}))
 
-    def mend(trainer, method):
-        method.backbone.net[3][1].weight.data[1:] = float(trainer.global_step == 6)
-
-    method, fitted = adapted(Hook(on_train_start=mend, on_train_batch_end=mend), note, lr=0.01)
+    method, fitted = adapted(whole_only_at(6), note, lr=0.01)
     verdict = callback(fitted, VerdictCheck).verdict
     assert (verdict.kept_step, verdict.outcome) == (6, "better")
     assert verdict.end > verdict.last + 0.1
@@ -234,12 +238,9 @@ def test_an_adaptation_resumes_exactly(variant, stop):
 
 
 def test_the_check_at_a_stop_counts_only_until_the_run_resumes():
-    def mend(trainer, method):
-        method.backbone.net[3][1].weight.data[1:] = float(trainer.global_step == 2)
-
     def run(*callbacks, **options):
-        hooks = Hook(on_train_start=mend, on_train_batch_end=mend), *callbacks
-        return callback(adapted(*hooks, lr=0.01, **options)[1], VerdictCheck).verdict, state(load_encoder("."))
+        _, fitted = adapted(whole_only_at(2), *callbacks, lr=0.01, **options)
+        return callback(fitted, VerdictCheck).verdict, state(load_encoder("."))
 
     unbroken, kept = run()
     assert (run(stop_at(2))[0].kept_step, unbroken.kept_step % 3) == (2, 0)
@@ -275,13 +276,10 @@ def unlabelled():
     return module
 
 
-def test_a_run_that_resumes_without_its_labels_watches_for_drift(tmp_path):
+def test_a_run_that_resumes_without_its_labels_watches_for_drift():
     adapted(stop_at(3), lr=1e-4)
-    saved = torch.load("last.ckpt")
-    del saved["ImageDataModule"]  # whose record of the data would refuse the change
-    torch.save(saved, tmp_path / "other.ckpt")
     with pytest.warns(DriftWarning, match="After 9 steps"):
-        adapted(wreck_after(7), datamodule=unlabelled(), lr=1e-4, ckpt_path="other.ckpt")
+        adapted(wreck_after(7), datamodule=unlabelled(), lr=1e-4, ckpt_path="last.ckpt")
 
 
 def test_without_labels_the_last_encoder_is_kept_and_damage_is_warned_of(recwarn):

@@ -41,7 +41,9 @@ def test_the_network_is_narrow_and_everything_else_float32(variant, precision, d
     )
     fit(tiny(variant, lr=0.01), loss_recorder(full), datamodule=data(16))
     assert len(narrow) == len(full) == 2
-    assert sum(narrow) == pytest.approx(sum(full), rel=0.1)  # over the run, as one step's cosine loss can be near 0
+    assert sum(narrow) == pytest.approx(sum(full), rel=0.1)
+    if (variant, precision) != ("simsiam", "bf16-mixed"):  # its last loss is -0.07, which rounding moves by 0.008
+        assert narrow[-1] == pytest.approx(full[-1], rel=0.1)
 
 
 def overflow_in_step(method, step):
