@@ -4,12 +4,14 @@ from copy import deepcopy
 import numpy as np
 import pytest
 import torch
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 from ssl_framework import InputError
 from ssl_framework.optim import LARS, OPTIMIZERS, Optimization, orthogonalised
+from ssl_framework.runs.recipes import recipes
 
 
 def test_lars_follows_its_formula():
@@ -135,3 +137,17 @@ def test_orthogonalising_brings_singular_values_near_one(rows, columns, tall, sc
     matrix = scale * torch.randn((columns, rows) if tall else (rows, columns))
     values = torch.linalg.svdvals(orthogonalised(matrix))
     assert 0.65 < values.min() <= values.max() < 1.25
+
+
+@pytest.mark.parametrize(
+    ("recipe", "authors"), [("simclr/imagenet", 1e-6), ("simclr/cifar10", 1e-4), ("simclrv2/imagenet", 1e-4)]
+)
+def test_simclrs_recipes_step_as_the_authors_do_with_their_doubled_loss(recipe, authors):
+    def stepped(scale, decay):
+        weight = torch.nn.Parameter(torch.tensor([[3.0, 4.0]], dtype=torch.float64))
+        weight.grad = scale * authors * torch.tensor([[4.0, -3.0]], dtype=torch.float64)
+        LARS([weight], lr=100.0, weight_decay=decay).step()
+        return weight
+
+    ours = yaml.safe_load(recipes()[recipe].read_text())["model"]["init_args"]["weight_decay"]
+    torch.testing.assert_close(stepped(1, ours), stepped(2, authors))

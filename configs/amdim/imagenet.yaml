@@ -14,7 +14,7 @@ model:
     milestone_decay: 0.2
 data:
   source: imagenet
-  batch_size: 50  # on each device; 4 devices make the reference code's 200
+  batch_size: 120  # on each device; 4 devices make the 480 of the authors' command
 trainer:
   max_epochs: 50
   devices: auto

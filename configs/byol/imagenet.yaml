@@ -4,6 +4,7 @@ model:
   init_args:
     backbone: resnet50
     image_size: 224
+    backbone_args: {zero_init_residual: true}
     ema_decay: [0.996, 1.0]
     optimizer: lars
     lr: 0.2

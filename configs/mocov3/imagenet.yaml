@@ -3,7 +3,7 @@ model:
   class_path: ssl_framework.MoCoV3
   init_args:
     backbone: timm/vit_small_patch16_224
-    backbone_args: {num_heads: 12}
+    backbone_args: {num_heads: 12, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
     image_size: 224
     temperature: 0.2
     optimizer: adamw

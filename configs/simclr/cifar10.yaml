@@ -8,7 +8,7 @@ model:
     temperature: 0.5
     optimizer: lars
     lr: 1.0
-    weight_decay: 1.0e-4
+    weight_decay: 5.0e-5  # half the authors', as their loss is twice ours and LARS sees only the ratio
     warmup_epochs: 10
 data:
   source: cifar10

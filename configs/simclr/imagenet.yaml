@@ -9,7 +9,7 @@ model:
     head_layers: 2
     optimizer: lars
     lr: 0.3
-    weight_decay: 1.0e-6
+    weight_decay: 5.0e-7  # half the authors', as their loss is twice ours and LARS sees only the ratio
     warmup_epochs: 10
 data:
   source: imagenet

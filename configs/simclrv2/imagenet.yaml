@@ -3,14 +3,14 @@ model:
   class_path: ssl_framework.SimCLR
   init_args:
     backbone: scaled_resnet50
-    backbone_args: {width: 1, selective_kernels: true}
+    backbone_args: {width: 1, selective_kernels: true, mean: [0, 0, 0], std: [1, 1, 1]}
     image_size: 224
     head_layers: 3
     temperature: 0.1
     optimizer: lars
     lr: 0.1
     lr_scaling: sqrt
-    weight_decay: 1.0e-4
+    weight_decay: 5.0e-5  # half the authors', as their loss is twice ours and LARS sees only the ratio
     warmup_epochs: 40
 data:
   source: imagenet
