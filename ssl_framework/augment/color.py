@@ -43,6 +43,19 @@ class ColorJitter(Operation):
             in_place(images, chosen & (hue_turns == turn), jitter, shares, hue)
         return images
 
+    def transform_one(self, image: Tensor, params: Params) -> None:
+        factors, weights = params["factors"][0].tolist(), luma(self, image).flatten()
+        planes = image[0]
+        for kind in params["order"][0].tolist():
+            factor = factors[kind]
+            if kind == BRIGHTNESS:
+                planes.mul_(factor).clamp_(0, 1)
+            elif kind != HUE:
+                other = planes.mean((1, 2)) @ weights if kind == CONTRAST else torch.tensordot(weights, planes, 1)
+                planes.mul_(factor).add_(other, alpha=1 - factor).clamp_(0, 1)
+            elif len(planes) == 3:
+                image.copy_(_rotate_hue(image, image.new_full((1, 1, 1, 1), factor)))
+
 
 class Grayscale(Operation):
     """Replaces every channel with the luma."""
@@ -72,7 +85,7 @@ class Intensity(Operation):
         self.scale = scale
 
     def generate_parameters(self, batch_shape: tuple[int, ...]) -> Params:
-        normal = torch.special.ndtri(self.uniform([(0, 1)], batch_shape[0]))
+        normal = 2**0.5 * (2 * self.uniform([(0, 1)], batch_shape[0]) - 1).erfinv()  # Apple's GPUs have no ndtri
         return {"factor": 1 + self.scale * normal.clamp(-2, 2)}
 
     def transform(self, images: Tensor, params: Params) -> Tensor:

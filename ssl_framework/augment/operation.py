@@ -7,6 +7,8 @@ from torch import Tensor
 
 Params = dict[str, Tensor]
 
+_SMALL_SIDE = 128  # up to here, the calls for single images would cost a CPU more than they save
+
 
 def may_branch(images: Tensor) -> bool:
     """Whether control flow may depend on the random draws. On a GPU, reading the draws would stall the device."""
@@ -44,9 +46,17 @@ class Operation(AugmentationBase2D):
         """Apply the operation without kornia's bookkeeping, maybe in place. `coins` are (B,) uniform draws."""
         chosen = (torch.rand(len(images), device=images.device) if coins is None else coins) < self.p
         params = self.generate_parameters(images.shape)
-        if may_branch(images):
+        if not may_branch(images):
+            return torch.where(chosen.view(-1, 1, 1, 1), self.transform(images, params), images)
+        if min(images.shape[2:]) <= _SMALL_SIDE:
             return self.transform_chosen(images, params, chosen)
-        return torch.where(chosen.view(-1, 1, 1, 1), self.transform(images, params), images)
+        for row in chosen.nonzero()[:, 0].tolist():
+            self.transform_one(images[row : row + 1], {name: value[row : row + 1] for name, value in params.items()})
+        return images
+
+    def transform_one(self, image: Tensor, params: Params) -> None:
+        """Transforms one large (1, C, H, W) image in place, while it is in a CPU's cache."""
+        image.copy_(self.transform(image, params))
 
     def transform_chosen(self, images: Tensor, params: Params, chosen: Tensor) -> Tensor:
         """Transforms the `chosen` images in place, with no work spent on the others."""

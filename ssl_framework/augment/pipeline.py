@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -53,13 +54,25 @@ class Pipeline(Sequence[View]):
         source = crops[0] if crops else images
         if source is None:
             raise ValueError("Views need images or crops.")
-        with torch.autocast(source.device.type, enabled=False):
+        # Workers are busy on the other cores, and each small operation would wait for a thread that has none.
+        threads = _on_one_thread() if crops and may_branch(source) else nullcontext()
+        with threads, torch.autocast(source.device.type, enabled=False):
             for chain in self._chains:
                 chain.move_to(source.device)
             coins = torch.rand(len(source), device=source.device)
             if crops:
                 return [chain(crop, coins, is_cut=True) for chain, crop in zip(self._chains, crops, strict=True)]
             return [chain(source, coins, is_cut=False) for chain in self._chains]
+
+
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 class _Chain:
@@ -95,6 +108,9 @@ class _Chain:
         return views
 
     def _make(self, source: Tensor, shared_coins: Tensor, is_cut: bool) -> Tensor:
+        coins = shared_coins if self.view.shared_flip else None
+        if is_cut and self.view.flip and source.dtype == torch.uint8:  # bytes are a quarter as much to move
+            return self._finished(to_float(self.flip.run(source.clone(), coins)))
         if is_cut:
             images = to_float(source)
         elif self.crop:
@@ -103,8 +119,9 @@ class _Chain:
             images = center_view(source, self.size, self.framing)
         if images is source:  # the operations overwrite it
             images = images.clone(memory_format=torch.contiguous_format)
-        if self.view.flip:
-            images = self.flip.run(images, shared_coins if self.view.shared_flip else None)
+        return self._finished(self.flip.run(images, coins) if self.view.flip else images)
+
+    def _finished(self, images: Tensor) -> Tensor:
         for operation in self.operations:
             images = operation.run(images)
         return images

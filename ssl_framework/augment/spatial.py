@@ -13,6 +13,7 @@ from ssl_framework.augment.operation import Operation, Params, may_branch
 Box = tuple[int, int, int, int]  # top, left, height and width, in whole pixels
 
 _ATTEMPTS = 10
+_NEGLIGIBLE = 1e-7
 _MAX_MATRIX_SIDE = 128  # resizing by matrix product is cubic in the side; above this, a CPU interpolates faster
 
 
@@ -176,19 +177,32 @@ class GaussianBlur(Operation):
         return {"sigma": self.uniform([self.sigma], batch_shape[0])}
 
     def transform(self, images: Tensor, params: Params) -> Tensor:
-        batch, channels, height, width = images.shape
-        radius = min(max(1, min(height, width) // 20), height - 1, width - 1)
-        if not radius:
+        (batch, channels, height, width), taps = images.shape, self._taps(images, params)
+        if not (radius := taps.shape[1] // 2):
             return images
-        offsets = torch.arange(-radius, radius + 1, device=images.device)
-        exponents = (offsets / params["sigma"]).square_().mul_(-0.5)
-        # Taps too small to matter would be denormal numbers, which slow a CPU many times over.
-        taps = F.threshold(exponents, -20, -torch.inf).softmax(1)
         taps = taps.repeat_interleave(channels, 0, output_size=batch * channels)
         planes = F.pad(images.reshape(1, -1, height, width), [radius] * 4, mode="reflect")
         for shape in ((1, -1), (-1, 1)):
             planes = F.conv2d(planes, taps.view(len(taps), 1, *shape), groups=len(taps))
         return planes.view_as(images).clamp_(0, 1)
+
+    def transform_one(self, image: Tensor, params: Params) -> None:
+        """As a sum of shifted copies, of which a narrow blur needs few."""
+        taps = [tap for tap in self._taps(image, params)[0].tolist() if tap > _NEGLIGIBLE]
+        blurred = F.pad(image, [len(taps) // 2] * 4, mode="reflect")
+        for axis in (2, 3):
+            first, *others = (blurred.narrow(axis, start, image.shape[axis]) for start in range(len(taps)))
+            blurred = first * taps[0]
+            for shifted, tap in zip(others, taps[1:], strict=True):
+                blurred.add_(shifted, alpha=tap)
+        torch.clamp(blurred, 0, 1, out=image)
+
+    def _taps(self, images: Tensor, params: Params) -> Tensor:
+        height, width = images.shape[2:]
+        radius = min(max(1, min(height, width) // 20), height - 1, width - 1)
+        exponents = (torch.arange(-radius, radius + 1, device=images.device) / params["sigma"]).square_().mul_(-0.5)
+        # Taps too small to matter would be denormal numbers, which slow a CPU many times over.
+        return F.threshold(exponents, -20, -torch.inf).softmax(1)
 
 
 class Shift(Operation):

@@ -68,18 +68,26 @@ class PatchDecoder(nn.Module):
         """
         # Attention doesn't depend on the tokens' order, so they needn't go back to their places.
         known = self.embed(tokens) + nn.functional.embedding(keep, self.positions)
-        unknown = self.mask_token + nn.functional.embedding(wanted, self.positions)
-        first = [] if pooled is None else [self.embed(pooled)[:, None]]
-        x = self.blocks[:-1](torch.cat([*first, known, unknown], 1))
-        return self.predict(self.norm(_last_tokens(self.blocks[-1], x, wanted.shape[1])))
+        known = known if pooled is None else torch.cat([self.embed(pooled)[:, None], known], 1)
+        blanks, (first, *later) = self.mask_token + self.positions, self.blocks
+        x = torch.cat([known, nn.functional.embedding(wanted, blanks)], 1)
+        # A hidden patch enters the same in every image, so the first block projects each place only once.
+        qkv = torch.cat([_qkv(first, known), nn.functional.embedding(wanted, _qkv(first, blanks))], 1)
+        if later:
+            x = self.blocks[1:-1](_last_tokens(first, x, qkv, x.shape[1]))
+            qkv = _qkv(later[-1], x)
+        return self.predict(self.norm(_last_tokens(self.blocks[-1], x, qkv, wanted.shape[1])))
 
 
-def _last_tokens(block: Any, x: Tensor, count: int) -> Tensor:
-    """`block(x)[:, -count:]` of a plain timm block. The other tokens serve only as keys and values."""
-    attention = block.attn
-    queries, keys, values = attention.qkv(block.norm1(x)).unflatten(2, (3, attention.num_heads, -1)).unbind(2)
+def _qkv(block: Any, x: Tensor) -> Tensor:
+    return block.attn.qkv(block.norm1(x))
+
+
+def _last_tokens(block: Any, x: Tensor, qkv: Tensor, count: int) -> Tensor:
+    """`block(x)[:, -count:]` of a plain timm block, given `_qkv(block, x)`. The others are only keys and values."""
+    queries, keys, values = qkv.unflatten(2, (3, block.attn.num_heads, -1)).unbind(2)
     heads = (part.transpose(1, 2) for part in (queries[:, -count:], keys, values))
-    x = x[:, -count:] + attention.proj(nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+    x = x[:, -count:] + block.attn.proj(nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
     return x + block.mlp(block.norm2(x))
 
 

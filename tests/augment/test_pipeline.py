@@ -42,6 +42,22 @@ def gpu_path(monkeypatch):
 
 
 @pytest.mark.parametrize("channels", [1, 3, 5])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
+def test_large_crops_that_a_cpu_takes_one_by_one_give_the_views_of_a_gpu(gpu_path, monkeypatch, channels, dtype):
+    monkeypatch.setattr("ssl_framework.augment.pipeline.CPU_CHUNK", 2**30)  # chunks would draw in another order
+    pipeline = Pipeline([View(shift=0.5, solarize=0.3, rotate=0.3, blur=0.8)], 140)
+    crops = photos(24, 140, 140).repeat(1, 2, 1, 1)[:, :channels]
+    crops = crops if dtype == torch.uint8 else crops / 255
+    before = crops.clone()
+    torch.manual_seed(1)
+    on_cpu = pipeline(None, [crops])
+    gpu_path()
+    torch.manual_seed(1)
+    torch.testing.assert_close(on_cpu, pipeline(None, [crops]), atol=2e-5, rtol=0)
+    assert torch.equal(crops, before)
+
+
+@pytest.mark.parametrize("channels", [1, 3, 5])
 @pytest.mark.parametrize(("side", "atol"), [(32, 1e-5), (150, 1e-3)])
 def test_the_shortcuts_of_a_cpu_give_the_views_of_a_gpu(gpu_path, channels, side, atol):
     pipeline = Pipeline([View(shift=0.5, solarize=0.3), View(size=16, interpolation="bilinear")], 24)
