@@ -58,5 +58,5 @@ bench-recipes: $(READY)
 
 bench-gpu: $(READY)
 	@$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'There is no CUDA device here.')"
-	$(BIN)/pytest -m gpu -rs
-	$(BIN)/python benchmarks/devices.py
+	$(BIN)/pytest --numprocesses 8 -m gpu -rs
+	$(BIN)/python -m benchmarks.gpu --data "$(DATA)" $(if $(PHOTOS),--photos "$(PHOTOS)")

@@ -1,10 +1,13 @@
 """Atomic writes: a file holds either its old content or all of its new content."""
 
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from uuid import uuid4
+
+from filelock import FileLock
 
 from ssl_framework.errors import InputError
 
@@ -37,6 +40,25 @@ def replacing(path: str | os.PathLike[str], shared: bool = False) -> Iterator[Pa
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def make_folder(folder: Path, fill: Callable[[Path], Path | None]) -> None:
+    """Make `folder`, unless it is there. It appears only when whole, and a second job waits for the first.
+
+    `fill` is given an empty folder beside it. If it returns a subfolder, that one becomes `folder`.
+    """
+    if folder.exists():
+        return
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    partial = folder.with_name(f".partial.{folder.name}")
+    with FileLock(f"{partial}.lock"):
+        if not folder.exists():
+            shutil.rmtree(partial, ignore_errors=True)  # a killed job's
+            partial.mkdir()
+            try:
+                (fill(partial) or partial).rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes | memoryview | str, shared: bool = False) -> None:

@@ -1,7 +1,9 @@
 """Collective operations that also work in a single process."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +13,8 @@ from torch import Tensor
 __all__ = ["gather", "mean_across_ranks", "own_positions", "own_rows", "rank", "shuffled", "world_size"]
 
 T = TypeVar("T")
+
+_PATIENCE = timedelta(days=1)
 
 
 def world_size() -> int:
@@ -26,6 +30,12 @@ def is_first_process() -> bool:
     if world_size() > 1:
         return rank() == 0
     return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
+
+
+def slurm_tasks() -> int:
+    """The number of ranks that `srun` has started. It is 0 under torchrun, and in an interactive allocation."""
+    is_interactive = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")  # as Lightning tells them
+    return 0 if is_interactive or "TORCHELASTIC_RUN_ID" in os.environ else int(os.environ.get("SLURM_NTASKS", 0))
 
 
 def own_rows(x: Tensor) -> Tensor:
@@ -87,6 +97,26 @@ def from_all_ranks(value: T) -> list[T]:
     if world_size() > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+@contextmanager
+def waiting_patiently() -> Iterator[None]:
+    """All ranks leave this block together, even if one works in it for longer than the timeout of collectives."""
+    if world_size() == 1:
+        yield
+        return
+    group: Any = dist.new_group(timeout=_PATIENCE)
+    dist.barrier(group)  # NCCL connects at a group's first use, under the usual timeout
+    yield
+    dist.barrier(group)
+    dist.destroy_process_group(group)
+
+
+def first_rank_first(work: Callable[[], T]) -> T:
+    """Every rank's `work`, which the others start only when the first has finished it, as it may download files."""
+    with waiting_patiently():
+        done = [work()] if rank() == 0 else []
+    return done[0] if done else work()
 
 
 def copy_from_first_rank(tensors: Iterable[Tensor]) -> None:

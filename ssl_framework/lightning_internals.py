@@ -64,6 +64,7 @@ def take_over_sync_batchnorm(trainer: Trainer) -> bool:
     return requested
 
 
-def keep_out_of_ddp(module: LightningModule, buffers: Iterable[str]) -> None:
-    """Stop DDP from broadcasting these buffers at every step."""
-    module._ddp_params_and_buffers_to_ignore = list(buffers)  # type: ignore[assignment]
+def keep_out_of_ddp(module: LightningModule, names: Iterable[str]) -> None:
+    """Stop DDP from broadcasting these buffers, or averaging these parameters' gradients, at every step."""
+    earlier = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    module._ddp_params_and_buffers_to_ignore = sorted({*earlier, *names})  # type: ignore[assignment]

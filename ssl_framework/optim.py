@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ssl_framework.errors import InputError, first_line, require_between, require_known, require_positive
 from ssl_framework.schedules import warmup_cosine, warmup_staircase
+from ssl_framework.sharding import norms, own_shard, sharded_like, whole
 
 __all__ = ["LARS", "Muon", "Optimization"]
 
@@ -37,18 +38,18 @@ class LARS(torch.optim.Optimizer):
         for group in self.param_groups:
             if not (weights := [weight for weight in group["params"] if weight.grad is not None]):
                 continue
-            updates = torch._foreach_add([weight.grad for weight in weights], weights, alpha=group["weight_decay"])
-            if group["adapt"]:
-                weight_norms, update_norms = (torch.stack(torch._foreach_norm(each)) for each in (weights, updates))
-                ratios = group["trust"] * weight_norms / update_norms
-                torch._foreach_mul_(updates, ratios.where((weight_norms > 0) & (update_norms > 0), 1.0).unbind())
             for weight in weights:
                 if not self.state[weight]:
                     self.state[weight]["velocity"] = torch.zeros_like(weight)
-            velocities = [self.state[weight]["velocity"] for weight in weights]
+            own, velocities = [*map(own_shard, weights)], [own_shard(self.state[w]["velocity"]) for w in weights]
+            updates = torch._foreach_add([own_shard(w.grad) for w in weights], own, alpha=group["weight_decay"])
+            if group["adapt"]:
+                weight_norms, update_norms = norms(weights), norms(updates, like=weights)
+                ratios = group["trust"] * weight_norms / update_norms
+                torch._foreach_mul_(updates, ratios.where((weight_norms > 0) & (update_norms > 0), 1.0).unbind())
             torch._foreach_mul_(velocities, group["momentum"])
             torch._foreach_add_(velocities, updates)
-            torch._foreach_sub_(weights, velocities, alpha=group["lr"])
+            torch._foreach_sub_(own, velocities, alpha=group["lr"])
         return loss
 
 
@@ -80,8 +81,8 @@ class Muon(torch.optim.Optimizer):
                     state |= {} if is_matrix else {"square": torch.zeros_like(weight), "count": 0}
                 mean = state["mean"].lerp_(weight.grad, 1 - momentum)
                 if is_matrix:
-                    ahead = weight.grad.lerp(mean, momentum).flatten(1)  # Nesterov's momentum
-                    update = orthogonalised(ahead, group["iterations"]).view(weight.shape)
+                    ahead = whole(weight.grad.lerp(mean, momentum)).flatten(1)  # Nesterov's momentum
+                    update = sharded_like(orthogonalised(ahead, group["iterations"]).view(weight.shape), weight)
                     size = 0.2 * math.sqrt(max(ahead.shape))
                 else:
                     state["count"] += 1

@@ -55,6 +55,11 @@ def compilable(any_shape: bool = False) -> Callable[[Callable[P, T]], Callable[P
     return mark
 
 
+def float64_device(device: torch.device) -> torch.device:
+    """Where to compute in float64. Apple's GPUs have none."""
+    return device if device.type == "cuda" else torch.device("cpu")
+
+
 @cache
 def has_compiler(device: torch.device) -> bool:
     announce("Compiling. The first steps can take minutes.")

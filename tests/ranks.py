@@ -1,23 +1,36 @@
 """What test_distributed.py compares between one process and two. torchrun starts this file for the two."""
 
+import gc
 import sys
 import time
+from datetime import timedelta
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from ssl_framework import Batch, ImageDataModule
+from ssl_framework import Batch, ImageDataModule, Sharded, embed, evaluate
 from ssl_framework.augment import Mask
-from ssl_framework.callbacks import HealthMonitor, KeepBest, KNNMonitor, OnlineProbe, RRMGaps, VerdictCheck
+from ssl_framework.backbones import encoder_of
+from ssl_framework.callbacks import (
+    HealthMonitor,
+    KeepBest,
+    KNNMonitor,
+    LastCheckpoint,
+    OnlineProbe,
+    Pictures,
+    RRMGaps,
+    VerdictCheck,
+)
 from ssl_framework.callbacks.pace import UNSIZED, Pace
 from ssl_framework.data import Loader, catalog_of
 from ssl_framework.data.catalog import Catalog
 from ssl_framework.data.sources.datasets import DATASETS
-from ssl_framework.distributed import own_rows, rank, shuffled, world_size
+from ssl_framework.distributed import first_rank_first, from_all_ranks, own_rows, rank, shuffled, world_size
 from ssl_framework.nn import MemoryBank
-from tests.helpers import VARIANTS, Clock, data, fit, photos, ready, tiny, trainer
+from ssl_framework.sharding import own_shard
+from tests.helpers import ONE_BLOCK, VARIANTS, Clock, Hook, data, fit, photos, ready, tiny, trainer
 
 SYNCHRONISED = ("relic", "relic-one-network", "simclr", "byol", "moco-v3", "moco-v3-vit", "curl", "rotnet")
 SYNCHRONISED += (
@@ -31,6 +44,13 @@ SYNCHRONISED += (
     "nnclr",
     "dino",
 )
+
+
+SHARDED = {  # the variant, its changes, and the trainer's clipping
+    "lars": ("byol", {"optimizer": "lars", "lr": 5.0, "checkpoint_activations": True}, None),
+    "adamw": ("dino", ONE_BLOCK | {"optimizer_args": {"foreach": True}, "local_crops": 0}, 0.1),
+    "muon": ("moco-v3-vit", {"optimizer": "muon"}, None),
+}
 
 
 def gradients(variant):
@@ -74,6 +94,47 @@ def whole_run(variant, devices=1, **options):
     method, probe = tiny(variant, views=views, **changes), OnlineProbe()
     fit(method, probe, datamodule=data(32, 5, 8 // devices), precision="64-true", devices=devices, **options)
     return method.state_dict() | probe.head.state_dict()
+
+
+def sharded_runs(out, **options):
+    """With FSDP, each optimiser's whole checkpoint after two epochs, of which one rank has trained the first."""
+    return {name: resumable(name, f"{out}/{name}.ckpt", devices=2, strategy=Sharded(), **options) for name in SHARDED}
+
+
+def resumable(name, start=None, *callbacks, devices=1, **options):
+    variant, changes, clipping = SHARDED[name]
+    fixed = {"crop_scale": None, "flip": 0, "jitter": 0, "grayscale": 0, "blur": 0}
+    method = tiny(variant, views=[fixed | {"solarize": 0}, fixed | {"solarize": 1}], **changes)
+    options |= {"precision": "64-true", "devices": devices, "max_epochs": 2, "gradient_clip_val": clipping}
+    watchers = LastCheckpoint(), OnlineProbe(), KNNMonitor(k=3), Pictures()
+    with patch("ssl_framework.callbacks.pictures.publish"):
+        fitted = fit(method, *watchers, *callbacks, datamodule=data(16, 5, 8 // devices), ckpt_path=start, **options)
+    fitted.strategy.barrier()
+    saved = torch.load("last.ckpt", weights_only=True)
+    held = sum(own_shard(weight).numel() for weight in encoder_of(method).parameters())
+    fitted.strategy.barrier()
+    return {"weights": saved["state_dict"], "moments": saved["optimizer_states"][0]["state"], "held": held}
+
+
+def outwaits_the_timeout():
+    """The first rank works for longer than a collective may take. Call it last, as the short timeout stays."""
+    dist.barrier()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
+    return from_all_ranks(first_rank_first(lambda: time.sleep(3 * (rank() == 0)) or rank()))
+
+
+def broadcast_buffers(variant, **options):
+    names = []
+    note = Hook(on_train_start=lambda trainer, _: names.extend(trainer.strategy.model.named_module_buffers))
+    fit(tiny(variant), note, datamodule=data(8, 5, batch_size=4), limit_val_batches=0, **options)
+    return names
+
+
+def commands(out):
+    """What two commands find, as the command line runs them on each rank."""
+    encoder, source = tiny("simclr").backbone, f"{out}/photos"
+    embed(encoder, source, out=f"{out}/features-{world_size()}.npz")
+    return evaluate(encoder, source, checks=False).linear_top1
 
 
 def adaptation(devices=1, **options):
@@ -178,6 +239,7 @@ def training(variant, **options):
 
 
 if __name__ == "__main__":
+    gc.freeze()
     dist.init_process_group("gloo")
     ddp = {"devices": 2, "strategy": "ddp"}
     dealt = []
@@ -189,6 +251,8 @@ if __name__ == "__main__":
         "scores": {variant: scores(variant, **ddp) for variant in VARIANTS},
         "whole runs": {v: whole_run(v, sync_batchnorm=v == "byol", **ddp) for v in SYNCHRONISED},
         "adaptation": adaptation(**ddp),
+        "sharded": sharded_runs(sys.argv[1]),
+        "commands": commands(sys.argv[1]),
         "without labels": without_labels(**ddp),
         "streamed": streamed(sys.argv[1]),
         "bad files": with_bad_files(sys.argv[1], **ddp),
@@ -198,5 +262,7 @@ if __name__ == "__main__":
         "downloads": downloads(sys.argv[1], **ddp),
         "views again": training("byol", **ddp)["views"],
         "training": {variant: training(variant, **ddp) for variant in VARIANTS},
+        "broadcast": [name for variant in ("moco-v2", "insdis") for name in broadcast_buffers(variant, **ddp)],
+        "patience": outwaits_the_timeout(),
     }
     torch.save(results, f"{sys.argv[1]}/{rank()}.pt")

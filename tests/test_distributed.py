@@ -1,16 +1,18 @@
 """Two real processes over gloo against one."""
 
+import contextlib
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from tests import ranks
 from tests.commands import free_port
-from tests.helpers import VARIANTS, assert_identical, fashion, tiny, write_folder, write_shards
+from tests.helpers import VARIANTS, assert_identical, fashion, stop_at, tiny, write_folder, write_shards
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("two_ranks")]
 
@@ -22,13 +24,33 @@ def both(tmp_path_factory):
     write_folder(out / "photos", 10, classes="ab", enlarge=True)
     for bad in ("a/3.png", "b/7.png"):
         (out / "photos" / bad).write_bytes(b"")
+    with contextlib.chdir(out):
+        for name in ranks.SHARDED:
+            ranks.resumable(name, None, stop_at(2))
+            Path("last.ckpt").rename(f"{name}.ckpt")
     port = free_port()
     launch = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "HOME": str(out)}
     subprocess.run(
         [sys.executable, "-m", *launch, ranks.__file__, out], cwd=out, env=environment, check=True, timeout=3600
     )
-    return [torch.load(out / f"{rank}.pt", weights_only=True) for rank in (0, 1)]
+    return [torch.load(out / f"{rank}.pt", weights_only=True) | {"out": out} for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("name", ranks.SHARDED)
+def test_a_run_that_goes_on_in_shards_saves_what_one_rank_would(both, name):
+    found, expected = both[0]["sharded"][name], ranks.resumable(name)
+    for part in ("weights", "moments"):
+        torch.testing.assert_close(found[part], expected[part], atol=1e-5, rtol=1e-5)
+    assert found["held"] < 0.8 * expected["held"]
+
+
+def test_ranks_share_a_commands_encoding_and_find_what_one_would(both):
+    out = both[0]["out"]
+    assert [results["commands"] for results in both] == [ranks.commands(out)] * 2
+    alone, shared = (dict(np.load(out / f"features-{count}.npz")) for count in (1, 2))
+    torch.testing.assert_close(shared.pop("features"), alone.pop("features"))
+    np.testing.assert_equal(shared, alone)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -114,6 +136,14 @@ def test_ranks_choose_one_length_and_give_one_verdict(both):
 
 def test_one_rank_downloads_while_the_other_waits(both):
     assert [results["downloads"] for results in both] == [[False], [True]]
+
+
+def test_ranks_wait_for_the_first_beyond_the_timeout_of_collectives(both):
+    assert [results["patience"] for results in both] == [[0, 1]] * 2
+
+
+def test_ddp_broadcasts_no_queue_or_bank(both):
+    assert {name.rpartition(".")[2] for name in both[0]["broadcast"]} & {"vectors", "running_mean"} == {"running_mean"}
 
 
 def test_shuffling_crosses_ranks_and_is_undone(both):

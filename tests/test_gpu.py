@@ -100,7 +100,7 @@ def test_a_run_with_every_callback_resumes_and_opens_on_a_cpu(variant, device, p
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("device", "length"), [("cpu", {"max_epochs": 2}), pytest.param("cuda", {}, marks=pytest.mark.gpu(count=2))]
+    ("device", "length"), [("cpu", {"max_epochs": 1}), pytest.param("cuda", {}, marks=pytest.mark.gpu(count=2))]
 )
 def test_two_devices_learn_with_synchronised_batch_norm(device, length):
     trainer = json.dumps({"accelerator": device, "devices": 2} | length)

@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -19,7 +20,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.speed.settings import VIT_BATCH, VIT_STEPS, Data
+from benchmarks.speed.settings import NETWORKS, VIT_BATCH, VIT_STEPS, Data
 from ssl_framework.console import progress
 
 
@@ -104,10 +105,12 @@ TABLES = {
         "Photos a second, from disk to two 224 px views",
         [
             Contender("lightly", "peers.lightly_photo_loader", {}, "lightly"),
-            Contender("Ours", "ours.photo_loader", {}),
-            Contender("Ours, ten times the photos", "ours.photo_loader", {"count": 20_000}),
-            Contender("Ours, by default", "ours.photo_loader", {"tuned": False}),
+            Contender("Ours, inside a fit", "ours.photo_fit", {}),
         ],
+    ),
+    "crops": (
+        "Photos a second that one worker decodes and crops twice",
+        [Contender("Pillow", "ours.photo_crops", {"by_pillow": True}), Contender("Ours", "ours.photo_crops", {})],
     ),
     "scale": ("SimCLR training by the size of the data", [_ours(f"{n:,} images", count=n) for n in (5000, 50_000)]),
     "memory": (
@@ -115,7 +118,21 @@ TABLES = {
         [_ours("Plain", **_RESNET), _ours("With `checkpoint_activations`", checkpoint_activations=True, **_RESNET)],
     ),
 }
-_NEED_PHOTOS = ("views224", "photos")
+_LOADING = {
+    "Ours, decoding on the GPU": {"decode_on_device": True},
+    "Ours, 2 workers": {"num_workers": 2},
+    "Ours, 2 workers, decoding on the GPU": {"num_workers": 2, "decode_on_device": True},
+}
+_NEED_PHOTOS = ("views224", "photos", "crops", "resnet", "vit")
+
+
+def network_table(name: str, device: str) -> tuple[str, list[Contender]]:
+    work = NETWORKS[name][device]
+    title = "SimCLR training of `{backbone}` at {image_size} px and batch {batch}, images a second".format(**work)
+    contenders = [_lightly("simclr", **work), _ours("Ours, with the probe", **work)]
+    if name == "vit" and device == "cuda":
+        contenders += [_ours(title, loading=loading, **work) for title, loading in _LOADING.items()]
+    return title, contenders
 
 
 def installed(package: str) -> str | None:
@@ -173,7 +190,7 @@ def print_calls(data: Data, folder: Path) -> None:
         print(f"| {title} | {batch:,} | {result['calls']:,} | {result['waits']:,} |", flush=True)
 
 
-def read_data(source: str, photos: str | None, folder: Path) -> Data:
+def read_data(source: str, photos: str | None, device: str, folder: Path) -> Data:
     from ssl_framework.data import open_source
 
     train = open_source(source).train
@@ -182,32 +199,43 @@ def read_data(source: str, photos: str | None, folder: Path) -> Data:
     torch.save((train.images, train.labels), folder / "small.pt")
     store = open_source(photos, labels=False).train.sample(20_000).store if photos else None
     paths = [str(Path(store.name(index)).absolute()) for index in range(len(store))] if store else []
-    return Data(str(folder / "small.pt"), paths)
+    return Data(str(folder / "small.pt"), paths, device)
+
+
+def print_tables(tables: Sequence[str], data: Data, folder: Path, turns: int = 1) -> None:
+    machine = f"{os.cpu_count()} cores of {platform.machine()}"
+    machine += f" and one {torch.cuda.get_device_name()}" if data.device == "cuda" else ""
+    packages = filter(None, map(installed, ("torch", "kornia", "lightly", "stable-pretraining")))
+    print(f"{machine}; {', '.join(packages)}")
+    for table in tables:
+        if table == "calls":
+            print_calls(data, folder)
+            continue
+        title, contenders = network_table(table, data.device) if table in NETWORKS else TABLES[table]
+        if data.photos or table not in _NEED_PHOTOS:
+            print_rates(title, contenders, data, folder, turns)
+        else:
+            print(f"\n{title}: left out, as it needs --photos FOLDER.")
+
+
+def data_parser(name: str, description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"python -m benchmarks.{name}", description=description)
+    parser.add_argument("--data", default="cifar10", help="labelled 32 px images: a dataset's name or a folder")
+    parser.add_argument("--photos", help="a folder of full-size photos. Without it, their tables are left out")
+    return parser
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
-    parser.add_argument("--data", default="cifar10", help="labelled 32 px images: a dataset's name or a folder")
-    parser.add_argument("--photos", help="a folder of full-size photos. Without it, their tables are left out")
-    parser.add_argument("--tables", nargs="+", choices=[*TABLES, "calls"], default=[*TABLES, "calls"])
+    parser, tables = data_parser("speed", __doc__), [*TABLES, *NETWORKS, "calls"]
+    parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
     parser.add_argument("--turns", type=int, default=1, help="runs of each contender, against a machine that drifts")
     parser.add_argument("--job", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.job:
         carry_out(args.job)
         return
-
-    packages = filter(None, map(installed, ("torch", "kornia", "lightly", "stable-pretraining")))
-    print(f"{torch.get_num_threads()} cores of {platform.machine()}; {', '.join(packages)}")
     with tempfile.TemporaryDirectory() as name:
-        data = read_data(args.data, args.photos, folder := Path(name))
-        for table in args.tables:
-            if table == "calls":
-                print_calls(data, folder)
-            elif data.photos or table not in _NEED_PHOTOS:
-                print_rates(*TABLES[table], data, folder, args.turns)
-            else:
-                print(f"\n{TABLES[table][0]}: left out, as it needs --photos FOLDER.")
+        print_tables(args.tables, read_data(args.data, args.photos, "cpu", Path(name)), Path(name), args.turns)
 
 
 if __name__ == "__main__":

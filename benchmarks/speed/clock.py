@@ -1,5 +1,6 @@
 """Timing and memory, in the same way for every contender."""
 
+import os
 import re
 import statistics
 import time
@@ -11,18 +12,20 @@ from typing import Any
 import psutil
 import torch
 
-WARM_UP, ROUNDS = 3, 5
+WARM_UP, ROUNDS, TRIAL_ROUNDS = 3, 5, 3
 
 
 class Clock:
     """`tick` follows each step. After a warm-up, every `steps` of them make a round."""
 
-    def __init__(self, items: int, steps: int, rounds: int = ROUNDS) -> None:
-        self.items, self.steps, self.total = items, steps, WARM_UP + rounds * steps
+    def __init__(self, items: int, steps: int, rounds: int | None = None) -> None:
+        self.items, self.steps, self.total = items, steps, WARM_UP + (rounds or ROUNDS) * steps
         self._times: list[float] = []
         self._workers = 0
 
     def tick(self) -> None:
+        if torch.cuda.is_initialized() and (len(self._times) + 1 - WARM_UP) % self.steps == 0:
+            torch.cuda.synchronize()  # only between rounds, as training itself never waits
         self._times.append(time.perf_counter())
         if len(self._times) == self.total:
             self._workers = sum(child.memory_full_info().uss for child in psutil.Process().children())
@@ -33,10 +36,11 @@ class Clock:
         return self
 
     def result(self) -> dict[str, Any]:
-        """Items a second in each round, and the peak bytes of this process with what its workers hold alone."""
+        """Items a second in each round, and the peak bytes: a GPU's, or this process's with its workers' own."""
         marks = self._times[WARM_UP - 1 :: self.steps]
         rates = [self.items * self.steps / (end - start) for start, end in pairwise(marks)]
-        return {"rates": rates, "memory": peak_memory() + self._workers}
+        on_a_gpu = torch.cuda.is_initialized() and torch.cuda.max_memory_allocated()
+        return {"rates": rates, "memory": on_a_gpu or peak_memory() + self._workers}
 
 
 def peak_memory() -> int:
@@ -59,7 +63,10 @@ def at_its_best(run: Callable[[int, Clock], Clock], items: int, steps: int) -> d
         torch.set_num_threads(setting[1])
         return run(setting[0], Clock(items, steps, rounds)).result()
 
+    if torch.cuda.is_initialized():  # the cores have nothing to do but load
+        cores = len(os.sched_getaffinity(0))
+        return measure((cores, 1), ROUNDS) | {"note": f"workers {cores}"}
     half = max(1, cores // 2)
     settings = sorted({(0, cores), (half, half), (cores, half), (cores, cores)})
-    best = max(settings, key=lambda setting: statistics.median(measure(setting, rounds=3)["rates"]))
+    best = max(settings, key=lambda setting: statistics.median(measure(setting, TRIAL_ROUNDS)["rates"]))
     return measure(best, ROUNDS) | {"note": f"workers {best[0]}, threads {best[1]}"}

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
+from torchvision.datasets.folder import pil_loader
 
 from benchmarks.speed.clock import Clock, at_its_best
 from benchmarks.speed.settings import (
@@ -32,7 +33,7 @@ from benchmarks.speed.settings import (
 from ssl_framework.backbones import build_backbone
 from ssl_framework.callbacks import MemoryReuse
 
-Objective = Callable[[Tensor, Tensor], Tensor]
+Objective = Callable[[list[Tensor]], Tensor]
 
 
 class _Mapped(Dataset[Any]):
@@ -46,13 +47,17 @@ class _Mapped(Dataset[Any]):
         return self.function(self.items[index])
 
 
-def _loader(dataset: Dataset[Any], batch: int, workers: int) -> DataLoader[Any]:
-    return DataLoader(dataset, batch, shuffle=True, drop_last=True, num_workers=workers)
+def _loader(dataset: Dataset[Any], batch: int, workers: int, pin_memory: bool = False) -> DataLoader[Any]:
+    return DataLoader(dataset, batch, shuffle=True, drop_last=True, num_workers=workers, pin_memory=pin_memory)
 
 
-def _in_memory(data: Data, transform: Callable[[Image.Image], Any]) -> Dataset[Any]:
+def _on_disk(data: Data, transform: Callable[[Image.Image], Any], count: int) -> Dataset[Any]:
+    return _Mapped(data.photo_paths(count), lambda path: transform(pil_loader(path)))
+
+
+def _in_memory(data: Data, transform: Callable[[Image.Image], Any], count: int = 10_000) -> Dataset[Any]:
     """Decoded already, as in torchvision's CIFAR-10."""
-    pixels = data.images()[0].permute(0, 2, 3, 1).contiguous().numpy()
+    pixels = data.images(count)[0].permute(0, 2, 3, 1).contiguous().numpy()
     return _Mapped(pixels, lambda array: transform(Image.fromarray(array)))
 
 
@@ -63,14 +68,15 @@ def _lightly_method(name: str, backbone: nn.Module, width: int) -> tuple[nn.Modu
 
     if name == "simclr":
         net, nt_xent = nn.Sequential(backbone, modules.SimCLRProjectionHead(width, HIDDEN, DIM)), loss.NTXentLoss()
-        return net, lambda a, b: nt_xent(net(a), net(b))
+        return net, lambda views: nt_xent(*map(net, views))
     head = modules.BYOLProjectionHead if name == "byol" else modules.MoCoProjectionHead
     net = nn.Sequential(backbone, head(width, HIDDEN, DIM))
     target = deepcopy(net).requires_grad_(False)
     predictor, cosine = modules.BYOLPredictionHead(DIM, HIDDEN, DIM), loss.NegativeCosineSimilarity()
     info_nce = loss.NTXentLoss(memory_bank_size=(QUEUE, DIM))
 
-    def objective(a: Tensor, b: Tensor) -> Tensor:
+    def objective(views: list[Tensor]) -> Tensor:
+        a, b = views
         utils.update_momentum(net, target, 0.99)
         if name == "moco":
             return info_nce(net(a), target(b))
@@ -79,27 +85,46 @@ def _lightly_method(name: str, backbone: nn.Module, width: int) -> tuple[nn.Modu
     return nn.ModuleList([net, predictor]), objective
 
 
-def lightly_training(data: Data, name: str, helped: bool = False) -> dict[str, Any]:
-    """In a bare loop, without a probe. `helped` lends it our allocator settings."""
-    from lightly.transforms import SimCLRTransform
+def _bare_loop(
+    learner: nn.Module, objective: Objective, dataset: Dataset[Any], batch: int, steps: int, device: str, helped: bool
+) -> dict[str, Any]:
+    """Training without a probe. `helped` lends it our allocator settings. A GPU gets the switches that ours gets."""
+    optimizer, on_a_gpu = torch.optim.AdamW(learner.to(device).parameters(), LR), device == "cuda"
+    MemoryReuse(helped).on_train_start(None, SimpleNamespace(device=torch.device(device)))
+    torch.backends.cudnn.benchmark = on_a_gpu
 
-    backbone = build_backbone("small_cnn")
-    learner, objective = _lightly_method(name, backbone, backbone.dim)
-    optimizer = torch.optim.AdamW(learner.parameters(), LR)
-    dataset = _in_memory(data, SimCLRTransform(input_size=32, gaussian_blur=0.0, normalize=None))
-    MemoryReuse(helped).on_train_start(None, SimpleNamespace(device=torch.device("cpu")))
-
-    def steps(workers: int) -> Iterator[None]:
-        for a, b in _loader(dataset, BATCH, workers):
-            objective(a, b).backward()
+    def training(workers: int) -> Iterator[None]:
+        for views in _loader(dataset, batch, workers, pin_memory=on_a_gpu):
+            with torch.autocast(device, torch.bfloat16, enabled=on_a_gpu):
+                loss = objective([view.to(device, non_blocking=True) for view in views])
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             yield
 
-    return at_its_best(lambda workers, clock: clock.run(steps(workers)), BATCH, STEPS)
+    return at_its_best(lambda workers, clock: clock.run(training(workers)), batch, steps)
 
 
-def _lightly_dino(vit: nn.Module) -> tuple[nn.Module, Callable[[list[Tensor]], Tensor], Any]:
+def lightly_training(
+    data: Data,
+    name: str,
+    helped: bool = False,
+    backbone: str = "small_cnn",
+    image_size: int = 32,
+    batch: int = BATCH,
+    steps: int = STEPS,
+) -> dict[str, Any]:
+    from lightly.transforms import SimCLRTransform
+
+    network, count = build_backbone(backbone, image_size), max(10_000, Clock(batch, steps).total * batch)
+    if image_size > 32:
+        dataset = _on_disk(data, SimCLRTransform(input_size=image_size, normalize=None), count)
+    else:
+        dataset = _in_memory(data, SimCLRTransform(input_size=32, gaussian_blur=0.0, normalize=None), count)
+    return _bare_loop(*_lightly_method(name, network, network.dim), dataset, batch, steps, data.device, helped)
+
+
+def _lightly_dino(vit: nn.Module) -> tuple[nn.Module, Objective, Any]:
     from lightly.loss import DINOLoss
     from lightly.models import modules, utils
     from lightly.transforms import DINOTransform
@@ -119,7 +144,7 @@ def _lightly_dino(vit: nn.Module) -> tuple[nn.Module, Callable[[list[Tensor]], T
     return student, objective, transform
 
 
-def _lightly_mae(vit: nn.Module) -> tuple[nn.Module, Callable[[list[Tensor]], Tensor], Any]:
+def _lightly_mae(vit: nn.Module) -> tuple[nn.Module, Objective, Any]:
     from lightly.models import modules, utils
     from lightly.transforms import MAETransform
 
@@ -143,25 +168,13 @@ def lightly_on_a_vit(data: Data, name: str, helped: bool = False) -> dict[str, A
     """As `lightly_training`, for DINO with multi-crop and for MAE."""
     vit = build_backbone(f"timm/{VIT}", 32, **VIT_ARGS).net
     learner, objective, transform = {"dino": _lightly_dino, "mae": _lightly_mae}[name](vit)
-    optimizer, dataset = torch.optim.AdamW(learner.parameters(), LR), _in_memory(data, transform)
-    MemoryReuse(helped).on_train_start(None, SimpleNamespace(device=torch.device("cpu")))
-
-    def steps(workers: int) -> Iterator[None]:
-        for views in _loader(dataset, VIT_BATCH, workers):
-            objective(views).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            yield
-
-    return at_its_best(lambda workers, clock: clock.run(steps(workers)), VIT_BATCH, VIT_STEPS[name])
+    return _bare_loop(learner, objective, _in_memory(data, transform), VIT_BATCH, VIT_STEPS[name], "cpu", helped)
 
 
 def lightly_photo_loader(data: Data) -> dict[str, Any]:
     from lightly.transforms import SimCLRTransform
-    from torchvision.datasets.folder import pil_loader
 
-    transform = SimCLRTransform(input_size=224, normalize=None)
-    dataset = _Mapped(data.photo_paths(), lambda path: transform(pil_loader(path)))
+    dataset = _on_disk(data, SimCLRTransform(input_size=224, normalize=None), 2000)
     return at_its_best(lambda workers, clock: clock.run(_loader(dataset, PHOTO_BATCH, workers)), PHOTO_BATCH, STEPS)
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,20 @@ VIT_ARGS = {"patch_size": 4, "embed_dim": 128, "depth": 4, "num_heads": 4, "mlp_
 VIT_BATCH, LOCAL_CROPS, LOCAL_SIZE, PROTOTYPES = 64, 6, 16, 4096
 VIT_STEPS = {"dino": STEPS, "mae": 5 * STEPS}  # rounds of about three seconds
 DECODER = {"decoder_dim": 128, "decoder_depth": 2, "decoder_heads": 4}
+PHOTO_VIEWS = SMALL_VIEWS | {"blur": 0.5}
+
+
+def _work(backbone: str, image_size: int, batch: int, steps: int) -> dict[str, Any]:
+    return {"backbone": backbone, "image_size": image_size, "batch": batch, "steps": steps}
+
+
+# SimCLR on the usual networks. Above 32 px, the images are photos on disk.
+# A GPU's round has a step for each worker, or more, since workers deliver their batches in bursts.
+NETWORKS = {
+    "cifar": {"cpu": _work("resnet18_cifar", 32, 32, 1), "cuda": _work("resnet18_cifar", 32, 512, 32)},
+    "resnet": {"cpu": _work("resnet18", 112, 32, 2), "cuda": _work("resnet50", 224, 128, 16)},
+    "vit": {"cpu": _work(f"timm/{VIT}", 112, 32, 2), "cuda": _work("timm/vit_small_patch16_224", 224, 128, 16)},
+}
 
 
 @dataclass
@@ -25,6 +40,7 @@ class Data:
 
     small: str
     photos: list[str]
+    device: str = "cpu"
 
     def images(self, count: int = 10_000) -> tuple[Tensor, Tensor]:
         images, labels = torch.load(Path(self.small), mmap=True)

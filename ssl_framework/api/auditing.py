@@ -26,6 +26,7 @@ from ssl_framework.data import Splits
 from ssl_framework.data.loader import loader_for
 from ssl_framework.data.sources import Source
 from ssl_framework.data.sources.columns import Column, Table
+from ssl_framework.distributed import world_size
 from ssl_framework.encoders import training_views
 from ssl_framework.errors import InputError, require_positive, setting
 from ssl_framework.evaluation import Audit, Gaps, encode, rrm_audit, rrm_audit_procedure
@@ -34,6 +35,7 @@ from ssl_framework.evaluation.rrm import report
 from ssl_framework.evaluation.rrm.audit import plan
 from ssl_framework.evaluation.rrm.trials import require_size
 from ssl_framework.evaluation.task import ARRAYS
+from ssl_framework.parallel import float64_device
 from ssl_framework.seeding import derive_seed, seeded
 
 _NOISE = ("eta", "trials", "noise", "seed")
@@ -160,7 +162,7 @@ def audit(
         split_column: A table's column that says train, val or test.
         image_folder: The folder that has a table's images. By default the table's own.
         data_root: Where named datasets are kept. By default ~/.cache/ssl-framework.
-        device: cpu, cuda or cuda:N. By default a GPU if there is one.
+        device: cpu, cuda, cuda:N or mps. By default a CUDA GPU if there is one.
     """
     encoder, features, recipe, sweep_eta, copies = map(several, (encoder, features, recipe, sweep_eta, copies))
     features += [source for source in encoder if is_embedded(source)]
@@ -173,7 +175,8 @@ def audit(
     images = images.split_as_for(*encoder)
     where, folder, splits_by = choose_device(device), out and writable_folder(out), cache(images.labelled)
     shared: dict[str, Any] = {"sweep_eta": sweep_eta, "convergence": convergence, "random_labels": random_labels}
-    more: dict[str, Any] = {"device": where, "copies": copies, "margin": margin, "refit": refit, "checks": checks}
+    more: dict[str, Any] = {"copies": copies, "margin": margin, "refit": refit, "checks": checks}
+    more["device"] = float64_device(where)
 
     def of_features(read: Callable[[], Mapping[str, Any]]) -> Audit:
         return rrm_audit(**read(), **shared, **more, **settings.recorded())
@@ -221,6 +224,8 @@ def _require_inputs(given: Mapping[str, Any]) -> None:
         raise InputError(f"There is nothing to audit. Give {setting('features', 'F.npz')}, or {sources}.")
     if "data" not in given and (kinds := sorted(given.keys() & {"encoder", "recipe"})):
         raise InputError(f"{setting(kinds[0])} needs labelled images. Add {setting('data')} with a folder or a name.")
+    if "recipe" in given and world_size() > 1:
+        raise InputError(f"{setting('recipe')} trains on one device. Start it without a launcher.")
     if {"copies", "features"} <= given.keys():
         raise InputError(f"{setting('copies')} augments images, and a features file has none. Give an encoder.")
     for names, needed in _NEEDS.items():

@@ -28,6 +28,7 @@ from ssl_framework.encoders.load import own_checkpoint
 from ssl_framework.errors import InputError, require_between, require_positive, setting
 from ssl_framework.evaluation import Features, formats
 from ssl_framework.evaluation.comparison import FOLDS, MIN_IMAGES, accuracy, cross_validated_hits, paired_difference
+from ssl_framework.parallel import float64_device
 
 COLUMNS = ("Encoder", "Accuracy", "Against the first", "Parameters", "Size", "Images/s")
 _WORTH_SWITCHING = 1.5  # times as fast; smaller differences may be the noise of the timing
@@ -154,7 +155,7 @@ def compare(
         split_column: A table's column that says train, val or test.
         image_folder: The folder that has a table's images. By default the table's own.
         data_root: Where named datasets are kept. By default ~/.cache/ssl-framework.
-        device: cpu, cuda or cuda:N. By default a GPU if there is one.
+        device: cpu, cuda, cuda:N or mps. By default a CUDA GPU if there is one.
     """
     require_between(0, seed=seed)
     require_positive(repeats=repeats)
@@ -186,7 +187,7 @@ def compare(
         pooled = each.test if split else Features.join([each.train, each.test])
         first = first or (each, pooled.labels)
         _require_same_images(name, names[0], each, pooled.labels, *first)
-        hits = cross_validated_hits(pooled.to(where), repeats, seed)
+        hits = cross_validated_hits(pooled.to(float64_device(where)), repeats, seed)
         results.append((name, hits, facts | {"dim": pooled.values.shape[1]}))
     assert first is not None
     ranked = _ranked(results)

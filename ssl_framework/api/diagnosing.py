@@ -145,7 +145,7 @@ def diagnose(
         split_column: A table's column that says train, val or test.
         image_folder: The folder that has a table's images. By default the table's own.
         data_root: Where named datasets are kept. By default ~/.cache/ssl-framework.
-        device: Where to encode: cpu, cuda or cuda:N. By default a GPU if there is one.
+        device: Where to encode: cpu, cuda, cuda:N or mps. By default a CUDA GPU if there is one.
     """
     require_between(0, drop_suspects=drop_suspects)
     table = Table(path_column, label_column, split_column, image_folder)

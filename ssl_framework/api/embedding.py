@@ -1,10 +1,11 @@
 """`embed`: the features of any number of images."""
 
+import hashlib
 import math
-import tempfile
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -15,13 +16,17 @@ import torch
 
 from ssl_framework.api.inputs import Encoder, Images, choose_device, open_encoder
 from ssl_framework.api.results import Place, Result, writable_file
-from ssl_framework.atomic import replacing, writing
+from ssl_framework.api.spool import Spool, spool_beside
+from ssl_framework.atomic import replacing
+from ssl_framework.backbones import Backbone
 from ssl_framework.console import announce, progress
+from ssl_framework.data import Split
 from ssl_framework.data.loader import loader_for
 from ssl_framework.data.sources import Source, base_of
 from ssl_framework.data.sources.columns import Column, Table
+from ssl_framework.distributed import from_all_ranks, rank, waiting_patiently
 from ssl_framework.evaluation import Features, formats, pictures
-from ssl_framework.evaluation.features import encoded_batches
+from ssl_framework.evaluation.features import encoded_batches, features_key
 from ssl_framework.seeding import seeded_permutation
 
 _ROWS_AT_ONCE = 64
@@ -119,7 +124,7 @@ def embed(
     Args:
         encoder: A run, checkpoint or export, hf/OWNER/NAME, a pretrained timm/NAME, or another project's checkpoint.
         data: A dataset's name, a folder, a manifest, an array file or tar shards.
-        out: A .npz or .csv file to write.
+        out: A .npz or .csv file to write. If the job is killed, the same call goes on from where it was.
         split: Only this part of the data, such as train or test. By default all parts.
         patches: Also compute the features of each patch, or of each cell of the last feature map.
         image_size: The side of the images. By default the encoder's own.
@@ -133,7 +138,7 @@ def embed(
         split_column: A table's column that says train, val or test.
         image_folder: The folder that has a table's images. By default the table's own.
         data_root: Where named datasets are kept. By default ~/.cache/ssl-framework.
-        device: cpu, cuda or cuda:N. By default a GPU if there is one.
+        device: cpu, cuda, cuda:N or mps. By default a CUDA GPU if there is one.
     """
     file = None if out is None else writable_file(out, _suffixes(patches), data)
     network = open_encoder(encoder, image_size, backbone, backbone_args, crop_share).to(choose_device(device))
@@ -145,38 +150,41 @@ def embed(
     if patches:
         size = 4 * width * sum(map(len, parts.values()))
         announce(f"With {grid[0]} x {grid[1]} patches of {grid[2]:,}, the features take {size / 1e6:,.0f} MB.")
-    arrived: list[tuple[int, int, int]] = []  # (part, index, label)
-
-    def chunks() -> Iterator[np.ndarray]:
-        for part, images in enumerate(parts.values()):
-            for features, indices in encoded_batches(network, loader_for(network, images), patches=patches):
-                arrived.extend((part, *pair) for pair in zip(indices.tolist(), features.labels.tolist(), strict=True))
-                yield features.values.numpy()
-
-    features = _joined(chunks(), width, file)
-    if arrived != (rows := sorted(arrived)):  # shards are read interleaved
-        order = sorted(range(len(rows)), key=arrived.__getitem__)
-        features = _joined((features[row : row + 1] for row in order), width, file)
-    titles, namers = list(parts), [images.namer(title) for title, images in parts.items()]
-    paths, splits = [namers[part](index) for part, index, _ in rows], [titles[part] for part, *_ in rows]
-    numbers = np.array([label for *_, label in rows], np.int64)
-    pooled, cells = features[:, : network.dim], features[:, network.dim :].reshape(-1, *grid) if patches else None
-    skipped, base = sum(map(len, parts.values())) - len(rows), base_of(data, table) if source.by_name else None
-    result = Embeddings(pooled, numbers, paths, splits, list(classes), skipped, cells, base)
-    if file is not None:
-        result.save(file)
+    keeping: AbstractContextManager[Spool] = nullcontext(Spool(width))
+    with waiting_patiently():  # for the first rank to look at each file
+        if file is not None and rank() == 0:
+            keys = [features_key(network, images, "32-true") for images in parts.values()]
+            keeping = spool_beside(file, hashlib.sha256(repr([keys, width]).encode()).hexdigest()[:16], width)
+    with keeping as spool:
+        _encode_the_rest(network, parts.values(), patches, spool, keeps=file is None or rank() == 0)
+        features, rows = spool.in_order(), np.sort(spool.numbers())
+        paths, splits, start = list[str](), list[str](), 0
+        for title, images in parts.items():
+            own = rows[(start <= rows) & (rows < start + len(images))] - start
+            paths += map(images.namer(title), own.tolist())
+            splits, start = splits + [title] * len(own), start + len(images)
+        numbers = torch.cat([images.labels for images in parts.values()]).numpy()[rows]
+        pooled, cells = features[:, : network.dim], features[:, network.dim :].reshape(-1, *grid) if patches else None
+        base = base_of(data, table) if source.by_name else None
+        result = Embeddings(pooled, numbers, paths, splits, list(classes), start - len(rows), cells, base)
+        if file is not None and rank() == 0:
+            result.save(file)
     return result
+
+
+def _encode_the_rest(network: Backbone, parts: Iterable[Split], patches: bool, spool: Spool, keeps: bool) -> None:
+    """Add the images that the first rank's `spool` lacks, numbered through all parts. All ranks share the work."""
+    done, start = torch.from_numpy(from_all_ranks(spool.numbers())[0]), 0
+    if len(done):
+        announce(f"Going on from the {len(done):,} images that an earlier job had encoded.")
+    for images in parts:
+        missing = (~torch.isin(torch.arange(start, start + len(images)), done)).nonzero()[:, 0]
+        rest = images if len(missing) == len(images) else images.subset(missing)
+        for features, indices in encoded_batches(network, loader_for(network, rest), patches=patches):
+            if keeps:
+                spool.add((start + missing[indices]).numpy(), features.values.numpy())
+        start += len(images)
 
 
 def _suffixes(with_patches: bool) -> list[str]:
     return [".npz"] if with_patches else [".npz", ".csv"]
-
-
-def _joined(chunks: Iterable[np.ndarray], width: int, out: Path | None) -> np.ndarray:
-    """The rows as one array. If there is an `out`, they are kept in a temporary file beside it and not in memory."""
-    if out is None:
-        return np.concatenate(list(chunks))
-    with writing(out), tempfile.TemporaryFile(dir=out.parent) as spool:
-        spool.writelines(chunk.tobytes() for chunk in chunks)
-        spool.flush()
-        return np.asarray(np.memmap(spool, np.float32, "c")).reshape(-1, width)

@@ -18,6 +18,7 @@ from ssl_framework.data.inspection import in_memory, looked_over
 from ssl_framework.data.sources import DEFAULT_ROOT, Source, anchored, has_columns, require_table, title_of
 from ssl_framework.data.sources.arrays import named_arrays
 from ssl_framework.data.sources.columns import Table
+from ssl_framework.distributed import first_rank_first
 from ssl_framework.encoders.load import copy_encoder, load_encoder, own_checkpoint
 from ssl_framework.errors import InputError, require_positive, setting
 from ssl_framework.nn import Adaptation
@@ -27,7 +28,8 @@ Encoder = str | os.PathLike[str] | nn.Module
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
-    usable = ["cpu", *(["cuda"] * torch.cuda.is_available()), *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+    gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
+    usable = ["cpu", *["cuda"] * torch.cuda.is_available(), *gpus, *["mps"] * torch.backends.mps.is_available()]
     if name is not None and str(name) not in usable:
         raise InputError(f"There is no device {name!r} here. Choose from: {', '.join(usable)}.")
     return torch.device(name or ("cuda" if "cuda" in usable else "cpu"))
@@ -104,7 +106,8 @@ class Images:
 
     def catalog(self, decoding: Decoding, known: Sequence[str] = ()) -> Catalog:
         require_table(self.table, self.source)
-        return catalog_of(self.source, os.fspath(self.root or DEFAULT_ROOT), self.labels, decoding, known, self.table)
+        root = os.fspath(self.root or DEFAULT_ROOT)
+        return first_rank_first(lambda: catalog_of(self.source, root, self.labels, decoding, known, self.table))
 
     def describe(self, catalog: Catalog, used: Mapping[str, Split]) -> None:
         unused = {name: len(split) for name, split in catalog.parts.items() if name not in used}
@@ -128,7 +131,7 @@ class Images:
         root = os.fspath(self.root or DEFAULT_ROOT)
         options: dict[str, Any] = {"val_part": self.split, "needs_labels": True, "preload": self.max_samples is None}
         options |= {"table": self.table, "by_name": self.by_name}
-        splits = open_source(self.source, root, self.labels, decoding=decoding, **options)
+        splits = first_rank_first(lambda: open_source(self.source, root, self.labels, decoding=decoding, **options))
         self.require_classes(splits.classes)
         if splits.label_sets is not None and not multi_label:
             problem = f"The images of {self.title} can have several labels, which only `evaluate` takes."

@@ -95,7 +95,7 @@ def predict(
         split_column: A table's column that says train, val or test.
         image_folder: The folder that has a table's images. By default the table's own.
         data_root: Where named datasets are kept. By default ~/.cache/ssl-framework.
-        device: cpu, cuda or cuda:N. By default a GPU if there is one.
+        device: cpu, cuda, cuda:N or mps. By default a CUDA GPU if there is one.
     """
     file = None if out is None else writable_file(out, [".csv"], data)
     encoder, (head, *_), classes, *_, multi_label = open_classifier(classifier)

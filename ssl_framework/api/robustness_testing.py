@@ -172,7 +172,7 @@ def robustness(
         split_column: A table's column that says train, val or test.
         image_folder: The folder that has a table's images. By default the table's own.
         data_root: Where named datasets are kept. By default ~/.cache/ssl-framework.
-        device: cpu, cuda or cuda:N. By default a GPU if there is one.
+        device: cpu, cuda, cuda:N or mps. By default a CUDA GPU if there is one.
     """
     require_between(0, seed=seed)
     if data is None or (encoder is None) == (classifier is None):

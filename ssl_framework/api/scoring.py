@@ -22,6 +22,7 @@ from ssl_framework.data.sources import Source
 from ssl_framework.data.sources.columns import Column, Table
 from ssl_framework.errors import InputError, require_between, require_positive, setting
 from ssl_framework.evaluation import Evaluation, Features, evaluate_features, formats
+from ssl_framework.evaluation.chunks import with_room
 from ssl_framework.evaluation.diagnosis import Part, check_a_sample, findings_of, names_of, verdict_of
 from ssl_framework.evaluation.multi_label import evaluate_label_sets
 from ssl_framework.evaluation.pictures import printable, thumbnail_of
@@ -183,7 +184,7 @@ def evaluate(
         image_folder: The folder that has a table's images. By default the table's own.
         label_separator: What separates an image's several labels in one cell, such as | or a space.
         data_root: Where named datasets are kept. By default ~/.cache/ssl-framework.
-        device: cpu, cuda or cuda:N. By default a GPU if there is one.
+        device: cpu, cuda, cuda:N or mps. By default a CUDA GPU if there is one.
     """
     require_between(0, seed=seed)
     table = Table(path_column, label_column, split_column, image_folder, label_separator)
@@ -207,13 +208,14 @@ def evaluate(
         require_classes(len(splits.classes))
         labelled, about = from_images(network, splits), (name_of(encoder), images.title)
         if splits.label_sets is not None:
-            own = _of_label_sets(labelled, splits.label_sets, where, seed, checks)
+            own = _of_label_sets(labelled, splits.label_sets, with_room(where, labelled.train.values, 3), seed, checks)
             classifier = Fitted(network.cpu(), own.pop("heads"), own["classes"], images.identity, images.by_name, True)
             scores = MultiLabelScores(*about, labelled.test_part, network.image_size, **own, _fitted=classifier)
             if folder is not None:
                 scores.save(folder)
             return scores
-    evaluation = evaluate_features(labelled.train.to(where), labelled.test.to(where), labelled.classes, seed)
+    fitting_on = with_room(where, labelled.train.values)
+    evaluation = evaluate_features(labelled.train, labelled.test, labelled.classes, seed, fitting_on)
     heads, classes = [evaluation.classifier], list(labelled.classes)
     fitted = network and Fitted(network.cpu(), heads, classes, images.identity, images.by_name)
     own = {"_evaluation": evaluation, "_fitted": fitted, "_mistakes": _mistakes(labelled, evaluation)}

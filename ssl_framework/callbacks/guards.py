@@ -9,6 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ssl_framework.distributed import gather
 from ssl_framework.errors import DivergenceError, require_positive
+from ssl_framework.sharding import whole
 
 _FIX = "Earlier checkpoints are untouched. Lower the learning rate, or use bf16-mixed or 32-true precision."
 
@@ -46,7 +47,7 @@ class DivergenceGuard(Callback):
 def _require_finite(weights: dict[str, Any]) -> None:
     for name, value in weights.items():
         # Not `isfinite`: some networks keep masks of -inf. An infinite weight makes NaN a step later anyway.
-        if torch.is_tensor(value) and value.isnan().any():
+        if torch.is_tensor(value) and whole(value.isnan().sum()):
             raise DivergenceError(f"Training has diverged: {name} holds NaN. {_FIX}")
 
 

@@ -16,12 +16,14 @@ from ssl_framework.callbacks.schedule import progress_of
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule, Split
 from ssl_framework.data.datamodule import image_data
-from ssl_framework.distributed import copy_from_first_rank
+from ssl_framework.distributed import copy_from_first_rank, gather, rank, world_size
 from ssl_framework.errors import require_between, require_positive, setting
-from ssl_framework.evaluation import Features, encode, knn_accuracy, lidar, rankme, ridge_accuracy, spread
+from ssl_framework.evaluation import Features, encode, lidar, rankme, ridge_accuracy, spread
 from ssl_framework.evaluation.comparison import tuned_ridge
 from ssl_framework.evaluation.features import encode_split
+from ssl_framework.evaluation.knn import capped, knn_predict
 from ssl_framework.lightning_internals import is_stopping
+from ssl_framework.parallel import float64_device
 from ssl_framework.seeding import seeded
 
 _TOLD: WeakSet[Trainer] = WeakSet()
@@ -111,18 +113,20 @@ class HealthMonitor(FeatureMonitor):
         self.min_rank, self.min_spread, self.lidar_views = min_rank, min_spread, lidar_views
 
     def measure(self, method: LightningModule, val: Features) -> dict[str, float]:
-        rank, scatter = rankme(val.values), spread(val.values)
-        has_collapsed = len(val.values) > 2 and (rank < self.min_rank or scatter < self.min_spread)
+        values = val.values.to(float64_device(method.device))
+        effective, scatter = rankme(values), spread(values)
+        has_collapsed = len(val.values) > 2 and (effective < self.min_rank or scatter < self.min_spread)
         if has_collapsed and method.trainer.is_global_zero:
             warnings.warn(
-                f"The encoder may have collapsed: after {method.global_step} steps its features have rank {rank:.1f} "
-                f"and spread {scatter:.3f}. If that lasts, lower lr, lengthen the warm-up or raise ema_decay.",
+                f"The encoder may have collapsed: after {method.global_step} steps its features have rank "
+                f"{effective:.1f} and spread {scatter:.3f}. If that lasts, lower lr, lengthen the warm-up or raise "
+                "ema_decay.",
                 CollapseWarning,
                 stacklevel=1,
             )
-        scores, data = {"val/rank": rank, "val/spread": scatter}, image_data(method.trainer)
+        scores, data = {"val/rank": effective, "val/spread": scatter}, image_data(method.trainer)
         if self.lidar_views and data and is_due(method.trainer, every_n_epochs=None):
-            scores["val/lidar"] = lidar(_views_of(method, data, self.lidar_views))
+            scores["val/lidar"] = lidar(_views_of(method, data, self.lidar_views).to(values.device))
         return scores
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
@@ -174,8 +178,14 @@ class KNNMonitor(FeatureMonitor):
     def measure(self, method: LightningModule, val: Features) -> dict[str, float]:
         assert self._data is not None
         bank = encode_labelled(method, self._data, self._data.splits.for_classifiers, self.max_samples)
-        bank, val = bank.to(method.device), val.labelled().to(method.device)
-        return {"val/knn_top1": knn_accuracy(bank, val, self.k, self.temperature)}
+        return {"val/knn_top1": _shared_knn(bank, val.labelled(), method.device, self.k, self.temperature)}
+
+
+def _shared_knn(bank: Features, val: Features, device: torch.device, k: int = 200, temperature: float = 0.1) -> float:
+    """`knn_accuracy`, with each rank classifying its share of `val`."""
+    own = val.rows(torch.arange(len(val.labels)) % world_size() == rank()).to(device)
+    hits = knn_predict(bank, own.values, capped(k, bank), temperature) == own.labels
+    return (gather(hits.sum()[None]).sum() / len(val.labels)).item()
 
 
 class BeforeAfter(Callback):
@@ -222,7 +232,7 @@ class BeforeAfter(Callback):
         splits = self._data.splits
         train = encode_labelled(method, self._data, splits.for_classifiers, self.max_samples)
         val = encode_labelled(method, self._data, splits.val, None)
-        knn = knn_accuracy(train.to(method.device), val.to(method.device))
+        knn = _shared_knn(train, val, method.device)
         if len(train.labels) < max(_FEW_LABELS, 10 * train.values.shape[1]):  # a fixed penalty would overfit
             ridge = (tuned_ridge(train, val.values) == val.labels).double().mean().item()
         else:

@@ -9,12 +9,13 @@ from ssl_framework.augment import View, center_view
 from ssl_framework.backbones import encoder_of
 from ssl_framework.backbones.vit import is_plain_vit
 from ssl_framework.callbacks.monitors import is_due
-from ssl_framework.data.photos import Crops, PhotoCrops
-from ssl_framework.errors import InputError, require_positive
+from ssl_framework.data.photos import PhotoCrops
+from ssl_framework.errors import require_positive
 from ssl_framework.evaluation import Features, pictures
 from ssl_framework.loggers import publish
 from ssl_framework.loggers.pictures import drawing
 from ssl_framework.seeding import seeded
+from ssl_framework.sharding import is_sharded
 from ssl_framework.types import PADDING, UNLABELLED, Batch, as_batch
 
 _IMAGES, _DRAWS = 8, 4
@@ -73,6 +74,8 @@ class Pictures(Callback):
             kind = "images" if (labels == UNLABELLED).any() else "validation images"  # those may be training images
             with drawing("embedding"):
                 publish(trainer, "embedding", pictures.embedding(Features(features, labels), classes, kind))
+            if any(map(is_sharded, pl_module.parameters())):  # one rank alone can't run the network
+                return
             with drawing("patches"):
                 for name, columns in _of_patches(pl_module, self._images).items():
                     publish(trainer, name, pictures.grid(list(map(pictures.thumbnails, [self._images, *columns])), 1))
@@ -88,8 +91,6 @@ def _with_views(trainer: Any, method: Any, batch: Batch, draw: int) -> tuple[Ten
     few = trainer.train_dataloader.split.sample(_IMAGES)
     views = [View(size=method.image_size, crop_scale=None), *method.views]
     (crops,) = PhotoCrops(few.store, torch.arange(len(few)), _IMAGES, views, seed=0, epoch=draw, crop_share=1.0)
-    if not isinstance(crops, Crops):
-        raise InputError(str(crops))
     whole, *cut = (view.to(method.device) for view in crops.views)
     return whole, method.views(None, cut)
 

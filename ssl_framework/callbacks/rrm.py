@@ -6,8 +6,9 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from ssl_framework.callbacks.monitors import encode_sample, is_due, labelled_data
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule
+from ssl_framework.distributed import from_all_ranks, waiting_patiently
 from ssl_framework.errors import InputError, require_positive
-from ssl_framework.evaluation import Audit, rrm_audit
+from ssl_framework.evaluation import Audit, Features, rrm_audit
 from ssl_framework.evaluation.rrm.causes import NAMES, causes
 from ssl_framework.evaluation.rrm.conditioned import keys_of
 from ssl_framework.evaluation.rrm.figures import overview
@@ -15,6 +16,7 @@ from ssl_framework.evaluation.rrm.report import write_report
 from ssl_framework.evaluation.rrm.settings import Settings
 from ssl_framework.loggers import publish
 from ssl_framework.loggers.pictures import drawing, publish_table
+from ssl_framework.parallel import float64_device
 
 
 class RRMGaps(Callback):
@@ -86,15 +88,20 @@ class RRMGaps(Callback):
         splits = self._data.splits
         samples = (split.sample(self.max_samples, labelled=True) for split in (splits.for_classifiers, splits.val))
         (train, of_train), (val, of_val) = (encode_sample(method, self._data, sample) for sample in samples)
-        device = method.device if method.device.type == "cuda" else "cpu"  # Apple's GPUs have no float64
-        options: dict[str, Any] = {"class_names": splits.classes, "checks": self.checks, "images": (of_train, of_val)}
-        options |= self.settings.recorded()
+        options = {"class_names": splits.classes, "checks": self.checks, "images": (of_train, of_val)}
+        with waiting_patiently():  # for the first rank, which has all the features
+            metrics = self._audit(method, train, val, options) if method.trainer.is_global_zero else {}
+        return from_all_ranks(metrics)[0]
+
+    def _audit(self, method: LightningModule, train: Features, val: Features, more: dict[str, Any]) -> dict[str, float]:
+        assert self._data is not None
+        device, options = float64_device(method.device), more | self.settings.recorded()
         try:
             self.audit = rrm_audit(train.values, train.labels, val.values, val.labels, device=device, **options)
         except InputError as error:  # a measurement that can't be made is no reason to lose the run
             announce(f"The RRM audit was skipped: {error}")
             return {}
-        if self._folder and method.trainer.is_global_zero:
+        if self._folder:
             when = f", after {self._step:,} steps" if method.trainer.state.fn == "fit" else ""
             with drawing("rrm"):
                 write_report({f"{type(method).__name__} on {self._data.title}{when}": self.audit}, self._folder)

@@ -12,6 +12,7 @@ from ssl_framework.lightning_internals import is_finding_rate
 from ssl_framework.nn.adaptation import frozen_parameters
 from ssl_framework.optim import Optimization
 from ssl_framework.schedules import Progress, cosine
+from ssl_framework.sharding import norms, own_shard
 
 
 def steps_per_epoch(trainer: Trainer) -> float:
@@ -111,8 +112,8 @@ def tuned_arguments(method: Any) -> dict[str, Any]:
 def _clip_each(gradients: list[torch.Tensor], limit: float) -> None:
     if not gradients:
         return
-    factors = (limit / (torch.stack(torch._foreach_norm(gradients)) + 1e-6)).clamp(max=1)
-    torch._foreach_mul_(gradients, factors.unbind())
+    factors = (limit / (norms(gradients) + 1e-6)).clamp(max=1)
+    torch._foreach_mul_([*map(own_shard, gradients)], factors.unbind())
 
 
 def _rates(optimization: Optimization, trainer: Trainer) -> tuple[float, float]:

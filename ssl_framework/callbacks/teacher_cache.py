@@ -5,8 +5,6 @@ file there is written atomically and holds some images' `indices` and `features`
 All ranks share the encoding, and only the first reads and writes the files.
 """
 
-import hashlib
-import json
 import math
 import time
 from collections.abc import Iterable
@@ -25,11 +23,10 @@ from ssl_framework.callbacks.pace import in_words, pace_of
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule, Split
 from ssl_framework.data.datamodule import image_data
-from ssl_framework.data.identity import fingerprint
 from ssl_framework.data.loader import loader_for
 from ssl_framework.distributed import copy_from_first_rank, from_all_ranks
 from ssl_framework.errors import setting
-from ssl_framework.evaluation.features import Features, encoded_batches
+from ssl_framework.evaluation.features import Features, encoded_batches, features_key
 
 TIME_SHARE = 0.45
 """The teacher's share of the time that is left, in a run that is sized by `minutes`."""
@@ -86,7 +83,7 @@ def cached_features(method: Any, teacher: Backbone) -> Tensor | None:
     if left_out := len(data.splits.train) - len(images):
         announce(f"Leaving {left_out:,} copies of labelled images out of training, so that scores are on new images.")
     root = Path(data.root).expanduser() / "teachers"
-    folder = root / _key(teacher, images, trainer.precision) if trainer.is_global_zero else None
+    folder = root / features_key(teacher, images, trainer.precision) if trainer.is_global_zero else None
     cache = FeatureCache(folder, len(images), teacher.dim, method.device)
     wanted = images.sample_order()[: data.max_images]
     if len(missing := wanted[~cache.known[wanted]]):
@@ -118,11 +115,3 @@ def _encode_in_time(
         affordable = len(missing) if left * speed >= len(missing) else int(left * speed) if left > 0.05 * share else 0
         if (count := from_all_ranks(max(0, affordable))[0]) and count / speed > _SAVE_SECONDS:
             announce(f"It encodes {speed:,.0f} images a second, so the next {count:,} take {in_words(count / speed)}.")
-
-
-def _key(teacher: Backbone, images: Split, precision: str) -> str:
-    settings = [teacher.spec, teacher.image_size, teacher.framing, precision, fingerprint(images.images)]
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
-    for tensor in teacher.state_dict().values():
-        digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:16]

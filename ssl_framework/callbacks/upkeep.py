@@ -16,7 +16,7 @@ from ssl_framework.distributed import copy_from_first_rank, gather
 from ssl_framework.errors import InputError
 from ssl_framework.lightning_internals import attached_trainer, callbacks_of, keep_out_of_ddp
 from ssl_framework.nn import MemoryBank, Queue, Snapshot, Target
-from ssl_framework.nn.memory import banks_of
+from ssl_framework.nn.memory import banks_of, memories_of
 from ssl_framework.schedules import cosine, decay_ends
 from ssl_framework.seeding import seeded
 from ssl_framework.types import PADDING
@@ -61,9 +61,9 @@ class EMAUpdate(Callback):
 def size_banks(method: Any, seed: int) -> None:
     """Give each `MemoryBank` a slot for every training image. No callback hook comes between `setup` and resuming."""
     banks, data, stage = banks_of(method), image_data(method.trainer), method.trainer.state.fn
+    keep_out_of_ddp(method, memories_of(method))  # every rank makes the same updates
     if not banks or stage == "predict":
         return
-    keep_out_of_ddp(method, banks)  # every rank makes the same updates
     count = len(method.training_images(data.splits).sample(data.max_images)) if data else 0
     with seeded(seed):
         for bank in banks.values():
@@ -76,11 +76,11 @@ def size_banks(method: Any, seed: int) -> None:
 
 
 class MemoryUpkeep(Callback):
-    """Makes each `MemoryBank` equal on all ranks, fills empty banks, and warns of too long a `Queue`."""
+    """Makes each `MemoryBank` and `Queue` equal on all ranks, fills empty banks, and warns of too long a queue."""
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         banks, images = banks_of(pl_module).values(), getattr(trainer.train_dataloader, "split", None)
-        copy_from_first_rank(bank.vectors for bank in banks)
+        copy_from_first_rank(memory.vectors for memory in memories_of(pl_module).values())
         if not all(bank.vectors.any() for bank in banks):
             _fill_banks(trainer, pl_module)
         longest = max((len(part.vectors) for part in pl_module.modules() if isinstance(part, Queue)), default=0)

@@ -1,8 +1,10 @@
 """Each command calls its function of `api/`, and prints the result and what to do next."""
 
 import argparse
+import gc
 import os
 import shlex
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import count
@@ -12,16 +14,30 @@ from typing import Any
 import ssl_framework
 from ssl_framework.atomic import writing
 from ssl_framework.cli.flags import arguments_for, import_users_module, training_arguments
+from ssl_framework.cli.launched import joined
+from ssl_framework.cli.training_help import print_training_help
+from ssl_framework.locations import require_source
 from ssl_framework.runs.recipes import description, find_config, overlays, presets, recipes
 
 _DISTIL = "ssl-framework fit -c distill/folder --data.source FOLDER --minutes 10"
 
 
 def train(command: str, args: Sequence[str]) -> None:
-    from ssl_framework.distributed import is_first_process
-    from ssl_framework.methods import Classifier, Distillation
-
     arguments, modules = training_arguments(args)
+    given = dict(word.partition("=")[::2] for word in arguments["overrides"])
+    if "help" in given:
+        print_training_help(command)
+        raise SystemExit(0)
+    # The commonest mistakes are refused before torch is imported.
+    for recipe in arguments["recipe"]:
+        find_config(recipe)
+    for name in () if "print_config" in given else ("data.source", "data.labelled", "data.validation"):
+        if given.get(name, "null") not in ("null", ""):
+            require_source(given[name])
+    with _importing():
+        from ssl_framework.api import training  # noqa: F401
+        from ssl_framework.distributed import is_first_process
+        from ssl_framework.methods import Classifier, Distillation
     for module in modules:
         import_users_module(module)
     result = ssl_framework.pretrain(**arguments) if command == "fit" else ssl_framework.validate(**arguments, out=True)
@@ -108,11 +124,34 @@ def list_recipes(command: str, args: Sequence[str]) -> None:
 def _call(function: str, command: str, args: Sequence[str], needs_out: bool = True) -> tuple[Any, Path, list[str]]:
     """The function's result, where it has written it, and the modules after --import."""
     arguments, modules = arguments_for(function, command, args, needs_out)
+    if "data" in arguments:
+        require_source(arguments["data"])
+    with _importing():
+        call = getattr(ssl_framework, function)
     for module in modules:
         import_users_module(module)
     given = arguments.pop("out", None)
-    with nullcontext(Path(given).expanduser()) if given else _claimed(Path("runs", command)) as out:
-        return getattr(ssl_framework, function)(**arguments, out=out), out, modules
+    with nullcontext(True) if command == "export" else joined(args, arguments.get("device")) as is_first:
+        if is_first:
+            with nullcontext(Path(given).expanduser()) if given else _claimed(Path("runs", command)) as out:
+                return call(**arguments, out=out), out, modules
+        # `embed` writes from the first rank alone. Given `out`, the others also keep no features.
+        call(**arguments, out=given if command == "embed" else None)
+    raise SystemExit(0)
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """The libraries make millions of lasting objects. Searching those for garbage would add seconds to a command."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager

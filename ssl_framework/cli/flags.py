@@ -168,7 +168,9 @@ class _Flags(Spelling):
         command = shlex.join(["ssl-framework", "fit", *kept, "--ckpt_path", str(checkpoint)])
         if "TORCHELASTIC_RUN_ID" in os.environ:
             return f"{command}  # after the same torchrun options, and --no-python"
-        return f"srun {command}" if int(os.environ.get("SLURM_NTASKS", 1)) > 1 else command
+        from ssl_framework.distributed import slurm_tasks
+
+        return f"srun {command}" if slurm_tasks() > 1 else command
 
 
 @contextmanager

@@ -1,3 +1,4 @@
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,14 +13,16 @@ from ssl_framework.backbones import Backbone
 from ssl_framework.console import announce
 from ssl_framework.data.holding_out import BY_NAME, holds_out_by_name
 from ssl_framework.data.inspection import looked_over
-from ssl_framework.data.loader import Loader, default_workers
+from ssl_framework.data.loader import Loader
 from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.record import changes, record_of
 from ssl_framework.data.sources import DEFAULT_ROOT, Source, base_of, catalog_of, title_of
 from ssl_framework.data.sources.columns import Column, Table
 from ssl_framework.data.splits import HELD_OUT, Split, Splits
+from ssl_framework.data.stores import Store
 from ssl_framework.data.train_val import open_source
-from ssl_framework.distributed import is_first_process, world_size
+from ssl_framework.data.workers import Workers, default_workers
+from ssl_framework.distributed import is_first_process, waiting_patiently, world_size
 from ssl_framework.errors import InputError, require_between, require_positive, setting
 from ssl_framework.lightning_internals import batches_done, callbacks_of
 from ssl_framework.types import USUAL_FRAMING, Framing
@@ -73,6 +76,7 @@ class ImageDataModule(LightningDataModule):
         label_column: A table's column of labels. By default the one called label, class, category or target.
         split_column: A table's column that says train, val or test.
         image_folder: The folder that has a table's images. By default the table's own.
+        decode_on_device: Decode the training JPEGs on the GPU, with nvJPEG. It helps where a GPU has few CPU cores.
     """
 
     def __init__(
@@ -92,6 +96,7 @@ class ImageDataModule(LightningDataModule):
         label_column: Column | None = None,
         split_column: Column | None = None,
         image_folder: str | None = None,
+        decode_on_device: bool = False,
     ) -> None:
         super().__init__()
         require_positive(batch_size=batch_size, channels=channels, max_images=max_images)
@@ -100,7 +105,8 @@ class ImageDataModule(LightningDataModule):
         self.batch_size, self.labels, self.channels, self.max_images = batch_size, labels, channels, max_images
         self.decoding = Decoding(channels or 3, value_range)
         self.table = Table(path_column, label_column, split_column, image_folder)
-        self._by_name = True
+        self._by_name, self.decode_on_device = True, decode_on_device
+        self._workers: Workers | None = None
         self.num_workers, self.root = num_workers, os.fspath(root)
         self._seed_is_explicit, self._passes, self._is_being_tuned = seed is not None, 0, False
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
@@ -142,6 +148,7 @@ class ImageDataModule(LightningDataModule):
             self._reopen()
 
     def _reopen(self) -> None:
+        self._stop_workers()
         for cached in ("splits", "_record", "_everything"):
             vars(self).pop(cached, None)
 
@@ -152,16 +159,25 @@ class ImageDataModule(LightningDataModule):
         self._is_being_tuned = any(isinstance(c, BatchSizeFinder) for c in callbacks_of(self.trainer))
         # Rank 0 downloads first. Then one process on each node does, and finds the files there if the disk is shared.
         for its_turn in (self.trainer.is_global_zero, self.trainer.local_rank == 0):
-            if its_turn:
-                _ = self._everything if stage == "predict" else self.splits
-            self.trainer.strategy.barrier("download")
-        if stage == "fit" and self.trainer.is_global_zero:
-            _ = self._record  # now, since a signal may leave little time to save
+            with waiting_patiently():
+                if its_turn:
+                    _ = self._everything if stage == "predict" else self.splits
+                if its_turn and stage == "fit" and self.trainer.is_global_zero:
+                    _ = self._record  # now, since a signal may leave little time to save
         if stage != "predict" and self.splits.val_part == "train":
             count = len(self.splits.val)
             announce(f"There is no validation split, so val/loss and val/rank use {count:,} of the training images.")
 
+    def on_exception(self, exception: BaseException) -> None:
+        self._stop_workers()
+
+    def _stop_workers(self) -> None:
+        if self._workers is not None:
+            self._workers.close()
+        self._workers = None
+
     def teardown(self, stage: str) -> None:
+        self._stop_workers()
         (self._everything if stage == "predict" else self.splits.train).skipped.share()
 
     def train_dataloader(self) -> Loader:
@@ -219,16 +235,28 @@ class ImageDataModule(LightningDataModule):
             return Loader(split, self.batch_size, image_size, seed=self.seed, num_workers=workers, **options)
         spec = _spec(trainer.lightning_module)
         options.setdefault("views", spec.views)
+        device = trainer.strategy.root_device
         return Loader(
             split,
             self.batch_size,
             spec.image_size,
             seed=self.seed,
             num_workers=self.workers(trainer),
-            pin_memory=trainer.strategy.root_device.type == "cuda",
+            pin_memory=device.type == "cuda",
             framing=spec.framing,
+            workers=self._shared_workers(trainer),
+            jpeg_device=device if self.decode_on_device and device.type in ("cpu", "cuda") else None,
             **options,
         )
+
+    def _shared_workers(self, trainer: Trainer) -> Workers | None:
+        if self._workers is None and trainer.state.fn != "predict":
+            parts = (split for split in (self.splits.train, self.splits.val, self.splits.labelled) if split is not None)
+            stores = [split.images for split in parts if isinstance(split.images, Store)]
+            batches = math.ceil(max(map(len, stores), default=0) / self.batch_size)
+            is_pinned = trainer.strategy.root_device.type == "cuda"
+            self._workers = Workers(stores, min(self.workers(trainer), batches), is_pinned)
+        return self._workers
 
     def _running_trainer(self) -> Trainer | None:
         """The trainer while it runs, else None. Lightning leaves `trainer` set after a run, at that run's position."""

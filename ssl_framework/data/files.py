@@ -13,7 +13,7 @@ from typing import IO
 
 import numpy as np
 import tifffile
-from PIL import Image, ImageFile, ImageOps, PngImagePlugin
+from PIL import ExifTags, Image, ImageFile, ImageOps, PngImagePlugin
 from torch import Tensor
 
 from ssl_framework.data.pixels import MAX_PIXELS, TOO_LARGE, Decoding, Picture, to_tensor
@@ -29,10 +29,14 @@ _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "PPM", "AVIF", "JPEG200
 _HEIF_MARK = re.compile(rb"ftyp(he[iv][cxms]|m[is]f1)")
 _DICOM_MARK, _HEAD = b"DICM", 132
 
+ENCODED = "ssl_framework.jpeg"
+"""The key in an image's `info` for the bytes of a JPEG that hasn't been decoded."""
+
 Decoded = Image.Image | np.ndarray
 TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _MIN_IS_WHITE, _MIN_IS_BLACK, _RGB = 0, 1, 2
 _ALPHAS = (1, 2)
+_DAMAGED_METADATA = (SyntaxError, TypeError, ValueError, struct.error)
 # Pillow refuses a PNG whose colour profile or comment is over 1 MiB. Its limit on all of them together stays.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
@@ -76,6 +80,8 @@ def decode(content: Path | bytes, decoding: Decoding) -> Decoded:
 def as_picture(image: Decoded, decoding: Decoding) -> Picture:
     if isinstance(image, np.ndarray):
         return decoding.picture(image)
+    if ENCODED in image.info:
+        return [image]
     if decoding.channels not in (1, 3) or _is_deep(image):
         return decoding.picture(np.asarray(image))
     if image.has_transparency_data:
@@ -124,6 +130,11 @@ def _decode(file: IO[bytes], decoding: Decoding) -> Decoded:
     if is_tiff and (bands := tiff_bands(file, decoding)) is not None:
         return bands
     image = _within_limit(_open(file))
+    if decoding.keeps_jpegs and decoding.channels == 3 and _is_ordinary_jpeg(image):
+        file.seek(0)
+        if (content := bytearray(file.read())).endswith(b"\xff\xd9"):  # only Pillow notices a file that is cut short
+            image.info[ENCODED] = content
+            return image
     if decoding.min_side and image.format in ("JPEG", "MPO"):
         image.draft(None, (decoding.min_side,) * 2)
     if image.format == "PNG" and image.tile[0].args in ("RGB;16B", "RGBA;16B"):  # Pillow keeps only the high bytes
@@ -144,6 +155,14 @@ def _open(file: IO[bytes]) -> ImageFile.ImageFile:
         return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
 
 
+def _is_ordinary_jpeg(image: Image.Image) -> bool:
+    """Whether any decoder gives the picture as it is seen: grey or RGB, and upright."""
+    with warnings.catch_warnings(action="ignore"), suppress(*_DAMAGED_METADATA):
+        is_plain = image.format == "JPEG" and image.mode in ("RGB", "L")
+        return is_plain and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+    return False
+
+
 def _within_limit(image: ImageFile.ImageFile) -> ImageFile.ImageFile:
     if image.width * image.height > MAX_PIXELS:
         raise InputError(TOO_LARGE)
@@ -152,7 +171,7 @@ def _within_limit(image: ImageFile.ImageFile) -> ImageFile.ImageFile:
 
 def _upright(image: Image.Image) -> Image.Image:
     image.load()
-    with warnings.catch_warnings(action="ignore"), suppress(SyntaxError, TypeError, ValueError, struct.error):
+    with warnings.catch_warnings(action="ignore"), suppress(*_DAMAGED_METADATA):
         ImageOps.exif_transpose(image, in_place=True)  # damaged metadata is no reason to lose the picture
     return image
 

@@ -1,36 +1,24 @@
 """Batches whose order is a function of the seed and the epoch."""
 
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from torch.utils.data import DataLoader
 
 from ssl_framework.augment import View
 from ssl_framework.backbones import Backbone
-from ssl_framework.console import announce
-from ssl_framework.data.photos import Crops, PhotoCrops, Piped, leave_signals_to_the_parent
+from ssl_framework.data.jpegs import cut_on
+from ssl_framework.data.photos import Crops, PhotoCrops
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import LANES, WINDOW, Array, Store, Stream
+from ssl_framework.data.workers import Workers, default_workers
 from ssl_framework.distributed import own_rows, world_size
-from ssl_framework.errors import InputError
 from ssl_framework.seeding import seeded_permutation
 from ssl_framework.types import PADDING, UNLABELLED, USUAL_FRAMING, Batch, Framing
-
-
-def default_workers(devices: int) -> int:
-    """Each device's share of the CPUs, up to 16."""
-    from pytorch_lightning.utilities import suggested_max_num_workers  # slow to import, and an export doesn't need it
-
-    if int(os.environ.get("SLURM_NTASKS", 1)) > 1 and "SLURM_CPUS_PER_TASK" in os.environ:
-        return min(max(1, int(os.environ["SLURM_CPUS_PER_TASK"]) - 1), 16)  # srun has shared them out already
-    return min(suggested_max_num_workers(devices), 16)
 
 
 @dataclass(eq=False, repr=False)
@@ -46,6 +34,8 @@ class Loader:
         shuffle: Whether the order is drawn from the seed and the epoch.
         position: Returns the epoch and the number of its batches already done. It is called at the first batch.
         framing: How unaugmented images are cut from photos.
+        workers: Processes to share with other loaders. Otherwise each pass starts `num_workers` of its own.
+        jpeg_device: Where to decode JPEGs for training, in place of the workers.
     """
 
     split: Split
@@ -59,6 +49,8 @@ class Loader:
     pin_memory: bool = False
     position: Callable[[], tuple[int, int]] = lambda: (0, 0)
     framing: Framing = USUAL_FRAMING
+    workers: Workers | None = None
+    jpeg_device: torch.device | None = None
 
     @property
     def dataset(self) -> Split:
@@ -105,31 +97,24 @@ class Loader:
         labels = self.split.labels[indices].masked_fill(indices == PADDING, UNLABELLED)
         batch = Batch(images, labels, indices, crops)
         # Pin every tensor: any copy from unpinned memory, however small, waits for the GPU to finish its last step.
-        return tree_map_only(Tensor, Tensor.pin_memory, batch) if self.pin_memory else batch
+        return tree_map_only(Tensor, lambda x: x.pin_memory() if x.is_cpu else x, batch) if self.pin_memory else batch
 
     def _photo_batches(self, store: Store, order: Tensor, epoch: int) -> Iterator[Batch]:
         self.split.skipped.share()
         plan = order.split(self.batch_size)
         centre = View(size=self.image_size, crop_scale=None, interpolation=self.framing.interpolation)
         whole = [] if self.training and self.views else [centre]
-        count = min(self.num_workers, len(plan))
-        workers: DataLoader[Any] = DataLoader(
-            PhotoCrops(store, order, self.batch_size, [*whole, *self.views], self.seed, epoch, self.framing.crop_share),
-            batch_size=None,
-            num_workers=workers_for_lanes(count) if isinstance(store, Stream) else count,
-            pin_memory=self.pin_memory,
-            worker_init_fn=leave_signals_to_the_parent,
-            generator=torch.Generator(),  # otherwise starting the workers would draw from the global generator
-        )
-        for planned, crops in zip(plan, workers, strict=True):
-            if isinstance(crops, InputError):
-                raise crops
-            if isinstance(crops, Piped):
-                _tell_of_full_shared_memory()
-                crops = crops.crops()
+        device = None if whole or any(view.crop_scale is None for view in self.views) else self.jpeg_device
+        views, share = [*whole, *self.views], self.framing.crop_share
+        job = PhotoCrops(store, order, self.batch_size, views, self.seed, epoch, share, keeps_jpegs=device is not None)
+        workers = self.workers
+        if workers is None or not workers.can_read(store):
+            workers = Workers([store], min(self.num_workers, len(plan)), self.pin_memory)
+        for planned, crops in zip(plan, workers.run(job), strict=True):
+            crops = crops if device is None else cut_on(device, crops, views)
             self.split.skipped.add(crops.unreadable)
-            indices, views = self._filled(crops, len(planned))
-            yield self._batch(indices, views[0], views[1:]) if whole else self._batch(indices, None, views)
+            indices, cut = self._filled(crops, len(planned))
+            yield self._batch(indices, cut[0], cut[1:]) if whole else self._batch(indices, None, cut)
 
     def _filled(self, crops: Crops, planned: int) -> tuple[Tensor, Sequence[Tensor]]:
         """Drop a batch's unreadable images. If the batch must keep its size, fill it with repeats of the others."""
@@ -143,11 +128,6 @@ class Loader:
         else:
             indices = torch.cat([crops.indices, torch.full((size - good,), PADDING)])
         return indices, [view[repeats] for view in crops.views]
-
-
-@cache
-def _tell_of_full_shared_memory() -> None:
-    announce("Shared memory is full, so images are loaded more slowly. In Docker, use docker run --shm-size=2g.")
 
 
 def loader_for(encoder: Backbone, split: Split, **options: Any) -> Loader:
@@ -183,7 +163,3 @@ def interleaved(stretch: Tensor, batch_size: int, shuffle_by: tuple[int, ...] | 
             flat = flat[noise[(noise // WINDOW).argsort(stable=True)]]
         order[: whole * batch_size].view(whole, batch_size)[lane::LANES] = flat.view_as(run)
     return order
-
-
-def workers_for_lanes(workers: int) -> int:
-    return max(n for n in range(workers + 1) if n == 0 or LANES % n == 0)

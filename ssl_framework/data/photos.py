@@ -1,11 +1,9 @@
 """What a loader's workers do: decode each photo once, and cut every view's crop from it."""
 
 import math
-import os
-import signal
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 from typing import NamedTuple
 
@@ -13,12 +11,11 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import get_worker_info
 
 from ssl_framework.augment import View
-from ssl_framework.augment.spatial import center_box, random_box, resized_crop, to_float
-from ssl_framework.data.files import UnreadableImage
+from ssl_framework.augment.spatial import Box, center_box, random_box, resized_crop, to_float
+from ssl_framework.data.files import ENCODED, UnreadableImage
 from ssl_framework.data.pixels import Picture, to_tensor
 from ssl_framework.data.stores import Store
 from ssl_framework.errors import InputError
@@ -26,8 +23,18 @@ from ssl_framework.seeding import derive_seed
 from ssl_framework.types import PADDING
 
 
+@dataclass
+class Uncut:
+    """A JPEG that is left for the training device to decode, with a box for each view."""
+
+    index: int
+    name: str
+    content: bytearray
+    boxes: list[Box]
+
+
 class Crops(NamedTuple):
-    """One (B, C, S, S) tensor per view, of the readable photos `indices`.
+    """One (B, C, S, S) tensor per view, of the readable photos `indices`. The `uncut` photos are in neither.
 
     If no image of the batch is readable, the crops come from the next readable image. `stand_in` is its index.
     """
@@ -36,24 +43,11 @@ class Crops(NamedTuple):
     indices: Tensor
     unreadable: list[UnreadableImage]
     stand_in: int | None
+    uncut: Sequence[Uncut] = ()
 
 
 @dataclass
-class Piped:
-    """`Crops` with arrays in place of tensors, which reach the main process without shared memory."""
-
-    arrays: Crops
-
-    @classmethod
-    def of(cls, crops: Crops) -> "Piped":
-        return cls(tree_map_only(Tensor, Tensor.numpy, crops))
-
-    def crops(self) -> Crops:
-        return tree_map_only(np.ndarray, torch.from_numpy, self.arrays)
-
-
-@dataclass
-class PhotoCrops(IterableDataset[Crops | Piped | InputError]):
+class PhotoCrops:
     """Yields the crops for the batches of `order`. Each of n workers makes every n-th batch."""
 
     store: Store
@@ -63,32 +57,35 @@ class PhotoCrops(IterableDataset[Crops | Piped | InputError]):
     seed: int
     epoch: int
     crop_share: float | None = None
+    keeps_jpegs: bool = False
 
-    def __iter__(self) -> Iterator[Crops | Piped | InputError]:
+    def without_images(self) -> Callable[[Store, Tensor], "PhotoCrops"]:
+        settings = {name: value for name, value in vars(self).items() if name not in ("store", "order")}
+        return partial(PhotoCrops, **settings)
+
+    def __iter__(self) -> Iterator[Crops]:
         worker = get_worker_info()
         batches = self.order.split(self.batch_size)
         if worker:
             batches = batches[worker.id :: worker.num_workers]
-        read = self.store.shrinkable_to(_side_needed(self.views)).reader(torch.cat(batches))
-        has_room = True
-        try:
-            for batch in batches:
-                crops = self._batch([index for index in batch.tolist() if index != PADDING], read)
-                has_room = has_room and (worker is None or _share(crops))
-                yield crops if has_room else Piped.of(crops)
-        except InputError as error:
-            yield error  # if a worker raised it, the message would arrive inside a traceback
+        read = self.store.shrinkable_to(_side_needed(self.views), self.keeps_jpegs).reader(torch.cat(batches))
+        for batch in batches:
+            yield self._batch([index for index in batch.tolist() if index != PADDING], read)
 
     def _batch(self, indices: list[int], read: Callable[[int], Picture | UnreadableImage]) -> Crops:
-        crops: dict[int, list[Tensor]] = {}
-        unreadable = []
+        views, cut, unreadable, uncut = _Batches(max(1, len(indices))), [], [], []
 
         def add(index: int) -> bool:
             if isinstance(photo := read(index), UnreadableImage):
                 unreadable.append(photo)
                 return False
             draws = Random(derive_seed(self.seed, self.epoch, index))  # the same whichever worker or rank cuts them
-            crops[index] = list(_cut(photo, self.views, draws, self.crop_share))
+            if content := photo[0].info.get(ENCODED):
+                boxes = [_box(view, photo[0].size, draws) for view in self.views]
+                uncut.append(Uncut(index, self.store.name(index), content, boxes))
+            else:
+                views.add(list(_cut(photo, self.views, draws, self.crop_share)))
+                cut.append(index)
             return True
 
         good, stand_in, count = [index for index in indices if add(index)], None, len(self.store)
@@ -97,24 +94,26 @@ class PhotoCrops(IterableDataset[Crops | Piped | InputError]):
             stand_in = next((index % count for index in range(start, start + count) if add(index % count)), None)
             if stand_in is None:
                 raise InputError(f"No image can be read any more. One is {unreadable[0].name}: {unreadable[0].reason}.")
-        views = [_joined(view) for view in zip(*crops.values(), strict=True)]
-        return Crops(views, torch.tensor(good, dtype=torch.long), unreadable, stand_in)
+        return Crops(views.filled(), torch.tensor(cut if good else [], dtype=torch.long), unreadable, stand_in, uncut)
 
 
-def _joined(crops: Sequence[Tensor]) -> Tensor:
-    """A batch is uint8, unless one of its images is deeper."""
-    if any(crop.is_floating_point() for crop in crops):
-        return torch.cat(list(map(to_float, crops))).clamp_(0, 1)  # bicubic resizing overshoots
-    return torch.cat(list(crops))
+class _Batches:
+    """A batch for each view, filled while the crops are in the cache. It is uint8 unless an image is deeper."""
 
+    def __init__(self, size: int) -> None:
+        self.size, self.count = size, 0
+        self.views: list[Tensor] = []
 
-def _share(crops: Crops) -> bool:
-    """Move the crops to shared memory, if they fit. The loader would do it in a thread, whose failure hangs the run."""
-    try:
-        tree_map_only(Tensor, Tensor.share_memory_, crops)
-    except RuntimeError:
-        return False
-    return True
+    def add(self, crops: Sequence[Tensor]) -> None:
+        self.views = self.views or [crop.new_empty(self.size, *crop.shape[1:]) for crop in crops]
+        if crops[0].dtype != self.views[0].dtype:
+            self.views, crops = list(map(to_float, self.views)), list(map(to_float, crops))
+        for view, crop in zip(self.views, crops, strict=True):
+            view[self.count] = crop[0].clamp(0, 1) if crop.is_floating_point() else crop[0]  # bicubic overshoots
+        self.count += 1
+
+    def filled(self) -> list[Tensor]:
+        return [view[: self.count] for view in self.views]
 
 
 def _side_needed(views: Sequence[View]) -> int | None:
@@ -140,20 +139,9 @@ def _cut(photo: Picture, views: Sequence[View], draws: Random, crop_share: float
         else:  # resize with torch, which is several times faster
             if pixels is None:
                 pixels = torch.from_numpy(np.dstack([np.asarray(plane) for plane in photo]))[None].permute(0, 3, 1, 2)
-            box = random_box(draws, height, width, view.crop_scale, view.crop_ratio)
-            yield resized_crop(pixels, box, view.size, view.interpolation).contiguous()
+            yield resized_crop(pixels, _box(view, (width, height), draws), view.size, view.interpolation)
 
 
-def leave_signals_to_the_parent(_: int = 0) -> None:
-    """Make a worker ignore a scheduler's signals, so that the main process can finish its step and save."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if hasattr(signal, "sigwaitinfo"):
-        signals = {signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
-        signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-        threading.Thread(target=_exit_when_the_parent_asks, args=[signals], daemon=True).start()
-
-
-def _exit_when_the_parent_asks(signals: set[int]) -> None:
-    while signal.sigwaitinfo(signals).si_pid != os.getppid():
-        pass
-    os._exit(0)
+def _box(view: View, size: tuple[int, int], draws: Random) -> Box:
+    assert view.crop_scale is not None
+    return random_box(draws, size[1], size[0], view.crop_scale, view.crop_ratio)

@@ -1,7 +1,7 @@
 """From pixels of any depth and number of channels to what training takes: uint8, or floats in [0, 1] if deeper."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -26,12 +26,14 @@ class Decoding:
         value_range: The values that become black and white, in images of more than 8 bits.
         white: The white level of floats and wide integers if `value_range` is None. By default it is set per image.
         min_side: A JPEG may be decoded at a half, a quarter or an eighth of its size, if both sides stay this long.
+        keeps_jpegs: Only the header of an ordinary JPEG is read. The image's `info` has its bytes, to decode later.
     """
 
     channels: int = 3
     value_range: Sequence[float] | None = None
     white: float | None = None
     min_side: int | None = None
+    keeps_jpegs: bool = field(default=False, repr=False)  # saved fingerprints cover the repr
 
     def __post_init__(self) -> None:
         require_positive(channels=self.channels)

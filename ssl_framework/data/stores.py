@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -66,8 +66,13 @@ class Store:
     def subset(self, positions: Tensor) -> Self:
         return replace(self, rows=self.rows[positions])
 
-    def shrinkable_to(self, min_side: int | None) -> Self:
-        return replace(self, decoding=replace(self.decoding, min_side=min_side))
+    def shares_source(self, other: "Store") -> bool:
+        """Whether the two differ in nothing but their `rows`."""
+        names = (part.name for part in fields(self) if part.name != "rows")
+        return type(self) is type(other) and all(getattr(self, name) is getattr(other, name) for name in names)
+
+    def shrinkable_to(self, min_side: int | None, keeps_jpegs: bool = False) -> Self:
+        return replace(self, decoding=replace(self.decoding, min_side=min_side, keeps_jpegs=keeps_jpegs))
 
     def name(self, position: int) -> str:
         return self.name_of(int(self.rows[position]))
@@ -157,8 +162,9 @@ class Joined(Store):
         store, position = (self.first, row) if row < len(self.first) else (self.second, row - len(self.first))
         return store.excerpt(int(store.rows[position]))
 
-    def shrinkable_to(self, min_side: int | None) -> Self:
-        return replace(self, first=self.first.shrinkable_to(min_side), second=self.second.shrinkable_to(min_side))
+    def shrinkable_to(self, min_side: int | None, keeps_jpegs: bool = False) -> Self:
+        first, second = (store.shrinkable_to(min_side, keeps_jpegs) for store in (self.first, self.second))
+        return replace(self, first=first, second=second)
 
     def reader(self, positions: Tensor) -> Callable[[int], Picture | UnreadableImage]:
         rows, cut = self.rows[positions], len(self.first)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ssl_framework.console import progress
+from ssl_framework.console import announce, progress
+from ssl_framework.parallel import float64_device
 
 NUMBERS_AT_ONCE = 2**22
 """The size of a chunk of features or scores."""
@@ -13,8 +14,21 @@ NUMBERS_AT_ONCE = 2**22
 WEIGHTS_AT_ONCE = 2**24
 """Classifiers of several labelings are fitted together, in groups of at most this many weights."""
 
+_WORKING_BYTES = 10**9
+
 Scorer = Callable[[Tensor], Tensor]
 """A group of fitted classifiers: (rows, dim) features to (rows, labelings, classes) scores."""
+
+
+def with_room(device: torch.device, features: Tensor, copies: int = 1) -> torch.device:
+    """Where to fit classifiers to `features`: on `device` if it has float64 and the memory, or else on the CPU."""
+    if (device := float64_device(device)).type == "cuda":
+        torch.cuda.empty_cache()
+        needed, (free, _) = copies * features.nbytes + _WORKING_BYTES, torch.cuda.mem_get_info(device)
+        if needed > free:
+            announce(f"Fitting on the CPU, as it needs {needed / 1e9:.1f} GB and the GPU has {free / 1e9:.1f} GB free.")
+            return torch.device("cpu")
+    return device
 
 
 def row_chunks(rows: int, width: int, description: str) -> Iterator[slice]:

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from ssl_framework.console import progress
 from ssl_framework.evaluation.chunks import Standardizer
 from ssl_framework.evaluation.features import Features
+from ssl_framework.parallel import float64_device
 from ssl_framework.seeding import derive_seed, turns_in_class
 
 FOLDS = 5
@@ -101,7 +102,7 @@ def best_penalty(train: Features) -> float:
 
 def _tuned(train: Features) -> tuple[float, Callable[[Tensor], Tensor], float]:
     """The best penalty, its classifier, and its mean leave-one-out squared error."""
-    device = train.values.device if train.values.is_cuda else torch.device("cpu")  # Apple's GPUs have no float64
+    device = float64_device(train.values.device)
     standardize = Standardizer(train.values, device, torch.float64)
     z, (classes, labels) = standardize(train.values), train.labels.to(device).unique(return_inverse=True)
     targets = F.one_hot(labels).double()

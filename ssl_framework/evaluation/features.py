@@ -1,5 +1,7 @@
 """Encoding a split, on any number of ranks."""
 
+import hashlib
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ from ssl_framework.augment import Pipeline, View, center_view
 from ssl_framework.backbones import Backbone
 from ssl_framework.console import progress
 from ssl_framework.data import Split
+from ssl_framework.data.identity import fingerprint
 from ssl_framework.distributed import gather
 from ssl_framework.types import PADDING, UNLABELLED, Batch
 
@@ -38,6 +41,15 @@ class Features(NamedTuple):
 
     def to(self, device: torch.device) -> "Features":
         return Features(self.values.to(device), self.labels.to(device))
+
+
+def features_key(encoder: Backbone, images: Split, precision: str) -> str:
+    """A digest of all that decides the features of `images`, under which to keep them on disk."""
+    settings = [encoder.spec, encoder.image_size, encoder.framing, precision, fingerprint(images.images)]
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
+    for tensor in encoder.state_dict().values():
+        digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
 
 
 def encode(backbone: Backbone, batches: Iterable[Batch], view: View | None = None) -> Features:

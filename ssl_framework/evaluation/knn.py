@@ -9,14 +9,19 @@ from ssl_framework.evaluation.features import Features
 _SIMILARITIES_AT_ONCE = 2**24
 
 
+@torch.no_grad()
 def knn_predict(bank: Features, queries: Tensor, k: int = 200, temperature: float = 0.1) -> Tensor:
-    """Predict classes by a vote of the `k` nearest neighbours in `bank`, weighted by exp(cosine / temperature)."""
-    keys, classes = F.normalize(bank.values), int(bank.labels.max()) + 1
+    """Predict classes by a vote of the `k` nearest in `bank`, weighted by exp(cosine / temperature).
+
+    It runs on the device of the `queries`.
+    """
+    keys, labels = bank.values.to(queries.device, copy=True), bank.labels.to(queries.device)
+    keys, classes = F.normalize(keys, out=keys), int(labels.max()) + 1
     predictions = []
     for chunk in F.normalize(queries).split(max(1, _SIMILARITIES_AT_ONCE // len(keys))):
         cosines, nearest = (chunk @ keys.T).topk(min(k, len(keys)))
         weights = (cosines / temperature).softmax(1)
-        votes = weights.new_zeros(len(chunk), classes).scatter_add_(1, bank.labels[nearest], weights)
+        votes = weights.new_zeros(len(chunk), classes).scatter_add_(1, labels[nearest], weights)
         predictions.append(votes.argmax(1))
     return torch.cat(predictions)
 

@@ -1,5 +1,6 @@
 """Logistic regression on standardised features, solved to convergence."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ssl_framework.console import progress
 from ssl_framework.evaluation.chunks import NUMBERS_AT_ONCE, Standardizer
 from ssl_framework.evaluation.features import Features
 from ssl_framework.seeding import turns_in_class
@@ -31,23 +33,27 @@ class Logistic(NamedTuple):
         return F.linear(features.to(self.weight), self.weight, self.bias)
 
 
-def fit_logistic(train: Features, classes: int, penalty: float | None = None) -> Logistic:
-    """Minimises the mean cross-entropy plus penalty / 2 |W|², on the features' device.
+def fit_logistic(
+    train: Features, classes: int, penalty: float | None = None, device: torch.device | None = None
+) -> Logistic:
+    """Minimises the mean cross-entropy plus penalty / 2 |W|², on `device` or else on the features' own.
 
     If `penalty` is None, it is chosen to minimise the cross-entropy on a held-out fifth of each class.
     (N,) labels give a multinomial regression, and (N, classes) booleans a binary one for each class.
     """
+    device = device or train.values.device
     if penalty is None:
         strata = train.labels if train.labels.ndim == 1 else train.labels.sum(1)
         held = turns_in_class(strata) % 5 == 1  # a class with one image stays in training
-        penalty = _best_penalty(train.rows(~held), train.rows(held), classes) if held.any() else 1 / len(held)
-    return _Problem(train, classes).solve(penalty)
+        penalty = _best_penalty(train.rows(~held), train.rows(held), classes, device) if held.any() else 1 / len(held)
+    return _Problem(train, classes, device).solve(penalty)
 
 
-def _best_penalty(train: Features, held: Features, classes: int) -> float:
-    problem, losses = _Problem(train, classes), {}
-    for penalty in PENALTIES:
-        losses[penalty] = _loss(problem.solve(penalty)(held.values), held.labels).item()
+def _best_penalty(train: Features, held: Features, classes: int, device: torch.device) -> float:
+    problem, losses = _Problem(train, classes, device), {}
+    for penalty in progress(PENALTIES, "Choosing the penalty"):
+        classifier, chunks = problem.solve(penalty), zip(*(x.split(problem.rows) for x in held), strict=True)
+        losses[penalty] = sum(_loss(classifier(x), labels.to(device)).item() * len(x) for x, labels in chunks)
         if min(list(losses.values())[-2:]) > min(losses.values()):  # stop after two penalties in a row that are worse
             break
     return min(losses, key=losses.__getitem__)
@@ -63,15 +69,17 @@ def _loss(logits: Tensor, labels: Tensor) -> Tensor:
 class _Problem:
     """Rotates the features onto their principal axes and scales them, so that L-BFGS converges in tens of steps."""
 
-    def __init__(self, train: Features, classes: int) -> None:
-        self.standardize = Standardizer(train.values, train.values.device, torch.float32)
-        if train.labels.ndim == 1:
-            self.seen, self.labels = train.labels.unique(return_inverse=True)
+    def __init__(self, train: Features, classes: int, device: torch.device) -> None:
+        self.standardize, labels = Standardizer(train.values, device, torch.float32), train.labels.to(device)
+        if labels.ndim == 1:
+            self.seen, self.labels = labels.unique(return_inverse=True)
         else:
-            self.seen = train.labels.any(0).nonzero()[:, 0]
-            self.labels = train.labels[:, self.seen]
+            self.seen = labels.any(0).nonzero()[:, 0]
+            self.labels = labels[:, self.seen]
         self.classes, self.rows = classes, max(1, NUMBERS_AT_ONCE // max(train.values.shape[1], classes))
-        self.x = self.standardize(train.values)
+        self.x = torch.empty(train.values.shape, dtype=torch.float32, device=device)  # the device's only copy
+        for chunk, given in zip(self.x.split(self.rows), train.values.split(self.rows), strict=True):
+            chunk.copy_(self.standardize(given))
         covariance = sum((chunk.T @ chunk).double() for chunk in self.x.split(self.rows)) / len(self.x)
         variances, axes = torch.linalg.eigh(covariance)
         self.variances, self.axes = variances.clamp(min=0).float(), axes.float()
@@ -92,7 +100,10 @@ class _Problem:
             line_search_fn="strong_wolfe",
         )
 
+        passes = iter(progress(itertools.count(), "Fitting the classifier"))
+
         def objective() -> float:
+            next(passes)
             solver.zero_grad()
             total = 0.0
             for x, labels in zip(self.x.split(self.rows), self.labels.split(self.rows), strict=True):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.resources import files
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from ssl_framework.data.inspection import looked_over
 from ssl_framework.data.labels import number_labels
 from ssl_framework.data.loader import loader_for
 from ssl_framework.evaluation import Logistic, encode, fit_logistic
+from ssl_framework.evaluation.chunks import with_room
 from ssl_framework.evaluation.features import encoded_batches
 from ssl_framework.types import UNLABELLED
 
@@ -122,7 +124,8 @@ class Subject:
 
 
 def fit_heads(encoder: Backbone, train: Split, classes: int, several: bool) -> list[Logistic]:
-    features = encode(encoder, loader_for(encoder, train)).to(encoder.mean.device)
-    best = fit_logistic(features, classes)
+    features = encode(encoder, loader_for(encoder, train))
+    fit = partial(fit_logistic, features, classes, device=with_room(encoder.mean.device, features.values))
+    best = fit()
     assert best.penalty is not None
-    return [best, *(fit_logistic(features, classes, best.penalty * factor) for factor in _OTHER_PENALTIES if several)]
+    return [best, *(fit(best.penalty * factor) for factor in _OTHER_PENALTIES if several)]

@@ -1,8 +1,9 @@
 """The scores of frozen features that `evaluate` reports."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ FEW_LABELS = 2000
 KNN_K, KNN_TEMPERATURE = 200, 0.1
 MAX_CLASSES = 2000
 _ROWS_AT_ONCE = 4096
+_Fit = Callable[[Features], Logistic]
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,19 @@ def require_classes(count: int) -> None:
         raise InputError(f"There are {count:,} classes, and the limit is {MAX_CLASSES:,}. Evaluate on some of them.")
 
 
-def evaluate_features(train: Features, test: Features, classes: Sequence[str], seed: int = 0) -> Evaluation:
-    """Score frozen features whose labels index `classes`, on their device. No choice is made on `test`."""
-    count = len(classes)
+def evaluate_features(
+    train: Features, test: Features, classes: Sequence[str], seed: int = 0, device: torch.device | None = None
+) -> Evaluation:
+    """Score frozen features whose labels index `classes`. No choice is made on `test`.
+
+    The classifiers run on `device`, which then holds one copy of `train` at a time. By default it is the features' own.
+    """
+    count, device = len(classes), device or train.values.device
+    fit = partial(fit_logistic, classes=count, device=device)
     require_classes(count)
-    if not (train.values.isfinite().all() and test.values.isfinite().all()):
+    if not all(end.isfinite() for part in (train, test) for end in part.values.aminmax()):
         raise InputError("The encoder gives NaN or infinite features. Use an earlier checkpoint.")
-    classifier = fit_logistic(train, count)
+    classifier = fit(train)
     best = _best_classes(classifier, test.values)
     hits = best == test.labels[:, None]
     confusion = (test.labels * count + best[:, 0]).bincount(minlength=count**2).view(count, count)
@@ -62,17 +70,17 @@ def evaluate_features(train: Features, test: Features, classes: Sequence[str], s
         "linear_top5": _share(hits.any(1)),
         "balanced_accuracy": by_class.nanmean().item(),
         "penalty": classifier.penalty,
-        "knn_top1": knn_accuracy(train, test, KNN_K, KNN_TEMPERATURE),
+        "knn_top1": knn_accuracy(train, test.to(device), KNN_K, KNN_TEMPERATURE),
         "knn_settings": {"k": capped(KNN_K, train), "temperature": KNN_TEMPERATURE},
         "mean_classifier_top1": _share(Classes.of(train, count).predict(test.values) == test.labels),
         "within_class_variance": tested.within_class_variance(),
         "fisher_ratio": dict(zip(("lower_quartile", "median", "upper_quartile"), quantiles, strict=True)),
         "rankme": rankme(test.values),
         "by_label_share": [
-            *(_with_fewer_labels(train, test, count, share, seed) for share in progress(LABEL_SHARES, "Fewer labels")),
+            *(_with_fewer_labels(train, test, fit, share, seed) for share in progress(LABEL_SHARES, "Fewer labels")),
             {"share": 1.0, "labels": len(train.labels), "linear_top1": top1},
         ],
-        "cross_validation": _cross_validate(train, test, count, seed),
+        "cross_validation": _cross_validate(train, test, fit, seed),
         "train_samples": len(train.labels),
         "test_samples": len(test.labels),
         "seed": seed,
@@ -101,28 +109,28 @@ def wilson_interval(accuracy: float, samples: int) -> list[float]:
 def _best_classes(classifier: Logistic, values: Tensor) -> Tensor:
     """Each sample's top five classes, or fewer if the classifier was trained on fewer."""
     top = min(5, int(classifier.bias.isfinite().sum()))
-    return torch.cat([classifier(chunk).topk(top).indices for chunk in values.split(_ROWS_AT_ONCE)])
+    return torch.cat([classifier(chunk).topk(top).indices for chunk in values.split(_ROWS_AT_ONCE)]).to(values.device)
 
 
-def _hits(train: Features, test: Features, count: int) -> Tensor:
-    return _best_classes(fit_logistic(train, count), test.values)[:, 0] == test.labels
+def _hits(train: Features, test: Features, fit: _Fit) -> Tensor:
+    return _best_classes(fit(train), test.values)[:, 0] == test.labels
 
 
 def _share(hits: Tensor) -> float:
     return int(hits.sum()) / len(hits)
 
 
-def _with_fewer_labels(train: Features, test: Features, count: int, share: float, seed: int) -> dict[str, float]:
+def _with_fewer_labels(train: Features, test: Features, fit: _Fit, share: float, seed: int) -> dict[str, float]:
     few = train.rows(share_of_each_class(train.labels, share, seed))
-    return {"share": share, "labels": len(few.labels), "linear_top1": _share(_hits(few, test, count))}
+    return {"share": share, "labels": len(few.labels), "linear_top1": _share(_hits(few, test, fit))}
 
 
-def _cross_validate(train: Features, test: Features, count: int, seed: int) -> dict[str, Any] | None:
+def _cross_validate(train: Features, test: Features, fit: _Fit, seed: int) -> dict[str, Any] | None:
     """Cross-validate over all labelled images, if there are so few that the test split alone is unreliable."""
     if len(train.labels) + len(test.labels) >= FEW_LABELS:
         return None
     pooled = Features.join([train, test])
     folds = folds_of(pooled.labels, seed)
     held_out = (folds == fold for fold in progress(folds.unique(), "Cross-validating"))
-    hits = torch.cat([_hits(pooled.rows(~held), pooled.rows(held), count) for held in held_out])
+    hits = torch.cat([_hits(pooled.rows(~held), pooled.rows(held), fit) for held in held_out])
     return {"linear_top1": _share(hits), "interval": wilson_interval(_share(hits), len(hits)), "samples": len(hits)}

@@ -113,8 +113,7 @@ class DashboardLogger(WandbLogger):
                 obstacle = f"it answered: {first_line(error)}"
             announce(f"W&B is logging offline, as {obstacle}. `wandb login` and `wandb sync` upload the run later.")
         mode = "disabled" if wandb.setup().settings.mode == "disabled" else "offline"
-        # Syncing joins the parts that share an id, so there is nothing to resume.
-        self._arguments.update(mode=mode, resume=None)
+        self._arguments.update(mode=mode)  # `resume` stays, so that syncing numbers the parts' rows consecutively
         return wandb.init(**self._arguments, settings={"silent": True})
 
     @contextmanager

@@ -124,7 +124,8 @@ class SplitBatchNorm(StandIn):
         splits = min(own, len(x) // 2)  # one sample alone has no batch statistics
         if not self.training or splits < 2:
             return _BatchNorm.forward(self, x)
-        groups = x.tensor_split(splits)
+        # The backward pass of `tensor_split` would write a whole batch of zeros for each group.
+        groups = x.split([len(x) // splits + (group < len(x) % splits) for group in range(splits)])
         if self.running_mean is None or self.running_var is None:
             return torch.cat([_BatchNorm.forward(self, group) for group in groups])
         momentum = self.next_momentum()

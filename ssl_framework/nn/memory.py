@@ -1,7 +1,7 @@
 """Embeddings remembered from earlier batches. Both kinds are equal on all ranks and change only in training.
 
-An update makes a new tensor, because the step's backward pass may still need the old tensor. Embeddings that have
-overflowed are left out. A `Method` that owns either kind gets the `MemoryUpkeep` callback.
+By default an update makes a new tensor, because the step's backward pass may still need the old one. Embeddings
+that have overflowed are left out. A `Method` that owns either kind gets the `MemoryUpkeep` callback.
 """
 
 from collections.abc import Callable, Mapping
@@ -73,18 +73,26 @@ class MemoryBank(_Memory):
         return self.vectors[indices] if self.training else unaugmented(), self.sample(negatives)
 
     @torch.no_grad()
-    def update(self, indices: Tensor, embeddings: Tensor) -> None:
-        """Move the slots of the images `indices` towards their (B, dim) embeddings."""
+    def update(self, indices: Tensor, embeddings: Tensor, in_place: bool = False) -> None:
+        """Move the slots of the images `indices` towards their (B, dim) embeddings.
+
+        `in_place` saves a copy of the whole bank. It is safe if the loss used only `contrast` and `sample`.
+        """
         if self.training:
             indices = gather(indices)
             old = self.vectors[indices]
             mixed = _finite_or(self._from_all_ranks(embeddings), old).lerp(old, self.momentum)
-            self.vectors = self.vectors.index_copy(0, indices, F.normalize(mixed).to(self.vectors.dtype))
+            self.vectors = self.vectors if in_place else self.vectors.clone()
+            self.vectors.index_copy_(0, indices, F.normalize(mixed).to(self.vectors.dtype))
+
+
+def memories_of(module: nn.Module) -> dict[str, _Memory]:
+    """The queues and memory banks inside `module`, by the key of their vectors in its state dict."""
+    return {f"{name}.vectors": part for name, part in module.named_modules() if isinstance(part, _Memory)}
 
 
 def banks_of(module: nn.Module) -> dict[str, MemoryBank]:
-    """The memory banks inside `module`, by the key of their vectors in its state dict."""
-    return {f"{name}.vectors": part for name, part in module.named_modules() if isinstance(part, MemoryBank)}
+    return {key: part for key, part in memories_of(module).items() if isinstance(part, MemoryBank)}
 
 
 def resize_banks(module: nn.Module, state: Mapping[str, Tensor]) -> None:

@@ -10,6 +10,7 @@ from ssl_framework.nn.adaptation import frozen_parameters
 from ssl_framework.nn.batch_norms import FrozenBatchNorm, replace_batch_norms
 from ssl_framework.parallel import evaluating
 from ssl_framework.schedules import cosine, decay_ends
+from ssl_framework.sharding import own_shard
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -47,7 +48,7 @@ class Target(nn.Module):
     @torch.no_grad()
     def update(self, decay: float) -> None:
         pairs = zip(self.network.parameters(), nn.Sequential(*self._online).parameters(), strict=True)
-        if moving := [(own, online) for own, online in pairs if own is not online]:
+        if moving := [(own_shard(own), own_shard(online)) for own, online in pairs if own is not online]:
             torch._foreach_lerp_([own for own, _ in moving], [online for _, online in moving], 1 - decay)
 
 

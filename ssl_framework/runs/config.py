@@ -31,25 +31,12 @@ from ssl_framework.errors import (
     setting,
 )
 from ssl_framework.methods import Method
-from ssl_framework.runs.folder import DEFAULT_ROOT_DIR, require_name
+from ssl_framework.runs.folder import require_name
+from ssl_framework.runs.options import CONFIG_HELP, DESCRIPTION, OWN_OPTIONS, TRAINER_DEFAULTS
 from ssl_framework.runs.request import IN_MEMORY, SOURCES, Request, is_local, subclasses
 from ssl_framework.trainable import Trainable
 
-_TRAINER_DEFAULTS = {
-    "default_root_dir": DEFAULT_ROOT_DIR,
-    "devices": 1,
-    "log_every_n_steps": 10,
-    "num_sanity_val_steps": 0,
-    "enable_model_summary": False,
-    "enable_autolog_hparams": False,  # loggers get the whole config
-}
 _UNCHECKED_BY_LIGHTNING = ("trainer.accumulate_grad_batches", "trainer.check_val_every_n_epoch")
-_OWN_OPTIONS = {
-    "name": "The run's folder is ROOT/NAME/version_N. By default it is the method's name.",
-    # These two have been acted on before parsing. They are here for the help, and for configs that list them as null.
-    "import": "A module or .py file with your own methods or backbones.",
-    "ckpt_path": "A checkpoint or a run's folder, to resume or measure. 'last' is the newest of that name, if any.",
-}
 _Named = str | Dataset | None
 _KINDS = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text", "dict": "a dict"}
 
@@ -118,16 +105,12 @@ class Config:
 def _parser(command: str, needs_model: bool) -> LightningArgumentParser:
     parser = LightningArgumentParser(prog=f"ssl-framework {command}", exit_on_error=False, allow_abbrev=False)
     parser.dump_header = [f"pytorch_lightning=={pl.__version__}"]
-    parser.description = "Settings come from the checkpoint, then from each recipe in turn, then from the flags."
-    parser.add_argument("-c", "--config", action="config", help="A recipe, overlay or preset, by name or as a file.")
-    parser.add_argument("--seed_everything", type=bool | int, default=0, help="The seed, or true for a random one.")
-    for name, description in _OWN_OPTIONS.items():
-        parser.add_argument(f"--{name}", type=str | None, help=description)
-    parser.add_argument("--minutes", type=float | None, help="Size the run so that it takes about this long.")
-    faster = "If no precision is set, use bf16-mixed on a CPU that has bfloat16 instructions."
-    parser.add_argument("--cpu_bfloat16", type=bool, default=False, help=faster)
+    parser.description = DESCRIPTION
+    parser.add_argument("-c", "--config", action="config", help=CONFIG_HELP)
+    for name, option in OWN_OPTIONS.items():
+        parser.add_argument(f"--{name}", **option._asdict())
     parser.add_lightning_class_args(pl.Trainer, "trainer")
-    parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})
+    parser.set_defaults({f"trainer.{name}": value for name, value in TRAINER_DEFAULTS.items()})
     if needs_model:
         parser.add_lightning_class_args(Trainable, "model", subclass_mode=True)
     # With sub_configs, a source that is a text file, such as a manifest, would be read as a config.
@@ -234,8 +217,7 @@ def _missing(names: str, request: Request) -> str:
 
 
 def _unknown_option(flag: str) -> str:
-    known = ["config", "import", "name", "ckpt_path", "minutes", "cpu_bfloat16", "seed_everything", "print_config"]
-    known += ["model", "data", "trainer"]
+    known = ["config", *OWN_OPTIONS, "print_config", "model", "data", "trainer"]
     known += [f"trainer.{name}" for name in _arguments(Trainer)] + [
         f"data.{name}" for name in _arguments(ImageDataModule)
     ]

@@ -20,8 +20,6 @@ from ssl_framework.callbacks import Stopped
 from ssl_framework.errors import InputError, setting
 from ssl_framework.loggers import DashboardLogger, FolderLogger
 
-DEFAULT_ROOT_DIR = "runs"
-
 
 @dataclass
 class Start:

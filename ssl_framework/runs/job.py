@@ -7,7 +7,7 @@ import re
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from ssl_framework.callbacks.pace import Pace
 from ssl_framework.callbacks.progress import ProgressBar
 from ssl_framework.console import announce
 from ssl_framework.data import summary
+from ssl_framework.distributed import slurm_tasks, waiting_patiently
 from ssl_framework.errors import InputError, Spelling, first_line, setting
 from ssl_framework.evaluation import Audit
 from ssl_framework.lightning_internals import callbacks_of
@@ -125,8 +126,13 @@ class Job:
     def _open_data(self) -> None:
         if self.data and self.request.saved:
             self.data.hold_out_as(self.request.saved.data)
-        if self.data and self.trainer.is_global_zero:
-            announce(summary.of_splits(self.data.title, self.data.splits))
+        # A launcher starts all ranks at once. They connect now, or the others would give up while the first unpacks.
+        is_launched = self.trainer.world_size > 1 and ("TORCHELASTIC_RUN_ID" in os.environ or slurm_tasks() > 1)
+        if is_launched:
+            self.trainer.strategy.setup_environment()
+        with waiting_patiently() if is_launched else nullcontext():
+            if self.data and self.trainer.is_global_zero:
+                announce(summary.of_splits(self.data.title, self.data.splits))
 
     def _warn_of_idle_settings(self) -> None:
         given = {word.partition("=")[0].replace(".init_args", "").lstrip("-") for word in self.request.words}
@@ -163,7 +169,12 @@ def _as_list(value: Any) -> list[Any]:
 
 def settings_for_here(trainer: Any, cpu_bfloat16: bool = False) -> dict[str, Any]:
     """What to change in the `trainer` section of a config. config.yaml keeps the section as it was given."""
-    return _layout(trainer) | _precision(trainer, cpu_bfloat16)
+    tunes = _is_on_cuda(trainer) and trainer.benchmark is None and not trainer.deterministic
+    return _layout(trainer) | _precision(trainer, cpu_bfloat16) | ({"benchmark": True} if tunes else {})
+
+
+def _is_on_cuda(trainer: Any) -> bool:
+    return trainer.accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available()
 
 
 def _layout(trainer: Any) -> dict[str, Any]:
@@ -171,7 +182,7 @@ def _layout(trainer: Any) -> dict[str, Any]:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         per_node = int(os.environ["LOCAL_WORLD_SIZE"])
         nodes = int(os.environ["WORLD_SIZE"]) // per_node
-    elif os.environ.get("SLURM_NTASKS_PER_NODE", "").isdecimal() and trainer.devices not in (1, "1"):
+    elif slurm_tasks() and os.environ.get("SLURM_NTASKS_PER_NODE", "").isdecimal() and trainer.devices not in (1, "1"):
         per_node, nodes = int(os.environ["SLURM_NTASKS_PER_NODE"]), int(os.environ["SLURM_NNODES"])
         if per_node == 1 and torch.cuda.device_count() > 1:  # a mistake, which Lightning explains
             return {}
@@ -184,7 +195,7 @@ def _layout(trainer: Any) -> dict[str, Any]:
 
 def _precision(trainer: Any, cpu_bfloat16: bool) -> dict[str, Any]:
     is_unset = trainer.precision is None and not trainer.plugins
-    if trainer.accelerator not in ("auto", "gpu", "cuda") or not torch.cuda.is_available():
+    if not _is_on_cuda(trainer):
         is_faster = trainer.accelerator in ("auto", "cpu") and torch.cpu._is_avx512_bf16_supported()
         return {"precision": "bf16-mixed"} if cpu_bfloat16 and is_unset and is_faster else {}
     has_bf16 = torch.cuda.get_device_capability()[0] >= 8

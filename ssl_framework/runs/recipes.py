@@ -12,7 +12,7 @@ from ssl_framework.errors import InputError, Spelling, require_known, setting
 MAX_DEPTH = 30
 MAX_BYTES = 1024**2
 _PACKAGE = Path(__file__).parents[1]
-_OVERLAYS = ("ddp", "wandb")
+_OVERLAYS = ("ddp", "fsdp", "wandb")
 
 
 def _bundled(in_wheel: str, in_checkout: str) -> dict[str, Path]:

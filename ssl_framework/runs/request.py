@@ -15,7 +15,8 @@ from ssl_framework.console import announce
 from ssl_framework.encoders.load import REBUILDING, is_published
 from ssl_framework.errors import InputError, setting
 from ssl_framework.methods import Method
-from ssl_framework.runs.folder import DEFAULT_ROOT_DIR, folder_of, last_checkpoints, require_name
+from ssl_framework.runs.folder import folder_of, last_checkpoints, require_name
+from ssl_framework.runs.options import DEFAULT_ROOT_DIR
 from ssl_framework.runs.recipes import find_config, overlays, presets, read_config
 from ssl_framework.trainable import Trainable
 

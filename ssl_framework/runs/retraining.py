@@ -13,7 +13,7 @@ from ssl_framework.backbones import Backbone
 from ssl_framework.callbacks.progress import ProgressBar
 from ssl_framework.console import announce, progress
 from ssl_framework.data import Decoding, ImageDataModule, Split, Splits
-from ssl_framework.data.loader import default_workers
+from ssl_framework.data.workers import default_workers
 from ssl_framework.errors import InputError, setting
 from ssl_framework.evaluation import encode
 from ssl_framework.evaluation.rrm.trials import Procedure

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from torchvision.models import ResNet
 
 from ssl_framework.runs.recipes import presets, recipes
 from tests.commands import RUN, checkpoint, command, logged
@@ -200,16 +201,22 @@ def shrunk(name):
     arguments = yaml.safe_load(recipes()[name].read_text())["model"].get("init_args", {})
     if arguments.get("backbone", "").startswith("timm/vit"):
         images += " --model.backbone_args.depth 1" + " --model.image_size 56" * ("patch14" in arguments["backbone"])
-    if arguments.get("backbone") == "resnet50":
-        images += " --model.backbone_args.width_per_group 4"
-    if name.endswith("/imagenet"):
-        images += f" {NARROW_HEADS.get(name.partition('/')[0], '')}"
-    return f"{images} {NARROWER.get(name, '')} {steps}"
+    return f"{images} {NARROW_HEADS.get(name.partition('/')[0], '')} {NARROWER.get(name, '')} {steps}"
+
+
+@pytest.fixture
+def slim_resnets(monkeypatch):
+    """One block in each stage, at an eighth of the width. test_backbones.py builds them whole."""
+
+    def slim_stage(net, block, planes, blocks, *args, stage=ResNet._make_layer, **kwargs):
+        return stage(net, block, planes // 8, 1, *args, **kwargs)
+
+    monkeypatch.setattr(ResNet, "_make_layer", slim_stage)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in recipes() if not name.startswith("r2d2/")])
-def test_every_recipe_runs_and_so_does_its_saved_config(cli, name):
+def test_every_recipe_runs_and_so_does_its_saved_config(cli, name, slim_resnets):
     write_folder(Path("few/train"), 2, "abcd")  # with more, encoding them would take most of the time
     write_folder(Path("few/test"), 1, "abcd", split="val")
     cli(f"fit -c {name} --data.source few {shrunk(name)}")
@@ -223,7 +230,7 @@ def test_every_recipe_runs_and_so_does_its_saved_config(cli, name):
     assert (
         logged(run.parent.with_name(f"{run.parent.name}-validate") / "version_0")["val/loss"] == logged(run)["val/loss"]
     )
-    (run / "last.ckpt").unlink()  # hundreds of megabytes
+    (run / "last.ckpt").unlink()  # tens of megabytes
 
 
 def test_all_presets_stack_on_a_recipe(cli, tiny_fit):
@@ -254,11 +261,14 @@ def test_recipes_lists_every_methods_four(cli):
 
 @pytest.mark.parametrize(
     "line",
-    ["--help", "recipes", "rrm --help", "embed --help", "export --help", "evaluate -h", "predict -h", "robustness -h"],
+    [
+        *("--help", "recipes", "rrm --help", "embed --help", "export --help", "evaluate -h", "predict -h"),
+        *("robustness -h", "fit --help", "validate -h", "fit -c typo", "fit --data.source typo", "compare --data typo"),
+    ],
 )
-def test_light_commands_do_not_import_torch(line):
-    result = command(line, PYTHONPROFILEIMPORTTIME="1")
-    assert result.returncode == 0
+def test_light_commands_and_mistyped_names_do_not_import_torch(line):
+    result = command(line + " --encoder e" * ("compare" in line), PYTHONPROFILEIMPORTTIME="1")
+    assert (result.returncode, "'typo'" in result.stderr) == ((2, True) if "typo" in line else (0, False))
     assert "ssl_framework.cli" in result.stderr
     assert "torch" not in result.stderr
 

@@ -144,6 +144,7 @@ def test_plain_arrays_are_named_by_their_rows(cli):
     ],
 )
 def test_bad_commands(refusal, flags, expected):
+    Path("set").mkdir(exist_ok=True)
     assert expected in refusal(f"diagnose {flags}")
     assert not Path("runs").exists()
 

@@ -3,12 +3,14 @@ import shutil
 import tracemalloc
 import weakref
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 
-from ssl_framework import embed, load_encoder
+from ssl_framework import InputError, embed, load_encoder
+from ssl_framework.api.spool import spool_beside
 from ssl_framework.callbacks import LastCheckpoint
 from ssl_framework.data import read_image
 from tests.helpers import fashion, fit, tiny, write_folder, write_shards
@@ -47,6 +49,37 @@ def test_shards_come_out_in_their_own_order(cli, encoder):
     saved = np.load("out.npz")
     assert saved["paths"][701].endswith("train-01.tar/0701.png")
     torch.testing.assert_close(torch.tensor(saved["features"]), encoder(fashion().train.images[:1400] / 255))
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_a_killed_job_goes_on_unless_its_input_has_changed(encoder, changes):
+    images, encoded = fashion().train.images[:300].permute(0, 2, 3, 1).numpy().copy(), []
+
+    def count(_, __, output):
+        if len(encoded) == 2:
+            encoded.append(0)
+            raise KeyboardInterrupt
+        encoded.append(len(output))
+
+    def unwatched():
+        return embed(load_encoder("last.ckpt"), images).features
+
+    with patch("ssl_framework.api.embedding.open_encoder", lambda *_: encoder):
+        encoder.register_forward_hook(count)
+        with pytest.raises(KeyboardInterrupt):
+            embed(encoder, images, out="out.npz")
+        (rows,) = Path().glob(".partial*/*/rows")
+        rows.write_bytes(rows.read_bytes()[:-5])  # the kill came in the middle of a row
+        images[0] += changes
+        embed(encoder, images, out="out.npz")
+    assert (encoded[:2], sum(encoded[3:])) == ([128, 128], 300 if changes else 45)
+    torch.testing.assert_close(np.load("out.npz")["features"], unwatched())
+    assert not list(Path().glob(".partial*"))
+
+
+def test_a_second_job_for_the_same_file_is_refused(encoder):
+    with spool_beside(Path("out.npz"), "key", 4), pytest.raises(InputError, match="Another job is writing"):
+        embed(encoder, np.zeros((2, 4, 4, 3), np.uint8), out="out.npz")
 
 
 def test_a_csv_holds_the_same_numbers_and_its_names_stay_text(cli):
@@ -91,4 +124,5 @@ def test_features_are_not_held_in_memory():
     ],
 )
 def test_bad_flags(refusal, flags, message):
+    Path("list.csv").touch()
     assert message in refusal(f"{EMBED} {flags}")

@@ -17,7 +17,7 @@ import ssl_framework as sf
 from ssl_framework import InputError
 from ssl_framework.callbacks import LastCheckpoint, Stopped
 from ssl_framework.cli import commands, main
-from ssl_framework.data import Loader, loader, open_source, stores
+from ssl_framework.data import Loader, open_source, stores, workers
 from ssl_framework.evaluation.task import ARRAYS, read_features_file
 from tests.commands import RUN
 from tests.helpers import Hook, assert_identical, fit, pixel_features, tiny, write_folder
@@ -142,7 +142,7 @@ def test_a_run_outlives_its_terminal_long_enough_to_save(tiny_fit):
 def test_workers_without_shared_memory_give_the_same_batches(photo_folder, capsys):
     batches = Loader(open_source(photo_folder).train, 16, 64, num_workers=1)
     expected, limits = [batch.images for batch in batches], resource.getrlimit(resource.RLIMIT_FSIZE)
-    loader._tell_of_full_shared_memory.cache_clear()
+    workers._tell_of_full_shared_memory.cache_clear()
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))  # shared memory is a file
     try:
         found = [batch.images for batch in batches]

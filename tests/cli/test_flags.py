@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import ssl_framework as sf
 from ssl_framework.cli.flags import arguments_for, training_arguments
+from ssl_framework.runs.config import _parser
 from tests.commands import RUN, checkpoint
 
 FUNCTIONS = {"rrm": "audit"} | {name: name for name in ("embed", "evaluate", "export", "predict", "robustness")}
@@ -69,3 +70,17 @@ def test_no_message_below_the_command_line_names_a_flag():
         texts = (n.value for n in ast.walk(ast.parse(file.read_bytes())) if isinstance(n, ast.Constant))
         found += [text for text in texts if isinstance(text, str) and re.search(r"(?<!docker run)\s`?--[a-z]", text)]
     assert found == []
+
+
+def test_the_help_of_fit_has_the_flags_of_its_parser(cli, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "1000")
+    with pytest.raises(SystemExit, match="0"):
+        cli("fit -c quickstart --help")
+    printed, parser = capsys.readouterr().out, _parser("fit", needs_model=True)
+    real = {flag for action in parser._actions for flag in action.option_strings if flag.startswith("--")}
+    idle = re.compile(r"--(trainer|data)(\.\w+\.help)?$|\+$|:|--print_shtab|--print_completion")
+    assert set(re.findall(r"^  (?:-\w[^,]*, )?(--[\w.]+)", printed, re.MULTILINE)) == {
+        f for f in real if not idle.search(f)
+    }
+    assert re.search(r"--trainer.log_every_n_steps VALUE\s+How often[^\n]*\w\. By default 10\.\n", printed)
+    assert re.search(r"--data.batch_size VALUE\s+Images on each device. By default 256\.", printed)

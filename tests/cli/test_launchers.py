@@ -1,11 +1,13 @@
 """The command under each way of starting several processes."""
 
+import json
 import signal
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
+from ssl_framework import evaluate, load_encoder
 from tests.commands import (
     RUN,
     checkpoint,
@@ -17,7 +19,7 @@ from tests.commands import (
     started,
     trained_state,
 )
-from tests.helpers import assert_identical
+from tests.helpers import TEACHER, assert_identical
 
 pytestmark = pytest.mark.slow
 
@@ -54,3 +56,24 @@ def test_a_run_moves_between_launchers_and_equals_the_unbroken_one(tiny_fit):
     assert [result.returncode for result in results] == [0, 0], results
     assert_identical(trained_state(job), trained_state(RUN))
     assert history(job) == history(RUN)
+
+
+def test_torchrun_shares_a_commands_encoding_and_one_rank_writes(small_folder):
+    line = f"evaluate --encoder {TEACHER} --data {small_folder} --checks false"
+    first, second = two_nodes(line)
+    assert (first.returncode, second.returncode, second.stdout) == (0, 0, ""), first.stderr + second.stderr
+    (folder,) = Path("runs/evaluate").iterdir()
+    found = json.loads((folder / "evaluation.json").read_text())
+    assert found["confusion"] == evaluate(TEACHER, small_folder, checks=False).confusion
+
+
+def test_a_sharded_run_exports_and_goes_on_without_sharding(cli, tiny_fit):
+    result = command(f"{tiny_fit} -c fsdp --trainer.devices 2 --data.batch_size 8 --trainer.max_epochs 1")
+    assert result.returncode == 0, result.stderr
+    assert "weights are split across 2 processes" in result.stderr
+    assert "Warning" not in result.stderr
+    cli(f"export --encoder {RUN} --out encoder")
+    assert_identical(load_encoder("encoder").state_dict(), load_encoder(RUN).state_dict())
+    alone = "--trainer.strategy auto --trainer.devices 1 --data.batch_size 16"
+    cli(f"fit --ckpt_path {RUN} {alone} --trainer.max_epochs 2")
+    assert checkpoint(RUN.with_name("version_1"))["global_step"] == 6

@@ -99,7 +99,7 @@ def test_evaluate_names_the_part_that_it_tests_on(cli, refusal, small_folder):
 
 
 def test_selection_follows_the_validation_corruptions_alone(robustness, small_folder, monkeypatch):
-    def always(features, classes, penalty=1.0):
+    def always(features, classes, penalty=1.0, device=None):
         """The head with a hundred times the penalty answers b, and the others a."""
         return Logistic(torch.zeros(classes, 16), torch.eye(classes)[int(penalty == 100)], penalty)
 

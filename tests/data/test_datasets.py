@@ -1,8 +1,11 @@
 """torchvision's own readers, on tiny files in each dataset's real format."""
 
 import http.server
+import itertools
 import pickle
+import shutil
 import struct
+import tarfile
 import threading
 
 import numpy as np
@@ -12,6 +15,8 @@ from torchvision import datasets
 
 from ssl_framework import InputError
 from ssl_framework.data import open_source
+from ssl_framework.data.sources.datasets import DATASETS
+from ssl_framework.locations import DATASET_NAMES
 from tests.helpers import assert_identical, fashion, photos, write_folder
 
 
@@ -73,6 +78,37 @@ def test_imagenets(tmp_path, name, folder):
     splits = open_source(name, str(tmp_path))
     assert (splits.classes, len(splits.train)) == (wnids, 6)
     np.testing.assert_equal(splits.val.labels.numpy(), [0, 0, 1, 1])
+
+
+def test_the_command_line_knows_every_datasets_name():
+    assert tuple(DATASETS) == DATASET_NAMES
+
+
+def test_imagenet_that_is_stopped_while_it_unpacks_is_unpacked_again(tmp_path, monkeypatch):
+    home, wnids = tmp_path / "imagenet", ["n01440764", "n02102040"]
+    write_folder(home / "val", 2, wnids, enlarge=True)
+    torch.save(({wnid: (wnid,) for wnid in wnids}, []), home / "meta.bin")
+    with tarfile.open(home / datasets.imagenet.ARCHIVE_META["train"][0], "w") as whole:
+        for folder in write_folder(tmp_path / "classes", 3, wnids, enlarge=True).iterdir():
+            whole.add(shutil.make_archive(folder.name, "tar", folder), f"{folder.name}.tar")
+    monkeypatch.setattr(datasets.imagenet, "_verify_archive", lambda *_: None)
+    extract, calls = datasets.imagenet.extract_archive, itertools.count()
+
+    def stopping(*args, **kwargs):
+        if next(calls) == 2:  # the second class
+            assert not (home / "train").exists()
+            raise KeyboardInterrupt
+        extract(*args, **kwargs)
+
+    monkeypatch.setattr(datasets.imagenet, "extract_archive", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        open_source("imagenet", str(tmp_path))
+    (home / ".partial.train/n0").mkdir(parents=True)  # as a kill leaves it
+    splits = open_source("imagenet", str(tmp_path))
+    assert (splits.classes, len(splits.train)) == (wnids, 6)
+    (home / "train/n03000684.tar").touch()  # as torchvision itself leaves it
+    with pytest.raises(InputError, match="only partly unpacked"):
+        open_source("imagenet", str(tmp_path))
 
 
 def test_imagenet_says_where_to_put_it(tmp_path):

@@ -7,7 +7,6 @@ from PIL import Image
 from ssl_framework import ImageDataModule, InputError, View
 from ssl_framework.augment import center_view
 from ssl_framework.data import Decoding, Loader, Split, open_source, read_image
-from ssl_framework.data.loader import default_workers
 from ssl_framework.data.photos import _cut
 from ssl_framework.data.stores import Files, Joined
 from tests.helpers import assert_identical, data, fashion, fit, photos, tiny
@@ -104,12 +103,6 @@ def test_batches_can_be_looked_at_without_a_trainer(small_folder, photo_folder):
 def test_bad_batch_sizes(small_folder, batch_size, message):
     with pytest.raises(InputError, match=message):
         fit(tiny("simclr"), datamodule=ImageDataModule(small_folder, batch_size))
-
-
-def test_cpus_that_srun_has_shared_out_are_not_divided_again(monkeypatch):
-    monkeypatch.setenv("SLURM_NTASKS", "32")
-    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "10")
-    assert default_workers(devices=8) == 9
 
 
 def test_an_image_of_the_right_size_is_evaluated_whole_on_either_path():

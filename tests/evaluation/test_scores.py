@@ -12,6 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from ssl_framework.evaluation import Features, evaluate_features, fit_logistic
+from ssl_framework.evaluation.chunks import with_room
 from ssl_framework.evaluation.geometry import Classes
 from ssl_framework.evaluation.scores import wilson_interval
 from ssl_framework.seeding import turns_in_class
@@ -108,3 +109,22 @@ def test_the_interval_is_wilsons(hits, more):
 def test_turns_number_each_class_from_zero(labels):
     turns, labels = turns_in_class(torch.tensor(labels)), torch.tensor(labels)
     assert all(sorted(turns[labels == label].tolist()) == list(range((labels == label).sum())) for label in labels)
+
+
+@pytest.mark.parametrize(("name", "free", "chosen"), [("cuda", 13, "cuda"), ("cuda", 11, "cpu"), ("mps", 99, "cpu")])
+def test_imagenets_features_are_fitted_on_a_gpu_only_if_it_has_float64_and_room(
+    monkeypatch, capsys, name, free, chosen
+):
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda _: (free * 10**9, 80 * 10**9))
+    assert with_room(torch.device(name), torch.empty(1_281_167, 2048, device="meta")).type == chosen
+    assert ("needs 11.5 GB" in capsys.readouterr().err) == (free == 11)
+
+
+@pytest.mark.gpu
+def test_a_gpu_holds_one_copy_of_the_features():
+    labels = torch.arange(200_000) % 10
+    train = Features(torch.randn(200_000, 2048) + labels[:, None], labels)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    evaluate_features(train, train.rows(torch.arange(2000)), NAMES, device=torch.device("cuda"))
+    assert train.values.nbytes < torch.cuda.max_memory_allocated() - before < train.values.nbytes + 10**9

@@ -99,6 +99,7 @@ def test_a_resumed_job_continues_its_run_and_a_changed_one_does_not(cli, tiny_fi
     assert [list(part.curves["train/loss"]) for part in parts] == [[0, 1], [2, 3, 4, 5], [6, 7, 8], [6, 7, 8]]
     assert (synced_by(printed), extended.project) == ([part.files.parent.absolute() for part in parts[:3]], "mine")
     assert not any(part.artifacts for part in parts)
+    assert all(part.resumes for part in parts), "or syncing would number each part's rows from 0 again"
 
 
 def test_parts_that_start_in_one_second_are_all_uploaded():

@@ -34,6 +34,7 @@ def _read(path):
     for record in records(path):
         if record.HasField("run"):
             part.id, part.name, part.project = record.run.run_id, record.run.display_name, record.run.project
+            part.resumes = record.run.resume
         if record.HasField("artifact"):
             part.artifacts.append(record.artifact)
         if record.HasField("exit"):

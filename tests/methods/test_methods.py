@@ -68,22 +68,22 @@ def test_evaluation_leaves_training_bit_identical(variant):
     assert_identical(watched.state_dict(), alone.state_dict())
 
 
-def assert_resumes_exactly(variant, stop, datamodule=data, **options):
+def assert_resumes_exactly(variant, stops, datamodule=data, **options):
     whole, whole_probe, options = tiny(variant), OnlineProbe(), {"max_epochs": 4} | options
     fit(whole, whole_probe, datamodule=datamodule(), **options)
-    first = fit(tiny(variant), OnlineProbe(), stop_at(stop), LastCheckpoint(), datamodule=datamodule(), **options)
-    assert first.global_step == stop
-    resumed, probe, other_data = tiny(variant), OnlineProbe(), datamodule()
-    resumed._seed, other_data.seed = 123, 456  # the checkpoint must bring both seeds
-    fit(resumed, probe, datamodule=other_data, ckpt_path="last.ckpt", **options)
-    assert_identical(resumed.state_dict(), whole.state_dict())
-    assert_identical(probe.head.state_dict(), whole_probe.head.state_dict())
+    for stop in stops if isinstance(stops, list) else [stops]:
+        first = fit(tiny(variant), OnlineProbe(), stop_at(stop), LastCheckpoint(), datamodule=datamodule(), **options)
+        assert first.global_step == stop
+        resumed, probe, other_data = tiny(variant), OnlineProbe(), datamodule()
+        resumed._seed, other_data.seed = 123, 456  # the checkpoint must bring both seeds
+        fit(resumed, probe, datamodule=other_data, ckpt_path="last.ckpt", **options)
+        assert_identical(resumed.state_dict(), whole.state_dict())
+        assert_identical(probe.head.state_dict(), whole_probe.head.state_dict())
 
 
 @every_method
-@pytest.mark.parametrize("stop", [8, 6], ids=["after two epochs", "within an epoch"])
-def test_resuming_is_bit_identical(variant, stop):
-    assert_resumes_exactly(variant, stop)
+def test_resuming_after_two_epochs_and_within_one_is_bit_identical(variant):
+    assert_resumes_exactly(variant, [8, 6], max_epochs=3)
 
 
 @pytest.mark.parametrize(

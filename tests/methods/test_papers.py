@@ -163,7 +163,7 @@ def assert_updated(bank, before, embeddings):
 
 def test_insdis(draws):
     m = ready("insdis")
-    bank, (views, output) = m.bank.vectors, run(m)
+    bank, (views, output) = m.bank.vectors.clone(), run(m)
     (z,) = rows(m.backbone, m.projector, views)
     assert output.loss.item() == pytest.approx(against(bank, z), rel=1e-4)
     assert_updated(m.bank, bank, z)
@@ -171,7 +171,7 @@ def test_insdis(draws):
 
 def test_pirl_remembers_the_image_and_not_its_jigsaw(draws):
     m = ready("pirl", jigsaw_weight=0.3)
-    bank, ((whole, to_cut), output) = m.bank.vectors, run(m)
+    bank, ((whole, to_cut), output) = m.bank.vectors.clone(), run(m)
     (z,), (pieces,) = rows(m.backbone, m.projector, [whole]), rows(m.backbone, m.jigsaw_head, [corners(to_cut)])
     assert output.loss.item() == pytest.approx(0.7 * against(bank, z) + 0.3 * against(bank, pieces), rel=1e-4)
     assert_updated(m.bank, bank, z)
@@ -187,7 +187,7 @@ def test_infomin(draws):
 
 def test_cmc_scores_each_half_against_the_others_bank(draws):
     m = ready("cmc")
-    banks, ((view,), output) = (m.lightness_bank.vectors, m.color_bank.vectors), run(m)
+    banks, ((view,), output) = (m.lightness_bank.vectors.clone(), m.color_bank.vectors.clone()), run(m)
     net, pooled = m.backbone.net, nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
     lab = net.convert(view)
     (lightness,), (color,) = (

@@ -22,7 +22,8 @@ from ssl_framework.data.sources.folders import by_folder_names, open_folder
 from ssl_framework.data.sources.metadata import metadata_in, with_metadata
 from ssl_framework.data.sources.shards import SUFFIXES, open_shards, shards_in
 from ssl_framework.data.sources.torch_datasets import open_torch_dataset
-from ssl_framework.errors import InputError, did_you_mean, setting
+from ssl_framework.errors import InputError, setting
+from ssl_framework.locations import is_url, missing_source
 
 DEFAULT_ROOT = "~/.cache/ssl-framework"
 _PREVIEWS = 5
@@ -76,7 +77,7 @@ def base_of(source: Source, table: Table | None = None) -> str:
     if not isinstance(source, str | os.PathLike):
         return title_of(source)
     text, path = os.fspath(source), Path(source).expanduser().absolute()
-    if _is_url(text):
+    if is_url(text):
         return text.partition("{")[0].rpartition("/")[0]
     if path.name.lower().endswith(manifests.SUFFIXES) and not path.is_dir():
         return str(Path(table.image_folder).expanduser().absolute() if table and table.image_folder else path.parent)
@@ -91,7 +92,7 @@ def title_of(source: Source) -> str:
 
 def anchored(source: str) -> str:
     """`source`, spelt so that it means the same in any working directory."""
-    is_path = source and source not in DATASETS and not _is_url(source) and not source.startswith("~")
+    is_path = source and source not in DATASETS and not is_url(source) and not source.startswith("~")
     return str(Path(source).absolute()) if is_path and (Path(source).exists() or "{" in source) else source
 
 
@@ -112,7 +113,7 @@ def _open(
             announce(f"{source!r} names a dataset. For the folder of that name here, write ./{source}.")
         return open_dataset(source, root, decoding)
     text, path = os.fspath(source), Path(source).expanduser().absolute()
-    if _is_url(text):
+    if is_url(text):
         return open_shards(text, root, decoding)
     if text and path.is_dir():
         if hugging_face.is_saved_dataset(path):
@@ -135,7 +136,7 @@ def _open(
     if name.endswith(".parquet") and (files := [str(path)] if path.is_file() else sorted(glob(str(path)))):  # noqa: PTH207
         return from_hugging_face(hugging_face.load(files, root))
     if not path.is_file():
-        raise InputError(_missing(text))
+        raise missing_source(text)
     if name.endswith(manifests.SUFFIXES):
         return manifests.open_manifest(path, decoding, table, labels is not False)
     if name.endswith((".npy", ".npz")):
@@ -143,14 +144,3 @@ def _open(
     fix = "Save it as CSV" if name.endswith((".xlsx", ".xls", ".ods")) else "Unpack it, or give its folder"
     kinds = "manifest (.csv, .tsv), array (.npy, .npz) or shard (.tar, .parquet)"
     raise InputError(f"{text} is a file, but no {kinds}. {fix}.")
-
-
-def _is_url(text: str) -> bool:
-    return bool(re.match(r"\w\w+://|pipe:", text))
-
-
-def _missing(text: str) -> str:
-    path = Path(text).expanduser()
-    near = did_you_mean(text, DATASETS) if path.name == text else ""
-    near = near or did_you_mean(str(path), map(str, path.parent.glob("*")), cutoff=0.9)
-    return f"There is no folder or file {text!r}.{near} Give a path, or one of: {', '.join(DATASETS)}."

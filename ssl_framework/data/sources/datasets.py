@@ -1,5 +1,6 @@
 """Datasets by name: torchvision's, and the bundled sample."""
 
+import shutil
 import socket
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 from torchvision import datasets
+from torchvision.datasets import imagenet
 
+from ssl_framework.atomic import make_folder
+from ssl_framework.console import announce
 from ssl_framework.data.catalog import Catalog
 from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.sources.folders import open_folder
@@ -42,21 +46,38 @@ def _stl10(root: Path) -> Catalog:
 
 
 def _imagenette(root: Path) -> Catalog:
-    folder = root / "imagenette2-320"
-    if not folder.exists():
-        datasets.Imagenette(root, size="320px", download=True)
+    def download(partial: Path) -> Path:
+        if (archive := root / f"{folder.name}.tgz").is_file():
+            shutil.copy(archive, partial)
+        datasets.Imagenette(partial, size="320px", download=True)
+        return partial / folder.name
+
+    make_folder(folder := root / "imagenette2-320", download)
     if (catalog := open_folder(folder, True, Decoding())) is None:
         raise InputError(f"There are no images in {folder}. Delete it, to download it again.")
     return catalog
 
 
 def _imagenet(root: Path) -> Catalog:
+    def unpack(partial: Path) -> None:
+        announce(f"Unpacking ImageNet into {folder / split}. This can take an hour.")
+        if not (folder / imagenet.META_FILE).exists():
+            imagenet.parse_devkit_archive(folder)
+        getattr(imagenet, f"parse_{split}_archive")(folder, folder=partial.name)
+
+    folder = root / "imagenet"
     try:
-        train, val = (datasets.ImageNet(root / "imagenet", split) for split in ("train", "val"))
+        for split in ("train", "val"):
+            if not (folder / split).exists() and not (folder / imagenet.ARCHIVE_META[split][0]).exists():
+                raise RuntimeError(f"The {split} archive is missing.")
+            make_folder(folder / split, unpack)
+            if any((folder / split).glob("n*.tar")) or any((folder / split).glob("*.JPEG")):
+                raise InputError(f"{folder / split} is only partly unpacked. Delete it, to unpack it again.")
+        train, val = (datasets.ImageNet(folder, split) for split in ("train", "val"))
     except RuntimeError as error:
         raise InputError(
             "ImageNet can't be downloaded without an account. Get the ILSVRC2012 devkit, train and val archives from "
-            f"image-net.org and put them in {root / 'imagenet'}, or give a folder with train/ and val/ as the data."
+            f"image-net.org and put them in {folder}, or give a folder with train/ and val/ as the data."
         ) from error
 
     def listed(part: Any) -> Split:
