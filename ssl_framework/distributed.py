@@ -107,9 +107,11 @@ def waiting_patiently() -> Iterator[None]:
         return
     group: Any = dist.new_group(timeout=_PATIENCE)
     dist.barrier(group)  # NCCL connects at a group's first use, under the usual timeout
-    yield
-    dist.barrier(group)
-    dist.destroy_process_group(group)
+    try:
+        yield
+    finally:  # after an error too, or the others would wait out the day
+        dist.barrier(group)
+        dist.destroy_process_group(group)
 
 
 def first_rank_first(work: Callable[[], T]) -> T:

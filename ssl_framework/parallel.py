@@ -62,7 +62,8 @@ def float64_device(device: torch.device) -> torch.device:
 
 @cache
 def has_compiler(device: torch.device) -> bool:
-    announce("Compiling. The first steps can take minutes.")
+    advice = " Leave it out on a CPU, where training has been slower with it in our runs." * (device.type == "cpu")
+    announce(f"Compiling. The first steps can take minutes.{advice}")
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.zeros(2, device=device))
     except Exception as error:  # each backend reports a missing tool with a type of its own

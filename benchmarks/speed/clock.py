@@ -64,7 +64,9 @@ def at_its_best(run: Callable[[int, Clock], Clock], items: int, steps: int) -> d
         return run(setting[0], Clock(items, steps, rounds)).result()
 
     if torch.cuda.is_initialized():  # the cores have nothing to do but load
-        cores = len(os.sched_getaffinity(0))
+        cores = min(
+            len(os.sched_getaffinity(0)), 16
+        )  # as ours. With more, a run would be over before the queue ran dry
         return measure((cores, 1), ROUNDS) | {"note": f"workers {cores}"}
     half = max(1, cores // 2)
     settings = sorted({(0, cores), (half, half), (cores, half), (cores, cores)})

@@ -178,11 +178,14 @@ def _encode_the_rest(network: Backbone, parts: Iterable[Split], patches: bool, s
     if len(done):
         announce(f"Going on from the {len(done):,} images that an earlier job had encoded.")
     for images in parts:
-        missing = (~torch.isin(torch.arange(start, start + len(images)), done)).nonzero()[:, 0]
-        rest = images if len(missing) == len(images) else images.subset(missing)
+        is_done = torch.isin(torch.arange(start, start + len(images)), done)
+        # Those that are missing may all be unreadable, which a loader takes for a lost source. So one goes again.
+        wanted = (~is_done).index_fill(0, is_done.nonzero()[:1, 0], True).nonzero()[:, 0]
+        rest = images if len(wanted) == len(images) else images.subset(wanted)
         for features, indices in encoded_batches(network, loader_for(network, rest), patches=patches):
             if keeps:
-                spool.add((start + missing[indices]).numpy(), features.values.numpy())
+                is_new = ~is_done[wanted[indices]]
+                spool.add((start + wanted[indices][is_new]).numpy(), features.values[is_new].numpy())
         start += len(images)
 
 

@@ -108,7 +108,8 @@ def _encode_in_time(
     deadline, count = time.monotonic() + share, max(_TIMED_IMAGES, data.batch_size * trainer.world_size)
     while count:
         started, indices, missing = time.monotonic(), missing[:count].sort().values, missing[count:]
-        loader = loader_for(teacher, images.subset(indices), num_workers=data.workers(trainer))
+        workers = {"num_workers": data.workers(trainer), "workers": data.shared_workers(trainer)}
+        loader = loader_for(teacher, images.subset(indices), **workers)
         with trainer.precision_plugin.forward_context():
             cache.fill(indices, encoded_batches(teacher, loader))
         speed, left = len(indices) / (time.monotonic() - started), deadline - time.monotonic()

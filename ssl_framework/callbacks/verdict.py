@@ -137,8 +137,10 @@ def _described(images: Split) -> list[Any]:
 
 def features_of(trainer: Any, encoder: Backbone, images: Split) -> Features:
     copy_from_first_rank(encoder.buffers())  # unsynchronised norms drift apart
+    data = trainer.datamodule
+    batches = loader_for(encoder, images, num_workers=data.workers(trainer), workers=data.shared_workers(trainer))
     with trainer.precision_plugin.forward_context():
-        features = encode(encoder, loader_for(encoder, images, num_workers=trainer.datamodule.workers(trainer)))
+        features = encode(encoder, batches)
     return features.to(encoder.mean.device)
 
 

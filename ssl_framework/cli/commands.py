@@ -131,7 +131,7 @@ def _call(function: str, command: str, args: Sequence[str], needs_out: bool = Tr
     for module in modules:
         import_users_module(module)
     given = arguments.pop("out", None)
-    with nullcontext(True) if command == "export" else joined(args, arguments.get("device")) as is_first:
+    with nullcontext(True) if command == "export" else joined(args) as is_first:
         if is_first:
             with nullcontext(Path(given).expanduser()) if given else _claimed(Path("runs", command)) as out:
                 return call(**arguments, out=out), out, modules

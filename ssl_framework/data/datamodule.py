@@ -244,12 +244,13 @@ class ImageDataModule(LightningDataModule):
             num_workers=self.workers(trainer),
             pin_memory=device.type == "cuda",
             framing=spec.framing,
-            workers=self._shared_workers(trainer),
+            workers=self.shared_workers(trainer),
             jpeg_device=device if self.decode_on_device and device.type in ("cpu", "cuda") else None,
             **options,
         )
 
-    def _shared_workers(self, trainer: Trainer) -> Workers | None:
+    def shared_workers(self, trainer: Trainer) -> Workers | None:
+        """The processes that all loaders of a run use."""
         if self._workers is None and trainer.state.fn != "predict":
             parts = (split for split in (self.splits.train, self.splits.val, self.splits.labelled) if split is not None)
             stores = [split.images for split in parts if isinstance(split.images, Store)]

@@ -8,36 +8,51 @@ import torch
 from torch import Tensor
 
 from ssl_framework.augment import View
-from ssl_framework.augment.spatial import resized_crop, to_float
+from ssl_framework.augment.spatial import Box, resized_crop, to_float
+from ssl_framework.console import announce
 from ssl_framework.data.files import UnreadableImage, as_picture, decode
 from ssl_framework.data.photos import Crops, Uncut
 from ssl_framework.data.pixels import Decoding, to_tensor
-from ssl_framework.errors import InputError
+from ssl_framework.errors import InputError, first_line
+
+_AT_ONCE = 16  # a decoded photo of 12 megapixels takes 36 MB
 
 
 def cut_on(device: torch.device, crops: Crops, views: Sequence[View]) -> Crops:
     """`crops` on `device`, with its `uncut` photos decoded and cut there. They come after the others."""
     # A stream of its own, so that the host waits for the decoding alone and not for the last training step.
     stream = _stream_of(device) if device.type == "cuda" else None
+    indices, unreadable = crops.indices.tolist(), list(crops.unreadable)
     with torch.cuda.stream(stream) if stream else nullcontext():
-        decoded = list(zip(crops.uncut, _decoded(crops.uncut, device), strict=True))
-        good = [(photo, pixels[None].float()) for photo, pixels in decoded if isinstance(pixels, Tensor)]
-        if not (good or crops.views):
-            raise InputError(f"No image of a batch can be read. {decoded[0][1]}")
-        batches = []
-        for number, view in enumerate(views):
-            assert view.size is not None
-            new = [resized_crop(pixels, photo.boxes[number], view.size, view.interpolation) for photo, pixels in good]
-            parts = [to_float(crops.views[number].to(device))] if crops.views else []
-            batches.append(torch.cat(parts + ([torch.cat(new).div_(255).clamp_(0, 1)] if new else [])))
+        new: list[list[Tensor]] = []
+        for start in range(0, len(crops.uncut), _AT_ONCE):
+            photos = crops.uncut[start : start + _AT_ONCE]
+            for photo, pixels in zip(photos, _decoded(photos, device), strict=True):
+                if isinstance(pixels, UnreadableImage):
+                    unreadable.append(pixels)
+                    continue
+                new.append([_cut(pixels, box, view) for box, view in zip(photo.boxes, views, strict=True)])
+                indices += [photo.index] if crops.stand_in is None else []
+            if stream:  # the decoder has a stream too, and would write over photos that are still being cut
+                stream.synchronize()
+        parts = [[to_float(view.to(device)) for view in crops.views]] if crops.views else []
+        parts += [[torch.cat(view).div_(255).clamp_(0, 1) for view in zip(*new, strict=True)]] if new else []
+        if not parts:
+            raise InputError(f"No image of a batch can be read. {unreadable[0]}")
+        batches = [torch.cat(view) for view in zip(*parts, strict=True)]
     if stream:
         stream.synchronize()
         for batch in batches:
             batch.record_stream(torch.cuda.current_stream(device))
-    added = [photo.index for photo, _ in good if crops.stand_in is None]
-    indices = torch.cat([crops.indices, torch.tensor(added, dtype=torch.long)])
-    unreadable = [pixels for _, pixels in decoded if isinstance(pixels, UnreadableImage)]
-    return Crops(batches, indices, crops.unreadable + unreadable, crops.stand_in)
+    return Crops(batches, torch.tensor(indices, dtype=torch.long), unreadable, crops.stand_in)
+
+
+def _cut(pixels: Tensor, box: Box, view: View) -> Tensor:
+    """A GPU resizes only floats."""
+    assert view.size is not None
+    top, left, height, width = box
+    inside = pixels[None, :, top : top + height, left : left + width].float()
+    return resized_crop(inside, (0, 0, height, width), view.size, view.interpolation)
 
 
 @cache
@@ -51,9 +66,17 @@ def _decoded(photos: Sequence[Uncut], device: torch.device) -> Sequence[Tensor |
 
     files = [torch.frombuffer(photo.content, dtype=torch.uint8) for photo in photos]
     try:
-        return decode_jpeg(files, ImageReadMode.RGB, device) if files else []
-    except RuntimeError:  # one file fails the whole batch, and Pillow tells which
+        return decode_jpeg(files, ImageReadMode.RGB, device)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:  # one file fails them all, and Pillow tells which
+        _tell_of_refusal(first_line(error))
         return [_by_pillow(photo, device) for photo in photos]
+
+
+@cache
+def _tell_of_refusal(cause: str) -> None:
+    announce(f"The device's decoder refused some JPEGs, so Pillow decodes those, more slowly: {cause}.")
 
 
 def _by_pillow(photo: Uncut, device: torch.device) -> Tensor | UnreadableImage:

@@ -1,6 +1,7 @@
 """Batches whose order is a function of the seed and the epoch."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -132,7 +133,8 @@ class Loader:
 
 def loader_for(encoder: Backbone, split: Split, **options: Any) -> Loader:
     """Batches with the encoder's image size and framing."""
-    options = {"num_workers": default_workers(devices=1), "framing": encoder.framing, **options}
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if world_size() > 1 else 1  # under torchrun
+    options = {"num_workers": default_workers(neighbours), "framing": encoder.framing, **options}
     return Loader(split, batch_size_for(encoder), encoder.image_size, **options)
 
 

@@ -19,9 +19,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from ssl_framework.console import announce
 from ssl_framework.data.photos import Crops, PhotoCrops
-from ssl_framework.data.stores import LANES, Store, Stream
+from ssl_framework.data.stores import LANES, Joined, Store, Stream
 from ssl_framework.distributed import slurm_tasks
-from ssl_framework.errors import InputError, setting
+from ssl_framework.errors import InputError
 
 _MOST_WORKERS = 16
 _KNOWS_SENDERS = hasattr(signal, "sigwaitinfo")  # macOS and Windows can't tell who sent a signal
@@ -51,18 +51,26 @@ class Workers:
         self._current: _Pass | None = None
 
     def can_read(self, store: Store) -> bool:
-        return any(map(store.shares_source, self.stores))
+        parts = (store.first, store.second) if isinstance(store, Joined) else ()
+        return any(map(store.shares_source, self.stores)) or (bool(parts) and all(map(self.can_read, parts)))
+
+    def _located(self, store: Store) -> "_Rows":
+        # A copy, since spawning a worker moves the store's tensors to shared memory and frees what a view would show.
+        rows = store.rows.numpy().copy()
+        for number, own in enumerate(self.stores):
+            if store.shares_source(own):
+                return _Rows(rows, number)
+        assert isinstance(store, Joined)
+        return _Rows(rows, (self._located(store.first), self._located(store.second)))
 
     def run(self, job: PhotoCrops) -> Iterator[Crops]:
         """The batches of `job`. If another pass takes the workers in between, this one then picks up where it was."""
         if not self.count:
             yield from job
             return
-        part = next(index for index, store in enumerate(self.stores) if job.store.shares_source(store))
-        # A copy, since spawning a worker moves the store's tensors to shared memory and frees what a view would show.
-        order, rows = job.order.numpy(), job.store.rows.numpy().copy()
+        order, rows = job.order.numpy(), self._located(job.store)
         while len(order):
-            mine = _Pass(part, rows, order, job.without_images())
+            mine = _Pass(rows, order, job.without_images())
             with self._closing_on_failure():
                 for crops in self._start(mine, -(-len(order) // job.batch_size)):
                     if isinstance(crops, InputError):
@@ -113,16 +121,28 @@ def _for_lanes(count: int) -> int:
     """The order of a stream's images doesn't depend on the number of workers, provided that it divides `LANES`."""
     usable = max(n for n in range(count + 1) if n == 0 or LANES % n == 0)
     if usable < count:
-        fix = f"To use more, set {setting('data.num_workers', str(2 * usable))}." * (usable < LANES)
-        announce(f"Shards are read by 1, 2, 4 or {LANES} workers, so {usable} of the {count} are used. {fix}".strip())
+        announce(f"Shards are read by 1, 2, 4 or {LANES} workers, so {usable} of the {count} are used.")
     return usable
 
 
-class _Pass(NamedTuple):
-    """One pass, as a worker gets it. Tensors would need shared memory, so it has arrays."""
+@dataclass
+class _Rows:
+    """A store, as rows of one that the workers have, or of two joined. Tensors would need shared memory."""
 
-    part: int
     rows: np.ndarray
+    source: "int | tuple[_Rows, _Rows]"
+
+    def of(self, stores: Sequence[Store]) -> Store:
+        rows = torch.from_numpy(self.rows)
+        if isinstance(self.source, int):
+            return replace(stores[self.source], rows=rows)
+        return Joined(first=self.source[0].of(stores), second=self.source[1].of(stores), rows=rows)
+
+
+class _Pass(NamedTuple):
+    """One pass, as a worker gets it."""
+
+    images: _Rows
     order: np.ndarray
     job: Callable[[Store, Tensor], PhotoCrops]
 
@@ -151,7 +171,7 @@ class _Cutter(Dataset[Crops | _Piped | InputError]):
 
     def __getitem__(self, work: _Pass | None) -> Crops | _Piped | InputError:
         if work is not None:
-            store = replace(self.stores[work.part], rows=torch.from_numpy(work.rows))
+            store = work.images.of(self.stores)
             self.batches, self.has_room = iter(work.job(store, torch.from_numpy(work.order))), True
         try:
             crops = next(self.batches)

@@ -15,6 +15,8 @@ from ssl_framework.seeding import turns_in_class
 
 PENALTIES = tuple(10 ** (-exponent / 2) for exponent in range(-2, 13))
 _MAX_ITERATIONS = 500
+_TOLERANCE = 1e-7
+_SEARCH_TOLERANCE = 1e-4  # as a share of the loss. It is enough to rank the penalties
 _CURVATURE = 0.05  # a typical p(1 - p). It only affects the speed
 
 
@@ -42,21 +44,30 @@ def fit_logistic(
     (N,) labels give a multinomial regression, and (N, classes) booleans a binary one for each class.
     """
     device = device or train.values.device
-    if penalty is None:
-        strata = train.labels if train.labels.ndim == 1 else train.labels.sum(1)
-        held = turns_in_class(strata) % 5 == 1  # a class with one image stays in training
-        penalty = _best_penalty(train.rows(~held), train.rows(held), classes, device) if held.any() else 1 / len(held)
-    return _Problem(train, classes, device).solve(penalty)
+    if penalty is not None:
+        return _Problem(train, classes, device).solve(penalty)
+    strata = train.labels if train.labels.ndim == 1 else train.labels.sum(1)
+    held = turns_in_class(strata) % 5 == 1  # a class with one image stays in training
+    if not held.any():
+        return _Problem(train, classes, device).solve(1 / len(held))
+    best, problem = _search(train.rows(~held), train.rows(held), classes, device), _Problem(train, classes, device)
+    assert best.penalty is not None
+    problem.start_from(best)
+    return problem.solve(best.penalty)
 
 
-def _best_penalty(train: Features, held: Features, classes: int, device: torch.device) -> float:
-    problem, losses = _Problem(train, classes, device), {}
+def _search(train: Features, held: Features, classes: int, device: torch.device) -> Logistic:
+    """The classifier whose penalty gives the least loss on `held`."""
+    problem, losses = _Problem(train, classes, device), list[float]()
     for penalty in progress(PENALTIES, "Choosing the penalty"):
-        classifier, chunks = problem.solve(penalty), zip(*(x.split(problem.rows) for x in held), strict=True)
-        losses[penalty] = sum(_loss(classifier(x), labels.to(device)).item() * len(x) for x, labels in chunks)
-        if min(list(losses.values())[-2:]) > min(losses.values()):  # stop after two penalties in a row that are worse
+        classifier = problem.solve(penalty, max(_TOLERANCE, _SEARCH_TOLERANCE * problem.loss))
+        chunks = zip(*(x.split(problem.rows) for x in held), strict=True)
+        losses.append(sum(_loss(classifier(x), labels.to(device)).item() * len(x) for x, labels in chunks))
+        if len(losses) == 1 or losses[-1] < min(losses[:-1]):
+            best = classifier
+        if min(losses[-2:]) > min(losses):  # stop after two penalties in a row that are worse
             break
-    return min(losses, key=losses.__getitem__)
+    return best
 
 
 def _loss(logits: Tensor, labels: Tensor) -> Tensor:
@@ -86,16 +97,21 @@ class _Problem:
         for chunk in self.x.split(self.rows):
             chunk.copy_(chunk @ self.axes)
         self.weight = self.x.new_zeros(len(self.seen), self.x.shape[1])  # each solve starts from the last solution
-        self.bias = self.x.new_zeros(len(self.seen))
+        self.bias, self.loss = self.x.new_zeros(len(self.seen)), 0.0
 
-    def solve(self, penalty: float) -> Logistic:
+    def start_from(self, classifier: Logistic) -> None:
+        weight, scale = classifier.weight[self.seen], self.standardize.scale
+        self.weight = (weight / scale).where(scale > 0, 0).float() @ self.axes
+        self.bias = (classifier.bias[self.seen] + weight @ self.standardize.mean.double()).nan_to_num(0, 0, 0).float()
+
+    def solve(self, penalty: float, tolerance: float = _TOLERANCE) -> Logistic:
         scale, bias_scale = (_CURVATURE * self.variances + penalty).rsqrt(), _CURVATURE**-0.5
         v, c = (self.weight / scale).requires_grad_(), (self.bias / bias_scale).requires_grad_()
         solver = torch.optim.LBFGS(
             [v, c],
             max_iter=_MAX_ITERATIONS,
             tolerance_grad=1e-5,
-            tolerance_change=1e-7,
+            tolerance_change=tolerance,
             history_size=10,
             line_search_fn="strong_wolfe",
         )
@@ -112,6 +128,7 @@ class _Problem:
                 loss = _loss(logits, labels) + penalty / 2 * weight.square().sum()
                 (loss * len(x) / len(self.x)).backward()
                 total += loss.item() * len(x) / len(self.x)
+            self.loss = total
             return total
 
         solver.step(objective)

@@ -1,7 +1,7 @@
 """The scores of frozen features that `evaluate` reports."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -77,7 +77,7 @@ def evaluate_features(
         "fisher_ratio": dict(zip(("lower_quartile", "median", "upper_quartile"), quantiles, strict=True)),
         "rankme": rankme(test.values),
         "by_label_share": [
-            *(_with_fewer_labels(train, test, fit, share, seed) for share in progress(LABEL_SHARES, "Fewer labels")),
+            *_with_fewer_labels(train, test, fit, seed),
             {"share": 1.0, "labels": len(train.labels), "linear_top1": top1},
         ],
         "cross_validation": _cross_validate(train, test, fit, seed),
@@ -120,9 +120,13 @@ def _share(hits: Tensor) -> float:
     return int(hits.sum()) / len(hits)
 
 
-def _with_fewer_labels(train: Features, test: Features, fit: _Fit, share: float, seed: int) -> dict[str, float]:
-    few = train.rows(share_of_each_class(train.labels, share, seed))
-    return {"share": share, "labels": len(few.labels), "linear_top1": _share(_hits(few, test, fit))}
+def _with_fewer_labels(train: Features, test: Features, fit: _Fit, seed: int) -> Iterator[dict[str, float]]:
+    top1, before = math.nan, None
+    for share in progress(LABEL_SHARES, "Fewer labels"):
+        kept = share_of_each_class(train.labels, share, seed)
+        if before is None or not torch.equal(kept, before):  # with small classes, both shares keep one image of each
+            top1, before = _share(_hits(train.rows(kept), test, fit)), kept
+        yield {"share": share, "labels": int(kept.sum()), "linear_top1": top1}
 
 
 def _cross_validate(train: Features, test: Features, fit: _Fit, seed: int) -> dict[str, Any] | None:

@@ -45,11 +45,12 @@ class Sharded(DDPStrategy):
         super().model_to_device()
 
     def _shard(self, method: nn.Module) -> None:
+        from torch.distributed import fsdp
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
 
         mesh = init_device_mesh(self.root_device.type, (self.world_size,))
-        blocks = [block for part in method.modules() if isinstance(part, Backbone) for block in part.blocks()]
+        backbones = (part for part in method.modules() if isinstance(part, Backbone))
+        blocks: list[Any] = [block for backbone in backbones for block in backbone.blocks()]
         if not blocks:
             raise InputError("Sharding needs a backbone with blocks in an nn.Sequential or nn.ModuleList. Use ddp.")
         for block in blocks:
@@ -57,7 +58,9 @@ class Sharded(DDPStrategy):
                 for weight in block.to(self.root_device).parameters():
                     weight.data = weight.data.contiguous()  # FSDP takes no channels_last
                 copy_from_first_rank(weight.data for weight in block.parameters())
-                fully_shard(block, mesh=mesh, reshard_after_forward=True)
+                fsdp.fully_shard(block, mesh=mesh, reshard_after_forward=True)
+        if hasattr(fsdp, "share_comm_ctx"):  # without it, each block keeps its whole gradient until the pass ends
+            fsdp.share_comm_ctx(list(dict.fromkeys(blocks)))
         sizes = [(weight.numel(), is_sharded(weight)) for weight in method.parameters()]
         split, total = sum(size for size, is_split in sizes if is_split), sum(size for size, _ in sizes)
         announce(f"{split:,} of the {total:,} weights are split across {self.world_size} processes.")

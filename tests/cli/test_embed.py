@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from ssl_framework import InputError, embed, load_encoder
+from ssl_framework.api.embedding import Embeddings
 from ssl_framework.api.spool import spool_beside
 from ssl_framework.callbacks import LastCheckpoint
 from ssl_framework.data import read_image
@@ -72,9 +73,19 @@ def test_a_killed_job_goes_on_unless_its_input_has_changed(encoder, changes):
         rows.write_bytes(rows.read_bytes()[:-5])  # the kill came in the middle of a row
         images[0] += changes
         embed(encoder, images, out="out.npz")
-    assert (encoded[:2], sum(encoded[3:])) == ([128, 128], 300 if changes else 45)
+    # 255 rows are whole, and one of those images goes again.
+    assert (encoded[:2], sum(encoded[3:])) == ([128, 128], 300 if changes else 300 - 255 + 1)
     torch.testing.assert_close(np.load("out.npz")["features"], unwatched())
     assert not list(Path().glob(".partial*"))
+
+
+def test_a_job_goes_on_although_all_that_a_part_lacks_is_unreadable(photo_folder, encoder):
+    root = Path(shutil.copytree(photo_folder, "set"))
+    (root / "train/b/1.png").write_bytes(b"")
+    with patch.object(Embeddings, "save", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        embed(encoder, root, out="out.npz")
+    resumed, whole = embed(encoder, root, out="out.npz"), embed(encoder, root)
+    assert (resumed.skipped, resumed.paths, resumed.features.tolist()) == (1, whole.paths, whole.features.tolist())
 
 
 def test_a_second_job_for_the_same_file_is_refused(encoder):

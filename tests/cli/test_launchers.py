@@ -5,9 +5,11 @@ import signal
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from ssl_framework import evaluate, load_encoder
+from ssl_framework import embed, evaluate, load_encoder
+from ssl_framework.cli.launched import _place
 from tests.commands import (
     RUN,
     checkpoint,
@@ -77,3 +79,18 @@ def test_a_sharded_run_exports_and_goes_on_without_sharding(cli, tiny_fit):
     alone = "--trainer.strategy auto --trainer.devices 1 --data.batch_size 16"
     cli(f"fit --ckpt_path {RUN} {alone} --trainer.max_epochs 2")
     assert checkpoint(RUN.with_name("version_1"))["global_step"] == 6
+
+
+def test_srun_shares_embed(small_folder):
+    step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.1"}
+    first, second = two_slurm_tasks(f"embed --encoder {TEACHER} --data {small_folder} --out f.npz", **step)
+    assert (first.returncode, second.returncode, second.stdout) == (0, 0, ""), first.stderr + second.stderr
+    assert "all 2 processes" in first.stderr
+    np.testing.assert_allclose(np.load("f.npz")["features"], embed(TEACHER, small_folder).features, atol=1e-5)
+
+
+@pytest.mark.parametrize("more", [{}, {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PTY_PORT": "1"}], ids=["sbatch", "shell"])
+def test_a_command_in_a_slurm_script_or_shell_works_alone(monkeypatch, more):
+    for name, value in ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"} | more).items():
+        monkeypatch.setenv(name, value)
+    assert _place() == (0, 0, 1)

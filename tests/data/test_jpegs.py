@@ -50,8 +50,10 @@ def views_by_index(paths, **options):
 
 @every_device
 @pytest.mark.parametrize("workers", [0, 1])
-def test_each_photo_gets_the_crops_that_a_worker_would_cut(files, decoded, device, workers):
+def test_each_photo_gets_the_crops_that_a_worker_would_cut(files, decoded, monkeypatch, device, workers):
     expected, reasons = views_by_index(files)
+    monkeypatch.setattr(jpegs, "_by_pillow", lambda *_: pytest.fail("The device's decoder refused a good file."))
+    monkeypatch.setattr(jpegs, "_AT_ONCE", 2)
     found, skipped = views_by_index(files, jpeg_device=torch.device(device), num_workers=workers)
     assert (decoded, skipped, found.keys(), len(reasons)) == (files[:3], reasons, expected.keys(), 2)
     # Decoders round, and enlarge the colour planes, in their own ways.

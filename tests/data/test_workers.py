@@ -2,17 +2,18 @@ import multiprocessing
 import os
 import subprocess
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import psutil
 import pytest
 import torch
 
 from ssl_framework import ImageDataModule, View
-from ssl_framework.callbacks import KNNMonitor
+from ssl_framework.callbacks import KNNMonitor, LastCheckpoint, Stopped, VerdictCheck
 from ssl_framework.data import Loader, open_source
 from ssl_framework.data.workers import Workers, _for_lanes, default_workers
 from ssl_framework.runs.job import settings_for_here
-from tests.helpers import Hook, assert_identical, fit, state, tiny, write_shards
+from tests.helpers import Hook, assert_identical, fit, state, stop_at, tiny, write_shards
 
 
 def children():
@@ -24,15 +25,14 @@ def loader(split, **options):
 
 
 def test_a_run_starts_its_workers_once_and_trains_as_without_them(photo_folder):
-    others, seen, weights = children(), set(), []
-    note = lambda *_: seen.update(children() - others)  # noqa: E731
+    others, weights = children(), []
     for count in (0, 2):
-        method, data = tiny("simclr"), ImageDataModule(photo_folder, 8, num_workers=count)
-        hook = Hook(on_train_batch_end=note, on_validation_batch_end=note)
-        trainer = fit(method, hook, KNNMonitor(), datamodule=data, max_epochs=2, val_check_interval=4)
-        weights.append([state(method), trainer.callback_metrics["val/knn_top1"]])
+        method, data, check = tiny("simclr"), ImageDataModule(photo_folder, 8, num_workers=count), VerdictCheck()
+        with patch("os.fork", wraps=os.fork) as fork:
+            trainer = fit(method, check, KNNMonitor(), datamodule=data, max_epochs=2, val_check_interval=4)
+        weights.append([state(method), trainer.callback_metrics["val/knn_top1"], check.verdict.end])
+        assert (fork.call_count, children() - others) == (count, set())
     assert_identical(*weights)
-    assert (len(seen), children() - others) == (2, set())
 
 
 def test_two_passes_can_take_turns_with_the_same_workers(photo_folder):
@@ -45,15 +45,22 @@ def test_two_passes_can_take_turns_with_the_same_workers(photo_folder):
 @pytest.mark.parametrize(
     "method", ["fork", *(pytest.param(name, marks=pytest.mark.slow) for name in ("spawn", "forkserver"))]
 )
-def test_a_schedulers_signals_to_every_process_leave_the_workers_alive(photo_folder, monkeypatch, method):
+def test_a_run_saves_when_a_scheduler_signals_every_process(photo_folder, monkeypatch, method):
+    def signal_all(trainer, _):
+        started = [str(child.pid) for child in set(psutil.Process().children(recursive=True)) - others]
+        if trainer.global_step == 1:  # the workers must outlive these, and more steps than they have prepared
+            for name in ("TERM", "HUP", "USR1", "INT"):
+                subprocess.run(["sh", "-c", f'kill -{name} "$@"', "sh", *started], check=True)
+        if trainer.global_step == 8:
+            subprocess.run(["sh", "-c", 'kill -TERM "$@"', "sh", str(os.getpid()), *started], check=True)
+
     monkeypatch.setattr("multiprocessing.get_start_method", lambda allow_none=False: method)
-    split, others = open_source(photo_folder).train, set(psutil.Process().children(recursive=True))
-    batches = iter(loader(split, num_workers=1))
-    first = next(batches)
-    started = [str(child.pid) for child in set(psutil.Process().children(recursive=True)) - others]
-    for name in ("TERM", "HUP", "USR1", "INT"):
-        subprocess.run(["sh", "-c", f'kill -{name} "$@"', "sh", *started], check=True)
-    assert_identical([first, *batches], list(loader(split)))
+    others, alone = set(psutil.Process().children(recursive=True)), tiny("simclr")
+    hooks = Hook(on_train_batch_end=signal_all), LastCheckpoint()
+    with pytest.raises(Stopped):
+        fit(tiny("simclr"), *hooks, datamodule=ImageDataModule(photo_folder, 4, num_workers=1))
+    fit(alone, stop_at(8), datamodule=ImageDataModule(photo_folder, 4, num_workers=0))
+    assert_identical(torch.load("last.ckpt", weights_only=True)["state_dict"], alone.state_dict())
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,8 @@ def _imagenet(root: Path) -> Catalog:
             if not (folder / split).exists() and not (folder / imagenet.ARCHIVE_META[split][0]).exists():
                 raise RuntimeError(f"The {split} archive is missing.")
             make_folder(folder / split, unpack)
-            if any((folder / split).glob("n*.tar")) or any((folder / split).glob("*.JPEG")):
+            packed = (archive for archive in (folder / split).glob("n*.tar") if not archive.with_suffix("").is_dir())
+            if any(packed) or any((folder / split).glob("*.JPEG")):
                 raise InputError(f"{folder / split} is only partly unpacked. Delete it, to unpack it again.")
         train, val = (datasets.ImageNet(folder, split) for split in ("train", "val"))
     except RuntimeError as error:
