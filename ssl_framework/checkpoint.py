@@ -23,6 +23,7 @@ FORMAT = 2
 HEADER = "ssl_framework"
 RUN = "ssl_framework_run"  # what `pretrain` adds, to check a resumed run's settings
 KEPT = "ssl_framework_kept"  # the best encoder of an adaptation
+REPLAY = "ssl_framework_replay"  # an agent's newest experience, for each rank
 DATA = "ImageDataModule"  # where Lightning puts that class's state
 DAMAGED = (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError, ValueError)  # what torch.load raises
 

@@ -99,6 +99,14 @@ def from_all_ranks(value: T) -> list[T]:
     return values
 
 
+def to_first_rank(value: T) -> list[T]:
+    """On the first rank, each rank's Python `value`, and on the others an empty list. All must call it."""
+    values = [value] * world_size() * (rank() == 0)
+    if world_size() > 1:
+        dist.gather_object(value, values or None)
+    return values
+
+
 @contextmanager
 def waiting_patiently() -> Iterator[None]:
     """All ranks leave this block together, even if one works in it for longer than the timeout of collectives."""

@@ -17,17 +17,18 @@ from ssl_framework.agents.games import ACTION_REPEAT, make_game
 from ssl_framework.agents.replay import Layout, Replay, require_room
 from ssl_framework.agents.scores import has_baselines, human_normalized
 from ssl_framework.callbacks import BeforeAfter, FeatureMonitor, OnlineProbe, Pictures, RRMGaps, Throughput
-from ssl_framework.checkpoint import HEADER, read_header
+from ssl_framework.checkpoint import HEADER, REPLAY, read_header
 from ssl_framework.console import announce, progress
-from ssl_framework.distributed import gather, own_rows
+from ssl_framework.distributed import gather, own_rows, to_first_rank
 from ssl_framework.errors import InputError, require_between, require_positive
-from ssl_framework.lightning_internals import batches_done, callbacks_of, number_logs_from
+from ssl_framework.lightning_internals import attached_trainer, batches_done, callbacks_of, number_logs_from
 from ssl_framework.loggers import publish_film
 from ssl_framework.seeding import derive_seed, draw_seed, seeded
 from ssl_framework.trainable import Trainable
 
 _FILLING, _EVALUATING = 1, 2  # keys of random streams that are separate from the training steps' stream
 _FOR_IMAGES = (BeforeAfter, FeatureMonitor, OnlineProbe, Pictures, RRMGaps, Throughput)
+_NO_REPLAY = "The checkpoint has no replay for these actors and sequences, so the replay starts empty."
 _FILMED_STEPS = 450  # half a minute of Atari
 
 
@@ -71,10 +72,11 @@ class Player(Trainable):
         lstm_width: The width of the LSTM and of the heads' hidden layers.
         replay_size: Sequences that each process keeps.
         replay_budget_gb: The memory limit of each process's replay. A larger replay is refused at the start.
-        min_replay_size: Sequences to gather before learning starts, and again after resuming.
+        min_replay_size: Sequences to gather before learning starts.
         updates_per_epoch: Updates in an epoch, the unit in which Lightning saves and validates.
         eval_episodes: Episodes in each validation, over all processes.
         eval_epsilon: The probability of a random action in validation.
+        saved_replay_gb: How much of the newest experience a checkpoint keeps, over all processes. 0 keeps none.
 
     Attributes:
         agent_steps: Steps taken so far by the actors of all processes. An Atari step is four frames.
@@ -101,13 +103,14 @@ class Player(Trainable):
         updates_per_epoch: int = 2500,
         eval_episodes: int = 16,
         eval_epsilon: float = 0.001,
+        saved_replay_gb: float = 4.0,
     ) -> None:
         super().__init__()
         require_positive(frame_stack=frame_stack, actors=actors, actor_steps=actor_steps, lstm_width=lstm_width)
         require_positive(sequence_length=sequence_length, n_step=n_step, replay_budget_gb=replay_budget_gb)
         require_positive(updates_per_epoch=updates_per_epoch, eval_episodes=eval_episodes)
         require_between(0, 1, discount=discount, eval_epsilon=eval_epsilon)
-        require_between(0, burn_in=burn_in)
+        require_between(0, burn_in=burn_in, saved_replay_gb=saved_replay_gb)
         require_between(0, burn_in + sequence_length - 1, overlap=overlap)
         require_between(1, 2**24 - actors, replay_size=replay_size)  # torch samples from at most 2 ** 24
         require_between(1, min_replay_size=min_replay_size)
@@ -121,6 +124,7 @@ class Player(Trainable):
         self._seed = draw_seed()
         self._recent_returns: deque[float] = deque(maxlen=100)
         self._is_named_game = False
+        self._saved_replay: dict[str, Any] | None = None
         with closing(self.make_environments(1)) as trial:
             self.actions = count_actions(trial, image_size)
 
@@ -170,8 +174,13 @@ class Player(Trainable):
         ladder = epsilon_ladder(self.hparams["actors"] * self.trainer.world_size)
         position = self._seed, self.global_rank, self.agent_steps, _FILLING
         self.actors = self._new_actors(ladder[self.global_rank :: self.trainer.world_size], derive_seed(*position))
-        again = "The replay isn't in checkpoints, so it starts empty. " if self.agent_steps else ""
-        announce(f"{again}Gathering {least:,} sequences for a replay of up to {self.replay.nbytes / 1e9:.2g} GB.")
+        if self._saved_replay:
+            self.replay.restore(self._saved_replay)
+        self._saved_replay, held = None, len(self.replay)
+        if self.agent_steps:
+            announce(f"The replay goes on with {held:,} saved sequences." if held else _NO_REPLAY)
+        if held < least:
+            announce(f"Gathering {least - held:,} sequences for a replay of up to {self.replay.nbytes / 1e9:.2g} GB.")
         with seeded(*position, device=self.device):
             for _ in progress(range(self.replay.steps_until(least)), "Filling the replay"):
                 self.act()
@@ -234,10 +243,15 @@ class Player(Trainable):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         checkpoint[HEADER]["agent_steps"] = self.agent_steps
+        if "optimizer_states" in checkpoint and hasattr(self, "replay"):  # weights alone don't resume
+            share = self.hparams["saved_replay_gb"] * 1e9 / self.trainer.world_size
+            checkpoint[REPLAY] = to_first_rank(self.replay.newest(share))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self.agent_steps = read_header(checkpoint)["agent_steps"]
+        if (trainer := attached_trainer(self)) and trainer.state.fn == "fit" and (replays := checkpoint.get(REPLAY)):
+            self._saved_replay = replays[trainer.global_rank % len(replays)]  # further ranks start from copies
 
 
 class _Release(Callback):

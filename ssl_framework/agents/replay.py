@@ -5,9 +5,9 @@ import os
 from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,6 +62,7 @@ class Replay:
         windows = math.ceil(sequences / actors)
         ring = windows * layout.period + layout.span + layout.stack - 2
         self.frames = torch.empty(ring, actors, image_size, image_size, dtype=torch.uint8)
+        self.frames[ring - layout.stack + 1 :] = 0  # they come before the first sequence, so they can be saved
         self.steps = Steps.zeros(ring, actors)
         self.values = torch.zeros(ring, actors, 2)  # the actor's Q-values of its action and of the best action
         self.states = torch.empty(windows + layout.span // layout.period + 1, actors, 2, width)
@@ -106,6 +107,49 @@ class Replay:
     def update(self, keys: Tensor, errors: Tensor) -> None:
         """Give the sequences just sampled the priorities of their (B, length) errors."""
         self.priorities.view(-1)[keys] = priorities(errors).float().cpu().nan_to_num(0, 0)
+
+    def newest(self, nbytes: float) -> dict[str, Any] | None:
+        """The newest sequences that fit in `nbytes`, as plain data for `restore`, or None if there are none."""
+        period, lead = self.layout.period, self.layout.stack - 1
+        end = max(0, (self.time - self.layout.span) // period + 1)
+
+        def nbytes_of(windows: int) -> int:
+            steps = self.time - (end - windows) * period
+            per_step = sum(ring[0].nbytes for ring in (self.frames, self.values, *self.steps))
+            per_window = self.states[0].nbytes + self.priorities[0].nbytes
+            return (lead + steps) * per_step + math.ceil(steps / period) * per_window
+
+        first = end - bisect_right(range(1, len(self) // self.actors + 1), nbytes, key=nbytes_of)
+        if first == end:
+            return None
+        rows = torch.arange(first * period - lead, self.time) % len(self.frames)
+        return {
+            "shape": self._shape(),
+            "frames": self.frames[rows],
+            "values": self.values[rows[lead:]],
+            "steps": [ring[rows[lead:]] for ring in self.steps],
+            "states": self.states[torch.arange(first, math.ceil(self.time / period)) % len(self.states)],
+            "priorities": self.priorities[torch.arange(first, end) % len(self.priorities)],
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """Fill an empty replay from `newest`, unless that had other actors or sequences.
+
+        The actors will begin new episodes, so the saved episodes end as if by the time limit.
+        """
+        if saved["shape"] != self._shape():
+            return
+        lead, steps = self.layout.stack - 1, Steps(*saved["steps"])
+        self.frames[len(self.frames) - lead :] = saved["frames"][:lead]
+        for time, frames in enumerate(saved["frames"][lead:]):
+            step = Steps(*(field[time] for field in steps))
+            self.add(frames, step, saved["states"][time // self.layout.period], saved["values"][time])
+        self.steps.last[(self.time - 1) % len(self.frames)] = True
+        held = len(self) // self.actors
+        self.priorities[:held] = saved["priorities"][self.numbers[:held]]
+
+    def _shape(self) -> list[int]:
+        return [*self.frames.shape[1:], self.states.shape[-1], *astuple(self.layout)]
 
     def _admit(self, number: int) -> None:
         """A new sequence's priority comes from the values that its actor computed anyway."""

@@ -1,6 +1,7 @@
 """`audit`, the `rrm` command: why a classifier does or doesn't generalise."""
 
 import os
+import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache, partial
@@ -38,6 +39,7 @@ from ssl_framework.evaluation.task import ARRAYS
 from ssl_framework.parallel import float64_device
 from ssl_framework.seeding import derive_seed, seeded
 
+_TRAININGS = ".partial.trainings"
 _NOISE = ("eta", "trials", "noise", "seed")
 _CLASSIFIER = ("classifier", "penalty", "hidden_dim", *(field.name for field in fields(Training)))
 # Arguments, and the kinds of input of which they need at least one.
@@ -194,12 +196,15 @@ def audit(
     for name in map(os.fspath, recipe):
         from ssl_framework.runs.retraining import recipe_procedure  # it imports Lightning, which takes seconds
 
-        procedure, splits = recipe_procedure(name, overrides, images.decoding, splits_by, seed, where)
+        procedure, splits, digest = recipe_procedure(name, overrides, images.decoding, splits_by, seed, where)
         require_size(len(splits.train), len(splits.classes), settings, sweep_eta, ())
         own: dict[str, Any] = shared | {key: given[key] for key in _NOISE} | {"class_names": splits.classes}
         own["images"] = (splits.train, splits.val) if checks else None
+        own["keep"] = folder / _TRAININGS / digest() if folder else None
         planned.append((name, partial(rrm_audit_procedure, procedure, splits.train.labels, splits.val.labels, **own)))
 
+    if folder and recipe:
+        announce(f"Finished trainings are kept. If this stops, repeat it with {setting('out', str(folder))} to go on.")
     result = Audits({})
     for name, run in planned:
         unique = next(n for n in (f"{name} ({i})" if i > 1 else name for i in count(1)) if n not in result.by_name)
@@ -209,6 +214,8 @@ def audit(
             raise InputError(f"{name}: {error}") from error
         if folder:
             result.save(folder)  # each time, so that a later failure loses nothing
+    if folder and recipe:  # the digest doesn't cover code, so a finished audit leaves nothing to go stale
+        shutil.rmtree(folder / _TRAININGS, ignore_errors=True)
     return result
 
 

@@ -1,5 +1,7 @@
 """A classifier's whole training, as a procedure that the RRM audit can repeat with other labels."""
 
+import hashlib
+import json
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -16,6 +18,7 @@ from ssl_framework.data import Decoding, ImageDataModule, Split, Splits
 from ssl_framework.data.workers import default_workers
 from ssl_framework.errors import InputError, setting
 from ssl_framework.evaluation import encode
+from ssl_framework.evaluation.features import features_key
 from ssl_framework.evaluation.rrm.trials import Procedure
 from ssl_framework.methods.classifier import Classifier
 from ssl_framework.methods.linear_eval import LinearEval
@@ -76,8 +79,11 @@ def recipe_procedure(
     splits_by: Callable[[Decoding], Splits],
     seed: int,
     device: torch.device,
-) -> tuple[Procedure, Splits]:
-    """A recipe as a procedure. The recipe gives the method, the batch size and the length, but not the data."""
+) -> tuple[Procedure, Splits, Callable[[], str]]:
+    """A recipe as a procedure, its images, and a function for a digest of all but the labels that decides its result.
+
+    The recipe gives the method, the batch size and the length, but not the data.
+    """
     edits = in_order({}, overrides, {})
     with quiet_console():
         config = Config("rrm", arrange([recipe], edits))
@@ -98,7 +104,14 @@ def recipe_procedure(
         with quiet_console():
             return retraining(build, data, seed, callbacks=[ProgressBar()], **trainer_args)(labels)
 
-    return procedure, data.splits
+    def digest() -> str:
+        with quiet_console(), seeded(seed):
+            start = build().backbone
+        images = [features_key(start, split, "") for split in (data.splits.train, data.splits.val)]
+        settings = [given.model.as_dict(), given.data.batch_size, trainer_args, seed, images]
+        return hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+    return procedure, data.splits, digest
 
 
 def _readable(split: Split, data: ImageDataModule) -> Split:

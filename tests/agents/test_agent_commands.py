@@ -48,7 +48,7 @@ def test_the_atari_recipes_play_pong_and_resume(cli, name):
     assert re.search(rf"Human-normalised score +{scores['val/human_normalized']:.1f}%", printed)
     with Image.open(RUN / "episode.gif") as film:
         assert (film.size, film.n_frames > 50) == ((84, 84), True)
-    assert "The replay isn't in checkpoints" in cli(f"fit --ckpt_path {RUN} --trainer.max_epochs 2")
+    assert "The replay goes on with 2 saved sequences." in cli(f"fit --ckpt_path {RUN} --trainer.max_epochs 2")
     assert checkpoint(RUN.with_name("version_1"))["global_step"] == 2
 
 
@@ -77,7 +77,7 @@ def test_a_signal_saves_and_the_run_goes_on_from_that_update(cli, line, monkeypa
     last = checkpoint(RUN)
     assert [row["step"] for row in rows(RUN) if "train/loss" in row] == list(range(8))
     assert [optimizer["state"][0]["step"] for optimizer in last["optimizer_states"]] == [8, 8]
-    assert last["ssl_framework"]["agent_steps"] == first["ssl_framework"]["agent_steps"] + 3 * (22 + 2 * 2)
+    assert last["ssl_framework"]["agent_steps"] == first["ssl_framework"]["agent_steps"] + 3 * 2 * 2  # none to refill
 
 
 def test_steps_are_numbered_on_after_a_stop_within_an_epoch(cli, line):
@@ -114,6 +114,8 @@ def test_two_ranks_play_apart_and_learn_together(line):
     assert_identical(*weights)
     assert not torch.equal(*frames)
     torch.testing.assert_close(torch.stack(epsilons, 1).flatten(), 0.4 ** (1 + 7 * torch.arange(6) / 5))
+    saved = [replay["frames"][3:13] for replay in checkpoint(RUN)["ssl_framework_replay"]]
+    assert_identical(saved, list(frames))
     assert logged(RUN)["train/agent_steps"] == 6 * (22 + 8 * 2)
     wins = logged(RUN)["val/return"] * 41  # of 41 episodes, which two ranks can't share evenly
     assert wins == pytest.approx(round(wins), abs=1e-4)

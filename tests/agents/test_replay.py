@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from hypothesis import given
@@ -8,8 +10,9 @@ from ssl_framework.agents import replay as replay_module
 from ssl_framework.agents.actors import Steps, epsilon_ladder, stacked
 from ssl_framework.agents.q_learning import priorities
 from ssl_framework.agents.replay import Layout, Replay
+from ssl_framework.callbacks import LastCheckpoint
 from tests.agents.tiny import agent
-from tests.helpers import trainer
+from tests.helpers import Hook, trainer
 
 
 def add(replay):
@@ -41,6 +44,49 @@ def test_a_sequence_is_never_overwritten_while_it_can_be_drawn(actors, length, n
         )
         add(replay)
     assert size <= len(replay) < size + actors
+
+
+def sequences(replay):
+    """By the mark of its first step: each sequence's observations, marks, state and priority."""
+    frames, steps, states, _, keys = replay.sample(600, 0, 0)
+    parts = stacked(frames, steps.age), steps.previous_action, states, replay.priorities.flatten()[keys]
+    return {row[1][0].item(): [part.tolist() for part in row] for row in zip(*parts, strict=True)}
+
+
+@given(*[st.integers(1, 4)] * 4, *[st.integers(1, 9)] * 2, st.integers(0, 40), st.integers(0, 2500))
+def test_the_newest_sequences_that_fit_come_back_whole(actors, length, period, stack, size, new_size, extra, nbytes):
+    layout = Layout(1, length, 2, min(period, 1 + length), stack)
+    replay, restored = (Replay(count, actors, 1, 1, layout, 0.9) for count in (size, new_size))
+    for _ in range(replay.steps_until(1) + extra):
+        add(replay)
+    replay.priorities.uniform_()
+    before, saved = sequences(replay), replay.newest(nbytes)
+    assert replay.newest(math.inf)["priorities"].numel() == len(replay)
+    if saved is None:
+        assert nbytes < (stack + layout.span + layout.period) * actors * (31 + 12)  # one sequence for each actor
+        return
+    tensors = [saved[name] for name in ("frames", "values", "states", "priorities")] + saved["steps"]
+    assert sum(tensor.untyped_storage().nbytes() for tensor in tensors) <= nbytes
+    restored.restore(saved)
+    count = min(saved["priorities"].numel(), restored.priorities.numel())
+    assert sequences(restored) == {mark: before[mark] for mark in sorted(before)[-count:]}
+
+
+def test_a_resumed_replay_ends_its_episodes_where_the_actors_start_new_ones(capsys):
+    trainer(LastCheckpoint()).fit(agent(replay_size=300))
+    seam, rings = len(torch.load("last.ckpt")["ssl_framework_replay"][0]["values"]), []
+    note = Hook(on_train_end=lambda _, player: rings.append(player.replay.steps))
+    trainer(note, max_epochs=2).fit(agent(replay_size=300), ckpt_path="last.ckpt")
+    assert rings[0].age[seam - 1].all()  # in the middle of an episode
+    assert (rings[0].last[seam - 1].all(), rings[0].terminated[seam - 1].any(), rings[0].age[seam].any()) == (1, 0, 0)
+    assert capsys.readouterr().err.count("Gathering") == 1
+
+
+@pytest.mark.parametrize(("first", "second"), [({"saved_replay_gb": 0}, {}), ({}, {"actors": 2}), ({}, {"n_step": 1})])
+def test_without_a_replay_that_fits_the_run_says_so_and_gathers_one(first, second, capsys):
+    trainer(LastCheckpoint()).fit(agent(**first))
+    trainer(max_epochs=2).fit(agent(**second), ckpt_path="last.ckpt")
+    assert "so the replay starts empty.\nGathering 6 sequences" in capsys.readouterr().err
 
 
 def test_draws_follow_the_priorities_and_weights_undo_them():

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from pytorch_lightning import Trainer
 
 from ssl_framework.callbacks import LastCheckpoint
 from ssl_framework.evaluation import rrm_audit
@@ -104,6 +105,27 @@ def test_a_recipe_is_trained_again_for_each_trial_beside_an_encoder(cli, small_f
     assert frozen["memorization_gap"] < whole["memorization_gap"]
     assert Page("out/report.html").tags.count("img") == 2 + 2 * 3
     assert {path.name for path in Path().iterdir()} == {"last.ckpt", "out"}
+
+
+def test_an_interrupted_audit_keeps_its_finished_trainings(cli, small_folder, monkeypatch):
+    line = f"rrm --recipe supervised/cifar10-memorize --model.image_size 8 --data.batch_size 48 --data {small_folder}"
+    line += " --trainer.max_epochs 2 --eta 0.2 --trials 2"
+    cli(f"{line} --out whole")
+    fits, real = [], Trainer.fit
+
+    def interrupted(*args):
+        fits.append(1)
+        if len(fits) in (3, 6):
+            raise KeyboardInterrupt
+        real(*args)
+
+    monkeypatch.setattr(Trainer, "fit", interrupted)
+    for flags in ("", "--model.lr 0.5"):  # another rate can't use the first command's trainings
+        with pytest.raises((KeyboardInterrupt, SystemExit)):
+            cli(f"{line} {flags} --out out")
+    assert cli(f"{line} --out out").count("It had finished in an earlier audit") == 2
+    assert (len(fits), written("out")) == (7, written("whole"))
+    assert {path.name for path in Path("out").iterdir()} == {"rrm.json", "report.html"}
 
 
 def test_fine_tuning_on_photos_of_which_one_is_damaged(cli, photo_folder):

@@ -1,8 +1,10 @@
 """The audit, of frozen features or of a whole procedure. The `RRMGaps` callback and the `rrm` command call it."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from ssl_framework.evaluation.rrm import experiments
 from ssl_framework.evaluation.rrm.causes import causes, tries_penalties
 from ssl_framework.evaluation.rrm.conditioned import SUFFIX, keys_of
 from ssl_framework.evaluation.rrm.gaps import Gaps, require_eta
+from ssl_framework.evaluation.rrm.keeping import keeping
 from ssl_framework.evaluation.rrm.settings import END_TO_END, Settings
 from ssl_framework.evaluation.rrm.trials import (
     Procedure,
@@ -186,6 +189,7 @@ def rrm_audit_procedure(
     convergence: bool = False,
     random_labels: bool = False,
     images: tuple[Split, Split] | None = None,
+    keep: str | os.PathLike[str] | None = None,
 ) -> Audit:
     """The audit of an end-to-end training procedure, which runs once on the true labels and again for each trial.
 
@@ -198,6 +202,8 @@ def rrm_audit_procedure(
         test_labels: (m,).
         random_labels: Train once more, on fully random labels.
         images: The training and test images, in which to look for copies.
+        keep: A folder for each finished training's predictions, which a later call uses instead of training again.
+            Only the labels are compared, so give another procedure or other data another folder.
     """
     sweep_eta = [float(level) for level in sweep_eta]
     chosen = replace(plan(sweep_eta, (), False, eta=eta, trials=trials, noise=noise, seed=seed), classifier=END_TO_END)
@@ -211,6 +217,8 @@ def rrm_audit_procedure(
     without_features = [Features(torch.empty(len(each), 0), each) for each in (labels, test)]
     _require_images(images, *without_features)
 
+    if keep is not None:
+        procedure = keeping(procedure, Path(keep).expanduser(), len(classes), len(test))
     trainings = 1 + chosen.trials * len({chosen.eta, *sweep_eta}) + random_labels
     done = Trials.run(end_to_end(procedure, labels, test, len(classes), trainings), chosen)
     results = _experiments(done, chosen, sweep_eta, convergence, random_runs=int(random_labels))

@@ -87,13 +87,7 @@ def end_to_end(procedure: Procedure, labels: Tensor, test_labels: Tensor, classe
         if (key := labeling.numpy().tobytes()) in done:
             return done[key]
         announce(f"Training {len(done) + 1} of {trainings}.")
-        result = procedure(labeling.clone())
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise InputError("The procedure must return two arrays: its training and its test predictions.")
-        done[key] = (
-            as_classes("The procedure's training predictions", result[0], classes, len(labels)),
-            as_classes("The procedure's test predictions", result[1], classes, len(test_labels)),
-        )
+        done[key] = predictions_of(procedure, labeling, classes, len(test_labels))
         return done[key]
 
     def fit(labelings: Tensor, tested: int) -> tuple[Tensor, Tensor]:
@@ -101,6 +95,17 @@ def end_to_end(procedure: Procedure, labels: Tensor, test_labels: Tensor, classe
         return torch.stack(on_train), torch.stack(on_test[:tested])
 
     return Learner(labels, test_labels, classes, fit, math.inf)
+
+
+def predictions_of(procedure: Procedure, labels: Tensor, classes: int, tests: int) -> tuple[Tensor, Tensor]:
+    """Run `procedure`, and check its training and its test predictions."""
+    result = procedure(labels.clone())
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise InputError("The procedure must return two arrays: its training and its test predictions.")
+    return (
+        as_classes("The procedure's training predictions", result[0], classes, len(labels)),
+        as_classes("The procedure's test predictions", result[1], classes, tests),
+    )
 
 
 def as_classes(name: str, values: Any, classes: float = math.inf, count: int | None = None) -> Tensor:

@@ -77,3 +77,20 @@ def test_retraining_starts_afresh_and_learns_the_labels_that_it_is_given():
     assert_identical(again, first)
     assert ([len(part) for part in first], torch.cat(constant).unique().tolist()) == ([32, 13], [7])
     assert_identical(images.splits.train.labels, labels)
+
+
+def test_kept_trainings_are_not_repeated(tmp_path):
+    labels, calls = torch.arange(200) % 4, []
+
+    def audit(trials):
+        return rrm_audit_procedure(
+            lambda given: calls.append(1) or (given, given[:8]), labels, labels[:8], trials=trials, keep=tmp_path
+        )
+
+    first = audit(2)
+    assert (audit(2).gaps, len(calls)) == (first.gaps, 3)
+    audit(3)
+    assert len(calls) == 4
+    next(tmp_path.glob("*.safetensors")).write_bytes(b"cut")
+    with pytest.raises(InputError, match="is damaged"):
+        audit(3)
