@@ -39,11 +39,15 @@ from .methods import NNCLR as NNCLR
 from .methods import PIRL as PIRL
 from .methods import BarlowTwins as BarlowTwins
 from .methods import BigBiGAN as BigBiGAN
+from .methods import Colorization as Colorization
+from .methods import Denoising as Denoising
 from .methods import DINOv2 as DINOv2
 from .methods import Distillation as Distillation
 from .methods import FineTune as FineTune
 from .methods import InfoMin as InfoMin
+from .methods import Inpainting as Inpainting
 from .methods import InsDis as InsDis
+from .methods import Jigsaw as Jigsaw
 from .methods import LeJEPA as LeJEPA
 from .methods import LinearEval as LinearEval
 from .methods import Method as Method

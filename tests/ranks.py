@@ -70,12 +70,12 @@ def gradients(variant):
         masks = [own_rows(indices) for indices in method.masking(torch.empty(8))]
         method.masking = lambda _: masks
     elif hasattr(method, "masking"):
-        hidden = torch.cat([own_rows(crop) for crop in method.masking(torch.empty(16)).hidden.chunk(2)])
+        hidden = torch.cat([own_rows(crop) for crop in method.masking(torch.empty(8 * len(views[:2]))).hidden.split(8)])
         method.masking = lambda _: Mask.of(hidden, int(hidden.sum()))
     draws = {  # the same for each image, whichever rank has it
         "randint": lambda high, shape, device: torch.full(shape, 1),
         "rand": lambda count, pieces, device: torch.arange(pieces).cos().expand(count, -1),
-        "randn_like": lambda x: torch.arange(x.shape[1]).cos().expand_as(x).to(x),
+        "randn_like": lambda x: torch.arange(x.shape[-1]).cos().expand_as(x).to(x),
     }
     with patch.multiple(torch, **draws):
         method.objective(Batch(None, numbers, numbers, views=views)).loss.backward()

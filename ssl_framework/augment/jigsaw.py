@@ -1,5 +1,6 @@
-"""The jigsaw of PIRL and InfoMin: a view of 255 px gives 3 x 3 cells of 85, and a patch of 64 from each."""
+"""The puzzle of Jigsaw, PIRL and InfoMin: a view of 255 px gives 3 x 3 cells of 85, and a patch of 64 from each."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,10 +20,20 @@ def piece_size(view_size: int) -> int:
     return round(view_size // 3 * 64 / 85)
 
 
-def jigsaw(view: Tensor) -> Tensor:
-    """(B, C, S, S) -> (B x 9, C, P, P): each image's pieces, in a random order."""
+def distant_permutations(count: int) -> Tensor:
+    """(count, 9) orders of the pieces. Of a fixed random pool, each is the farthest from its nearest predecessor."""
+    pool = np.unique(np.random.RandomState(0).rand(4 * count + 1000, PIECES).argsort(1), axis=0).astype(np.int8)
+    places, chosen, distances = pool.T.copy(), [], np.full(len(pool), PIECES, np.int8)
+    for _ in range(count):
+        chosen.append(farthest := pool[distances.argmax()])
+        distances = np.minimum(distances, (places != farthest[:, None]).sum(0, np.int8))  # Hamming distances
+    return torch.tensor(np.stack(chosen), dtype=torch.long)
+
+
+def jigsaw(view: Tensor, cells: Tensor | None = None) -> Tensor:
+    """(B, C, S, S) -> (B x 9, C, P, P): each image's pieces, in the order of the (B, 9) `cells` or a random one."""
     count, cell, size = len(view), view.shape[2] // 3, piece_size(view.shape[2])
-    cells = torch.rand(count, PIECES, device=view.device).argsort(1)
+    cells = torch.rand(count, PIECES, device=view.device).argsort(1) if cells is None else cells
     gaps = torch.randint(cell - size + 1, (2, count, PIECES), device=view.device)  # so that edges don't line up
     corners = torch.stack([cells // 3, cells % 3]) * cell + gaps
     rows, columns = corners[..., None] + torch.arange(size, device=view.device)  # each (B, 9, P)

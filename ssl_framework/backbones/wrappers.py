@@ -8,21 +8,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ssl_framework.backbones.backbone import pool
+from ssl_framework.backbones.color_spaces import ColorSpace
 from ssl_framework.errors import InputError, require_between, require_known
 
-# Each colour space's matrix from RGB, and its output's centre and scale. Lab's matrix gives XYZ relative to white.
-_SPACES = {
-    "lab": (
-        [[0.433946, 0.376214, 0.189825], [0.212671, 0.715160, 0.072169], [0.017757, 0.109464, 0.872705]],
-        [50, 6.03, -6.69],
-        [50, 92.2, 101.2],
-    ),
-    "ydbdr": (
-        [[0.299, 0.587, 0.114], [-0.45, -0.883, 1.333], [-1.333, 1.116, 0.217]],
-        [0.457, -0.082, -0.052],
-        [0.5, 1.331, 1.333],
-    ),
-}
+# The centre and the scale of each colour space's channels.
+_SPACES = {"lab": ([50, 6.03, -6.69], [50, 92.2, 101.2]), "ydbdr": ([0.457, -0.082, -0.052], [0.5, 1.331, 1.333])}
 
 
 class TwoEncoders(nn.Module):
@@ -31,7 +21,6 @@ class TwoEncoders(nn.Module):
     `color_space` is lab, ydbdr or none. With none, each network gets half of the channels unchanged.
     """
 
-    matrix: Tensor
     centre: Tensor
     scale: Tensor
 
@@ -51,25 +40,17 @@ class TwoEncoders(nn.Module):
             raise InputError("CMC sets some of an image's channels against the others, so it needs at least two.")
         self.split = [channels // 2, channels - channels // 2]
         self.encoder1, self.encoder2 = (build(image_size, channels=count, **args) for count in self.split)
-        for name, values in zip(("matrix", "centre", "scale"), _SPACES.get(self.color_space, ()), strict=False):
-            self.register_buffer(name, torch.tensor(values)[..., None, None], persistent=False)
+        if self.color_space != "none":
+            self.space = ColorSpace(self.color_space)
+            for name, values in zip(("centre", "scale"), _SPACES[self.color_space], strict=True):
+                self.register_buffer(name, torch.tensor(values)[..., None, None], persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
         first, second = self.convert(images).split(self.split, dim=1)
         return torch.cat([pool(self.encoder1(first)), pool(self.encoder2(second))], dim=1)
 
     def convert(self, images: Tensor) -> Tensor:
-        """Convert RGB to the colour space. kornia's `rgb_to_lab` synchronises the GPU and is inexact under autocast."""
-        if self.color_space == "none":
-            return images
-        is_lab = self.color_space == "lab"
-        if is_lab:
-            images = torch.where(images > 0.04045, ((images + 0.055) / 1.055) ** 2.4, images / 12.92)
-        values = (images[:, None] * self.matrix).sum(2)  # autocast would round a matrix product
-        if is_lab:
-            x, y, z = torch.where(values > 0.008856, values ** (1 / 3), 7.787 * values + 16 / 116).unbind(1)
-            values = torch.stack([116 * y - 16, 500 * (x - y), 200 * (y - z)], dim=1)
-        return (values - self.centre) / self.scale
+        return images if self.color_space == "none" else (self.space(images) - self.centre) / self.scale
 
 
 class PatchGrid(nn.Module):

@@ -23,6 +23,7 @@ from ssl_framework.losses.non_contrastive import (
     encoder_generator_loss,
     simsiam_loss,
 )
+from ssl_framework.losses.pixels import colorization_loss, restoration_terms
 from ssl_framework.losses.relic import euclidean_penalty, relic_loss, relic_terms
 from ssl_framework.losses.statistical import (
     barlow_twins_loss,
@@ -41,6 +42,7 @@ __all__ = [
     "barlow_twins_terms",
     "byol_loss",
     "centre_loss",
+    "colorization_loss",
     "cpc_loss",
     "cross_view_loss",
     "curl_loss",
@@ -62,6 +64,7 @@ __all__ = [
     "patch_loss",
     "relic_loss",
     "relic_terms",
+    "restoration_terms",
     "sigreg_loss",
     "similarity_loss",
     "simsiam_loss",

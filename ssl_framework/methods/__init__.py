@@ -9,8 +9,10 @@ from ssl_framework.methods.bigbigan import BigBiGAN
 from ssl_framework.methods.byol import BYOL
 from ssl_framework.methods.classifier import Classifier
 from ssl_framework.methods.cmc import CMC
+from ssl_framework.methods.colorization import Colorization
 from ssl_framework.methods.cpc import CPC
 from ssl_framework.methods.curl import CURL
+from ssl_framework.methods.denoising import Denoising
 from ssl_framework.methods.dino import DINO
 from ssl_framework.methods.dinov2 import DINOv2
 from ssl_framework.methods.distillation import Distillation
@@ -18,7 +20,9 @@ from ssl_framework.methods.fine_tune import FineTune
 from ssl_framework.methods.ibot import IBOT
 from ssl_framework.methods.ijepa import IJEPA
 from ssl_framework.methods.infomin import InfoMin
+from ssl_framework.methods.inpainting import Inpainting
 from ssl_framework.methods.insdis import InsDis
+from ssl_framework.methods.jigsaw import Jigsaw
 from ssl_framework.methods.lejepa import LeJEPA
 from ssl_framework.methods.linear_eval import LinearEval
 from ssl_framework.methods.mae import MAE
@@ -53,11 +57,15 @@ __all__ = [
     "BarlowTwins",
     "BigBiGAN",
     "Classifier",
+    "Colorization",
     "DINOv2",
+    "Denoising",
     "Distillation",
     "FineTune",
     "InfoMin",
+    "Inpainting",
     "InsDis",
+    "Jigsaw",
     "LeJEPA",
     "LinearEval",
     "Method",

@@ -5,6 +5,7 @@ from ssl_framework.nn.batch_norms import GlobalBatchNorm, SplitBatchNorm, split_
 from ssl_framework.nn.frozen import Frozen
 from ssl_framework.nn.heads import MLP, JigsawHead, MapHead, MaskedContext
 from ssl_framework.nn.memory import MemoryBank, Queue
+from ssl_framework.nn.pixels import PixelDecoder
 from ssl_framework.nn.prototypes import Centring, DINOHead, Prototypes
 from ssl_framework.nn.target import Snapshot, Target, Teacher
 from ssl_framework.nn.tokens import PatchDecoder, fix_positions, patchify, unpatchify
@@ -21,6 +22,7 @@ __all__ = [
     "MaskedContext",
     "MemoryBank",
     "PatchDecoder",
+    "PixelDecoder",
     "Prototypes",
     "Queue",
     "Snapshot",
