@@ -80,7 +80,7 @@ def test_a_step_never_waits_for_the_device(variant, device):
 @pytest.mark.parametrize(
     ("device", "precision"),
     [
-        *(("cpu", name) for name in ("32-true", "bf16-mixed")),  # Lightning turns a CPU's 16-mixed into bf16-mixed
+        ("cpu", "bf16-mixed"),  # the rehearsal. Other tests resume every method in float32
         *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in ("32-true", "bf16-mixed", "16-mixed")),
     ],
 )

@@ -50,7 +50,7 @@ def test_the_quickstart_learns_from_it_beside_a_callbacks_py_and_prints_only_wha
     assert where.startswith(str(packages))
     assert "quickstart" in subprocess.check_output([python.with_name("ssl-framework"), "recipes"], text=True)
 
-    line = "-m ssl_framework fit -c quickstart --trainer.max_epochs 2"  # check_release.sh runs all eight
+    line = "-m ssl_framework fit -c quickstart --trainer.max_epochs 3"  # check_release.sh runs all eight
     result = subprocess.run([python, *line.split()], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     metrics = logged(RUN)

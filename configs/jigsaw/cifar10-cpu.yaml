@@ -5,9 +5,9 @@ model:
   init_args:
     backbone: small_cnn
     image_size: 32
-    # The pieces have 16 px. With 8 px the last convolution sees one cell, and the encoder ends no better than untrained.
-    views: [{}, {size: 63, crop_scale: [0.8, 1.0], grayscale: 0.2}]
+    views: [{}, {size: 33, crop_scale: [0.8, 1.0], grayscale: 0.2}]
     permutations: 100
+    hidden_dims: [256, 256]  # without them the encoder ends no better than untrained
     dim: 32
     normalize_pieces: false
     milestones: []
@@ -19,7 +19,7 @@ model:
     warmup_epochs: 0.05
 data:
   source: cifar10
-  batch_size: 32
+  batch_size: 64
 trainer:
   max_epochs: 1
   accelerator: cpu

@@ -29,7 +29,8 @@ class Inpainting(Method):
     ) -> None:
         super().__init__(**kwargs)
         require_between(2, self.views[0].size, cells=cells)
-        self.masking, net = BlockMasking((cells, cells), (mask_share, mask_share), probability=1.0), self.backbone
+        self.cells, net = cells, self.backbone
+        self.masking = BlockMasking((cells, cells), (mask_share, mask_share), probability=1.0)
         self.decoder = PixelDecoder(net.dim, net.patch_shape(), decoder_widths, net.channels, self.views[0].size)
 
     def objective(self, batch: Batch) -> Output:
@@ -41,7 +42,7 @@ class Inpainting(Method):
 
     def cut_holes(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The images with holes, and (B, 1, H, W) booleans for where those are."""
-        cells = self.masking(images).hidden.view(-1, 1, *self.masking.grid)
+        cells = self.masking(images).hidden.view(-1, 1, self.cells, self.cells)
         hidden = F.interpolate(cells.float(), images.shape[2:], mode="nearest-exact").bool()
         return images.where(~hidden, self.backbone.mean), hidden
 

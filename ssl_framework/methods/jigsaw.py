@@ -22,7 +22,8 @@ class Jigsaw(Method):
     Args:
         permutations: How many there are, up to 10,000.
         dim: The width of each piece's embedding.
-        hidden_dims: The hidden widths of the head that sees all nine.
+        hidden_dims: The hidden widths before that embedding. The last layers learn little but where a piece lies,
+            so these spare the encoder.
         normalize_pieces: Standardise each piece, so that its brightness and colour don't give its place away.
     """
 
@@ -43,8 +44,8 @@ class Jigsaw(Method):
         self.normalize_pieces = normalize_pieces
         self.backbone.require_size(piece_size(self.views[1].size))
         self.register_buffer("orders", distant_permutations(permutations))
-        self.projector = nn.Sequential(nn.Linear(self.backbone.dim, dim, bias=False), nn.BatchNorm1d(dim), nn.ReLU())
-        self.head = MLP(PIECES * dim, *hidden_dims, permutations)
+        self.projector = nn.Sequential(MLP(self.backbone.dim, *hidden_dims, dim), nn.BatchNorm1d(dim), nn.ReLU())
+        self.head = MLP(PIECES * dim, permutations)
 
     def objective(self, batch: Batch) -> Output:
         whole, to_cut = batch.views
