@@ -175,7 +175,8 @@ def audit(
     table = Table(path_column, label_column, split_column, image_folder)
     images = Images(given.get("data", ""), labels, value_range, data_root, None, max_samples, table)
     images = images.split_as_for(*encoder)
-    where, folder, splits_by = choose_device(device), out and writable_folder(out), cache(images.labelled)
+    where, splits_by = choose_device(device), cache(images.labelled)
+    folder = writable_folder(out) if out else None
     shared: dict[str, Any] = {"sweep_eta": sweep_eta, "convergence": convergence, "random_labels": random_labels}
     more: dict[str, Any] = {"copies": copies, "margin": margin, "refit": refit, "checks": checks}
     more["device"] = float64_device(where)
