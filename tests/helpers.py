@@ -105,6 +105,8 @@ VARIANTS = {
     "linear": (LinearEval, {"lr": None, "num_classes": 10}),
     "finetune": (FineTune, {"head_lr_factor": 2, "num_classes": 10}),
 }
+# One of each kind of state and input, for tests of code that all methods share.
+UNLIKE = ("relic", "moco-v2", "pirl", "ibot", "mae", "distill", "finetune")
 
 
 def tiny(variant, **changes):

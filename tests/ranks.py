@@ -214,7 +214,7 @@ def scores(variant, **options):
     options["precision"] = "64-true"  # in float32, the size of a batch can tip a near tie
     validator = trainer(probe, KNNMonitor(k=3), HealthMonitor(), RRMGaps(trials=3), **options)
     probe.setup = lambda *args, setup=probe.setup, **kwargs: (setup(*args, **kwargs), _fix_head(probe.head))
-    (metrics,) = validator.validate(method, data(53, 41, batch_size=4), verbose=False)
+    (metrics,) = validator.validate(method, data(53, 41, batch_size=12), verbose=False)
     return {
         name: value
         for name, value in metrics.items()

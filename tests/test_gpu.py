@@ -1,6 +1,5 @@
 """On real GPUs, which `make bench-gpu` runs. Each test also runs on the CPU, so that it can't break unnoticed."""
 
-import json
 from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
@@ -11,7 +10,7 @@ import torch
 from ssl_framework import Batch, ImageDataModule, load_encoder
 from ssl_framework.callbacks import HealthMonitor, KNNMonitor, LastCheckpoint, OnlineProbe, Pictures, RRMGaps
 from tests.commands import RUN, command, logged
-from tests.helpers import VARIANTS, any_classes, fit, photos, ready, stop_at, tiny
+from tests.helpers import UNLIKE, VARIANTS, any_classes, fit, photos, ready, stop_at, tiny
 
 every_method = pytest.mark.parametrize("variant", VARIANTS)
 every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -76,12 +75,13 @@ def test_a_step_never_waits_for_the_device(variant, device):
 
 
 @pytest.mark.slow
-@every_method
 @pytest.mark.parametrize(
-    ("device", "precision"),
-    [
-        ("cpu", "bf16-mixed"),  # the rehearsal. Other tests resume every method in float32
-        *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in ("32-true", "bf16-mixed", "16-mixed")),
+    ("variant", "device", "precision"),
+    [(variant, "cpu", "bf16-mixed") for variant in UNLIKE]  # a rehearsal: test_methods.py covers the CPU
+    + [
+        pytest.param(variant, "cuda", precision, marks=pytest.mark.gpu)
+        for variant in VARIANTS
+        for precision in ("32-true", "bf16-mixed", "16-mixed")
     ],
 )
 def test_a_run_with_every_callback_resumes_and_opens_on_a_cpu(variant, device, precision, photo_folder):
@@ -100,11 +100,15 @@ def test_a_run_with_every_callback_resumes_and_opens_on_a_cpu(variant, device, p
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("device", "length"), [("cpu", {"max_epochs": 1}), pytest.param("cuda", {}, marks=pytest.mark.gpu(count=2))]
+    ("device", "smaller"),
+    [
+        ("cpu", "--trainer.max_epochs 1 --model.backbone_args.widths [8,16,32,64]"),
+        pytest.param("cuda", "", marks=pytest.mark.gpu(count=2)),
+    ],
 )
-def test_two_devices_learn_with_synchronised_batch_norm(device, length):
-    trainer = json.dumps({"accelerator": device, "devices": 2} | length)
-    result = command(f"fit -c quickstart -c ddp --trainer '{trainer}' --data.batch_size 64")
+def test_two_devices_learn_with_synchronised_batch_norm(device, smaller):
+    devices = f"--trainer.accelerator {device} --trainer.devices 2"
+    result = command(f"fit -c quickstart -c ddp {devices} --data.batch_size 64 {smaller}")
     assert result.returncode == 0, result.stderr
     assert (list(Path("runs/relic").iterdir()), "Batch norm spans them all" in result.stderr) == ([RUN], True)
     assert logged(RUN)["after/ridge_top1"] > logged(RUN)["before/ridge_top1"] + 0.01

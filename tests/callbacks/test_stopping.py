@@ -17,7 +17,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from ssl_framework import InputError
 from ssl_framework.callbacks import LastCheckpoint, OnlineProbe, Stopped
 from ssl_framework.callbacks.checkpoints import StopRequest
-from tests.helpers import VARIANTS, Hook, assert_identical, fit, tiny
+from tests.helpers import UNLIKE, Hook, assert_identical, fit, tiny
 
 pytestmark = pytest.mark.slow
 
@@ -49,7 +49,7 @@ def assert_survives(variant, batches, **options):
     assert order == expected_order
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", UNLIKE)  # test_methods.py resumes every method within an epoch
 def test_sigterm_within_an_epoch_repeats_and_skips_nothing(variant):
     assert_survives(variant, [5])
 

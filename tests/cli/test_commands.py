@@ -179,13 +179,16 @@ def test_any_folder_replaces_a_recipes_data(cli, photo_folder, folder):
 NARROWER = {
     "amdim/imagenet": """--model.backbone_args '{"width": 4, "dim": 32, "depth": 1}'""",
     "bigbigan/imagenet": "--model.width 4 --model.hidden_dim 16",
+    "cmc/imagenet": "--model.backbone_args.width 0.125 --model.negatives 64",
     "cpc/imagenet": "--model.context_width 8",
+    "simclrv2/imagenet": "--model.backbone_args.width 0.125",
     "supervised/cifar10-wide-resnet": """--model.backbone_args '{"width": 1}'""",
 }
 
 
 NARROW_HEADS = dict.fromkeys(("barlowtwins", "vicreg"), "--model.hidden_dim 64 --model.dim 64")
 NARROW_HEADS |= dict.fromkeys(("dino", "ibot", "dinov2"), "--model.hidden_dim 64 --model.prototypes 64")
+NARROW_HEADS |= dict.fromkeys(("byol", "mocov3", "nnclr", "lejepa", "swav"), "--model.hidden_dim 64")
 NARROW_HEADS |= {"mae": "--model.decoder_depth 1", "ijepa": "--model.predictor_depth 1"}
 
 
@@ -200,7 +203,8 @@ def shrunk(name):
         images += f" --model.init_from {TEACHER}"
     arguments = yaml.safe_load(recipes()[name].read_text())["model"].get("init_args", {})
     if arguments.get("backbone", "").startswith("timm/vit"):
-        images += " --model.backbone_args.depth 1" + " --model.image_size 56" * ("patch14" in arguments["backbone"])
+        images += " --model.backbone_args.depth 1 --model.backbone_args.embed_dim 96"
+        images += " --model.image_size 56" * ("patch14" in arguments["backbone"])
     return f"{images} {NARROW_HEADS.get(name.partition('/')[0], '')} {NARROWER.get(name, '')} {steps}"
 
 

@@ -73,7 +73,7 @@ def test_splits_by_name_and_resuming():
     splits = open_source("my-test-set", root="cache")
     assert (len(splits.train), len(splits.val)) == (33, 9)
     assert_resumes_exactly(
-        "moco-v1", 6, lambda: ImageDataModule("my-test-set", 8, num_workers=0, root="cache"), max_epochs=2
+        "moco-v1", [6], lambda: ImageDataModule("my-test-set", 8, num_workers=0, root="cache"), max_epochs=2
     )
 
 

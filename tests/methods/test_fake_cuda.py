@@ -60,28 +60,32 @@ def on_fake_cuda(method):
         yield
 
 
-def step(method, photos):
+def steps(method):
+    """What a step on small images makes, and then one on the crops of photos."""
+
     def pixels(side):
         return torch.empty(8, 3, side, side, dtype=torch.uint8, device="cuda")
 
-    images, crops = (None, [pixels(view.size) for view in method.views]) if photos else (pixels(40), ())
-    numbers = torch.arange(8, device="cuda")
-    method.objective(Batch(images, numbers, numbers, crops, method.views(images, crops)))  # moves the operations there
-    with NoUploads(), NoTransfers():
+    def step(images, crops):
         views = method.views(images, crops)
         output = method.objective(Batch(images, numbers, numbers, crops, views))
+        return [*views, output.loss, output.features, *output.terms.values()]
+
+    numbers = torch.arange(8, device="cuda")
+    step(pixels(40), ())  # moves the operations there
+    with NoUploads(), NoTransfers():
+        results = step(pixels(40), ()) + step(None, [pixels(view.size) for view in method.views])
         for target in method.modules():
             if isinstance(target, Target):
                 target.update(0.99)
-    return [*views, output.loss, output.features, *output.terms.values(), *method.buffers()]
+    return [*results, *method.buffers()]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("photos", [False, True], ids=["small images", "photos"])
-def test_views_objective_and_ema_stay_on_the_device_and_never_wait_for_it(variant, photos):
+def test_views_objective_and_ema_stay_on_the_device_and_never_wait_for_it(variant):
     method = ready(variant, views={"blur": 0.5, "solarize": 0.2, "shift": 0.5, "rotate": 0.5})
     with on_fake_cuda(method):
-        assert {result.device.type for result in step(method, photos)} == {"cuda"}
+        assert {result.device.type for result in steps(method)} == {"cuda"}
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
@@ -112,4 +116,4 @@ def test_the_check_catches(fault):
     method = tiny("simclr")
     method.projector.register_forward_hook(lambda _, __, z: fault(z))
     with on_fake_cuda(method), pytest.raises((Synchronises, RuntimeError), match=r"aten\.|method tensor|[dD]evice"):
-        step(method, photos=False)
+        steps(method)

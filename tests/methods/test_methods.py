@@ -50,40 +50,36 @@ def test_every_parameter_learns(variant):
 
 
 @every_method
-def test_validation_changes_nothing_and_repeats(variant):
-    method = tiny(variant)
-    fitted = fit(method, *evaluators())
-    before = state(method)
-    first, second = (fitted.validate(method, data(), verbose=False) for _ in range(2))
-    assert_identical(method.state_dict(), before)
-    assert first == second
-    assert {"val/loss", "val/probe_top1", "val/probe_top5", "val/knn_top1", "val/rank", "val/spread"} <= first[0].keys()
-
-
-@every_method
-def test_evaluation_leaves_training_bit_identical(variant):
+def test_evaluation_leaves_training_bit_identical_and_repeats(variant):
     watched, alone = tiny(variant), tiny(variant)
-    fit(watched, *evaluators(), max_epochs=2, num_sanity_val_steps=2)
+    fitted = fit(watched, *evaluators(), max_epochs=2, num_sanity_val_steps=2)
     fit(alone, max_epochs=2, limit_val_batches=0)
     assert_identical(watched.state_dict(), alone.state_dict())
+    first, second = (fitted.validate(watched, data(), verbose=False) for _ in range(2))
+    assert_identical(watched.state_dict(), alone.state_dict())
+    assert first == second
+    assert {"val/loss", "val/probe_top1", "val/probe_top5", "val/knn_top1", "val/rank", "val/spread"} <= first[0].keys()
 
 
 def assert_resumes_exactly(variant, stops, datamodule=data, **options):
     whole, whole_probe, options = tiny(variant), OnlineProbe(), {"max_epochs": 4} | options
     fit(whole, whole_probe, datamodule=datamodule(), **options)
-    for stop in stops if isinstance(stops, list) else [stops]:
-        first = fit(tiny(variant), OnlineProbe(), stop_at(stop), LastCheckpoint(), datamodule=datamodule(), **options)
-        assert first.global_step == stop
+    start = None
+    for stop in [*stops, None]:
         resumed, probe, other_data = tiny(variant), OnlineProbe(), datamodule()
-        resumed._seed, other_data.seed = 123, 456  # the checkpoint must bring both seeds
-        fit(resumed, probe, datamodule=other_data, ckpt_path="last.ckpt", **options)
-        assert_identical(resumed.state_dict(), whole.state_dict())
-        assert_identical(probe.head.state_dict(), whole_probe.head.state_dict())
+        if start:
+            resumed._seed, other_data.seed = 123, 456  # the checkpoint must bring both seeds
+        stoppers = [stop_at(stop), LastCheckpoint()] if stop else []
+        fitted = fit(resumed, probe, *stoppers, datamodule=other_data, ckpt_path=start, **options)
+        assert fitted.global_step == (stop or whole.global_step)
+        start = "last.ckpt"
+    assert_identical(resumed.state_dict(), whole.state_dict())
+    assert_identical(probe.head.state_dict(), whole_probe.head.state_dict())
 
 
 @every_method
 def test_resuming_after_two_epochs_and_within_one_is_bit_identical(variant):
-    assert_resumes_exactly(variant, [8, 6], max_epochs=3)
+    assert_resumes_exactly(variant, [6, 8], max_epochs=3)
 
 
 @pytest.mark.parametrize(
@@ -102,12 +98,12 @@ def test_resuming_after_two_epochs_and_within_one_is_bit_identical(variant):
     ],
 )
 def test_resuming_is_bit_identical_under_other_loops(stop, options):
-    assert_resumes_exactly("moco-v2", stop, **options)
+    assert_resumes_exactly("moco-v2", [stop], **options)
 
 
 def test_resuming_is_bit_identical_on_photos(photo_folder):
     assert_resumes_exactly(
-        "relic-multi-crop", 4, lambda: ImageDataModule(photo_folder, 16, num_workers=0), max_epochs=3
+        "relic-multi-crop", [4], lambda: ImageDataModule(photo_folder, 16, num_workers=0), max_epochs=3
     )
 
 
