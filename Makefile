@@ -23,6 +23,7 @@ quickstart: $(RUNNABLE)
 	@$(BIN)/ssl-framework fit -c quickstart
 
 test: $(READY)
+	$(BIN)/python -m compileall -q ssl_framework  # once, rather than in each process that a test starts
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-quick: $(READY)

@@ -28,8 +28,9 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
-    """Of a test that runs for every method, the quick subset has a few unlike ones."""
-    for item in items:
+    # The long tests of the whole product go first, or one worker ends on them while the other waits.
+    items.sort(key=lambda item: item.path.parent != Path(__file__).parent)
+    for item in items:  # Of a test that runs for every method, the quick subset has a few unlike ones.
         variant = item.callspec.params.get("variant") if hasattr(item, "callspec") else None
         if isinstance(variant, str) and variant not in ("relic", "simclr", "dino", "finetune"):
             item.add_marker(pytest.mark.slow)

@@ -31,7 +31,7 @@ def test_the_solver_agrees_with_scikit_learns_converged_one(penalty, monkeypatch
     monkeypatch.setattr("ssl_framework.evaluation.logistic.NUMBERS_AT_ONCE", 40_000)  # several chunks
     train, test = task(1500, 1000)
     ours = fit_logistic(train, 10, penalty)
-    solver = LogisticRegression(C=1 / (ours.penalty * 1500), solver="newton-cholesky", tol=1e-8)
+    solver = LogisticRegression(C=1 / (ours.penalty * 1500), solver="newton-cg", tol=1e-8)
     theirs = make_pipeline(StandardScaler(), solver).fit(train.values.double(), train.labels)
     assert np.abs(ours(test.values).softmax(1).numpy() - theirs.predict_proba(test.values)).max(1).mean() < 0.005
     assert (ours(test.values).argmax(1) == test.labels).float().mean().item() == pytest.approx(
