@@ -209,12 +209,12 @@ def sized(**options):
 
 
 def scores(variant, **options):
-    """Of fixed weights on sets of prime size."""
+    """Of fixed weights on sets of prime size. The second rank's last validation batch holds only padding."""
     probe, method = OnlineProbe(), tiny(variant)
     options["precision"] = "64-true"  # in float32, the size of a batch can tip a near tie
     validator = trainer(probe, KNNMonitor(k=3), HealthMonitor(), RRMGaps(trials=3), **options)
     probe.setup = lambda *args, setup=probe.setup, **kwargs: (setup(*args, **kwargs), _fix_head(probe.head))
-    (metrics,) = validator.validate(method, data(53, 41, batch_size=12), verbose=False)
+    (metrics,) = validator.validate(method, data(53, 41, batch_size=10), verbose=False)
     return {
         name: value
         for name, value in metrics.items()
