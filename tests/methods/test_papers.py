@@ -360,3 +360,17 @@ def test_default_views(variant, changes, crop, strength, blur, solarize):
     views = tiny(variant, **changes).views
     assert {(view.crop_scale, view.jitter_strength) for view in views} == {(crop, strength)}
     assert ([view.blur for view in views], [view.solarize for view in views]) == (blur, solarize)
+
+
+def test_bigbigans_latent_term_trains_only_the_encoder_on_a_view_of_the_generated_image(monkeypatch):
+    views, noise = {"shift": 0, "flip": 1}, torch.randn(6, 4)
+    monkeypatch.setattr(torch, "randn_like", lambda x: noise if x.shape == noise.shape else torch.randn(x.shape))
+    m = tiny("bigbigan-latent", views=views).eval()
+    _, output = run(m)
+    (recovered,) = rows(m.backbone, m.head, [m.generator(noise).flip(3)])
+    expected = fmean((row[k] - z[k]) ** 2 for row, z in zip(recovered, noise.tolist(), strict=True) for k in range(4))
+    discriminator, encoder_generator, latent = output.terms.values()
+    assert latent.item() == pytest.approx(expected, rel=1e-4)
+    assert output.loss.item() == pytest.approx((discriminator + encoder_generator).item() + 3 * expected, rel=1e-4)
+    latent.backward()
+    assert {name.partition(".")[0] for name, p in m.named_parameters() if p.grad is not None} == {"backbone", "head"}

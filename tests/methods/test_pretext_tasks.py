@@ -110,7 +110,7 @@ def test_every_parameter_of_other_backbones_gets_a_gradient(backbone):
     assert [name for name, parameter in method.named_parameters() if parameter.grad is None] == []
 
 
-@pytest.mark.parametrize("variant", ["colorization", "denoising", "inpainting"])
+@pytest.mark.parametrize("variant", ["colorization", "denoising", "inpainting", "bigbigan"])
 def test_what_the_decoder_makes_is_drawn(variant, tmp_path, plots):
     fit(tiny(variant), Pictures(), logger=FolderLogger(tmp_path, variant))
     assert list(tmp_path.rglob("reconstructions.png"))
