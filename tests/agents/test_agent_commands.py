@@ -39,15 +39,16 @@ def test_it_learns_a_game_that_needs_memory(cli, objective):
 
 
 @pytest.mark.parametrize("name", [name for name in recipes() if name.startswith("r2d2/") and "recall" not in name])
-def test_the_atari_recipes_play_pong_and_resume(cli, name):
+def test_the_atari_recipes_play_and_resume(cli, name):
+    random, human, side = (258.5, 22736.3, 64) if "kung-fu" in name else (-20.7, 14.6, 84)
     sizes = "--model.actors 2 --model.batch_size 2 --model.encoder_batch_size 4 --model.actor_steps 1"
     sizes += " --model.replay_size 4 --model.min_replay_size 2 --model.eval_episodes 1 --model.max_episode_frames 400"
     printed = cli(f"fit -c {name} {sizes} --model.updates_per_epoch 1 --trainer.max_epochs 1")
     scores = logged(RUN)
-    assert scores["val/human_normalized"] == pytest.approx(100 * (scores["val/return"] + 20.7) / 35.3)
+    assert scores["val/human_normalized"] == pytest.approx(100 * (scores["val/return"] - random) / (human - random))
     assert re.search(rf"Human-normalised score +{scores['val/human_normalized']:.1f}%", printed)
     with Image.open(RUN / "episode.gif") as film:
-        assert (film.size, film.n_frames > 50) == ((84, 84), True)
+        assert (film.size, film.n_frames > 50) == ((side, side), True)
     assert "The replay goes on with 2 saved sequences." in cli(f"fit --ckpt_path {RUN} --trainer.max_epochs 2")
     assert checkpoint(RUN.with_name("version_1"))["global_step"] == 2
 
