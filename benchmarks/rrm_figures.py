@@ -1,43 +1,57 @@
-"""Draw Figures 1 and 2 of the RRM paper from the runs of `cpu_recipes.py`, and print the tables of docs/rrm.md.
+"""Draw Figures 1 and 2 of the RRM paper over the encoders of the CPU recipes, and print the table of docs/rrm.md.
 
 Figure 1 audits every self-supervised encoder on all the images. Figure 2 audits them on a subset, beside a supervised
-network that is trained again for each trial.
+network that is trained again for each trial. That takes hours, so each audit is added to rrm.csv as it ends, and a
+later call does only those that the file lacks. Remove the file to measure everything again.
 """
 
 import argparse
-from collections.abc import Mapping
-from dataclasses import replace
+import csv
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, fields
 from pathlib import Path
 
 import torch
 import yaml
 
+from benchmarks.cpu_recipes import PRETRAINING, train
 from ssl_framework import ImageDataModule, Supervised, load_encoder
-from ssl_framework.checkpoint import HEADER, read_checkpoint
 from ssl_framework.data import Loader, Split, Splits, open_source
 from ssl_framework.evaluation import Audit, encode, rrm_audit, rrm_audit_procedure
 from ssl_framework.evaluation.rrm import figures
+from ssl_framework.evaluation.rrm.gaps import Gaps
+from ssl_framework.evaluation.rrm.settings import END_TO_END, Settings
 from ssl_framework.methods import retraining
-from ssl_framework.runs.folder import last_checkpoints
 from ssl_framework.runs.job import quiet_console
 from ssl_framework.runs.recipes import recipes
 
+# An encoder that has seen the labels would carry them into the noisy trials.
+ENCODERS = [recipe for recipe in PRETRAINING if not recipe.startswith("supervised")]
 SUPERVISED = "supervised/cifar10-memorize"
-FIELDS = ("train", "test", "robustness_gap", "rationality_gap", "memorization_gap", "memorization_bound")
+COLUMNS = {
+    "train": "Train",
+    "test": "Test",
+    "robustness_gap": "Robustness",
+    "rationality_gap": "Rationality",
+    "memorization_gap": "Memorization",
+    "memorization_bound": "Theorem II",
+    "random_labels": "Fits random labels",
+}
+
+Row = Mapping[str, str]
 
 
-def audit_encoder(checkpoint: Path, splits: Splits, rows: torch.Tensor) -> tuple[Audit, Audit]:
-    """On all training images, and on those in `rows`."""
-    encoder = load_encoder(checkpoint)
-    train, test = (encode(encoder, Loader(split, 128, encoder.image_size)) for split in (splits.train, splits.val))
-    whole, subset = (rrm_audit(*part, *test, random_labels=True, checks=False) for part in (train, train.rows(rows)))
-    return replace(whole, conditioned=None), replace(subset, conditioned=None)  # estimated as the network's gaps are
+def audit_encoder(run: Path, splits: Splits, subset: torch.Tensor) -> list[Audit]:
+    """On all training images, and on those in `subset`."""
+    encoder = load_encoder(run)
+    whole, test = (encode(encoder, Loader(split, 128, encoder.image_size)) for split in (splits.train, splits.val))
+    return [rrm_audit(*part, *test, random_labels=True, checks=False) for part in (whole, whole.rows(subset))]
 
 
-def audit_supervised(splits: Splits, rows: torch.Tensor, trials: int) -> Audit:
+def audit_supervised(splits: Splits, subset: torch.Tensor, trials: int) -> Audit:
     recipe = yaml.safe_load(recipes()[SUPERVISED].read_text())
     data = ImageDataModule("cifar10", recipe["data"]["batch_size"])
-    data.splits = Splits(splits.train.subset(rows), splits.val, splits.classes)
+    data.splits = Splits(splits.train.subset(subset), splits.val, splits.classes)
     procedure = retraining(
         lambda: Supervised(**recipe["model"]["init_args"]), data, enable_progress_bar=False, **recipe["trainer"]
     )
@@ -46,48 +60,82 @@ def audit_supervised(splits: Splits, rows: torch.Tensor, trials: int) -> Audit:
         return rrm_audit_procedure(procedure, *labels, trials=trials, random_labels=True)
 
 
-def print_table(audits: Mapping[str, Audit]) -> None:
-    print(
-        "\n| | Train | Test | Robustness | Rationality | Memorization | Theorem II | Random labels |\n"
-        + "|---" * 8
-        + "|"
-    )
-    for name, audit in audits.items():
-        values = [*(getattr(audit.gaps, field) for field in FIELDS), audit.experiments["random_labels"]["train"]]
-        print(f"| {name} | {' | '.join(f'{100 * value:.1f}' for value in values)} |", flush=True)
+def read(file: Path) -> list[Row]:
+    return list(csv.DictReader(file.read_text().splitlines())) if file.is_file() else []
 
 
-def main() -> None:
+def add(file: Path, recipe: str, audits: Sequence[Audit]) -> None:
+    """Only the paper's estimates are kept, since the supervised network has no conditioned ones."""
+    rows = []
+    for audit in audits:
+        values = asdict(audit.gaps) | {"random_labels": audit.experiments["random_labels"]["train"]}
+        rows.append({"recipe": recipe, "labels": audit.train_samples} | {k: f"{v:.5g}" for k, v in values.items()})
+    with file.open("a", newline="") as output:
+        writer = csv.DictWriter(output, rows[0], lineterminator="\n")
+        if not output.tell():
+            writer.writeheader()
+        writer.writerows(rows)
+
+
+def as_audit(row: Row) -> Audit:
+    """As much of an audit as the figures read."""
+    gaps = Gaps(**{field.name: float(row[field.name]) for field in fields(Gaps)})
+    settings = Settings(classifier=END_TO_END) if row["recipe"] == SUPERVISED else Settings()
+    return Audit(gaps, settings, int(row["labels"]), 0, None, [], None, {}, {})
+
+
+def table_row(name: str, rows: Sequence[Row]) -> str:
+    """Each column's range over `rows`, in percent."""
+    cells = [name, f"{int(rows[0]['labels']):,}"]
+    for column in COLUMNS:
+        values = [100 * float(row[column]) for row in rows]
+        cells.append(" to ".join(dict.fromkeys(f"{end(values):.1f}" for end in (min, max))))
+    return f"| {' | '.join(cells)} |"
+
+
+def report(rows: Sequence[Row], subset: int, out: Path) -> None:
+    few, whole = ([row for row in rows if (int(row["labels"]) == subset) == is_few] for is_few in (True, False))
+    print(f"| Classifier | Labels | {' | '.join(COLUMNS.values())} |\n" + "|---" * (2 + len(COLUMNS)) + "|")
+    print(table_row("Myrtle-5, end to end", [row for row in few if row["recipe"] == SUPERVISED]))
+    for part in (few, whole):
+        linear = [row for row in part if row["recipe"] != SUPERVISED]
+        print(table_row(f"Linear, on each of the {len(linear)}", linear))
+    for file, draw, part in (
+        ("rrm-1.png", figures.bounds_by_encoder, whole),
+        ("rrm-2.png", figures.gaps_by_encoder, few),
+    ):
+        draw({row["recipe"].partition("/")[0]: as_audit(row) for row in part}).savefig(out / file, dpi=130)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    everything = [*ENCODERS, SUPERVISED]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="cifar10", help="a dataset's name, or a folder with train/ and test/")
+    parser.add_argument("--recipes", nargs="+", choices=everything, default=everything, metavar="RECIPE")
     parser.add_argument("--runs", type=Path, default=Path("runs/benchmark"), help="the --out of cpu_recipes.py")
     parser.add_argument("--subset", type=int, default=4000, help="training images for Figure 2")
     parser.add_argument("--trials", type=int, default=2, help="noisy trials of the supervised network")
     parser.add_argument("--out", type=Path, default=Path("docs/figures"))
-    args = parser.parse_args()
-
-    newest = {run.name: found[0] for run in sorted(args.runs.glob("*")) if (found := last_checkpoints(run))}
-    # An encoder that has seen the labels would carry them into the noisy trials.
-    checkpoints = {name: file for name, file in newest.items() if "heads" not in read_checkpoint(file)[HEADER]}
-    if not checkpoints:
-        parser.error(f"{args.runs} has no runs. Make them with `make bench-recipes`.")
-    splits = open_source(args.data)
-    numbers = torch.arange(len(splits.train))
-    rows = Split(numbers, numbers).sample(args.subset).labels  # the images that `rrm --max_samples` takes
-
-    whole, subset = {}, {}
-    for name, file in checkpoints.items():
-        whole[name], subset[name] = audit_encoder(file, splits, rows)
-    print_table(whole)
-    subset["supervised"] = audit_supervised(splits, rows, args.trials)
-    print_table(subset)
+    args = parser.parse_args(argv)
 
     args.out.mkdir(parents=True, exist_ok=True)
-    for file, draw, audits in (
-        ("rrm-1.png", figures.bounds_by_encoder, whole),
-        ("rrm-2.png", figures.gaps_by_encoder, subset),
-    ):
-        draw(audits).savefig(args.out / file, dpi=130)
+    file, splits = args.out / "rrm.csv", open_source(args.data)
+    numbers = torch.arange(len(splits.train))
+    subset = Split(numbers, numbers).sample(args.subset).labels  # the images that `rrm --max_samples` takes
+
+    def missing() -> list[str]:
+        return [recipe for recipe in everything if recipe not in {row["recipe"] for row in read(file)}]
+
+    for recipe in args.recipes:
+        if recipe == SUPERVISED and recipe in missing():
+            add(file, recipe, [audit_supervised(splits, subset, args.trials)])
+        elif recipe in missing():
+            run, _ = train(recipe, args.data, 0, args.runs, resume=True)
+            add(file, recipe, audit_encoder(run, splits, subset))
+    if missing():
+        print(f"The figures wait for {', '.join(missing())}.")
+    else:
+        report(read(file), args.subset, args.out)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,21 @@
-"""A rehearsal of `make bench-gpu` on the CPU, at a tiny size, so that no typo wastes a GPU's time."""
+"""Rehearsals of the long benchmarks on the CPU, at a tiny size, so that no typo wastes hours or a GPU's time."""
 
 import re
 from pathlib import Path
 from subprocess import CompletedProcess
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import yaml
 from PIL import Image
+from scipy import stats
 
-from benchmarks import gpu
+from benchmarks import gpu, relic_claim, rrm_figures
 from benchmarks.speed import __main__ as speed
 from benchmarks.speed.settings import NETWORKS
 from ssl_framework.backbones import build_backbone
-from tests.helpers import TINY, photos
+from tests.helpers import TINY, photos, write_folder
 
 pytestmark = pytest.mark.slow
 
@@ -65,3 +68,33 @@ def test_the_training_run_is_set_beside_a_published_figure_and_resumes(rehearse,
     first, again = rehearse("training"), rehearse("training")
     assert re.search(r"after 1 epochs: kNN [\d.]+%.* lightly reports", first.out)
     assert (again.out.splitlines()[-1], "already reached its end" in again.err) == (first.out.splitlines()[-1], True)
+
+
+def test_the_rrm_figures_keep_each_audit_and_are_drawn_after_the_last(monkeypatch, capsys):
+    write_folder(Path("few/train"), 20, "ab")
+    write_folder(Path("few/test"), 4, "ab", split="val")
+    recipe = {"model": {"init_args": TINY | {"num_classes": 2}}, "data": {"batch_size": 8}, "trainer": {"max_steps": 1}}
+    Path("tiny.yaml").write_text(yaml.dump(recipe))
+    monkeypatch.setattr(rrm_figures, "recipes", lambda: {rrm_figures.SUPERVISED: Path("tiny.yaml")})
+    monkeypatch.setattr(rrm_figures, "ENCODERS", ["simclr/cifar10-cpu"])
+    untrained = [(build_backbone("small_cnn", 16, widths=[4]), 0)]  # a second training would find the list empty
+    monkeypatch.setattr(rrm_figures, "train", lambda *_, **__: untrained.pop())
+    monkeypatch.setattr(rrm_figures, "load_encoder", lambda encoder: encoder)
+    flags = ["--data", "few", "--subset", "32", "--out", "figures"]
+
+    rrm_figures.main([*flags, "--recipes", "simclr/cifar10-cpu"])
+    assert capsys.readouterr().out.endswith(f"wait for {rrm_figures.SUPERVISED}.\n")
+    assert [file.name for file in Path("figures").iterdir()] == ["rrm.csv"]
+    rrm_figures.main(flags)
+    assert re.findall(r"^\| (\w+)[^|]* \| (\d+) \|", capsys.readouterr().out, re.MULTILINE) == [
+        ("Myrtle", "32"),
+        ("Linear", "32"),
+        ("Linear", "40"),
+    ]
+    assert {file.name for file in Path("figures").iterdir()} == {"rrm.csv", "rrm-1.png", "rrm-2.png"}
+
+
+def test_the_claims_intervals_are_those_of_a_paired_t_test():
+    values, baseline = np.random.default_rng(0).random((2, 4, len(relic_claim.MEASURES)))
+    low, high = stats.ttest_rel(100 * values[:, 0], 100 * baseline[:, 0]).confidence_interval()
+    assert relic_claim.row(values, baseline)[0] == f"{(low + high) / 2:+.1f} ± {(high - low) / 2:.1f}"
