@@ -365,7 +365,7 @@ def test_default_views(variant, changes, crop, strength, blur, solarize):
 def test_bigbigans_latent_term_trains_only_the_encoder_on_a_view_of_the_generated_image(monkeypatch):
     views, noise = {"shift": 0, "flip": 1}, torch.randn(6, 4)
     monkeypatch.setattr(torch, "randn_like", lambda x: noise if x.shape == noise.shape else torch.randn(x.shape))
-    m = tiny("bigbigan-latent", views=views).eval()
+    m = tiny("bigbigan", latent_weight=3, views=views).eval()
     _, output = run(m)
     (recovered,) = rows(m.backbone, m.head, [m.generator(noise).flip(3)])
     expected = fmean((row[k] - z[k]) ** 2 for row, z in zip(recovered, noise.tolist(), strict=True) for k in range(4))
