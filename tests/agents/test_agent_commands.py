@@ -40,10 +40,11 @@ def test_it_learns_a_game_that_needs_memory(cli, objective):
 
 @pytest.mark.parametrize("name", [name for name in recipes() if name.startswith("r2d2/") and "recall" not in name])
 def test_the_atari_recipes_play_and_resume(cli, name):
-    random, human, side = (258.5, 22736.3, 64) if "kung-fu" in name else (-20.7, 14.6, 84)
+    # Kung-Fu Master plays for longer because it opens on a still, which a GIF holds as one frame.
+    random, human, side, frames = (258.5, 22736.3, 64, 800) if "kung-fu" in name else (-20.7, 14.6, 84, 400)
     sizes = "--model.actors 2 --model.batch_size 2 --model.encoder_batch_size 4 --model.actor_steps 1"
     sizes += " --model.replay_size 4 --model.min_replay_size 2 --model.eval_episodes 1"
-    sizes += " --model.max_episode_frames 800"  # Kung-Fu Master opens on a still, which a GIF holds as one frame
+    sizes += f" --model.max_episode_frames {frames}"
     printed = cli(f"fit -c {name} {sizes} --model.updates_per_epoch 1 --trainer.max_epochs 1")
     scores = logged(RUN)
     assert scores["val/human_normalized"] == pytest.approx(100 * (scores["val/return"] - random) / (human - random))
