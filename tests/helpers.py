@@ -88,6 +88,7 @@ VARIANTS = {
     "denoising": (Denoising, {"decoder_widths": [8], "lr": 0.02}),
     "inpainting": (Inpainting, {"decoder_widths": [8, 4], "cells": 4, "lr": 0.02}),
     "bigbigan": (BigBiGAN, {"dim": 4, "width": 4, "hidden_dim": 8, "blocks": 2, "lr": 0.02}),
+    "bigbigan-latent": (BigBiGAN, {"dim": 4, "width": 2, "hidden_dim": 8, "blocks": 1, "latent_weight": 3, "lr": 0.02}),
     "simsiam": (SimSiam, {"dim": 8, "predictor_dim": 4}),
     "barlowtwins": (BarlowTwins, {"hidden_dim": 16, "dim": 8}),
     "vicreg": (VICReg, {"hidden_dim": 16, "dim": 8}),

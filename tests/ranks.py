@@ -64,6 +64,8 @@ def gradients(variant):
             module.eval()
     views = [own_rows(view).double() for view in method.views(photos(8))]
     numbers = own_rows(torch.arange(8))
+    if variant == "bigbigan-latent":
+        method.views = lambda generated: [generated]
     if hasattr(method, "patch_views"):
         method.patch_views = lambda patches: [patches]
     if variant == "ijepa":
