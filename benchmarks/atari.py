@@ -9,14 +9,13 @@ from scipy import stats
 from torch import Tensor
 
 from ssl_framework import R2D2
-from ssl_framework.agents.actors import Actors, Policy, Steps
+from ssl_framework.agents.actors import Policy, Steps
 from ssl_framework.seeding import seeded
 
 
 def returns(agent: R2D2, policy: Policy, episodes: int, epsilon: float) -> Tensor:
     """From other starts than those of the run's validations."""
-    sizes = agent.layout.stack, agent.hparams["lstm_width"]
-    actors = Actors(agent.make_environments(episodes), torch.full([episodes], epsilon), *sizes, seed=1)
+    actors = agent._new_actors(torch.full([episodes], epsilon), seed=1)
     with closing(actors), seeded(1, device=agent.device):
         return actors.play_episodes(policy, filmed=0)[0]
 

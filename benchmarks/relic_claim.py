@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,10 +36,10 @@ MEASURES = {
 CORRUPTED_IMAGES = 1000
 
 
-def corrupted(data: str, folder: Path, names: Iterable[str] = corruptions.TEST) -> Path:
+def corrupted(data: str, folder: Path) -> Path:
     """Corrupted test images in CIFAR-10-C's layout. Making them for each run would take as long as its training."""
     folder.mkdir(parents=True, exist_ok=True)
-    missing = [name for name in names if not (folder / f"{name}.npy").is_file()]
+    missing = [name for name in corruptions.TEST if not (folder / f"{name}.npy").is_file()]
     cells = corruptions.generated(open_source(data).val.sample(CORRUPTED_IMAGES), 32, seed=0) if missing else {}
     for name in missing:
         batches = [batch for level in corruptions.SEVERITIES for batch in Loader(cells[name, level](), 256, 32)]
@@ -82,13 +81,13 @@ def row(values: np.ndarray, baseline: np.ndarray | None = None) -> list[str]:
     return cells
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="cifar10", help="a dataset's name, or a folder with train/ and test/")
     parser.add_argument("--penalties", nargs="+", choices=PENALTIES, default=list(PENALTIES))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2, 3], help="at least two, for an interval")
     parser.add_argument("--out", type=Path, default=Path("runs/relic-claim"))
-    args = parser.parse_args(argv)
+    args = parser.parse_args()
 
     penalties = dict.fromkeys(["none", *args.penalties])
     values = np.array([[measure(penalty, seed, args) for penalty in penalties] for seed in args.seeds])

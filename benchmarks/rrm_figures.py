@@ -2,11 +2,12 @@
 
 Figure 1 audits every self-supervised encoder on all the images. Figure 2 audits them on a subset, beside a supervised
 network that is trained again for each trial. That takes hours, so each audit is added to rrm.csv as it ends, and a
-later call does only those that the file lacks. Remove the file to measure everything again.
+later call does only those that the file lacks. rrm.json records the data and flags, which that call must repeat.
 """
 
 import argparse
 import csv
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -17,6 +18,8 @@ import yaml
 from benchmarks.cpu_recipes import PRETRAINING, train
 from ssl_framework import ImageDataModule, Supervised, load_encoder
 from ssl_framework.data import Loader, Split, Splits, open_source
+from ssl_framework.data.record import changes, record_of
+from ssl_framework.data.sources import base_of
 from ssl_framework.evaluation import Audit, encode, rrm_audit, rrm_audit_procedure
 from ssl_framework.evaluation.rrm import figures
 from ssl_framework.evaluation.rrm.gaps import Gaps
@@ -77,6 +80,18 @@ def add(file: Path, recipe: str, audits: Sequence[Audit]) -> None:
         writer.writerows(rows)
 
 
+def require_same_setup(file: Path, splits: Splits, args: argparse.Namespace) -> None:
+    """Audits of other images, or with other flags, don't belong in one figure."""
+    record, flags = file.with_suffix(".json"), {"subset": args.subset, "trials": args.trials}
+    data = record_of(splits, [base_of(args.data)])
+    if not file.is_file():
+        record.write_text(json.dumps({"data": data} | flags, indent=2) + "\n")
+    before = json.loads(record.read_text())
+    others = [f"--{name} was {before[name]}" for name, value in flags.items() if before[name] != value]
+    if differences := [*changes(before["data"], data), *others]:
+        raise SystemExit(f"{file} has audits of another setup: {'; '.join(differences)}. Give a new --out and --runs.")
+
+
 def as_audit(row: Row) -> Audit:
     """As much of an audit as the figures read."""
     gaps = Gaps(**{field.name: float(row[field.name]) for field in fields(Gaps)})
@@ -120,6 +135,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     args.out.mkdir(parents=True, exist_ok=True)
     file, splits = args.out / "rrm.csv", open_source(args.data)
+    require_same_setup(file, splits, args)
     numbers = torch.arange(len(splits.train))
     subset = Split(numbers, numbers).sample(args.subset).labels  # the images that `rrm --max_samples` takes
 

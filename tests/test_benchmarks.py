@@ -11,10 +11,11 @@ import yaml
 from PIL import Image
 from scipy import stats
 
-from benchmarks import gpu, relic_claim, rrm_figures
+from benchmarks import atari, gpu, relic_claim, rrm_figures
 from benchmarks.speed import __main__ as speed
 from benchmarks.speed.settings import NETWORKS
 from ssl_framework.backbones import build_backbone
+from tests.agents.tiny import agent
 from tests.helpers import TINY, photos, write_folder
 
 pytestmark = pytest.mark.slow
@@ -84,17 +85,40 @@ def test_the_rrm_figures_keep_each_audit_and_are_drawn_after_the_last(monkeypatc
 
     rrm_figures.main([*flags, "--recipes", "simclr/cifar10-cpu"])
     assert capsys.readouterr().out.endswith(f"wait for {rrm_figures.SUPERVISED}.\n")
-    assert [file.name for file in Path("figures").iterdir()] == ["rrm.csv"]
+    assert not list(Path("figures").glob("*.png"))
+    write_folder(Path("more/train"), 21, "ab")
+    write_folder(Path("more/test"), 4, "ab", split="val")
+    others = {"--subset 16": "--subset was 32", "--trials 3": "--trials was 2", "--data more": "42 training images"}
+    for other, reason in others.items():
+        with pytest.raises(SystemExit, match=reason):
+            rrm_figures.main([*flags, *other.split()])
     rrm_figures.main(flags)
     assert re.findall(r"^\| (\w+)[^|]* \| (\d+) \|", capsys.readouterr().out, re.MULTILINE) == [
         ("Myrtle", "32"),
         ("Linear", "32"),
         ("Linear", "40"),
     ]
-    assert {file.name for file in Path("figures").iterdir()} == {"rrm.csv", "rrm-1.png", "rrm-2.png"}
+    assert {file.name for file in Path("figures").glob("*.png")} == {"rrm-1.png", "rrm-2.png"}
 
 
 def test_the_claims_intervals_are_those_of_a_paired_t_test():
     values, baseline = np.random.default_rng(0).random((2, 4, len(relic_claim.MEASURES)))
     low, high = stats.ttest_rel(100 * values[:, 0], 100 * baseline[:, 0]).confidence_interval()
     assert relic_claim.row(values, baseline)[0] == f"{(low + high) / 2:+.1f} ± {(high - low) / 2:.1f}"
+
+
+def test_an_agent_is_scored_beside_policies_that_cannot_see(monkeypatch, capsys):
+    checkpoint = Path(__file__).parent / "released/agent-1.ckpt"
+    monkeypatch.setattr("sys.argv", ["atari.py", str(checkpoint), "--episodes", "3"])
+    atari.main()
+    names = re.findall(r"^\| (.+) \| \d+ ± \d+ \|", capsys.readouterr().out, re.MULTILINE)
+    assert names == ["`relic`", "`relic`, blindfolded", "Random actions", "Each action, held down"]
+
+
+def test_a_blindfolded_agent_is_shown_only_its_first_frames(monkeypatch):
+    player, shown = agent(), []
+    monkeypatch.setattr(player, "policy", lambda *given, real=player.policy: shown.append(given[0]) or real(*given))
+    for policy, changes in ((player.policy, True), (atari.blindfolded(player), False)):
+        shown.clear()
+        atari.returns(player, policy, 3, epsilon=0.0)
+        assert any(not frames.equal(shown[0]) for frames in shown[1:]) == changes
