@@ -124,10 +124,11 @@ def gaps_by_encoder(audits: Mapping[str, Audit]) -> Figure:
     kinds = {"Frozen encoder, simple classifier": (~whole, _BLUE), "End to end": (whole, _COLORS["memorization_gap"])}
     for axes, name in zip(panels, GAPS, strict=True):
         y, errors = _column(rows, name), np.nan_to_num(_column(rows, f"{name}_se"))
+        bars = np.stack([np.minimum(errors, y), errors])  # a gap is never below zero
         for kind, (chosen, color) in kinds.items():
             if chosen.any():
                 label = kind if axes is panels[0] else None
-                axes.errorbar(x[chosen], y[chosen], errors[chosen], fmt="o", ms=4, lw=0.6, color=color, label=label)
+                axes.errorbar(x[chosen], y[chosen], bars[:, chosen], fmt="o", ms=4, lw=0.6, color=color, label=label)
         _mark(axes, audits, x, y)
         axes.set(xlabel="Test accuracy", title=ROWS[name][0])
         axes.margins(0.1)

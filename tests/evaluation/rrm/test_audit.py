@@ -13,6 +13,7 @@ from sklearn.preprocessing import StandardScaler
 from ssl_framework import InputError
 from ssl_framework.evaluation import rrm_audit, rrm_gaps
 from ssl_framework.evaluation.rrm.conditioned import keys_of
+from ssl_framework.evaluation.rrm.figures import gaps_by_encoder
 from ssl_framework.evaluation.rrm.report import write_report
 from ssl_framework.evaluation.rrm.trials import corrupt
 from ssl_framework.evaluation.rrm.wording import experiment_findings, findings
@@ -46,6 +47,14 @@ def test_an_audit_equals_one_scikit_learn_fit_for_each_trial(noise, changed):
     assert audit.as_dict().items() >= {"penalty": 0.01, "eta": 0.1, "classifier_bits": 32 * 1010}.items()
     assert audit.by_class["test"][4] == pytest.approx(test[test_y == 4].mean())
     assert audit.by_class["ntrain_eta"][2] == pytest.approx((noisy_predictions == y)[(noisy != y) & (y == 2)].mean())
+
+
+def test_a_gaps_error_bar_stops_at_zero():
+    audit = sampled(rrm_audit(*pixel_features(), trials=2))
+    gaps = [replace(audit.gaps, rationality_gap=gap, rationality_gap_se=0.02) for gap in (0.01, 0.05)]
+    figure = gaps_by_encoder({str(number): replace(audit, gaps=each) for number, each in enumerate(gaps)})
+    ends = np.array(figure.axes[1].collections[0].get_segments())[..., 1]
+    assert ends == pytest.approx(np.array([[0, 0.03], [0.03, 0.07]]))
 
 
 def test_an_interpolating_classifier_has_a_memorization_gap_near_1():
