@@ -101,9 +101,13 @@ def from_all_ranks(value: T) -> list[T]:
 
 def to_first_rank(value: T) -> list[T]:
     """On the first rank, each rank's Python `value`, and on the others an empty list. All must call it."""
-    values = [value] * world_size() * (rank() == 0)
-    if world_size() > 1:
-        dist.gather_object(value, values or None)
+    if rank():
+        dist.send_object_list([value], dst=0)
+        return []
+    values = [value]
+    for source in range(1, world_size()):  # one at a time, since a value is copied several times on its way
+        dist.recv_object_list(received := [value], src=source)
+        values += received
     return values
 
 

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from ssl_framework.agents.actors import Actors, Steps, count_actions, epsilon_ladder
 from ssl_framework.agents.games import ACTION_REPEAT, make_game
-from ssl_framework.agents.replay import Layout, Replay, require_room
-from ssl_framework.agents.scores import has_baselines, human_normalized
+from ssl_framework.agents.replay import Layout, Replay, machine_memory, require_room
+from ssl_framework.agents.scores import game_key, has_baselines, human_normalized
 from ssl_framework.callbacks import BeforeAfter, FeatureMonitor, OnlineProbe, Pictures, RRMGaps, Throughput
 from ssl_framework.checkpoint import HEADER, REPLAY, read_header
 from ssl_framework.console import announce, progress
 from ssl_framework.distributed import gather, own_rows, to_first_rank
-from ssl_framework.errors import InputError, require_between, require_positive
+from ssl_framework.errors import InputError, require_between, require_positive, setting
 from ssl_framework.lightning_internals import attached_trainer, batches_done, callbacks_of, number_logs_from
 from ssl_framework.loggers import publish_film
 from ssl_framework.seeding import derive_seed, draw_seed, seeded
@@ -28,7 +28,8 @@ from ssl_framework.trainable import Trainable
 
 _FILLING, _EVALUATING = 1, 2  # keys of random streams that are separate from the training steps' stream
 _FOR_IMAGES = (BeforeAfter, FeatureMonitor, OnlineProbe, Pictures, RRMGaps, Throughput)
-_NO_REPLAY = "The checkpoint has no replay for these actors and sequences, so the replay starts empty."
+_NO_REPLAY = "The checkpoint has no replay for this game, actors and sequences, so the replay starts empty."
+_COPIES_WHILE_SAVING = (2, 4)  # of the saved replay, with one process and with several
 _FILMED_STEPS = 450  # half a minute of Atari
 
 
@@ -177,10 +178,11 @@ class Player(Trainable):
         if self._saved_replay:
             self.replay.restore(self._saved_replay)
         self._saved_replay, held = None, len(self.replay)
-        if self.agent_steps:
+        if self.trainer.ckpt_path:
             announce(f"The replay goes on with {held:,} saved sequences." if held else _NO_REPLAY)
         if held < least:
             announce(f"Gathering {least - held:,} sequences for a replay of up to {self.replay.nbytes / 1e9:.2g} GB.")
+        self._warn_if_saving_overflows()
         with seeded(*position, device=self.device):
             for _ in progress(range(self.replay.steps_until(least)), "Filling the replay"):
                 self.act()
@@ -250,8 +252,19 @@ class Player(Trainable):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self.agent_steps = read_header(checkpoint)["agent_steps"]
-        if (trainer := attached_trainer(self)) and trainer.state.fn == "fit" and (replays := checkpoint.get(REPLAY)):
-            self._saved_replay = replays[trainer.global_rank % len(replays)]  # further ranks start from copies
+        trainer, replays = attached_trainer(self), checkpoint.get(REPLAY)
+        if trainer and trainer.state.fn == "fit" and replays:
+            is_same_game = game_key(checkpoint["hyper_parameters"]["game"]) == game_key(self.hparams["game"])
+            # Further ranks start from copies.
+            self._saved_replay = replays[trainer.global_rank % len(replays)] if is_same_game else None
+
+    def _warn_if_saving_overflows(self) -> None:
+        saved = min(self.hparams["saved_replay_gb"] * 1e9, self.replay.nbytes * self.trainer.world_size)
+        needed = _COPIES_WHILE_SAVING[self.trainer.world_size > 1] * saved
+        spare = machine_memory() - self.replay.nbytes * self.trainer.num_devices
+        if self.trainer.checkpoint_callbacks and needed > spare:
+            sizes = f"about {needed / 1e9:.2g} GB of memory, and a full replay leaves {spare / 1e9:.2g} GB"
+            announce(f"Saving a checkpoint will take {sizes}. Lower {setting('model.saved_replay_gb')}.")
 
 
 class _Release(Callback):

@@ -82,11 +82,34 @@ def test_a_resumed_replay_ends_its_episodes_where_the_actors_start_new_ones(caps
     assert capsys.readouterr().err.count("Gathering") == 1
 
 
-@pytest.mark.parametrize(("first", "second"), [({"saved_replay_gb": 0}, {}), ({}, {"actors": 2}), ({}, {"n_step": 1})])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"saved_replay_gb": 0}, {}),
+        ({}, {"actors": 2}),
+        ({}, {"n_step": 1}),
+        ({"game": "pong", "max_episode_frames": 100}, {"game": "boxing", "max_episode_frames": 100}),
+    ],
+)
 def test_without_a_replay_that_fits_the_run_says_so_and_gathers_one(first, second, capsys):
     trainer(LastCheckpoint()).fit(agent(**first))
     trainer(max_epochs=2).fit(agent(**second), ckpt_path="last.ckpt")
     assert "so the replay starts empty.\nGathering 6 sequences" in capsys.readouterr().err
+
+
+def test_a_second_fit_without_a_checkpoint_speaks_of_none(capsys):
+    player = agent()
+    for _ in range(2):
+        trainer().fit(player)
+    assert "checkpoint" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("saved_replay_gb", "warns"), [(0.04, False), (0.06, True)])
+def test_a_checkpoint_that_would_not_fit_in_memory_is_foretold(saved_replay_gb, warns, monkeypatch, capsys):
+    player = agent(replay_size=10_000, saved_replay_gb=saved_replay_gb)
+    monkeypatch.setattr("ssl_framework.agents.player.machine_memory", lambda: player._new_replay().nbytes + 1e8)
+    trainer(LastCheckpoint()).fit(player)
+    assert ("about 0.12 GB of memory, and a full replay leaves 0.1 GB" in capsys.readouterr().err) == warns
 
 
 def test_draws_follow_the_priorities_and_weights_undo_them():
