@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache, partial
 from itertools import count, cycle, islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -194,6 +195,7 @@ def audit(
         read = partial(_encoded, source, network, splits, max(copies, default=0), seed, where)
         planned.append((name_of(source), partial(of_features, read)))
     planned += of_files
+    kept: list[Path | None] = []
     for name in map(os.fspath, recipe):
         from ssl_framework.runs.retraining import recipe_procedure  # it imports Lightning, which takes seconds
 
@@ -202,9 +204,12 @@ def audit(
         own: dict[str, Any] = shared | {key: given[key] for key in _NOISE} | {"class_names": splits.classes}
         own["images"] = (splits.train, splits.val) if checks else None
         own["keep"] = folder / _TRAININGS / digest() if folder else None
+        kept.append(own["keep"])
         planned.append((name, partial(rrm_audit_procedure, procedure, splits.train.labels, splits.val.labels, **own)))
 
     if folder and recipe:
+        if (earlier := set((folder / _TRAININGS).glob("*"))) and earlier.isdisjoint(kept):
+            announce("An earlier audit's trainings had another recipe or other images, so they aren't used.")
         announce(f"Finished trainings are kept. If this stops, repeat it with {setting('out', str(folder))} to go on.")
     result = Audits({})
     for name, run in planned:
@@ -213,6 +218,11 @@ def audit(
             result.by_name[unique] = run()
         except InputError as error:
             raise InputError(f"{name}: {error}") from error
+        except (KeyboardInterrupt, SystemExit):
+            if folder:
+                written = f"only {', '.join(result.by_name)}" if result.by_name else "no result of this audit"
+                announce(f"Stopped. {folder} has {written}. To go on, repeat it with {setting('out', str(folder))}.")
+            raise
         if folder:
             result.save(folder)  # each time, so that a later failure loses nothing
     if folder and recipe:  # the digest doesn't cover code, so a finished audit leaves nothing to go stale

@@ -18,6 +18,7 @@ from pytorch_lightning.callbacks import ProgressBar as AnyProgressBar
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from ssl_framework.callbacks import LastCheckpoint, Pictures, RRMGaps, Throughput, VerdictCheck
+from ssl_framework.callbacks.checkpoints import usual_interruptions
 from ssl_framework.callbacks.pace import Pace
 from ssl_framework.callbacks.progress import ProgressBar
 from ssl_framework.console import announce
@@ -97,7 +98,7 @@ class Job:
         if self.data and self.trainer.is_global_zero:  # refuse bad data before a folder is made or a process started
             self.data.training_images(self.model, self.trainer.world_size)
         savers = [saver for saver in self.trainer.checkpoint_callbacks if isinstance(saver, LastCheckpoint)]
-        with running(self.trainer, start, self.config.text) as folder:
+        with running(self.trainer, start, self.config.text) as folder, usual_interruptions():
             if folder and self.data:
                 self.data.splits.train.skipped.list_in(folder / "skipped.txt")
             for saver in savers if folder else ():
@@ -119,7 +120,7 @@ class Job:
             if (now := json.dumps(self.model._arguments.get(name, before))) != json.dumps(before):
                 announce(f"model.{name} is {now}, where the checkpoint had {json.dumps(before)}.")
         self._open_data()
-        with running(self.trainer, Start(), self.config.text) as folder:
+        with running(self.trainer, Start(), self.config.text) as folder, usual_interruptions():
             self.trainer.validate(self.model, datamodule=self.data, ckpt_path=self.ckpt_path, verbose=False)
         return folder
 

@@ -12,6 +12,7 @@ from pytorch_lightning import Trainer
 from torch import Tensor
 
 from ssl_framework.backbones import Backbone
+from ssl_framework.callbacks.checkpoints import usual_interruptions
 from ssl_framework.callbacks.progress import ProgressBar
 from ssl_framework.console import announce, progress
 from ssl_framework.data import Decoding, ImageDataModule, Split, Splits
@@ -63,7 +64,8 @@ def retraining(build: Callable[[], Classifier], data: ImageDataModule, seed: int
             trainer = Trainer(**_TRAINER | trainer_args)
             if trainer.world_size > 1:
                 raise InputError("The audit trains on one device. Leave out devices and num_nodes.")
-            trainer.fit(method, data)
+            with usual_interruptions():
+                trainer.fit(method, data)
         finally:
             data.splits = splits
         method.to(trainer.strategy.root_device)

@@ -9,6 +9,7 @@ import yaml
 from PIL import Image
 
 from ssl_framework import R2D2
+from ssl_framework.agents.actors import Actors
 from ssl_framework.runs.recipes import recipes
 from tests.agents.tiny import TINY
 from tests.commands import checkpoint, command, logged, rows, signalled
@@ -81,6 +82,24 @@ def test_a_signal_saves_and_the_run_goes_on_from_that_update(cli, line, monkeypa
     assert [row["step"] for row in rows(RUN) if "train/loss" in row] == list(range(8))
     assert [optimizer["state"][0]["step"] for optimizer in last["optimizer_states"]] == [8, 8]
     assert last["ssl_framework"]["agent_steps"] == first["ssl_framework"]["agent_steps"] + 3 * 2 * 2  # none to refill
+
+
+@pytest.mark.parametrize(
+    ("start", "number"),
+    [("fit", signal.SIGINT), ("validate", signal.SIGINT), ("fit --trainer.enable_checkpointing false", signal.SIGTERM)],
+)
+def test_a_signal_with_nothing_to_save_still_gives_its_own_status(cli, line, monkeypatch, start, number):
+    act, handler = Actors.act, signal.getsignal(signal.SIGINT)
+
+    def interrupted(actors, policy):
+        if callable(signal.getsignal(number)):  # or else it would kill pytest
+            signal.raise_signal(number)
+        return act(actors, policy)
+
+    monkeypatch.setattr(Actors, "act", interrupted)
+    with pytest.raises(SystemExit) as stop:
+        cli(line.replace("fit", start))
+    assert (stop.value.code, signal.getsignal(signal.SIGINT)) == (128 + number, handler)
 
 
 def test_steps_are_numbered_on_after_a_stop_within_an_epoch(cli, line):

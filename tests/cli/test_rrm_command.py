@@ -2,6 +2,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -16,7 +17,7 @@ from ssl_framework.callbacks import LastCheckpoint
 from ssl_framework.evaluation import rrm_audit
 from ssl_framework.evaluation.rrm.trials import corrupt
 from ssl_framework.evaluation.task import ARRAYS
-from tests.helpers import fit, pixel_features, tiny, write_folder
+from tests.helpers import Hook, fit, pixel_features, tiny, write_folder
 
 pytestmark = pytest.mark.slow
 
@@ -107,22 +108,27 @@ def test_a_recipe_is_trained_again_for_each_trial_beside_an_encoder(cli, small_f
     assert {path.name for path in Path().iterdir()} == {"last.ckpt", "out"}
 
 
-def test_an_interrupted_audit_keeps_its_finished_trainings(cli, small_folder, monkeypatch):
+def test_an_interrupted_audit_keeps_its_finished_trainings(cli, small_folder, monkeypatch, capsys):
     line = f"rrm --recipe supervised/cifar10-memorize --model.image_size 8 --data.batch_size 48 --data {small_folder}"
     line += " --trainer.max_epochs 2 --eta 0.2 --trials 2"
     cli(f"{line} --out whole")
     fits, real = [], Trainer.fit
 
-    def interrupted(*args):
+    def interrupted(trainer, *args):
         fits.append(1)
-        if len(fits) in (3, 6):
-            raise KeyboardInterrupt
-        real(*args)
+        if number := {3: signal.SIGTERM, 6: signal.SIGINT}.get(len(fits)):
+            trainer.callbacks.append(Hook(on_train_batch_start=lambda *_: signal.raise_signal(number)))
+        real(trainer, *args)
 
     monkeypatch.setattr(Trainer, "fit", interrupted)
-    for flags in ("", "--model.lr 0.5"):  # another rate can't use the first command's trainings
-        with pytest.raises((KeyboardInterrupt, SystemExit)):
+    handler = signal.getsignal(signal.SIGINT)
+    for flags, status in (("", 143), ("--model.lr 0.5", 130)):  # another rate can't use the first command's trainings
+        with pytest.raises(SystemExit) as stop:
             cli(f"{line} {flags} --out out")
+        printed = capsys.readouterr().err
+        assert (stop.value.code, signal.getsignal(signal.SIGINT)) == (status, handler)
+        assert "Stopped. out has no result of this audit. To go on, repeat it with --out out." in printed
+        assert ("so they aren't used" in printed) == bool(flags)
     assert cli(f"{line} --out out").count("It had finished in an earlier audit") == 2
     assert (len(fits), written("out")) == (7, written("whole"))
     assert {path.name for path in Path("out").iterdir()} == {"rrm.json", "report.html"}
