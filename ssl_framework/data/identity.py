@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -22,8 +23,8 @@ _LOOKING = "Looking for copies"
 def fingerprint(images: Tensor | Store) -> str:
     """A digest that changes when the images, their order or their decoding do.
 
-    It covers all pixels of an array, and the name, size and time of each file. Of shards and datasets, it covers the
-    names and the first few images.
+    It covers all pixels of an array, and the name, size and time of each file or local shard. Of remote shards and of
+    datasets, it covers the names and the first few images.
     """
     digest = hashlib.sha256()
     for part in _parts(Array.of(images) if isinstance(images, Tensor) else images):
@@ -38,8 +39,8 @@ def _parts(store: Store) -> Iterator[object]:
         yield pixels.shape[1:], pixels.dtype
         yield from (pixels[row].tobytes() for row in progress(store.rows.tolist(), "Checking the images"))
         return
-    for position in progress(range(len(store)), "Checking the images"):
-        yield (name := store.name(position)), (status := _status(name)) and (status.st_size, status.st_mtime_ns)
+    for name in chain(store.archives(), map(store.name, progress(range(len(store)), "Checking the images"))):
+        yield name, (status := _status(name)) and (status.st_size, status.st_mtime_ns)
     yield pixel_digests(store.subset(torch.arange(min(_DECODED, len(store)))))
 
 

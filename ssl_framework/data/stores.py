@@ -56,6 +56,10 @@ class Store:
         """Some of a row's stored content, by which to notice that it has changed. Empty if that would be slow."""
         return b""
 
+    def archives(self) -> Sequence[str]:
+        """The addresses of the files that each hold many of its images."""
+        return ()
+
     def decoder(self, rows: Tensor) -> Callable[[int], Decoded]:
         """A function like `decode`, for a process that will read these `rows`."""
         return self.decode
@@ -161,6 +165,9 @@ class Joined(Store):
     def excerpt(self, row: int) -> bytes:
         store, position = (self.first, row) if row < len(self.first) else (self.second, row - len(self.first))
         return store.excerpt(int(store.rows[position]))
+
+    def archives(self) -> Sequence[str]:
+        return [*self.first.archives(), *self.second.archives()]
 
     def shrinkable_to(self, min_side: int | None, keeps_jpegs: bool = False) -> Self:
         first, second = (store.shrinkable_to(min_side, keeps_jpegs) for store in (self.first, self.second))

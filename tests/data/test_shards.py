@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from ssl_framework import ImageDataModule, InputError
 from ssl_framework.data import Loader, catalog_of, open_source
+from ssl_framework.data.identity import fingerprint
 from ssl_framework.data.loader import LANES, interleaved
 from ssl_framework.data.sources import shards
 from ssl_framework.evaluation import encode
@@ -111,6 +112,18 @@ def test_a_cut_shard_gives_what_it_has_and_a_changed_one_is_noticed(capsys):
     first.write_bytes(second.read_bytes())
     with pytest.raises(InputError, match="has changed since it was indexed"):
         epoch(split)
+
+
+def test_what_is_kept_for_shards_is_not_used_after_a_late_image_has_changed():
+    _, last = write_shards(Path("set"), [40, 8])
+    before = fingerprint(whole("set").images)
+    assert fingerprint(whole("set").images) == before
+    with tarfile.open(last) as archive:
+        image = [member for member in archive if not member.name.endswith(".cls")][-1]
+    with last.open("r+b") as file:
+        file.seek(image.offset_data + image.size // 2)
+        file.write(b"other pixels")
+    assert fingerprint(whole("set").images) != before
 
 
 def test_a_cut_within_a_header_is_noticed_and_a_preview_is_no_source(capsys):
