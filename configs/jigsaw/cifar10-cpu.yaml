@@ -5,7 +5,7 @@ model:
   init_args:
     backbone: small_cnn
     image_size: 32
-    views: [{}, {size: 33, crop_scale: [0.8, 1.0], grayscale: 0.2}]
+    views: [{}, {size: 33, crop_scale: [0.8, 1.0], grayscale: 0.2}]  # the puzzle: raise its size with image_size
     permutations: 100
     hidden_dims: [256, 256]  # without them the encoder ends no better than untrained
     dim: 32

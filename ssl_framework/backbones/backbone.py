@@ -128,9 +128,9 @@ class Backbone(nn.Module):
             depths[parameter] = 0 if is_behind else len(blocks) + 1 - reached
         return depths
 
-    def patch_shape(self) -> tuple[int, int, int]:
-        """The rows, columns and width of the patches of `forward_tokens`."""
-        tokens = self._dry_run(self.forward_tokens)
+    def patch_shape(self, size: int | None = None) -> tuple[int, int, int]:
+        """The rows, columns and width of the patches of `forward_tokens`, for images of `size` or the usual one."""
+        tokens = self._dry_run(self.forward_tokens, size)
         return *tokens.grid, tokens.patches.shape[2]
 
     def map_widths(self) -> list[int]:

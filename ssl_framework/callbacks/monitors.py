@@ -29,6 +29,7 @@ from ssl_framework.seeding import seeded
 _TOLD: WeakSet[Trainer] = WeakSet()
 _FEW_LABELS, _LIDAR_IMAGES = 2000, 1000
 _SETTLING = 0.2  # an untrained network shows the signs of collapse too
+_SETTLING_STEPS = 100  # batch norm's running statistics lag behind the first steps, which spoils validation
 
 
 def is_due(trainer: Trainer, every_n_epochs: int | None) -> bool:
@@ -98,7 +99,7 @@ class CollapseWarning(UserWarning):
 class HealthMonitor(FeatureMonitor):
     """Logs `val/rank` (RankMe) and `val/spread` of the encoder's features, and warns of a collapse. Needs no labels.
 
-    After the first fifth of a run, it also warns of the method's own `collapse_sign`.
+    After a fifth of a run and 100 steps, or at its end, it also warns of the method's own `collapse_sign`.
 
     Args:
         min_rank: Warn below this effective rank. Features on one line have rank 1.
@@ -117,10 +118,10 @@ class HealthMonitor(FeatureMonitor):
         effective, scatter = rankme(values), spread(values)
         has_collapsed = len(val.values) > 2 and (effective < self.min_rank or scatter < self.min_spread)
         if has_collapsed and method.trainer.is_global_zero:
+            fix = "lower lr or lengthen the warm-up" + ", or raise ema_decay" * ("ema_decay" in method.hparams)
             warnings.warn(
                 f"The encoder may have collapsed: after {method.global_step} steps its features have rank "
-                f"{effective:.1f} and spread {scatter:.3f}. If that lasts, lower lr, lengthen the warm-up or raise "
-                "ema_decay.",
+                f"{effective:.1f} and spread {scatter:.3f}. If that lasts, {fix}.",
                 CollapseWarning,
                 stacklevel=1,
             )
@@ -132,7 +133,8 @@ class HealthMonitor(FeatureMonitor):
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         logged = {name[4:]: float(value) for name, value in trainer.callback_metrics.items() if name.startswith("val/")}
         terms = defaultdict(lambda: math.nan, logged)  # a subclass may have dropped one of its parent's terms
-        is_settled = not trainer.sanity_checking and progress_of(trainer).share > _SETTLING
+        has_run_long = trainer.global_step >= _SETTLING_STEPS or is_due(trainer, every_n_epochs=None)
+        is_settled = not trainer.sanity_checking and has_run_long and progress_of(trainer).share > _SETTLING
         if (
             is_settled
             and trainer.is_global_zero

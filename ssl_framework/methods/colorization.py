@@ -31,10 +31,11 @@ class Colorization(Method):
         require_between(0, 1, rebalancing=rebalancing)
         super().__init__(**kwargs)
         if (net := self.backbone).channels != 3:
-            raise InputError(f"Colorization needs RGB images, not {net.channels} channels. Use Inpainting instead.")
-        self.rebalancing, self.lab, self.side = rebalancing, ColorSpace("lab"), max(1, self.views[0].size // 4)
+            raise InputError(f"Colorization needs RGB images, but channels is {net.channels}. Use Inpainting instead.")
+        size = self.views[0].size
+        self.rebalancing, self.lab, self.side = rebalancing, ColorSpace("lab"), max(1, size // 4)
         self.register_buffer("bins", color_bins())
-        self.decoder = PixelDecoder(net.dim, net.patch_shape(), decoder_widths, len(self.bins), self.side)
+        self.decoder = PixelDecoder(net.dim, net.patch_shape(size), decoder_widths, len(self.bins), self.side)
 
     def objective(self, batch: Batch) -> Output:
         lightness, color = self.lab(batch.views[0]).split([1, 2], dim=1)
@@ -49,6 +50,8 @@ class Colorization(Method):
 
     def own_pictures(self, images: Tensor) -> Mapping[str, Sequence[Tensor]]:
         """The lightness, and the paper's annealed mean of the predicted colours."""
+        if images.shape[2] != self.views[0].size:
+            return {}
         lightness = self.lab(images)[:, :1]
         shares = (self.decoder(self.encode(lightness)) / 0.38).softmax(1).to(self.bins)
         color = F.interpolate(torch.einsum("bkhw,kc->bchw", shares, self.bins), images.shape[2:], mode="bilinear")

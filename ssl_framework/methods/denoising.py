@@ -27,11 +27,10 @@ class Denoising(Method):
     def __init__(
         self, noise: float = 0.1, drop_share: float = 0.0, decoder_widths: Sequence[int] = (256, 128, 64), **kwargs: Any
     ) -> None:
-        require_between(0, noise=noise)
-        require_between(0, 1, drop_share=drop_share)
+        require_between(0, 1, noise=noise, drop_share=drop_share)
         super().__init__(**kwargs)
-        self.noise, self.drop_share, net = noise, drop_share, self.backbone
-        self.decoder = PixelDecoder(net.dim, net.patch_shape(), decoder_widths, net.channels, self.views[0].size)
+        self.noise, self.drop_share, net, size = noise, drop_share, self.backbone, self.views[0].size
+        self.decoder = PixelDecoder(net.dim, net.patch_shape(size), decoder_widths, net.channels, size)
 
     def objective(self, batch: Batch) -> Output:
         (images,) = batch.views
@@ -44,6 +43,8 @@ class Denoising(Method):
         return noisy * (torch.rand_like(images) >= self.drop_share) if self.drop_share else noisy
 
     def own_pictures(self, images: Tensor) -> Mapping[str, Sequence[Tensor]]:
+        if images.shape[2] != self.views[0].size:
+            return {}
         restored = self.decoder(self.backbone.forward_tokens(corrupted := self.corrupt(images)))
         return {"reconstructions": [corrupted, restored * self.backbone.std + self.backbone.mean]}
 

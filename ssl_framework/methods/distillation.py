@@ -73,7 +73,7 @@ class Distillation(Method):
         self.similarity_weight, self.patch_weight = similarity_weight, patch_weight
         self.head = nn.Linear(self.backbone.dim, encoder.dim)
         if patch_weight:
-            self.patch_head = nn.Linear(self.backbone.patch_shape()[2], encoder.patch_shape()[2])
+            self.patch_head = nn.Linear(self.backbone.patch_shape(self.views[0].size)[2], encoder.patch_shape()[2])
         self.register_buffer("centre", torch.zeros(encoder.dim))
         self._cached: Tensor | None = None
 

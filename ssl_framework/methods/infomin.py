@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ssl_framework.augment import View
-from ssl_framework.augment.jigsaw import PIECES, encode_jigsaw, jigsaw_view, piece_size
+from ssl_framework.augment.jigsaw import PIECES, encode_jigsaw, jigsaw_view
 from ssl_framework.distributed import shuffled
 from ssl_framework.errors import require_between, require_positive
 from ssl_framework.losses import moco_loss
@@ -26,6 +26,7 @@ class InfoMin(Method):
     """
 
     view_count = 3
+    _ends_with_puzzle = True
     sync_batchnorm = False
 
     def __init__(
@@ -43,7 +44,6 @@ class InfoMin(Method):
         require_between(0, 1, jigsaw_weight=jigsaw_weight)
         super().__init__(**kwargs)
         self.temperature, self.jigsaw_weight, self.bn_splits = temperature, jigsaw_weight, bn_splits
-        self.backbone.require_size(piece_size(self.views[2].size))
         widths = self.backbone.dim, hidden_dim or self.backbone.dim, dim
         self.projector, self.jigsaw_head = MLP(*widths, norm=False), JigsawHead(PIECES, *widths)
         self.target = Target(self.backbone, self.projector, decay=ema_decay)

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ssl_framework.augment import CROP_AND_FLIP, BlockMasking, View
-from ssl_framework.errors import require_between
+from ssl_framework.errors import require_between, require_positive
 from ssl_framework.losses import restoration_terms
 from ssl_framework.methods.method import Method
 from ssl_framework.nn import PixelDecoder
@@ -27,11 +27,13 @@ class Inpainting(Method):
     def __init__(
         self, mask_share: float = 0.25, cells: int = 8, decoder_widths: Sequence[int] = (256, 128, 64), **kwargs: Any
     ) -> None:
+        require_positive(mask_share=mask_share)
+        require_between(0, 1, mask_share=mask_share)
         super().__init__(**kwargs)
-        require_between(2, self.views[0].size, cells=cells)
-        self.cells, net = cells, self.backbone
+        self.cells, net, size = cells, self.backbone, self.views[0].size
+        require_between(2, size, cells=cells)
         self.masking = BlockMasking((cells, cells), (mask_share, mask_share), probability=1.0)
-        self.decoder = PixelDecoder(net.dim, net.patch_shape(), decoder_widths, net.channels, self.views[0].size)
+        self.decoder = PixelDecoder(net.dim, net.patch_shape(size), decoder_widths, net.channels, size)
 
     def objective(self, batch: Batch) -> Output:
         (images,) = batch.views

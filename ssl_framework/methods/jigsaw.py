@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ssl_framework.augment import CROP_AND_FLIP, View
-from ssl_framework.augment.jigsaw import PIECES, distant_permutations, jigsaw, jigsaw_view, piece_size
+from ssl_framework.augment.jigsaw import PIECES, distant_permutations, jigsaw, jigsaw_view
 from ssl_framework.errors import require_between, require_positive
 from ssl_framework.losses.numerics import widen
 from ssl_framework.methods.method import Method
@@ -19,6 +19,8 @@ from ssl_framework.types import Batch, Output
 class Jigsaw(Method):
     """Jigsaw puzzles (Noroozi and Favaro, 2016): tell by which of some fixed permutations nine pieces were shuffled.
 
+    The second view is the puzzle. A piece has a quarter of its side.
+
     Args:
         permutations: How many there are, up to 10,000.
         dim: The width of each piece's embedding.
@@ -28,6 +30,7 @@ class Jigsaw(Method):
     """
 
     view_count = 2
+    _ends_with_puzzle = True
     orders: Tensor
 
     def __init__(
@@ -42,7 +45,6 @@ class Jigsaw(Method):
         require_positive(dim=dim)
         super().__init__(**kwargs)
         self.normalize_pieces = normalize_pieces
-        self.backbone.require_size(piece_size(self.views[1].size))
         self.register_buffer("orders", distant_permutations(permutations))
         self.projector = nn.Sequential(MLP(self.backbone.dim, *hidden_dims, dim), nn.BatchNorm1d(dim), nn.ReLU())
         self.head = MLP(PIECES * dim, permutations)

@@ -6,6 +6,7 @@ from pytorch_lightning import Callback
 from torch import Tensor, nn
 
 from ssl_framework.augment import SIMCLR_VIEWS, Pipeline, View, center_view, edit_views
+from ssl_framework.augment.jigsaw import piece_size
 from ssl_framework.backbones import Backbone, encoder_of
 from ssl_framework.callbacks import DataStatistics, KeepBest, VerdictCheck
 from ssl_framework.callbacks.progress import show_in_bar
@@ -81,6 +82,7 @@ class Method(Trainable):
     learns_from_labels = False
     """Whether the objective reads labels. If so, the verdict uses only the validation split."""
     _expects_trained_encoder = False
+    _ends_with_puzzle = False  # the backbone sees only the pieces of the last view
 
     def __init__(
         self,
@@ -141,7 +143,10 @@ class Method(Trainable):
 
     def set_views(self, views: Sequence[View]) -> None:
         self.views = Pipeline(views, self.image_size, self.backbone.framing)
-        for size in {view.size or self.image_size for view in views} - {self.image_size}:
+        sizes = [view.size or self.image_size for view in views]
+        if self._ends_with_puzzle:
+            sizes[-1:] = map(piece_size, sizes[-1:])
+        for size in set(sizes) - {self.image_size}:
             self.backbone.require_size(size)
 
     @property

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ssl_framework.augment import MOCO_V1_VIEW, View
-from ssl_framework.augment.jigsaw import PIECES, encode_jigsaw, jigsaw_view, piece_size
+from ssl_framework.augment.jigsaw import PIECES, encode_jigsaw, jigsaw_view
 from ssl_framework.errors import require_between, require_positive
 from ssl_framework.losses import moco_loss
 from ssl_framework.methods.method import Method
@@ -21,6 +21,7 @@ class PIRL(Method):
     """
 
     view_count = 2
+    _ends_with_puzzle = True
     sync_batchnorm = False
 
     def __init__(
@@ -40,7 +41,6 @@ class PIRL(Method):
         require_between(0, 1, jigsaw_weight=jigsaw_weight)
         super().__init__(**kwargs)
         self.temperature, self.jigsaw_weight, self.negatives = temperature, jigsaw_weight, negatives
-        self.backbone.require_size(piece_size(self.views[1].size))
         self.projector = MLP(self.backbone.dim, *hidden_dims, dim, norm=head_norm, output_norm=head_norm)
         self.jigsaw_head = JigsawHead(PIECES, self.backbone.dim, *hidden_dims, dim)
         self.bank = MemoryBank(bank_size, dim, bank_momentum, empty=warm_bank)

@@ -108,5 +108,7 @@ def test_only_a_constant_encoder_raises_the_warning():
     with torch.no_grad():
         method.backbone.net[-1][1].weight.zero_()
         method.backbone.net[-1][1].bias.uniform_()
-    with pytest.warns(CollapseWarning, match="rank 1.0 and spread 0.000"):
+    with pytest.warns(
+        CollapseWarning, match=r"rank 1.0 and spread 0.000\. If that lasts, lower lr or lengthen the warm-up\.$"
+    ):
         trainer(HealthMonitor()).validate(method, data(), verbose=False)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kornia.color import rgb_to_lab
 
-from ssl_framework import Batch
+from ssl_framework import Batch, InputError
 from ssl_framework.augment.jigsaw import distant_permutations
 from ssl_framework.backbones.color_spaces import color_bins
 from ssl_framework.callbacks import HealthMonitor, Pictures
@@ -110,6 +110,31 @@ def test_every_parameter_of_other_backbones_gets_a_gradient(backbone):
     assert [name for name, parameter in method.named_parameters() if parameter.grad is None] == []
 
 
+@pytest.mark.parametrize("variant", ["colorization", "denoising", "inpainting"])
+def test_the_decoder_fits_a_view_at_whose_size_the_last_feature_map_is_another(variant):
+    method = tiny(variant, backbone="torchvision/resnet18", backbone_args={}, image_size=64, views={"size": 32})
+    assert method.backbone.patch_shape(32)[2] != method.backbone.patch_shape()[2]
+    assert run(method)[3].loss.isfinite()
+    assert method.own_pictures(torch.rand(2, 3, 64, 64)) == {}
+
+
+@pytest.mark.parametrize("variant", ["jigsaw", "pirl", "infomin"])
+def test_a_vit_need_only_take_a_puzzles_pieces(variant):
+    vit = {"backbone": "timm/test_vit", "backbone_args": {}}
+    assert tiny(variant, image_size=224, **vit).views[-1].size == 255
+    with pytest.raises(InputError, match="can't take 18 px"):
+        tiny(variant, image_size=64, **vit)
+
+
+@pytest.mark.parametrize(
+    ("variant", "name", "value"),
+    [("inpainting", "mask_share", 0), ("inpainting", "mask_share", 25), ("denoising", "noise", 25)],
+)
+def test_a_share_out_of_range_is_refused_as_one_number(variant, name, value):
+    with pytest.raises(InputError, match=f"{name} must be a (positive )?number"):
+        tiny(variant, **{name: value})
+
+
 @pytest.mark.parametrize("variant", ["colorization", "denoising", "inpainting", "bigbigan"])
 def test_what_the_decoder_makes_is_drawn(variant, tmp_path, plots):
     fit(tiny(variant), Pictures(), logger=FolderLogger(tmp_path, variant))
@@ -119,3 +144,12 @@ def test_what_the_decoder_makes_is_drawn(variant, tmp_path, plots):
 def test_colourising_grey_images_gets_a_warning():
     with pytest.warns(UserWarning, match="no colour to predict"):
         fit(tiny("colorization"), HealthMonitor())
+
+
+def test_signs_of_collapse_wait_for_batch_norms_statistics_or_the_end(monkeypatch):
+    monkeypatch.setattr("ssl_framework.callbacks.monitors._SETTLING_STEPS", 16)
+    for epochs, expected in ((3, [12]), (5, [16, 20])):
+        method, steps = tiny("denoising"), []
+        method.collapse_sign = lambda _, method=method, steps=steps: steps.append(method.global_step)
+        fit(method, HealthMonitor(), max_epochs=epochs)
+        assert steps == expected
