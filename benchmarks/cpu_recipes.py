@@ -25,11 +25,11 @@ def scores(encoder: Backbone, splits: Splits) -> list[str]:
     return [f"{ridge_accuracy(train, test):.1%}", f"{knn_accuracy(train, test):.1%}", f"{rankme(test.values):.0f}"]
 
 
-def train(recipe: str, data: str, seed: int, out: Path, resume: bool = False) -> tuple[Path, float]:
-    """The run's folder, and the minutes that the whole command took. `resume` goes on with the recipe's last run."""
+def train(recipe: str, data: str, seed: int, out: Path) -> tuple[Path, float]:
+    """The run's folder, and the minutes that the whole command took."""
     name = recipe.partition("/")[0]
     flags = ["--data.source", data, "--seed_everything", str(seed), "--trainer.default_root_dir", str(out)]
-    flags += ["--name", name, *["--ckpt_path", "last"] * resume]
+    flags += ["--name", name]
     start = time.perf_counter()
     subprocess.run([sys.executable, "-m", "ssl_framework", "fit", "-c", recipe, *flags], check=True, stdout=sys.stderr)
     minutes = (time.perf_counter() - start) / 60

@@ -11,6 +11,7 @@ import yaml
 from scipy import stats
 
 import ssl_framework as sf
+from benchmarks.records import require_same_setup
 from ssl_framework.data import Loader, corruptions, open_source
 from ssl_framework.runs.recipes import recipes
 
@@ -89,6 +90,9 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/relic-claim"))
     args = parser.parse_args()
 
+    if len(set(args.seeds)) < 2:
+        parser.error("An interval needs at least two --seeds.")
+    require_same_setup(args.out / "data.json", any(args.out.glob("*/")), args.data, open_source(args.data))
     penalties = dict.fromkeys(["none", *args.penalties])
     values = np.array([[measure(penalty, seed, args) for penalty in penalties] for seed in args.seeds])
     print(f"| Penalty | {' | '.join(MEASURES)} |\n" + "|---" * (1 + len(MEASURES)) + "|")

@@ -7,7 +7,6 @@ later call does only those that the file lacks. rrm.json records the data and fl
 
 import argparse
 import csv
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -15,11 +14,10 @@ from pathlib import Path
 import torch
 import yaml
 
-from benchmarks.cpu_recipes import PRETRAINING, train
-from ssl_framework import ImageDataModule, Supervised, load_encoder
+from benchmarks.cpu_recipes import PRETRAINING
+from benchmarks.records import require_same_setup
+from ssl_framework import ImageDataModule, Supervised, load_encoder, pretrain
 from ssl_framework.data import Loader, Split, Splits, open_source
-from ssl_framework.data.record import changes, record_of
-from ssl_framework.data.sources import base_of
 from ssl_framework.evaluation import Audit, encode, rrm_audit, rrm_audit_procedure
 from ssl_framework.evaluation.rrm import figures
 from ssl_framework.evaluation.rrm.gaps import Gaps
@@ -42,6 +40,12 @@ COLUMNS = {
 }
 
 Row = Mapping[str, str]
+
+
+def train(recipe: str, data: str, runs: Path) -> Path:
+    """The folder of the recipe's run with seed 0 on `data`. A run that is already in `runs` is finished and used."""
+    name = recipe.partition("/")[0]
+    return pretrain(recipe, data, overrides={"seed_everything": 0}, name=name, ckpt_path="last", out=runs).folder
 
 
 def audit_encoder(run: Path, splits: Splits, subset: torch.Tensor) -> list[Audit]:
@@ -78,18 +82,6 @@ def add(file: Path, recipe: str, audits: Sequence[Audit]) -> None:
         if not output.tell():
             writer.writeheader()
         writer.writerows(rows)
-
-
-def require_same_setup(file: Path, splits: Splits, args: argparse.Namespace) -> None:
-    """Audits of other images, or with other flags, don't belong in one figure."""
-    record, flags = file.with_suffix(".json"), {"subset": args.subset, "trials": args.trials}
-    data = record_of(splits, [base_of(args.data)])
-    if not file.is_file():
-        record.write_text(json.dumps({"data": data} | flags, indent=2) + "\n")
-    before = json.loads(record.read_text())
-    others = [f"--{name} was {before[name]}" for name, value in flags.items() if before[name] != value]
-    if differences := [*changes(before["data"], data), *others]:
-        raise SystemExit(f"{file} has audits of another setup: {'; '.join(differences)}. Give a new --out and --runs.")
 
 
 def as_audit(row: Row) -> Audit:
@@ -133,9 +125,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=Path("docs/figures"))
     args = parser.parse_args(argv)
 
-    args.out.mkdir(parents=True, exist_ok=True)
     file, splits = args.out / "rrm.csv", open_source(args.data)
-    require_same_setup(file, splits, args)
+    if args.subset >= len(splits.train):
+        parser.error(f"--subset must be under the {len(splits.train):,} training images.")
+    require_same_setup(args.out / "rrm.json", file.is_file(), args.data, splits, subset=args.subset, trials=args.trials)
     numbers = torch.arange(len(splits.train))
     subset = Split(numbers, numbers).sample(args.subset).labels  # the images that `rrm --max_samples` takes
 
@@ -146,8 +139,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if recipe == SUPERVISED and recipe in missing():
             add(file, recipe, [audit_supervised(splits, subset, args.trials)])
         elif recipe in missing():
-            run, _ = train(recipe, args.data, 0, args.runs, resume=True)
-            add(file, recipe, audit_encoder(run, splits, subset))
+            add(file, recipe, audit_encoder(train(recipe, args.data, args.runs), splits, subset))
     if missing():
         print(f"The figures wait for {', '.join(missing())}.")
     else:

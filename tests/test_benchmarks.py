@@ -8,12 +8,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import yaml
+from gymnasium.vector import SyncVectorEnv
 from PIL import Image
 from scipy import stats
 
 from benchmarks import atari, gpu, relic_claim, rrm_figures
 from benchmarks.speed import __main__ as speed
 from benchmarks.speed.settings import NETWORKS
+from ssl_framework import pretrain
+from ssl_framework.agents.recall import Recall
 from ssl_framework.backbones import build_backbone
 from tests.agents.tiny import agent
 from tests.helpers import TINY, photos, write_folder
@@ -78,7 +81,7 @@ def test_the_rrm_figures_keep_each_audit_and_are_drawn_after_the_last(monkeypatc
     Path("tiny.yaml").write_text(yaml.dump(recipe))
     monkeypatch.setattr(rrm_figures, "recipes", lambda: {rrm_figures.SUPERVISED: Path("tiny.yaml")})
     monkeypatch.setattr(rrm_figures, "ENCODERS", ["simclr/cifar10-cpu"])
-    untrained = [(build_backbone("small_cnn", 16, widths=[4]), 0)]  # a second training would find the list empty
+    untrained = [build_backbone("small_cnn", 16, widths=[4])]  # a second training would find the list empty
     monkeypatch.setattr(rrm_figures, "train", lambda *_, **__: untrained.pop())
     monkeypatch.setattr(rrm_figures, "load_encoder", lambda encoder: encoder)
     flags = ["--data", "few", "--subset", "32", "--out", "figures"]
@@ -92,6 +95,9 @@ def test_the_rrm_figures_keep_each_audit_and_are_drawn_after_the_last(monkeypatc
     for other, reason in others.items():
         with pytest.raises(SystemExit, match=reason):
             rrm_figures.main([*flags, *other.split()])
+    with pytest.raises(SystemExit):
+        rrm_figures.main([*flags, "--subset", "40", "--out", "new"])
+    assert "under the 40 training images" in capsys.readouterr().err
     rrm_figures.main(flags)
     assert re.findall(r"^\| (\w+)[^|]* \| (\d+) \|", capsys.readouterr().out, re.MULTILINE) == [
         ("Myrtle", "32"),
@@ -99,6 +105,33 @@ def test_the_rrm_figures_keep_each_audit_and_are_drawn_after_the_last(monkeypatc
         ("Linear", "40"),
     ]
     assert {file.name for file in Path("figures").glob("*.png")} == {"rrm-1.png", "rrm-2.png"}
+
+
+def test_the_figures_take_the_run_with_their_own_seed_though_another_is_newer(small_folder):
+    recipe = {"model": {"class_path": "SimCLR", "init_args": TINY}, "data": {"batch_size": 8}}
+    Path("tiny").write_text(yaml.dump(recipe | {"trainer": {"max_steps": 1, "limit_val_batches": 0}}))
+    first = rrm_figures.train("tiny", str(small_folder), Path("runs"))
+    other = pretrain("tiny", small_folder, overrides={"seed_everything": 1}, name="tiny", out="runs").folder
+    assert rrm_figures.train("tiny", str(small_folder), Path("runs")).name == first.name != other.name
+
+
+def test_the_claim_does_not_use_the_results_of_other_data(monkeypatch):
+    def measure(penalty, seed, args):
+        (args.out / f"{penalty}-{seed}").mkdir(exist_ok=True)
+        return np.random.rand(len(relic_claim.MEASURES))
+
+    def run(data):
+        monkeypatch.setattr("sys.argv", ["relic_claim.py", "--data", data])
+        relic_claim.main()
+
+    monkeypatch.setattr(relic_claim, "measure", measure)
+    for data, count in (("few", 20), ("more", 21)):
+        write_folder(Path(data, "train"), count, "ab")
+        write_folder(Path(data, "test"), 4, "ab", split="val")
+    run("few")
+    run("few")
+    with pytest.raises(SystemExit, match="42 training images"):
+        run("more")
 
 
 def test_the_claims_intervals_are_those_of_a_paired_t_test():
@@ -112,7 +145,26 @@ def test_an_agent_is_scored_beside_policies_that_cannot_see(monkeypatch, capsys)
     monkeypatch.setattr("sys.argv", ["atari.py", str(checkpoint), "--episodes", "3"])
     atari.main()
     names = re.findall(r"^\| (.+) \| \d+ ± \d+ \|", capsys.readouterr().out, re.MULTILINE)
-    assert names == ["`relic`", "`relic`, blindfolded", "Random actions", "Each action, held down"]
+    assert names == ["`relic`", "`relic`, blindfolded", "Random actions", names[3]]
+    assert names[3].startswith("The best routine: actions")
+
+
+class Rhythm(Recall):
+    """Pays for each step at which the action is that of the rhythm 1, 1, 3, 3, for eight steps."""
+
+    def reset(self, **options):
+        self.beat = 0
+        return super().reset(**options)
+
+    def step(self, action):
+        self.beat += 1
+        return np.zeros((36, 36), np.uint8), float(action == (3, 1, 1, 3)[self.beat % 4]), self.beat == 8, False, {}
+
+
+def test_the_search_finds_the_routine_that_a_game_rewards(monkeypatch):
+    player = agent()
+    monkeypatch.setattr(player, "make_environments", lambda count: SyncVectorEnv([lambda: Rhythm(36)] * count))
+    assert atari.best_routine(player, epsilon=0.0).tolist() == [1, 3, 2]
 
 
 def test_a_blindfolded_agent_is_shown_only_its_first_frames(monkeypatch):
