@@ -14,6 +14,7 @@ CONFIG = "# Caf\N{LATIN SMALL LETTER E WITH ACUTE}\nmodel:\n  lr: 1e-3\ndata:\n 
         ("fit quickstart", "A recipe goes after -c"),
         ("fit -c", "needs a value"),
         ("fit -c relic/cifar10-cp", "Did you mean 'relic/cifar10-cpu'"),
+        ("fit -c jigsaw/folder", "That method has jigsaw/cifar10-cpu."),
         ("fit -c relic/folder", "Add --data.source FOLDER"),
         ("recipes quikstart", "Did you mean 'quickstart'"),
         ("validate --name new --ckpt_path last", "no checkpoint in runs/new"),
