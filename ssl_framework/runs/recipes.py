@@ -51,7 +51,7 @@ def find_config(given: str | os.PathLike[str]) -> Path:
     if name not in bundled and (path / "config.yaml").is_file():
         return path / "config.yaml"
     known = name.removesuffix(".yaml") if name.removesuffix(".yaml") in bundled else name
-    siblings = [other for other in bundled if "/" in name and other.rpartition("/")[0] == name.rpartition("/")[0]]
+    siblings = [other for other in bundled if other.startswith(f"{name.rpartition('/')[0]}/")]
     hint = f"That method has {', '.join(siblings)}." if siblings else Spelling.current.recipes
     require_known("recipe", known, siblings or bundled, f"No file has that path either. {hint}")
     return bundled[known]
