@@ -132,6 +132,9 @@ def test_the_claim_does_not_use_the_results_of_other_data(monkeypatch):
     run("few")
     with pytest.raises(SystemExit, match="42 training images"):
         run("more")
+    Path("runs/relic-claim/data.json").unlink()
+    with pytest.raises(SystemExit, match=r"has results, but no data\.json"):
+        run("more")
 
 
 def test_the_claims_intervals_are_those_of_a_paired_t_test():
@@ -145,8 +148,9 @@ def test_an_agent_is_scored_beside_policies_that_cannot_see(monkeypatch, capsys)
     monkeypatch.setattr("sys.argv", ["atari.py", str(checkpoint), "--episodes", "3"])
     atari.main()
     names = re.findall(r"^\| (.+) \| \d+ ± \d+ \|", capsys.readouterr().out, re.MULTILINE)
-    assert names == ["`relic`", "`relic`, blindfolded", "Random actions", names[3]]
-    assert names[3].startswith("The best routine: actions")
+    *others, routine = names
+    assert others == ["`relic`", "`relic`, blindfolded", "Random actions"]
+    assert routine.startswith("The best routine: actions")
 
 
 class Rhythm(Recall):
