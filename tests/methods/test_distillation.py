@@ -184,3 +184,11 @@ def test_with_a_plain_loader_the_teacher_runs_at_every_step(capsys):
 def test_bad_arguments(changes, message):
     with pytest.raises(InputError, match=message):
         tiny("distill", **changes)
+
+
+def test_the_patch_head_fits_a_view_at_whose_size_the_last_feature_map_is_another():
+    method = tiny(
+        "distill-patches", backbone="torchvision/resnet18", backbone_args={}, image_size=64, views={"size": 32}
+    )
+    assert method.backbone.patch_shape(32)[2] != method.backbone.patch_shape()[2]
+    assert fit(method, max_steps=1, limit_val_batches=0).global_step == 1
