@@ -11,10 +11,10 @@ import torch
 
 from ssl_framework import load_encoder
 from ssl_framework.backbones import Backbone, build_backbone
-from ssl_framework.checkpoint import HEADER, read_checkpoint
 from ssl_framework.data import Loader, Splits, open_source
 from ssl_framework.evaluation import encode, knn_accuracy, rankme, ridge_accuracy
 from ssl_framework.runs.recipes import recipes
+from ssl_framework.storage.checkpoint import HEADER, read_checkpoint
 
 _OTHERS = ("linear", "finetune", "distill")
 PRETRAINING = [name for name in recipes() if name.endswith("/cifar10-cpu") and not name.startswith(_OTHERS)]

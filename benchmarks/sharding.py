@@ -16,8 +16,8 @@ from benchmarks.speed.clock import peak_memory
 from ssl_framework import DINO, ImageDataModule, Method, Sharded
 from ssl_framework.callbacks import MemoryReuse
 from ssl_framework.distributed import from_all_ranks
+from ssl_framework.distributed.sharding import own_shard
 from ssl_framework.runs.job import quiet_console
-from ssl_framework.sharding import own_shard
 
 
 def held(trainer: Trainer, method: Method) -> int:

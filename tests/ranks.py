@@ -12,7 +12,6 @@ from torch import nn
 
 from ssl_framework import Batch, ImageDataModule, Sharded, embed, evaluate
 from ssl_framework.augment import Mask
-from ssl_framework.backbones import encoder_of
 from ssl_framework.callbacks import (
     HealthMonitor,
     KeepBest,
@@ -28,8 +27,8 @@ from ssl_framework.data import Loader, catalog_of
 from ssl_framework.data.catalog import Catalog
 from ssl_framework.data.sources.datasets import DATASETS
 from ssl_framework.distributed import first_rank_first, from_all_ranks, own_rows, rank, shuffled, world_size
+from ssl_framework.distributed.sharding import own_shard
 from ssl_framework.nn import MemoryBank
-from ssl_framework.sharding import own_shard
 from tests.helpers import ONE_BLOCK, VARIANTS, Clock, Hook, data, fit, photos, ready, tiny, trainer
 
 SYNCHRONISED = ("relic", "relic-one-network", "simclr", "byol", "moco-v3", "moco-v3-vit", "curl", "rotnet")
@@ -113,7 +112,7 @@ def resumable(name, start=None, *callbacks, devices=1, **options):
         fitted = fit(method, *watchers, *callbacks, datamodule=data(16, 5, 8 // devices), ckpt_path=start, **options)
     fitted.strategy.barrier()
     saved = torch.load("last.ckpt", weights_only=True)
-    held = sum(own_shard(weight).numel() for weight in encoder_of(method).parameters())
+    held = sum(own_shard(weight).numel() for weight in method.encoder.parameters())
     fitted.strategy.barrier()
     return {"weights": saved["state_dict"], "moments": saved["optimizer_states"][0]["state"], "held": held}
 

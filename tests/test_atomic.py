@@ -1,6 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from ssl_framework.atomic import write_atomically
+from ssl_framework.storage.atomic import write_atomically
 
 
 def test_writers_of_a_shared_file_do_not_trip_each_other_up(tmp_path):

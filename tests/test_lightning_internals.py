@@ -13,8 +13,8 @@ from pytorch_lightning.loggers import CSVLogger, WandbLogger
 from pytorch_lightning.plugins.environments import SLURMEnvironment
 
 import ssl_framework
-from ssl_framework import lightning_internals as internals
 from ssl_framework.callbacks import LastCheckpoint
+from ssl_framework.lightning import internals
 from tests.helpers import Hook, data, fit, stop_at, tiny, trainer
 
 

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from ssl_framework import InputError
-from ssl_framework.optim import LARS, OPTIMIZERS, Optimization, orthogonalised
+from ssl_framework.optim import LARS, Optimization
+from ssl_framework.optim.optimization import OPTIMIZERS
+from ssl_framework.optim.optimizers import orthogonalised
 from ssl_framework.runs.recipes import recipes
 
 

@@ -13,7 +13,7 @@ from benchmarks.speed.clock import Clock, repeated
 from benchmarks.speed.settings import BATCH, PHOTO_BATCH, Data
 from ssl_framework.augment import Pipeline, View, center_view
 from ssl_framework.data import read_image
-from ssl_framework.parallel import compiling
+from ssl_framework.nn.compiling import compiling
 
 
 def _ours(images: Tensor, size: int, blur: float) -> Callable[[], Any]:

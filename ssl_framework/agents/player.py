@@ -17,14 +17,14 @@ from ssl_framework.agents.games import ACTION_REPEAT, make_game
 from ssl_framework.agents.replay import Layout, Replay, machine_memory, require_room
 from ssl_framework.agents.scores import game_key, has_baselines, human_normalized
 from ssl_framework.callbacks import BeforeAfter, FeatureMonitor, OnlineProbe, Pictures, RRMGaps, Throughput
-from ssl_framework.checkpoint import HEADER, REPLAY, read_header
 from ssl_framework.console import announce, progress
 from ssl_framework.distributed import gather, own_rows, to_first_rank
 from ssl_framework.errors import InputError, require_between, require_positive, setting
-from ssl_framework.lightning_internals import attached_trainer, batches_done, callbacks_of, number_logs_from
+from ssl_framework.lightning.internals import attached_trainer, batches_done, callbacks_of, number_logs_from
 from ssl_framework.loggers import publish_film
 from ssl_framework.seeding import derive_seed, draw_seed, seeded
-from ssl_framework.trainable import Trainable
+from ssl_framework.storage.checkpoint import HEADER, REPLAY, read_header
+from ssl_framework.training.trainable import Trainable
 
 _FILLING, _EVALUATING = 1, 2  # keys of random streams that are separate from the training steps' stream
 _FOR_IMAGES = (BeforeAfter, FeatureMonitor, OnlineProbe, Pictures, RRMGaps, Throughput)

@@ -16,8 +16,8 @@ from ssl_framework.backbones import Backbone, build_backbone
 from ssl_framework.callbacks.progress import show_in_bar
 from ssl_framework.errors import InputError, require_between, require_known, require_positive
 from ssl_framework.losses.numerics import no_autocast
-from ssl_framework.optim import follow_present_settings
-from ssl_framework.parallel import evaluating
+from ssl_framework.nn.modes import evaluating
+from ssl_framework.optim.optimization import follow_present_settings
 from ssl_framework.seeding import seeded
 
 _ENCODER_CLIP = 40.0

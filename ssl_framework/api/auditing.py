@@ -32,12 +32,12 @@ from ssl_framework.distributed import world_size
 from ssl_framework.encoders import training_views
 from ssl_framework.errors import InputError, require_positive, setting
 from ssl_framework.evaluation import Audit, Gaps, encode, rrm_audit, rrm_audit_procedure
+from ssl_framework.evaluation.chunks import float64_device
 from ssl_framework.evaluation.descent import Training
 from ssl_framework.evaluation.rrm import report
 from ssl_framework.evaluation.rrm.audit import plan
 from ssl_framework.evaluation.rrm.trials import require_size
 from ssl_framework.evaluation.task import ARRAYS
-from ssl_framework.parallel import float64_device
 from ssl_framework.seeding import derive_seed, seeded
 
 _TRAININGS = ".partial.trainings"

@@ -18,7 +18,6 @@ from ssl_framework.api.inputs import Encoder, Images, choose_device, name_of, op
 from ssl_framework.api.labelled import Labelled, from_embeddings, from_images, is_embedded, title_of_features
 from ssl_framework.api.results import Place, Result, writable_folder
 from ssl_framework.backbones import Backbone
-from ssl_framework.checkpoint import HEADER, RUN
 from ssl_framework.console import announce
 from ssl_framework.data import Splits
 from ssl_framework.data.loader import batch_size_for
@@ -27,8 +26,9 @@ from ssl_framework.data.sources.columns import Column, Table
 from ssl_framework.encoders.load import own_checkpoint
 from ssl_framework.errors import InputError, require_between, require_positive, setting
 from ssl_framework.evaluation import Features, formats
+from ssl_framework.evaluation.chunks import float64_device
 from ssl_framework.evaluation.comparison import FOLDS, MIN_IMAGES, accuracy, cross_validated_hits, paired_difference
-from ssl_framework.parallel import float64_device
+from ssl_framework.storage.checkpoint import HEADER, RUN
 
 COLUMNS = ("Encoder", "Accuracy", "Against the first", "Parameters", "Size", "Images/s")
 _WORTH_SWITCHING = 1.5  # times as fast; smaller differences may be the noise of the timing

@@ -13,7 +13,6 @@ from ssl_framework.api.embedding import Embeddings
 from ssl_framework.api.inputs import Encoder, Images, choose_device, name_of, open_encoder
 from ssl_framework.api.labelled import arrays_reader, embedded_catalog, has_pixels, is_embedded, title_of_features
 from ssl_framework.api.results import Place, Result, writable_file, writable_folder
-from ssl_framework.atomic import replacing
 from ssl_framework.backbones import Backbone
 from ssl_framework.console import announce
 from ssl_framework.data.catalog import PARTS, TRAINING_PARTS
@@ -28,6 +27,7 @@ from ssl_framework.evaluation.diagnosis.inventory import Inventory
 from ssl_framework.evaluation.features import encode_split
 from ssl_framework.evaluation.scores import require_classes
 from ssl_framework.evaluation.task import Task
+from ssl_framework.storage.atomic import replacing
 from ssl_framework.types import UNLABELLED
 
 CLEANED, SUSPECTS = "cleaned.csv", "suspects.csv"

@@ -17,7 +17,6 @@ import torch
 from ssl_framework.api.inputs import Encoder, Images, choose_device, open_encoder
 from ssl_framework.api.results import Place, Result, writable_file
 from ssl_framework.api.spool import Spool, spool_beside
-from ssl_framework.atomic import replacing
 from ssl_framework.backbones import Backbone
 from ssl_framework.console import announce, progress
 from ssl_framework.data import Split
@@ -28,6 +27,7 @@ from ssl_framework.distributed import from_all_ranks, rank, waiting_patiently
 from ssl_framework.evaluation import Features, formats, pictures
 from ssl_framework.evaluation.features import encoded_batches, features_key
 from ssl_framework.seeding import seeded_permutation
+from ssl_framework.storage.atomic import replacing
 
 _ROWS_AT_ONCE = 64
 _DRAWN = 2000

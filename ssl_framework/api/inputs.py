@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ssl_framework.backbones import Backbone, encoder_of
-from ssl_framework.checkpoint import DATA, as_plain
+from ssl_framework.backbones import Backbone
 from ssl_framework.console import announce
 from ssl_framework.data import Decoding, Split, Splits, catalog_of, open_source, summary
 from ssl_framework.data.catalog import Catalog
@@ -22,6 +21,7 @@ from ssl_framework.distributed import first_rank_first
 from ssl_framework.encoders.load import copy_encoder, load_encoder, own_checkpoint
 from ssl_framework.errors import InputError, require_positive, setting
 from ssl_framework.nn import Adaptation
+from ssl_framework.storage.checkpoint import DATA, as_plain
 
 Encoder = str | os.PathLike[str] | nn.Module
 """Whatever `load_encoder` takes, a `Run`, a `Backbone`, or a `Method`."""
@@ -63,7 +63,7 @@ def name_of(source: Encoder) -> str:
 
 
 def _backbone_of(module: object) -> Backbone:
-    if not isinstance(backbone := encoder_of(module) if hasattr(module, "backbone") else module, Backbone):
+    if not isinstance(backbone := getattr(module, "encoder", module), Backbone):
         raise InputError(
             f"An encoder is a path, a run, a Backbone or a Method, not a {type(module).__name__}. For a network of "
             "your own, use register_backbone and build_backbone."

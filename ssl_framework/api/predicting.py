@@ -13,7 +13,6 @@ from ssl_framework.api.inputs import Images, choose_device, open_encoder
 from ssl_framework.api.multi_label import MultiLabelScores
 from ssl_framework.api.results import Place, Result, writable_file
 from ssl_framework.api.scoring import Scores
-from ssl_framework.atomic import replacing
 from ssl_framework.data.loader import loader_for
 from ssl_framework.data.sources import Source
 from ssl_framework.data.sources.columns import Column, Table
@@ -21,6 +20,7 @@ from ssl_framework.errors import InputError
 from ssl_framework.evaluation import formats
 from ssl_framework.evaluation.features import encoded_batches
 from ssl_framework.evaluation.saved_classifier import Fitted, read_classifier
+from ssl_framework.storage.atomic import replacing
 
 _SHOWN = 10
 

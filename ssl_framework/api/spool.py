@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock, Timeout
 
-from ssl_framework.atomic import writing
 from ssl_framework.errors import InputError, setting
+from ssl_framework.storage.atomic import writing
 
 _ROWS_AT_ONCE = 256
 

@@ -12,7 +12,6 @@ from ssl_framework.api.inputs import several
 from ssl_framework.api.results import Place, Result, writable_folder
 from ssl_framework.backbones import Backbone
 from ssl_framework.callbacks.progress import on_screen
-from ssl_framework.checkpoint import checkpoint_file
 from ssl_framework.data.sources import Source
 from ssl_framework.encoders import load_encoder
 from ssl_framework.errors import InputError
@@ -22,7 +21,8 @@ from ssl_framework.evaluation.verdict import Verdict
 from ssl_framework.loggers.folder import MetricsFile, read_metrics
 from ssl_framework.runs.job import Job, short_errors
 from ssl_framework.runs.request import ROOT, SOURCES, Overrides, arrange, in_order
-from ssl_framework.trainable import Trainable
+from ssl_framework.storage.checkpoint import checkpoint_file
+from ssl_framework.training.trainable import Trainable
 
 _TITLES = {
     "top1": "Top-1",

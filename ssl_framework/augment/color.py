@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ssl_framework.augment.operation import Operation, Params, in_place
-from ssl_framework.parallel import compilable
+from ssl_framework.nn.compiling import compilable
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 _LUMA = (0.2989, 0.587, 0.114)

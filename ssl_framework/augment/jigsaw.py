@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from ssl_framework.augment.view import CROP_AND_FLIP, View
-from ssl_framework.parallel import spare_buffers
+from ssl_framework.nn.modes import spare_buffers
 
 PIECES = 9
 

@@ -1,9 +1,9 @@
 """The backbone registry. Importing it registers the built-in networks."""
 
 from ssl_framework.backbones import amdim, atari_cnn, myrtle, resnet, scaled_resnet, small_cnn, wide_resnet
-from ssl_framework.backbones.backbone import Backbone, encoder_of
+from ssl_framework.backbones.backbone import Backbone
 from ssl_framework.backbones.registry import backbone_names, build_backbone, register_backbone
-from ssl_framework.parallel import recompute_blocks
+from ssl_framework.nn.blocks import recompute_blocks
 
 __all__ = [
     "Backbone",
@@ -11,7 +11,6 @@ __all__ = [
     "atari_cnn",
     "backbone_names",
     "build_backbone",
-    "encoder_of",
     "myrtle",
     "recompute_blocks",
     "register_backbone",

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from ssl_framework.backbones import vit
 from ssl_framework.errors import InputError, first_line
-from ssl_framework.parallel import blocks_of, compilable, evaluating
+from ssl_framework.nn.blocks import blocks_of
+from ssl_framework.nn.compiling import compilable
+from ssl_framework.nn.modes import evaluating
 from ssl_framework.types import USUAL_FRAMING, Framing, Tokens
 
 T = TypeVar("T")
@@ -165,12 +167,6 @@ class Backbone(nn.Module):
         side = size or self.image_size
         with torch.no_grad(), self.evaluating():
             return forward(self.mean.new_zeros(2, self.channels, side, side))
-
-
-def encoder_of(method: Any) -> Any:
-    """The backbone that is probed and exported: a method's `encoder` if its class defines that, or its `backbone`."""
-    own = method.encoder if isinstance(getattr(type(method), "encoder", None), property) else None
-    return own if isinstance(own, Backbone) else method.backbone
 
 
 @compilable()

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ssl_framework.parallel import compilable
+from ssl_framework.nn.compiling import compilable
 
 
 def has_tokens(net: nn.Module) -> bool:

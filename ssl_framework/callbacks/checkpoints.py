@@ -20,19 +20,19 @@ from pytorch_lightning.plugins import TorchCheckpointIO
 from pytorch_lightning.plugins.environments import SLURMEnvironment
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
-from ssl_framework.atomic import write_atomically
 from ssl_framework.callbacks.monitors import is_due
-from ssl_framework.checkpoint import read_checkpoint
 from ssl_framework.console import announce
 from ssl_framework.distributed import largest
 from ssl_framework.errors import require_positive, setting
-from ssl_framework.lightning_internals import (
+from ssl_framework.lightning.internals import (
     cluster_environment,
     disable_signal_handlers,
     is_stopping,
     number_logs_from,
 )
 from ssl_framework.loggers import DashboardLogger
+from ssl_framework.storage.atomic import write_atomically
+from ssl_framework.storage.checkpoint import read_checkpoint
 
 _ECHO_SECONDS = 1.0  # a launcher may pass on a Ctrl-C that the terminal has sent already
 _DYING_MILLISECONDS = 500

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ssl_framework.distributed import gather
+from ssl_framework.distributed.sharding import whole
 from ssl_framework.errors import DivergenceError, require_positive
-from ssl_framework.sharding import whole
 
 _FIX = "Earlier checkpoints are untouched. Lower the learning rate, or use bf16-mixed or 32-true precision."
 

@@ -5,10 +5,8 @@ from typing import Any
 from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 
-from ssl_framework.backbones import encoder_of
 from ssl_framework.callbacks.pace import pace_of
 from ssl_framework.callbacks.verdict import VerdictCheck, features_of
-from ssl_framework.checkpoint import KEPT
 from ssl_framework.console import announce
 from ssl_framework.data import Split
 from ssl_framework.data.datamodule import image_data
@@ -17,8 +15,9 @@ from ssl_framework.errors import setting
 from ssl_framework.evaluation import Features, rankme
 from ssl_framework.evaluation.comparison import MIN_IMAGES, Choice, accuracy
 from ssl_framework.evaluation.geometry import drift
-from ssl_framework.lightning_internals import callbacks_of, is_finding_rate, is_stopping
+from ssl_framework.lightning.internals import callbacks_of, is_finding_rate, is_stopping
 from ssl_framework.nn.adaptation import frozen_parameters
+from ssl_framework.storage.checkpoint import KEPT
 
 MAX_DRIFT, MIN_RANK_SHARE = 0.7, 0.7
 _UNLABELLED_IMAGES = 500
@@ -117,7 +116,7 @@ class KeepBest(Callback):
         if self._images is None:
             return
         self._checked_step, verdict = trainer.global_step, self._verdict
-        features = verdict.features(trainer) if verdict else features_of(trainer, encoder_of(method), self._images)
+        features = verdict.features(trainer) if verdict else features_of(trainer, method.encoder, self._images)
         values = features.values.cpu()
         self._start = values if self._start is None else self._start
         if self._start.shape != values.shape:
@@ -137,7 +136,7 @@ class KeepBest(Callback):
         self.choice = verdict.choice = self.choice.against(candidate) if self.choice else candidate
         is_best, top1 = self.choice.step == candidate.step, accuracy(candidate.hits)
         if is_best:
-            frozen, state = frozen_parameters(method.backbone), encoder_of(method).state_dict()
+            frozen, state = frozen_parameters(method.backbone), method.encoder.state_dict()
             self._kept = {key: value.to("cpu", copy=True) for key, value in state.items() if key not in frozen}
         if candidate.step:
             best = "this one" if is_best else f"that of step {self.choice.step:,}" if self.choice.step else "the start"

@@ -11,7 +11,6 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from ssl_framework.backbones import encoder_of
 from ssl_framework.callbacks.schedule import progress_of
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule, Split
@@ -19,11 +18,11 @@ from ssl_framework.data.datamodule import image_data
 from ssl_framework.distributed import copy_from_first_rank, gather, rank, world_size
 from ssl_framework.errors import require_between, require_positive, setting
 from ssl_framework.evaluation import Features, encode, lidar, rankme, ridge_accuracy, spread
+from ssl_framework.evaluation.chunks import float64_device
 from ssl_framework.evaluation.comparison import tuned_ridge
 from ssl_framework.evaluation.features import encode_split
 from ssl_framework.evaluation.knn import capped, knn_predict
-from ssl_framework.lightning_internals import is_stopping
-from ssl_framework.parallel import float64_device
+from ssl_framework.lightning.internals import is_stopping
 from ssl_framework.seeding import seeded
 
 _TOLD: WeakSet[Trainer] = WeakSet()
@@ -60,11 +59,11 @@ def encode_labelled(method: LightningModule, data: ImageDataModule, split: Split
     return encode_sample(method, data, split.sample(limit, labelled=True))[0]
 
 
-def encode_sample(method: LightningModule, data: ImageDataModule, sample: Split) -> tuple[Features, Split]:
+def encode_sample(method: Any, data: ImageDataModule, sample: Split) -> tuple[Features, Split]:
     """The same for all of `sample`, with the images that could be read."""
-    copy_from_first_rank(encoder_of(method).buffers())  # unsynchronised norms drift apart
+    copy_from_first_rank(method.encoder.buffers())  # unsynchronised norms drift apart
     with method.trainer.precision_plugin.forward_context():
-        return encode_split(encoder_of(method), sample, data.plain_loader(sample))
+        return encode_split(method.encoder, sample, data.plain_loader(sample))
 
 
 class FeatureMonitor(Callback):
@@ -149,7 +148,7 @@ def _views_of(method: Any, data: ImageDataModule, count: int) -> Tensor:
     for draw in range(count):
         batches = replace(data.plain_loader(sample), views=[view], seed=draw)
         with seeded(draw, method.global_rank, device=method.device), method.trainer.precision_plugin.forward_context():
-            features.append(encode(encoder_of(method), batches, view).values)
+            features.append(encode(method.encoder, batches, view).values)
     return torch.stack(features, 1)
 
 

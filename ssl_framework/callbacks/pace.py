@@ -12,7 +12,7 @@ from ssl_framework.console import announce
 from ssl_framework.data.datamodule import image_data
 from ssl_framework.distributed import from_all_ranks
 from ssl_framework.errors import setting
-from ssl_framework.lightning_internals import callbacks_of, set_max_steps
+from ssl_framework.lightning.internals import callbacks_of, set_max_steps
 from ssl_framework.types import UNLABELLED
 
 UNSIZED = 10**9

@@ -6,16 +6,15 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from ssl_framework.augment import View, center_view
-from ssl_framework.backbones import encoder_of
 from ssl_framework.backbones.vit import is_plain_vit
 from ssl_framework.callbacks.monitors import is_due
 from ssl_framework.data.photos import PhotoCrops
+from ssl_framework.distributed.sharding import is_sharded
 from ssl_framework.errors import require_positive
 from ssl_framework.evaluation import Features, pictures
 from ssl_framework.loggers import publish
 from ssl_framework.loggers.pictures import drawing
 from ssl_framework.seeding import seeded
-from ssl_framework.sharding import is_sharded
 from ssl_framework.types import PADDING, UNLABELLED, Batch, as_batch
 
 _IMAGES, _DRAWS = 8, 4
@@ -96,7 +95,7 @@ def _with_views(trainer: Any, method: Any, batch: Batch, draw: int) -> tuple[Ten
 
 
 def _of_patches(method: Any, images: Tensor) -> dict[str, Sequence[Tensor]]:
-    encoder, images = encoder_of(method), images.to(method.dtype)
+    encoder, images = method.encoder, images.to(method.dtype)
     with seeded(0, device=method.device):
         drawn = dict(method.own_pictures(images))
     if is_plain_vit(encoder.net):

@@ -14,7 +14,7 @@ from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule
 from ssl_framework.distributed import gather
 from ssl_framework.errors import require_between, require_positive
-from ssl_framework.schedules import cosine
+from ssl_framework.optim.schedules import cosine
 from ssl_framework.types import UNLABELLED
 
 _SCARCE = 0.1  # of the training images; with fewer labels than this, a batch has too few to learn from

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ssl_framework.callbacks.pace import UNSIZED
 from ssl_framework.callbacks.schedule import steps_per_epoch
-from ssl_framework.lightning_internals import will_log_this_step
+from ssl_framework.lightning.internals import will_log_this_step
 
 _EVERY_N_STEPS = 20
 _LABELS = {"probe_top1": "probe", "val/probe_top1": "val probe"}

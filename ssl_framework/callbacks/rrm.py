@@ -9,6 +9,7 @@ from ssl_framework.data import ImageDataModule
 from ssl_framework.distributed import from_all_ranks, waiting_patiently
 from ssl_framework.errors import InputError, require_positive
 from ssl_framework.evaluation import Audit, Features, rrm_audit
+from ssl_framework.evaluation.chunks import float64_device
 from ssl_framework.evaluation.rrm.causes import NAMES, causes
 from ssl_framework.evaluation.rrm.conditioned import keys_of
 from ssl_framework.evaluation.rrm.figures import overview
@@ -16,7 +17,6 @@ from ssl_framework.evaluation.rrm.report import write_report
 from ssl_framework.evaluation.rrm.settings import Settings
 from ssl_framework.loggers import publish
 from ssl_framework.loggers.pictures import drawing, publish_table
-from ssl_framework.parallel import float64_device
 
 
 class RRMGaps(Callback):

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback, Trainer
 
-from ssl_framework.checkpoint import HEADER
+from ssl_framework.distributed.sharding import norms, own_shard
 from ssl_framework.errors import InputError
-from ssl_framework.lightning_internals import is_finding_rate
+from ssl_framework.lightning.internals import is_finding_rate
 from ssl_framework.nn.adaptation import frozen_parameters
 from ssl_framework.optim import Optimization
-from ssl_framework.schedules import Progress, cosine
-from ssl_framework.sharding import norms, own_shard
+from ssl_framework.optim.schedules import Progress, cosine
+from ssl_framework.storage.checkpoint import HEADER
 
 
 def steps_per_epoch(trainer: Trainer) -> float:

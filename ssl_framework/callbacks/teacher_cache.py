@@ -17,7 +17,6 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from ssl_framework.atomic import write_atomically
 from ssl_framework.backbones import Backbone
 from ssl_framework.callbacks.pace import in_words, pace_of
 from ssl_framework.console import announce
@@ -27,6 +26,7 @@ from ssl_framework.data.loader import loader_for
 from ssl_framework.distributed import copy_from_first_rank, from_all_ranks
 from ssl_framework.errors import setting
 from ssl_framework.evaluation.features import Features, encoded_batches, features_key
+from ssl_framework.storage.atomic import write_atomically
 
 TIME_SHARE = 0.45
 """The teacher's share of the time that is left, in a run that is sized by `minutes`."""

@@ -7,17 +7,17 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from ssl_framework.augment import center_view
-from ssl_framework.backbones import Backbone, encoder_of
+from ssl_framework.backbones import Backbone
 from ssl_framework.callbacks.guards import SkippedSteps
 from ssl_framework.console import announce, progress
 from ssl_framework.data import ImageDataModule
 from ssl_framework.data.datamodule import image_data
 from ssl_framework.distributed import copy_from_first_rank, gather
 from ssl_framework.errors import InputError
-from ssl_framework.lightning_internals import attached_trainer, callbacks_of, keep_out_of_ddp
+from ssl_framework.lightning.internals import attached_trainer, callbacks_of, keep_out_of_ddp
 from ssl_framework.nn import MemoryBank, Queue, Snapshot, Target
 from ssl_framework.nn.memory import banks_of, memories_of
-from ssl_framework.schedules import cosine, decay_ends
+from ssl_framework.optim.schedules import cosine, decay_ends
 from ssl_framework.seeding import seeded
 from ssl_framework.types import PADDING
 
@@ -126,7 +126,7 @@ class ValueRange(Callback):
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         if data := image_data(trainer):
-            for backbone in (pl_module.backbone, encoder_of(pl_module)):
+            for backbone in (pl_module.backbone, pl_module.encoder):
                 backbone.value_range = list(data.decoding.value_range or ()) or None
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback, Trainer
 
-from ssl_framework.backbones import Backbone, encoder_of
+from ssl_framework.backbones import Backbone
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule, Split
 from ssl_framework.data.datamodule import image_data
@@ -95,11 +95,11 @@ class VerdictCheck(Callback):
         if trainer.is_global_zero:
             verdict.write(folder)
 
-    def features(self, trainer: Trainer) -> Features:
+    def features(self, trainer: Any) -> Features:
         """Of the scored images. They are encoded once for each step, since `KeepBest` asks for them too."""
         assert self.images is not None
         if self._latest is None or self._latest[0] != trainer.global_step:
-            self._latest = trainer.global_step, features_of(trainer, encoder_of(trainer.lightning_module), self.images)
+            self._latest = trainer.global_step, features_of(trainer, trainer.lightning_module.encoder, self.images)
         return self._latest[1]
 
     def state_dict(self) -> dict[str, Any]:

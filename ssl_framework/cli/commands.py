@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import ssl_framework
-from ssl_framework.atomic import writing
 from ssl_framework.cli.flags import arguments_for, import_users_module, training_arguments
 from ssl_framework.cli.launched import joined
 from ssl_framework.cli.training_help import print_training_help
-from ssl_framework.locations import require_source
 from ssl_framework.runs.recipes import description, find_config, overlays, presets, recipes
+from ssl_framework.storage.atomic import writing
+from ssl_framework.storage.locations import require_source
 
 _DISTIL = "ssl-framework fit -c distill/folder --data.source FOLDER --minutes 10"
 

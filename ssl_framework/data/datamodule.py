@@ -24,7 +24,7 @@ from ssl_framework.data.train_val import open_source
 from ssl_framework.data.workers import Workers, default_workers
 from ssl_framework.distributed import is_first_process, waiting_patiently, world_size
 from ssl_framework.errors import InputError, require_between, require_positive, setting
-from ssl_framework.lightning_internals import batches_done, callbacks_of
+from ssl_framework.lightning.internals import batches_done, callbacks_of
 from ssl_framework.types import USUAL_FRAMING, Framing
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ssl_framework.atomic import write_atomically
 from ssl_framework.console import announce
 from ssl_framework.data.files import UnreadableImage
 from ssl_framework.data.identity import are_copies
@@ -16,6 +15,7 @@ from ssl_framework.data.stores import Array, Joined, Store, Stream
 from ssl_framework.distributed import from_all_ranks
 from ssl_framework.errors import InputError
 from ssl_framework.seeding import seeded_permutation
+from ssl_framework.storage.atomic import write_atomically
 from ssl_framework.types import UNLABELLED
 
 MAX_SHARE = 0.05

@@ -18,13 +18,13 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torchvision import models
 
-from ssl_framework.atomic import writing
 from ssl_framework.augment.spatial import center_share
 from ssl_framework.backbones import Backbone
 from ssl_framework.backbones.libraries import without_download
 from ssl_framework.encoders.weights import Trained, read_plain_data
 from ssl_framework.errors import InputError, first_line, require_format
 from ssl_framework.nn.adaptation import merge_adapters
+from ssl_framework.storage.atomic import writing
 from ssl_framework.types import Framing
 
 FORMAT = 1

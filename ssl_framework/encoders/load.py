@@ -11,7 +11,6 @@ import torch
 from ssl_framework.backbones import Backbone, build_backbone
 from ssl_framework.backbones.libraries import without_download
 from ssl_framework.backbones.registry import change_channels
-from ssl_framework.checkpoint import HEADER, checkpoint_file, encoder_state, read_header, saved_framing
 from ssl_framework.console import announce
 from ssl_framework.encoders.export import export_folder, read_export
 from ssl_framework.encoders.foreign import read_foreign
@@ -19,6 +18,7 @@ from ssl_framework.encoders.hub import is_hub_name, is_pretrained_backbone, mode
 from ssl_framework.encoders.weights import Trained, read_plain_data
 from ssl_framework.errors import InputError
 from ssl_framework.nn.adaptation import merge_adapters, merged
+from ssl_framework.storage.checkpoint import HEADER, checkpoint_file, encoder_state, read_header, saved_framing
 from ssl_framework.types import Framing
 
 REBUILDING = ("backbone", "backbone_args", "image_size", "init_from", "init_from_args")

@@ -15,11 +15,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ssl_framework.archives import require_intact
 from ssl_framework.backbones import Backbone, build_backbone
-from ssl_framework.checkpoint import DAMAGED, require_fit
 from ssl_framework.console import announce
 from ssl_framework.errors import InputError
+from ssl_framework.storage.archives import require_intact
+from ssl_framework.storage.checkpoint import DAMAGED, require_fit
 from ssl_framework.types import USUAL_FRAMING, Framing
 
 FEATURES_FILE = "To audit any other model, save its features in an .npz file and audit that."

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ssl_framework.console import announce, progress
-from ssl_framework.parallel import float64_device
 
 NUMBERS_AT_ONCE = 2**22
 """The size of a chunk of features or scores."""
@@ -69,3 +68,8 @@ class Standardizer:
 
     def __call__(self, features: Tensor) -> Tensor:
         return (features.to(self.device, self.mean.dtype) - self.mean).mul_(self.scale).to(self.dtype)
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Where to compute in float64. Apple's GPUs have none."""
+    return device if device.type == "cuda" else torch.device("cpu")

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ssl_framework.console import progress
-from ssl_framework.evaluation.chunks import Standardizer
+from ssl_framework.evaluation.chunks import Standardizer, float64_device
 from ssl_framework.evaluation.features import Features
-from ssl_framework.parallel import float64_device
 from ssl_framework.seeding import derive_seed, turns_in_class
 
 FOLDS = 5

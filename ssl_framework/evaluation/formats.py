@@ -17,7 +17,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ssl_framework.atomic import write_atomically
+from ssl_framework.storage.atomic import write_atomically
 
 _STYLE = Path(__file__).with_name("page.css").read_text()
 

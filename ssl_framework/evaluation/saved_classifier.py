@@ -8,12 +8,12 @@ from typing import NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from ssl_framework.backbones import Backbone
-from ssl_framework.checkpoint import DATA, HEADER, RUN, checkpoint_file, read_checkpoint
 from ssl_framework.data.holding_out import BY_NAME, holds_out_by_name
 from ssl_framework.encoders.export import HEAD, Head, export_folder, write_export
 from ssl_framework.encoders.load import own_checkpoint
 from ssl_framework.errors import InputError, require_format, setting
 from ssl_framework.evaluation.logistic import Logistic
+from ssl_framework.storage.checkpoint import DATA, HEADER, RUN, checkpoint_file, read_checkpoint
 
 FORMAT = 2
 """Only a multi-label classifier is written in format 2, since a reader of format 1 would give each image one class."""

@@ -13,8 +13,8 @@ from typing import Any
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.utilities import rank_zero_only
 
-from ssl_framework.atomic import write_atomically, writing
 from ssl_framework.loggers.pictures import as_png, curves, drawing
+from ssl_framework.storage.atomic import write_atomically, writing
 
 _REDRAW_SECONDS = 600
 

@@ -14,9 +14,9 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from torch import Tensor
 
-from ssl_framework.atomic import write_atomically
 from ssl_framework.console import announce
 from ssl_framework.errors import first_line
+from ssl_framework.storage.atomic import write_atomically
 
 _FIRST = ("loss", "accuracy", "rank", "spread")
 _RRM_CURVES = ("generalization_gap", "robustness_gap", "rationality_gap", "memorization_gap")

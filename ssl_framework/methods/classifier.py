@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ssl_framework.augment import CROP_AND_FLIP, View
-from ssl_framework.checkpoint import HEADER, read_header
 from ssl_framework.console import announce
 from ssl_framework.data import Split, Splits
 from ssl_framework.data.datamodule import image_data
@@ -17,6 +16,7 @@ from ssl_framework.errors import InputError, require_between, require_positive, 
 from ssl_framework.losses.numerics import no_autocast
 from ssl_framework.methods.method import Method
 from ssl_framework.seeding import seeded, share_of_each_class
+from ssl_framework.storage.checkpoint import HEADER, read_header
 from ssl_framework.types import UNLABELLED, Batch, Output, as_batch, for_callbacks
 
 

@@ -12,7 +12,7 @@ from ssl_framework.losses.assignment import collapse_of_targets
 from ssl_framework.methods.method import Method
 from ssl_framework.nn import Centring, DINOHead, Teacher
 from ssl_framework.optim import DINO_OPTIMIZATION, Optimization
-from ssl_framework.schedules import Ramp
+from ssl_framework.optim.schedules import Ramp
 from ssl_framework.types import Batch, Output
 
 
@@ -59,7 +59,7 @@ class DINO(Method):
         self.target, self.centring = Teacher(self.backbone, self.head, decay=ema_decay), Centring(prototypes)
 
     @property
-    def encoder(self) -> Backbone:  # type: ignore[override]
+    def encoder(self) -> Backbone:
         return self.target.of(self.backbone)
 
     def objective(self, batch: Batch) -> Output:

@@ -12,7 +12,7 @@ from ssl_framework.losses.assignment import collapse_of_targets
 from ssl_framework.methods.method import Method
 from ssl_framework.nn import DINOHead, Snapshot, Teacher
 from ssl_framework.optim import DINOV2_OPTIMIZATION, Optimization
-from ssl_framework.schedules import Ramp
+from ssl_framework.optim.schedules import Ramp
 from ssl_framework.types import Batch, Output
 
 
@@ -57,7 +57,7 @@ class DINOv2(Method):
         self.anchor = Snapshot(self.encoder, gram_start) if gram_weight else None
 
     @property
-    def encoder(self) -> Backbone:  # type: ignore[override]
+    def encoder(self) -> Backbone:
         return self.target.of(self.backbone)
 
     def objective(self, batch: Batch) -> Output:

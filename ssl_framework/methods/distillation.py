@@ -16,8 +16,8 @@ from ssl_framework.losses import direction_loss, patch_loss, similarity_loss
 from ssl_framework.methods.method import Method
 from ssl_framework.nn import Frozen
 from ssl_framework.nn.heads import fit_linear
+from ssl_framework.nn.modes import spare_buffers
 from ssl_framework.optim import Optimization
-from ssl_framework.parallel import spare_buffers
 from ssl_framework.seeding import seeded
 from ssl_framework.types import Batch, Output, as_batch, for_callbacks
 

@@ -58,7 +58,7 @@ class IJEPA(Method):
         self.target = Teacher(self.backbone, decay=ema_decay, linear=True)
 
     @property
-    def encoder(self) -> Backbone:  # type: ignore[override]
+    def encoder(self) -> Backbone:
         return self.target.of(self.backbone)
 
     def objective(self, batch: Batch) -> Output:

@@ -11,8 +11,8 @@ from ssl_framework.errors import require_between, require_positive
 from ssl_framework.losses.numerics import widen
 from ssl_framework.methods.method import Method
 from ssl_framework.nn import MLP
+from ssl_framework.nn.modes import spare_buffers
 from ssl_framework.optim import Optimization
-from ssl_framework.parallel import spare_buffers
 from ssl_framework.types import Batch, Output
 
 

@@ -7,13 +7,13 @@ from pytorch_lightning.callbacks import LearningRateFinder
 from torch import Tensor, nn
 
 from ssl_framework.callbacks.monitors import encode_labelled
-from ssl_framework.checkpoint import as_plain
 from ssl_framework.data import Split, Splits
 from ssl_framework.data.datamodule import image_data
 from ssl_framework.errors import InputError, require_positive
-from ssl_framework.lightning_internals import callbacks_of
+from ssl_framework.lightning.internals import callbacks_of
 from ssl_framework.methods.classifier import Classifier
 from ssl_framework.optim import Optimization
+from ssl_framework.storage.checkpoint import as_plain
 from ssl_framework.types import Batch, Output
 
 RATES = (0.4, 0.3, 0.2, 0.1, 0.05, 0.01)

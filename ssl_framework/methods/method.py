@@ -7,29 +7,29 @@ from torch import Tensor, nn
 
 from ssl_framework.augment import SIMCLR_VIEWS, Pipeline, View, center_view, edit_views
 from ssl_framework.augment.jigsaw import piece_size
-from ssl_framework.backbones import Backbone, encoder_of
 from ssl_framework.callbacks import DataStatistics, KeepBest, VerdictCheck
 from ssl_framework.callbacks.progress import show_in_bar
 from ssl_framework.callbacks.schedule import RateSchedule, progress_of
 from ssl_framework.callbacks.upkeep import MemoryUpkeep, ValueRange, missing_callbacks, put_back, size_banks, upkeep_of
-from ssl_framework.checkpoint import HEADER, as_plain, saved_framing
 from ssl_framework.console import announce
 from ssl_framework.data import Split, Splits
 from ssl_framework.data.datamodule import InputSpec
 from ssl_framework.encoders.hub import is_pretrained_backbone
 from ssl_framework.encoders.load import rebuilding_arguments, starting_backbone
 from ssl_framework.errors import InputError, setting
-from ssl_framework.lightning_internals import attached_trainer, take_over_sync_batchnorm
+from ssl_framework.lightning.internals import attached_trainer, take_over_sync_batchnorm
 from ssl_framework.losses import direction_loss
 from ssl_framework.nn import Adaptation
 from ssl_framework.nn.batch_norms import settle_batch_norms
+from ssl_framework.nn.blocks import recompute_blocks
+from ssl_framework.nn.compiling import compiling
 from ssl_framework.nn.memory import resize_banks
 from ssl_framework.nn.target import Anchor
 from ssl_framework.optim import Optimization
-from ssl_framework.parallel import compiling, prepare
-from ssl_framework.schedules import Progress
+from ssl_framework.optim.schedules import Progress
 from ssl_framework.seeding import draw_seed, seeded
-from ssl_framework.trainable import Trainable
+from ssl_framework.storage.checkpoint import HEADER, as_plain, saved_framing
+from ssl_framework.training.trainable import Trainable
 from ssl_framework.types import PADDING, Batch, Output, as_batch, for_callbacks
 
 
@@ -71,9 +71,6 @@ class Method(Trainable):
         encoder: The backbone that is probed and exported. A method with a better one, such as a teacher, defines it.
         progress: How far the run is. Every schedule is a function of it.
     """
-
-    encoder: Backbone
-    progress: Progress
 
     view_count: int | None = None
     """The number of views that the objective needs, or None for any."""
@@ -123,7 +120,10 @@ class Method(Trainable):
         self.adaptation = None if adaptation is None else Adaptation.of(as_plain(adaptation))
         if self.adaptation:
             self.adaptation.apply(self.backbone, new_channels=channels is not None)
-        prepare(self.backbone.net, compile, checkpoint_activations)
+        if checkpoint_activations and compile:  # a break in the graph would have batch norm count each batch twice
+            raise InputError("compile and checkpoint_activations don't work together. Leave out one of them.")
+        if checkpoint_activations:
+            recompute_blocks(self.backbone.net)
         self._measures_data = self.backbone.channels != 3 if own_statistics is None else own_statistics
         self.image_size = self.backbone.image_size
         self.set_views(edit_views(self.default_views(), as_plain(views)))
@@ -135,11 +135,9 @@ class Method(Trainable):
         self._anchor = Anchor(self.backbone) if self.adaptation and self.adaptation.anchor_weight else None
         self._seed, self._compiles = draw_seed(), compile
 
-    def __getattr__(self, name: str) -> Any:
-        # Not properties, so that a subclass can still use these names for attributes of its own.
-        if name in ("encoder", "progress") and name not in self._modules:
-            return self.backbone if name == "encoder" else progress_of(attached_trainer(self))
-        return super().__getattr__(name)
+    @property
+    def progress(self) -> Progress:
+        return progress_of(attached_trainer(self))
 
     def set_views(self, views: Sequence[View]) -> None:
         self.views = Pipeline(views, self.image_size, self.backbone.framing)
@@ -192,7 +190,7 @@ class Method(Trainable):
 
     def forward(self, images: Tensor) -> Tensor:
         """(B, C, H, W) floats in [0, 1] to (B, dim) features."""
-        return encoder_of(self)(images)
+        return self.encoder(images)
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
         batch = as_batch(batch, self.backbone.channels, check_range=self.global_step == 0)
@@ -280,5 +278,5 @@ class Method(Trainable):
             resize_banks(self, checkpoint["state_dict"])
         super().on_load_checkpoint(checkpoint)
         if (framing := saved_framing(checkpoint[HEADER]).with_share(self._crop_share)) != self.backbone.framing:
-            self.backbone.framing = encoder_of(self).framing = framing
+            self.backbone.framing = self.encoder.framing = framing
             self.set_views(list(self.views))

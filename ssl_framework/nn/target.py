@@ -5,12 +5,12 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from ssl_framework.distributed.sharding import own_shard
 from ssl_framework.errors import require_between
 from ssl_framework.nn.adaptation import frozen_parameters
 from ssl_framework.nn.batch_norms import FrozenBatchNorm, replace_batch_norms
-from ssl_framework.parallel import evaluating
-from ssl_framework.schedules import cosine, decay_ends
-from ssl_framework.sharding import own_shard
+from ssl_framework.nn.modes import evaluating
+from ssl_framework.optim.schedules import cosine, decay_ends
 
 M = TypeVar("M", bound=nn.Module)
 

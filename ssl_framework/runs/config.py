@@ -17,7 +17,6 @@ from torch.utils.data import Dataset
 import ssl_framework.agents  # noqa: F401  # so that the parser finds R2D2 by its name
 from ssl_framework.callbacks.pace import UNSIZED
 from ssl_framework.callbacks.schedule import tuned_arguments
-from ssl_framework.checkpoint import as_plain, class_path
 from ssl_framework.data import ImageDataModule
 from ssl_framework.data.sources import anchored
 from ssl_framework.encoders.hub import is_pretrained_backbone
@@ -34,7 +33,8 @@ from ssl_framework.methods import Method
 from ssl_framework.runs.folder import require_name
 from ssl_framework.runs.options import CONFIG_HELP, DESCRIPTION, OWN_OPTIONS, TRAINER_DEFAULTS
 from ssl_framework.runs.request import IN_MEMORY, SOURCES, Request, is_local, subclasses
-from ssl_framework.trainable import Trainable
+from ssl_framework.storage.checkpoint import as_plain, class_path
+from ssl_framework.training.trainable import Trainable
 
 _UNCHECKED_BY_LIGHTNING = ("trainer.accumulate_grad_batches", "trainer.check_val_every_n_epoch")
 _Named = str | Dataset | None

@@ -15,10 +15,10 @@ from typing import Any
 import yaml
 from pytorch_lightning import Trainer
 
-from ssl_framework.atomic import write_atomically
 from ssl_framework.callbacks import Stopped
 from ssl_framework.errors import InputError, setting
 from ssl_framework.loggers import DashboardLogger, FolderLogger
+from ssl_framework.storage.atomic import write_atomically
 
 
 @dataclass

@@ -26,7 +26,7 @@ from ssl_framework.data import summary
 from ssl_framework.distributed import slurm_tasks, waiting_patiently
 from ssl_framework.errors import InputError, Spelling, first_line, setting
 from ssl_framework.evaluation import Audit
-from ssl_framework.lightning_internals import callbacks_of
+from ssl_framework.lightning.internals import callbacks_of
 from ssl_framework.loggers import FolderLogger
 from ssl_framework.runs.config import Config
 from ssl_framework.runs.folder import Start, folder_of, running

@@ -10,7 +10,6 @@ from typing import Any
 import yaml
 
 from ssl_framework.augment.view import PRESETS
-from ssl_framework.checkpoint import DATA, HEADER, RUN, as_plain, checkpoint_file, class_path, read_checkpoint
 from ssl_framework.console import announce
 from ssl_framework.encoders.load import REBUILDING, is_published
 from ssl_framework.errors import InputError, setting
@@ -18,7 +17,8 @@ from ssl_framework.methods import Method
 from ssl_framework.runs.folder import folder_of, last_checkpoints, require_name
 from ssl_framework.runs.options import DEFAULT_ROOT_DIR
 from ssl_framework.runs.recipes import find_config, overlays, presets, read_config
-from ssl_framework.trainable import Trainable
+from ssl_framework.storage.checkpoint import DATA, HEADER, RUN, as_plain, checkpoint_file, class_path, read_checkpoint
+from ssl_framework.training.trainable import Trainable
 
 Overrides = Mapping[str, Any] | Sequence[str]
 """Settings by their dotted names: a dict, or a list of "NAME=VALUE" in which a name may come more than once."""

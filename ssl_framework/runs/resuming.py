@@ -11,13 +11,13 @@ from pytorch_lightning.loggers import WandbLogger
 from ssl_framework.callbacks.monitors import is_due
 from ssl_framework.callbacks.pace import pace_of
 from ssl_framework.callbacks.schedule import steps_per_epoch
-from ssl_framework.checkpoint import RUN
 from ssl_framework.console import announce
 from ssl_framework.distributed import largest
 from ssl_framework.errors import InputError, setting
 from ssl_framework.loggers.folder import read_metrics
 from ssl_framework.runs.folder import Start, edit_config, folder_of, last_checkpoints
 from ssl_framework.runs.request import LENGTH, Request, Saved
+from ssl_framework.storage.checkpoint import RUN
 
 _OPTIMISING = ("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "precision", "sync_batchnorm")
 TRAINING = ("max_epochs", "max_steps", "limit_train_batches", "overfit_batches", *_OPTIMISING)

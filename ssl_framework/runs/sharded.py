@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_map_only
 from ssl_framework.backbones import Backbone
 from ssl_framework.console import announce
 from ssl_framework.distributed import copy_from_first_rank
+from ssl_framework.distributed.sharding import is_sharded, sharded_like, whole
 from ssl_framework.errors import InputError, setting
-from ssl_framework.lightning_internals import keep_out_of_ddp
-from ssl_framework.sharding import is_sharded, sharded_like, whole
+from ssl_framework.lightning.internals import keep_out_of_ddp
 
 
 class Sharded(DDPStrategy):

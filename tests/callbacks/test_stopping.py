@@ -139,7 +139,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint(saver):
 def test_a_kill_during_a_write_leaves_the_previous_file():
     program = """
 import resource, signal
-from ssl_framework.atomic import write_atomically
+from ssl_framework.storage.atomic import write_atomically
 write_atomically("file", "old")
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # the kernel now kills the process at the 1,000th byte
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -16,7 +16,7 @@ from torchvision import datasets
 from ssl_framework import InputError
 from ssl_framework.data import open_source
 from ssl_framework.data.sources.datasets import DATASETS
-from ssl_framework.locations import DATASET_NAMES
+from ssl_framework.storage.locations import DATASET_NAMES
 from tests.helpers import assert_identical, fashion, photos, write_folder
 
 

@@ -15,12 +15,12 @@ from ssl_framework import InputError, load_encoder
 from ssl_framework.backbones import build_backbone
 from ssl_framework.backbones.registry import change_channels
 from ssl_framework.callbacks import DriftWarning, KeepBest, LastCheckpoint, VerdictCheck
-from ssl_framework.checkpoint import KEPT
 from ssl_framework.data import Splits
 from ssl_framework.encoders import export_encoder
 from ssl_framework.nn import Adaptation, synchronise_batch_norms
 from ssl_framework.nn.adaptation import merged
 from ssl_framework.nn.batch_norms import FrozenBatchNorm
+from ssl_framework.storage.checkpoint import KEPT
 from tests.helpers import TEACHER, VARIANTS, VIT, Hook, assert_identical, data, fit, photos, state, stop_at, tiny
 
 ADAPTERS = {"train_blocks": 1, "adapter_rank": 2, "heads_first": 0.0, "checks": 0}

@@ -23,7 +23,7 @@ from ssl_framework.data.sources.metadata import metadata_in, with_metadata
 from ssl_framework.data.sources.shards import SUFFIXES, open_shards, shards_in
 from ssl_framework.data.sources.torch_datasets import open_torch_dataset
 from ssl_framework.errors import InputError, setting
-from ssl_framework.locations import is_url, missing_source
+from ssl_framework.storage.locations import is_url, missing_source
 
 DEFAULT_ROOT = "~/.cache/ssl-framework"
 _PREVIEWS = 5

@@ -13,7 +13,6 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from ssl_framework.archives import require_intact
 from ssl_framework.console import announce
 from ssl_framework.data.catalog import PARTS, WHOLE, Catalog, by_part
 from ssl_framework.data.labels import class_names, numbered
@@ -21,6 +20,7 @@ from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import Array
 from ssl_framework.errors import InputError, first_line, setting
+from ssl_framework.storage.archives import require_intact
 from ssl_framework.types import UNLABELLED
 
 MAX_UNPACKED_BYTES = 8 * 1024**3

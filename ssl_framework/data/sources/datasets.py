@@ -13,7 +13,6 @@ import torch
 from torchvision import datasets
 from torchvision.datasets import imagenet
 
-from ssl_framework.atomic import make_folder
 from ssl_framework.console import announce
 from ssl_framework.data.catalog import Catalog
 from ssl_framework.data.pixels import Decoding
@@ -21,6 +20,7 @@ from ssl_framework.data.sources.folders import open_folder
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import Files
 from ssl_framework.errors import InputError, first_line, setting
+from ssl_framework.storage.atomic import make_folder
 
 _DOWNLOAD_TIMEOUT_SECONDS = 30
 

@@ -21,7 +21,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ssl_framework.atomic import write_atomically
 from ssl_framework.console import announce, progress
 from ssl_framework.data.catalog import PARTS, Catalog, by_part
 from ssl_framework.data.files import EXTENSIONS, Decoded, decode
@@ -32,6 +31,7 @@ from ssl_framework.data.sources.walking import walk
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import LANES, WINDOW, SourceError, Stream, Strings
 from ssl_framework.errors import InputError, first_line, setting
+from ssl_framework.storage.atomic import write_atomically
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _INDEX_FORMAT = 2

@@ -7,10 +7,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from ssl_framework.atomic import write_atomically
 from ssl_framework.console import announce
 from ssl_framework.errors import InputError
 from ssl_framework.evaluation.rrm.trials import Procedure, predictions_of
+from ssl_framework.storage.atomic import write_atomically
 
 
 def keeping(procedure: Procedure, folder: Path, classes: int, tests: int) -> Procedure:

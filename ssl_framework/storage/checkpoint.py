@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ssl_framework.archives import require_intact
 from ssl_framework.augment import View
 from ssl_framework.backbones import Backbone
 from ssl_framework.errors import InputError, require_format
+from ssl_framework.storage.archives import require_intact
 from ssl_framework.types import Framing
 
 FORMAT = 2

@@ -7,10 +7,10 @@ from typing import Any, Self
 from pytorch_lightning import Callback, LightningModule
 from pytorch_lightning.utilities.parsing import collect_init_args
 
-from ssl_framework.backbones import Backbone, encoder_of
+from ssl_framework.backbones import Backbone
 from ssl_framework.callbacks import DivergenceGuard, MemoryReuse, OverflowRepair, SafeCheckpoints
 from ssl_framework.callbacks.upkeep import missing_callbacks, upkeep_of
-from ssl_framework.checkpoint import as_plain, note_encoder, read_header, require_fit, write_header
+from ssl_framework.storage.checkpoint import as_plain, note_encoder, read_header, require_fit, write_header
 
 
 class Trainable(LightningModule):
@@ -25,6 +25,10 @@ class Trainable(LightningModule):
         self.hparams.update(as_plain(dict(self.hparams)))
         # Only the outermost constructor's arguments rebuild this object. `hparams` also holds its parents'.
         self._arguments = as_plain(collect_init_args(sys._getframe(), [], classes=(Trainable,))[-1])
+
+    @property
+    def encoder(self) -> Backbone:
+        return self.backbone
 
     def configure_callbacks(self) -> list[Callback]:
         return missing_callbacks(self, self._needed_callbacks())
@@ -44,7 +48,7 @@ class Trainable(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         write_header(checkpoint, type(self), self._arguments, self._seed, self.backbone)
-        if (encoder := encoder_of(self)) is not self.backbone:
+        if (encoder := self.encoder) is not self.backbone:
             note_encoder(checkpoint, next(name for name, module in self.named_modules() if module is encoder))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -52,6 +56,4 @@ class Trainable(LightningModule):
         if self.strict_loading:
             require_fit(self, checkpoint["state_dict"], "Use the method and sizes that it was trained with.")
         self._seed = header["seed"]
-        self.backbone.value_range = encoder_of(self).value_range = self.backbone.value_range or header.get(
-            "value_range"
-        )
+        self.backbone.value_range = self.encoder.value_range = self.backbone.value_range or header.get("value_range")
