@@ -16,13 +16,12 @@ import yaml
 
 from benchmarks.cpu_recipes import PRETRAINING
 from benchmarks.records import require_same_setup
-from ssl_framework import ImageDataModule, Supervised, load_encoder, pretrain
+from ssl_framework import ImageDataModule, Supervised, load_encoder, pretrain, retraining
 from ssl_framework.data import Loader, Split, Splits, open_source
 from ssl_framework.evaluation import Audit, encode, rrm_audit, rrm_audit_procedure
 from ssl_framework.evaluation.rrm import figures
 from ssl_framework.evaluation.rrm.gaps import Gaps
 from ssl_framework.evaluation.rrm.settings import END_TO_END, Settings
-from ssl_framework.methods import retraining
 from ssl_framework.runs.job import quiet_console
 from ssl_framework.runs.recipes import recipes
 

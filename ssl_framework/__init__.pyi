@@ -61,6 +61,7 @@ from .methods import Supervised as Supervised
 from .methods import SwAV as SwAV
 from .methods import VICReg as VICReg
 from .runs.recipes import list_recipes as list_recipes
+from .runs.retraining import retraining as retraining
 from .runs.sharded import Sharded as Sharded
 from .types import Batch as Batch
 from .types import Output as Output

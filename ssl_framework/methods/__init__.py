@@ -1,8 +1,5 @@
 """The methods. Each is a constructor and an objective on top of `Method`."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
 from ssl_framework.methods.amdim import AMDIM
 from ssl_framework.methods.barlow_twins import BarlowTwins
 from ssl_framework.methods.bigbigan import BigBiGAN
@@ -38,9 +35,6 @@ from ssl_framework.methods.simsiam import SimSiam
 from ssl_framework.methods.supervised import Supervised
 from ssl_framework.methods.swav import SwAV
 from ssl_framework.methods.vicreg import VICReg
-
-if TYPE_CHECKING:
-    from ssl_framework.runs.retraining import retraining
 
 __all__ = [
     "AMDIM",
@@ -78,11 +72,4 @@ __all__ = [
     "Supervised",
     "SwAV",
     "VICReg",
-    "retraining",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name == "retraining":  # it starts trainers, so it lives in runs/, but its public name is here
-        return import_module("ssl_framework.runs.retraining").retraining
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

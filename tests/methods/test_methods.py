@@ -33,7 +33,7 @@ def evaluators():
 
 
 def test_no_method_escapes_these_tests():
-    others = {"Method", "Classifier", "retraining"}
+    others = {"Method", "Classifier"}
     assert {method.__name__ for method, _ in VARIANTS.values()} == set(methods.__all__) - others
 
 

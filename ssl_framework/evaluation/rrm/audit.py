@@ -197,7 +197,7 @@ def rrm_audit_procedure(
 
     Args:
         procedure: Takes a tensor of (n,) labels, trains on them from the start, and returns its (n,) predictions for
-            the training samples and (m,) for the test samples. `ssl_framework.methods.retraining` makes one.
+            the training samples and (m,) for the test samples. `ssl_framework.retraining` makes one.
         train_labels: (n,) classes, counted from 0.
         test_labels: (m,).
         random_labels: Train once more, on fully random labels.

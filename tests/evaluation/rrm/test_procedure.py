@@ -3,10 +3,9 @@ import pytest
 import torch
 from sklearn.neighbors import KNeighborsClassifier
 
-from ssl_framework import InputError
+from ssl_framework import InputError, retraining
 from ssl_framework.evaluation import Ridge, rrm_audit, rrm_audit_procedure
 from ssl_framework.evaluation.chunks import predict
-from ssl_framework.methods import retraining
 from tests.helpers import assert_identical, data, pixel_features, tiny
 
 
