@@ -60,10 +60,7 @@ def rate(data: Data, maker: str, size: int, steps: int, compiled: bool = False) 
 def calls(data: Data, maker: str, batch: int, blur: float) -> dict[str, Any]:
     """The top-level operations of a 32 px view as a GPU would make it, and those that would wait for the GPU."""
     work = MAKERS[maker](data.images(batch)[0], 32, blur)
-    with (
-        patch("ssl_framework.augment.operation.may_branch", return_value=False),
-        patch("ssl_framework.augment.pipeline.may_branch", return_value=False),
-    ):
+    with patch("ssl_framework.augment.operation.may_branch", return_value=False):
         work()
         with torch.profiler.profile() as profile:
             work()

@@ -11,7 +11,11 @@ _SMALL_SIDE = 128  # up to here, the calls for single images would cost a CPU mo
 
 
 def may_branch(images: Tensor) -> bool:
-    """Whether control flow may depend on the random draws. On a GPU, reading the draws would stall the device."""
+    """Whether control flow may depend on the random draws. On a GPU, reading the draws would stall the device.
+
+    This is the only switch between the CPU's shortcuts and the device's path. Other modules call it as
+    `operation.may_branch`, so that patching it here switches them all.
+    """
     return images.is_cpu
 
 

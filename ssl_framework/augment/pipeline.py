@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ssl_framework.augment import operation
 from ssl_framework.augment.color import ColorJitter, Grayscale, Intensity, Solarize
-from ssl_framework.augment.operation import Operation, may_branch
+from ssl_framework.augment.operation import Operation
 from ssl_framework.augment.randaugment import RandAugmentStep
 from ssl_framework.augment.spatial import Flip, GaussianBlur, ResizedCrop, Rotation, Shift, center_box, to_float
 from ssl_framework.augment.view import View
@@ -55,7 +56,7 @@ class Pipeline(Sequence[View]):
         if source is None:
             raise ValueError("Views need images or crops.")
         # Workers are busy on the other cores, and each small operation would wait for a thread that has none.
-        threads = _on_one_thread() if crops and may_branch(source) else nullcontext()
+        threads = _on_one_thread() if crops and operation.may_branch(source) else nullcontext()
         with threads, torch.autocast(source.device.type, enabled=False):
             for chain in self._chains:
                 chain.move_to(source.device)
@@ -90,21 +91,21 @@ class _Chain:
     def move_to(self, device: torch.device) -> None:
         if device != self.device:
             self.device = device
-            for operation in (self.crop, *self.operations, *self.extra):
-                if operation is not None:
-                    operation.to(device)
+            for step in (self.crop, *self.operations, *self.extra):
+                if step is not None:
+                    step.to(device)
 
     def __call__(self, images: Tensor, shared_coins: Tensor, is_cut: bool) -> Tensor:
         shape = (len(images), images.shape[1], self.size, self.size)
         at_once = max(1, CPU_CHUNK // math.prod(shape[1:]))
-        if may_branch(images) and len(images) > at_once:
+        if operation.may_branch(images) and len(images) > at_once:
             views = images.new_empty(shape, dtype=torch.float32)
             for out, some, coins in zip(*(x.split(at_once) for x in (views, images, shared_coins)), strict=True):
                 out.copy_(self._make(some, coins, is_cut))
         else:
             views = self._make(images, shared_coins, is_cut)
-        for operation in self.extra:
-            views = operation(views)
+        for step in self.extra:
+            views = step(views)
         return views
 
     def _make(self, source: Tensor, shared_coins: Tensor, is_cut: bool) -> Tensor:
@@ -122,8 +123,8 @@ class _Chain:
         return self._finished(self.flip.run(images, coins) if self.view.flip else images)
 
     def _finished(self, images: Tensor) -> Tensor:
-        for operation in self.operations:
-            images = operation.run(images)
+        for step in self.operations:
+            images = step.run(images)
         return images
 
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ssl_framework.augment.operation import Operation, Params, may_branch
+from ssl_framework.augment import operation
+from ssl_framework.augment.operation import Operation, Params
 
 Box = tuple[int, int, int, int]  # top, left, height and width, in whole pixels
 
@@ -120,7 +121,7 @@ class ResizedCrop(Operation):
     def transform(self, images: Tensor, params: Params) -> Tensor:
         """Crop and resize uint8 or float images. The result is floats in [0, 1]."""
         height, width = images.shape[2:]
-        if may_branch(images) and max(height, width) > _MAX_MATRIX_SIDE:
+        if operation.may_branch(images) and max(height, width) > _MAX_MATRIX_SIDE:
             images = images if images.dtype == torch.uint8 else to_float(images)
             pairs = zip(images.split(1), params["boxes"].int().tolist(), strict=True)
             crops = [resized_crop(image, box, self.size, self.interpolation) for image, box in pairs]

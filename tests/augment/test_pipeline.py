@@ -33,12 +33,7 @@ def test_there_is_no_loop_over_samples(variant):
 @pytest.fixture
 def gpu_path(monkeypatch):
     """Calling it makes the CPU take the path of a GPU."""
-
-    def switch():
-        for module in ("operation", "pipeline", "spatial"):
-            monkeypatch.setattr(f"ssl_framework.augment.{module}.may_branch", lambda _: False)
-
-    return switch
+    return lambda: monkeypatch.setattr("ssl_framework.augment.operation.may_branch", lambda _: False)
 
 
 @pytest.mark.parametrize("channels", [1, 3, 5])
