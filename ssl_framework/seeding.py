@@ -19,7 +19,8 @@ def derive_seed(*position: int) -> int:
 
 
 def seeded_permutation(length: int, *position: int) -> Tensor:
-    return torch.randperm(length, generator=torch.Generator().manual_seed(derive_seed(*position)))
+    """A permutation on the CPU, whichever device is the default."""
+    return torch.randperm(length, generator=torch.Generator().manual_seed(derive_seed(*position)), device="cpu")
 
 
 def turns_in_class(labels: Tensor, seed: int = 0) -> Tensor:

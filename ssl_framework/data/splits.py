@@ -106,7 +106,8 @@ class Split:
     def sample_order(self, labelled: bool = False) -> Tensor:
         """The order in which `sample` takes images."""
         # Where classes don't matter, take a stream's first images, to avoid reading the whole stream.
-        order = torch.arange(len(self)) if self.is_streamed and not labelled else seeded_permutation(len(self), 0)
+        is_in_order = self.is_streamed and not labelled
+        order = torch.arange(len(self), device="cpu") if is_in_order else seeded_permutation(len(self), 0)
         return order[self.labels[order] != UNLABELLED] if labelled else order
 
     def hold_out(self, one_in: int) -> tuple["Split", "Split"]:
@@ -114,7 +115,7 @@ class Split:
         order = seeded_permutation(len(self), 0)
         labels, counts = self.labels.unique(return_counts=True)
         by_class = order[self.labels[order].argsort(stable=True)].split(counts.tolist())
-        held = torch.zeros(len(self), dtype=torch.bool)
+        held = torch.zeros_like(self.labels, dtype=torch.bool)
         for label, members in zip(labels.tolist(), by_class, strict=True):
             if len(members) > 1 and label != UNLABELLED:
                 held[members[: max(1, len(members) // one_in)]] = True
@@ -122,7 +123,7 @@ class Split:
 
     def followed_by(self, other: "Split") -> "Split":
         a, b, labels = self.images, other.images, torch.cat([self.labels, other.labels])
-        rows = torch.arange(len(labels))
+        rows = torch.arange(len(labels), device="cpu")
         if isinstance(a, Tensor) and isinstance(b, Tensor) and (a.shape[1:], a.dtype) == (b.shape[1:], b.dtype):
             first, second = self.origin, other.origin
             origin = None if first is None or second is None else Joined(first=first, second=second, rows=rows)
@@ -161,5 +162,7 @@ class Splits:
     def copies_of_labelled(self) -> Tensor:
         """Which images of `train` are exact copies of those in a separate labelled set, or in its validation split."""
         if self.labelled is None:
-            return torch.zeros(len(self.train), dtype=torch.bool)
-        return are_copies(self.train.images, self.labelled.followed_by(self.val.sample(None, labelled=True)).images)
+            return torch.zeros_like(self.train.labels, dtype=torch.bool)
+        with torch.device("cpu"):  # Lightning makes the GPU the default while it sets up a model
+            known = self.labelled.followed_by(self.val.sample(None, labelled=True))
+            return are_copies(self.train.images, known.images)

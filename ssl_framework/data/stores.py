@@ -130,7 +130,7 @@ class Array(Store):
     @classmethod
     def of(cls, images: Tensor, title: str = "") -> "Array":
         load, decoding = partial(np.asarray, images.permute(0, 2, 3, 1)), Decoding(images.shape[1], white=1)
-        return cls(load=load, title=title, rows=torch.arange(len(images)), decoding=decoding)
+        return cls(load=load, title=title, rows=torch.arange(len(images), device="cpu"), decoding=decoding)
 
     @property
     def is_small(self) -> bool:

@@ -1,0 +1,30 @@
+"""Lightning makes the GPU the default device while it sets up a model, which may then ask for its training images."""
+
+import pytest
+import torch
+
+from ssl_framework.data import open_source
+from ssl_framework.seeding import seeded_permutation, share_of_each_class
+from tests.helpers import assert_identical, write_shards
+
+CHOICES = {
+    "permutation": lambda splits: seeded_permutation(9, 1, 2),
+    "share": lambda splits: share_of_each_class(splits.labelled.labels, 0.5),
+    "sample": lambda splits: splits.train.sample(5).store.rows,
+    "labelled sample": lambda splits: splits.labelled.sample(5, labelled=True).labels,
+    "held out": lambda splits: splits.labelled.hold_out(4)[1].labels,
+    "joined": lambda splits: splits.train.followed_by(splits.val).store.rows,
+    "copies": lambda splits: splits.copies_of_labelled,
+}
+
+
+@pytest.mark.parametrize("kind", ["small", "photos", "shards"])
+def test_images_are_chosen_on_the_cpu_whichever_device_is_the_default(kind, small_folder, photo_folder, tmp_path):
+    source = {"small": small_folder, "photos": photo_folder, "shards": tmp_path / "shards"}[kind]
+    if kind == "shards":
+        pytest.importorskip("webdataset")
+        write_shards(source, [6, 6])
+    usual, other = (open_source(source, labelled=small_folder) for _ in range(2))
+    with torch.device("meta"):
+        chosen = {name: choose(other) for name, choose in CHOICES.items()}
+    assert_identical(chosen, {name: choose(usual) for name, choose in CHOICES.items()})
