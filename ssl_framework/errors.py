@@ -1,11 +1,13 @@
 """Errors that the user can mend. The command line prints them without a traceback."""
 
 import difflib
+import importlib
 import math
 import textwrap
 from collections.abc import Collection, Iterable
 from numbers import Real
 from pathlib import Path
+from types import ModuleType
 from typing import ClassVar
 
 
@@ -74,6 +76,15 @@ def require_format(what: object, found: int, newest: int) -> None:
     """Refuse a file that a later release wrote."""
     if found > newest:
         raise InputError(f"{what} has format {found}, and this version reads up to {newest}. Upgrade it.")
+
+
+def import_extra(module: str, purpose: str, package: str | None = None) -> ModuleType:
+    """Import an optional dependency, or say which `package` to install. By default it has the module's name."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        fix = f"Run: pip install {package or module}"
+        raise InputError(f"{purpose} needs another package: {first_line(error)}. {fix}") from error
 
 
 def first_line(error: BaseException) -> str:

@@ -2,13 +2,17 @@
 
 from collections.abc import Callable
 from itertools import count
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ssl_framework.console import progress
 from ssl_framework.errors import InputError
+
+if TYPE_CHECKING:
+    from gymnasium.vector import VectorEnv
 
 
 class Steps(NamedTuple):
@@ -72,7 +76,7 @@ def epsilon_ladder(actors: int) -> Tensor:
     return 0.4 ** torch.linspace(1, 8, actors)
 
 
-def count_actions(environments: Any, image_size: int) -> int:
+def count_actions(environments: "VectorEnv", image_size: int) -> int:
     """The number of actions of a vector environment. Refuses an environment that `Actors` can't drive."""
     frames, mode = environments.single_observation_space, environments.metadata.get("autoreset_mode", "NextStep")
     if frames.shape not in ((image_size, image_size), (1, image_size, image_size)) or frames.dtype != "uint8":
@@ -82,7 +86,7 @@ def count_actions(environments: Any, image_size: int) -> int:
         )
     if getattr(mode, "value", mode) != "NextStep":
         raise InputError("A game must reset on the step after an episode's end. Leave autoreset_mode at its default.")
-    actions = environments.single_action_space
+    actions: Any = environments.single_action_space
     if actions.shape != () or getattr(actions, "start", None) != 0:
         raise InputError(f"Q-learning needs Discrete actions that count from 0, not {actions}.")
     return int(actions.n)
@@ -95,7 +99,7 @@ class Actors:
         returns: Each actor's total reward so far in its current episode.
     """
 
-    def __init__(self, environments: Any, epsilons: Tensor, stack: int, width: int, seed: int) -> None:
+    def __init__(self, environments: "VectorEnv", epsilons: Tensor, stack: int, width: int, seed: int) -> None:
         self.environments, self.epsilons = environments, epsilons
         frames, _ = environments.reset(seed=seed % 2**30)  # the emulator adds each actor's index, in 32 bits
         self.observations = _as_frames(frames).repeat(1, stack, 1, 1)
@@ -140,6 +144,6 @@ class Actors:
         self.environments.close()
 
 
-def _as_frames(frames: Any) -> Tensor:
+def _as_frames(frames: np.ndarray) -> Tensor:
     """Copy frames into an (N, 1, H, W) tensor, because an environment may reuse its buffer."""
     return torch.tensor(frames).view(len(frames), 1, *frames.shape[-2:])

@@ -1,17 +1,20 @@
-"""Games by name. This and `recall` are the only modules that import gymnasium or ale-py."""
+"""Games by name. This and `recall` are the only modules that load gymnasium or ale-py."""
 
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ssl_framework.agents.scores import game_key
 from ssl_framework.errors import InputError, did_you_mean
+
+if TYPE_CHECKING:
+    from gymnasium.vector import VectorEnv
 
 RECALL = "recall"
 ACTION_REPEAT = 4
 
 
-def make_game(name: str, count: int, image_size: int, max_frames: int, full_action_space: bool) -> Any:
+def make_game(name: str, count: int, image_size: int, max_frames: int, full_action_space: bool) -> "VectorEnv":
     """A gymnasium vector environment of `count` copies, with R2D2's preprocessing and single grey frames."""
     if not (find_spec("gymnasium") and find_spec("ale_py")):
         raise InputError('Games need the atari extra. Run: pip install "ssl-framework[atari]"')

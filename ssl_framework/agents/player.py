@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from pytorch_lightning import Callback, Trainer
@@ -18,6 +18,7 @@ from ssl_framework.agents.replay import Layout, Replay, machine_memory, require_
 from ssl_framework.agents.scores import game_key, has_baselines, human_normalized
 from ssl_framework.callbacks import BeforeAfter, FeatureMonitor, OnlineProbe, Pictures, RRMGaps, Throughput
 from ssl_framework.console import announce, progress
+from ssl_framework.data.loader import Resumable
 from ssl_framework.distributed import gather, own_rows, to_first_rank
 from ssl_framework.errors import InputError, require_between, require_positive, setting
 from ssl_framework.lightning.internals import attached_trainer, batches_done, callbacks_of, number_logs_from
@@ -25,6 +26,9 @@ from ssl_framework.loggers import publish_film
 from ssl_framework.seeding import derive_seed, draw_seed, seeded
 from ssl_framework.storage.checkpoint import HEADER, REPLAY, read_header
 from ssl_framework.training.trainable import Trainable
+
+if TYPE_CHECKING:
+    from gymnasium.vector import VectorEnv
 
 _FILLING, _EVALUATING = 1, 2  # keys of random streams that are separate from the training steps' stream
 _FOR_IMAGES = (BeforeAfter, FeatureMonitor, OnlineProbe, Pictures, RRMGaps, Throughput)
@@ -34,8 +38,8 @@ _FILMED_STEPS = 450  # half a minute of Atari
 
 
 @dataclass(eq=False)
-class Ticks:
-    """A loader that only counts, as an agent makes its own data. `done` gives the count at which an epoch resumes."""
+class Ticks(Resumable):
+    """Yields only step numbers, since batches come from the replay. `done` gives the step at which an epoch resumes."""
 
     count: int
     done: Callable[[], int] = lambda: 0
@@ -45,13 +49,6 @@ class Ticks:
 
     def __iter__(self) -> Iterator[int]:
         yield from range(self.done(), self.count)
-
-    # Lightning resumes within an epoch only if the loader has these two methods.
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
 
 
 class Player(Trainable):
@@ -129,7 +126,7 @@ class Player(Trainable):
         with closing(self.make_environments(1)) as trial:
             self.actions = count_actions(trial, image_size)
 
-    def make_environments(self, count: int) -> Any:
+    def make_environments(self, count: int) -> "VectorEnv":
         """A gymnasium vector environment of (image_size, image_size) uint8 frames. Override it for another game.
 
         The constructor calls this method once, to count the actions.
@@ -179,7 +176,7 @@ class Player(Trainable):
             self.replay.restore(self._saved_replay)
         self._saved_replay, held = None, len(self.replay)
         if self.trainer.ckpt_path:
-            announce(f"The replay goes on with {held:,} saved sequences." if held else _NO_REPLAY)
+            announce(f"The replay resumes with {held:,} saved sequences." if held else _NO_REPLAY)
         if held < least:
             announce(f"Gathering {least - held:,} sequences for a replay of up to {self.replay.nbytes / 1e9:.2g} GB.")
         self._warn_if_saving_overflows()
@@ -255,7 +252,7 @@ class Player(Trainable):
         trainer, replays = attached_trainer(self), checkpoint.get(REPLAY)
         if trainer and trainer.state.fn == "fit" and replays:
             is_same_game = game_key(checkpoint["hyper_parameters"]["game"]) == game_key(self.hparams["game"])
-            # Further ranks start from copies.
+            # If there are more ranks than saved replays, the extra ranks start from copies.
             self._saved_replay = replays[trainer.global_rank % len(replays)] if is_same_game else None
 
     def _warn_if_saving_overflows(self) -> None:

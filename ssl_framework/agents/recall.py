@@ -31,12 +31,12 @@ class Recall(gymnasium.Env):
         self.observation_space = gymnasium.spaces.Box(0, 255, (size, size), np.uint8)
         self.action_space = gymnasium.spaces.Discrete(len(SHAPES))
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
         self.shape, self.age = int(self.np_random.integers(len(SHAPES))), 0
         return self._draw(SHAPES[self.shape]), {}
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         self.age += 1
         is_over = self.age > DELAY + 1
         frame = self._draw(_QUESTION if self.age == DELAY + 1 else _DOT)

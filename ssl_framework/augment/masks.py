@@ -117,9 +117,8 @@ class TargetMasking:
             torch.arange(0.5, side, device=device) - side * torch.rand(count, 1, device=device) for side in grid
         )
         distances = (rows[:, :, None].square() + columns[:, None].square()).flatten(1)
-        return distances.masked_fill(covered.any(1), math.inf).argsort(1)[
-            :, : patches - blocks * height * width
-        ], targets
+        nearest_free = distances.masked_fill(covered.any(1), math.inf).argsort(1)
+        return nearest_free[:, : patches - blocks * height * width], targets
 
 
 def take(patches: Tensor, indices: Tensor) -> Tensor:

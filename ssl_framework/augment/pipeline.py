@@ -110,7 +110,7 @@ class _Chain:
 
     def _make(self, source: Tensor, shared_coins: Tensor, is_cut: bool) -> Tensor:
         coins = shared_coins if self.view.shared_flip else None
-        if is_cut and self.view.flip and source.dtype == torch.uint8:  # bytes are a quarter as much to move
+        if is_cut and self.view.flip and source.dtype == torch.uint8:  # flipping bytes is cheaper than floats
             return self._finished(to_float(self.flip.run(source.clone(), coins)))
         if is_cut:
             images = to_float(source)

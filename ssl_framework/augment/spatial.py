@@ -64,7 +64,7 @@ def _pair(first: int, second: int, device: torch.device | None) -> Tensor:
 
 
 def center_box(height: int, width: int, size: int, share: float | None = None) -> Box:
-    """The square that evaluation sees. An image that has the size already is taken whole."""
+    """The square that evaluation sees. An image that is already `size` px square is taken whole."""
     if height == width == size:
         return 0, 0, size, size
     side = max(1, round(min(height, width) * (share or center_share(size))))

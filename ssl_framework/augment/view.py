@@ -155,7 +155,7 @@ def dino_views(count: int, boundary: float, image_size: int, patch: int) -> list
     return [*large, *multi_crop([replace(large[0], blur=0.5)], count, (0.05, boundary), image_size, patch)[1:]]
 
 
-def _are_numbers(values: Any, count: int) -> bool:
+def _are_numbers(values: object, count: int) -> bool:
     return isinstance(values, list | tuple) and len(values) == count and all(isinstance(v, int | float) for v in values)
 
 

@@ -120,7 +120,7 @@ class Backbone(nn.Module):
         return list(blocks_of(self.net))
 
     def layer_depths(self) -> dict[Tensor, int]:
-        """For each parameter, how many blocks come after it, plus one unless it lies behind the last block."""
+        """Each parameter's distance from the output: 0 after the last block, 1 in it, 2 in the one before, etc."""
         blocks = self.blocks()
         number_of = {parameter: n for n, block in enumerate(blocks, start=1) for parameter in block.parameters()}
         depths, reached = dict[Tensor, int](), 0
@@ -195,7 +195,7 @@ def _timm_maps(net: Any, x: Tensor) -> tuple[Tensor, list[Tensor]]:
 def _stage_maps(net: nn.Module, x: Tensor) -> tuple[Tensor, list[Tensor]]:
     by_side: dict[int, Tensor] = {}
 
-    def record(module: nn.Module, inputs: Any, output: Any) -> None:
+    def record(module: nn.Module, inputs: object, output: object) -> None:
         # Views are square, so this also leaves out maps laid out as (B, H, W, C).
         if isinstance(output, Tensor) and output.ndim == 4 and output.shape[2] == output.shape[3]:
             by_side[output.shape[2]] = output

@@ -1,4 +1,4 @@
-"""Colour spaces that part an image's lightness from its colour, for CMC and colourisation."""
+"""Colour spaces that separate an image's lightness from its colour, for CMC and colourisation."""
 
 from functools import cache
 

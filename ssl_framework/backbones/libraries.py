@@ -41,7 +41,7 @@ def timm_network(name: str) -> tuple[Callable[..., nn.Module], int, Sequence[flo
             options: dict[str, Any] = {"num_classes": 0, **sizings.pop(0), **args}
             options |= {} if channels == 3 else {"in_chans": channels}
             try:
-                net = _noting(timm.create_model(name, pretrained=pretrained, **options), "timm", name, options)
+                net: Any = timm.create_model(name, pretrained=pretrained, **options)
                 break
             except TypeError as error:
                 if not sizings or "img_size" not in str(error):
@@ -51,6 +51,7 @@ def timm_network(name: str) -> tuple[Callable[..., nn.Module], int, Sequence[flo
                     f"Couldn't download the weights of timm/{name}: {first_line(error)}. "
                     "Check the connection to huggingface.co, or fill its cache (HF_HOME) on a machine that has one."
                 ) from error
+        net.built_by = "timm", name, options  # for an export's instructions
         for layer in net.modules():
             if norm_eps and isinstance(layer, nn.LayerNorm):  # timm has no plain argument for it
                 layer.eps = norm_eps
@@ -98,11 +99,7 @@ def torchvision_model(name: str, args: dict[str, Any]) -> nn.Module:
         if name in _WITH_SIDE_HEADS:  # the weights can't be loaded without them
             net.aux_logits, net.aux1, net.aux2, net.AuxLogits = False, None, None, None
             plain |= {"aux_logits": False, "init_weights": True}
-    return _noting(net, "torchvision", name, plain)
-
-
-def _noting(net: Any, library: str, name: str, args: dict[str, Any]) -> Any:
-    net.built_by = (library, name, args)  # for an export's instructions
+    net.built_by = "torchvision", name, plain  # for an export's instructions
     return net
 
 

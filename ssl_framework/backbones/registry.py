@@ -122,7 +122,7 @@ def build_backbone(
     return backbone
 
 
-def wrapped(wrapper: str, name: Any) -> Any:
+def wrapped(wrapper: str, name: str) -> str:
     """A backbone's name with the prefix `cmc/` or `cpc/`, if it doesn't have it yet."""
     return f"{wrapper}/{name.removeprefix(wrapper + '/')}" if isinstance(name, str) else name
 

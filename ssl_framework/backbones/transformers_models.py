@@ -5,11 +5,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from inspect import signature
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
-from ssl_framework.errors import InputError
+from ssl_framework.errors import import_extra
 
 
 class TransformersNetwork(nn.Module):
@@ -48,12 +49,9 @@ class TransformersNetwork(nn.Module):
 
 
 @contextmanager
-def transformers_for(model_type: str) -> Iterator[Any]:
+def transformers_for(model_type: str) -> Iterator[ModuleType]:
     """The transformers library, with its reports and progress bars turned off."""
-    try:
-        import transformers
-    except ImportError as error:
-        raise InputError(f"A {model_type} model needs the transformers extra. Run: pip install transformers") from error
+    transformers = import_extra("transformers", f"A {model_type} model")
     logging = transformers.utils.logging
     level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

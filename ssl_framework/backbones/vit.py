@@ -15,10 +15,8 @@ def has_tokens(net: nn.Module) -> bool:
 
 def is_plain_vit(net: nn.Module) -> bool:
     """Whether this is timm's `VisionTransformer` itself, whose steps `tokens` repeats."""
-    return has_tokens(net) and (type(net).__module__, type(net).__name__) == (
-        "timm.models.vision_transformer",
-        "VisionTransformer",
-    )
+    kind = f"{type(net).__module__}.{type(net).__name__}"
+    return has_tokens(net) and kind == "timm.models.vision_transformer.VisionTransformer"
 
 
 @compilable()

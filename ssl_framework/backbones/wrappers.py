@@ -37,7 +37,7 @@ class TwoEncoders(nn.Module):
         self.color_space = color_space or ("lab" if channels == 3 else "none")
         require_known("color_space", self.color_space, [*_SPACES, "none"] if channels == 3 else ["none"])
         if channels < 2:
-            raise InputError("CMC sets some of an image's channels against the others, so it needs at least two.")
+            raise InputError("CMC contrasts some of an image's channels with the others, so it needs at least two.")
         self.split = [channels // 2, channels - channels // 2]
         self.encoder1, self.encoder2 = (build(image_size, channels=count, **args) for count in self.split)
         if self.color_space != "none":

@@ -1,7 +1,8 @@
 """All images of a source, grouped into parts such as train, val and test."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.splits import Split
 from ssl_framework.errors import require_known
 from ssl_framework.types import UNLABELLED
+
+Part = TypeVar("Part")
 
 WHOLE = "all"
 TRAINING_PARTS = (WHOLE, "train", "unlabelled")
@@ -43,7 +46,7 @@ class Catalog:
         return {name: self.parts[name]}
 
     def with_classes(self, classes: Sequence[str]) -> "Catalog":
-        """A copy whose labels index `classes`. Images with sets of labels have none."""
+        """A copy whose labels index `classes`. Multi-label images become unlabelled."""
         if self.label_sets is not None:
             return Catalog({name: split.without_labels() for name, split in self.parts.items()}, classes)
         numbers = torch.cat([number_labels(self.classes, classes), torch.tensor([UNLABELLED])])
@@ -54,11 +57,18 @@ class Catalog:
         return replace(self, parts=parts)
 
 
-def by_part(everything: Split, parts: Sequence[str], classes: Sequence[str]) -> Catalog:
+def by_part(
+    everything: Split, parts: Sequence[str], classes: Sequence[str], label_sets: Tensor | None = None
+) -> Catalog:
     """Group images by their entry in `parts`. "" means train, or `WHOLE` if no image has a part."""
     if not any(parts):
-        return Catalog({WHOLE: everything}, classes)
+        return Catalog({WHOLE: everything}, classes, label_sets)
     parts = [part or "train" for part in parts]
     names = list(dict.fromkeys(parts))
     numbers = number_labels(parts, names)
-    return Catalog({name: everything.subset((numbers == n).nonzero()[:, 0]) for n, name in enumerate(names)}, classes)
+    return Catalog({name: everything.subset(numbers == n) for n, name in enumerate(names)}, classes, label_sets)
+
+
+def main_part(parts: Mapping[str, Part]) -> Part:
+    """The part by which a source is judged: train, or else the first."""
+    return parts.get("train") or next(iter(parts.values()))

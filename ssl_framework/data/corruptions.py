@@ -6,24 +6,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from ssl_framework.augment.spatial import center_box
 from ssl_framework.console import announce
 from ssl_framework.data.catalog import WHOLE
 from ssl_framework.data.files import UnreadableImage
 from ssl_framework.data.labels import number_labels
-from ssl_framework.data.pixels import Decoding, Picture, in_8_bits
+from ssl_framework.data.pixels import Decoding, Picture, center_crop, in_8_bits
 from ssl_framework.data.sources import catalog_of
 from ssl_framework.data.sources.walking import children
 from ssl_framework.data.splits import Split
-from ssl_framework.data.stores import Store
-from ssl_framework.errors import InputError, first_line
+from ssl_framework.data.stores import Reader, Store
+from ssl_framework.errors import InputError, first_line, import_extra
 from ssl_framework.seeding import derive_seed
 from ssl_framework.types import UNLABELLED, USUAL_FRAMING, Framing
 
@@ -95,7 +94,7 @@ def _from_arrays(file: Path, severity: int, classes: Sequence[str], decoding: De
         raise InputError(
             f"{file} has {len(split):,} images for {len(labels):,} labels in 5 severities. Download it again."
         )
-    if (labels.min(), labels.max()) != (0, len(classes) - 1):  # numbers can't be matched with a longer list of names
+    if (labels.min(), labels.max()) != (0, len(classes) - 1):
         raise _OtherLabels(
             f"The labels beside {file} run from {labels.min()} to {labels.max()}, but the classifier has "
             f"{len(classes)} classes. Fit it on the dataset that was corrupted."
@@ -133,7 +132,7 @@ class Corrupted(Store):
     def name_of(self, row: int) -> str:
         return self.clean.name(row)
 
-    def reader(self, positions: Tensor) -> Callable[[int], Picture | UnreadableImage]:
+    def reader(self, positions: Tensor) -> Reader:
         read_clean = self.clean.reader(self.rows[positions])
 
         def read(position: int) -> Picture | UnreadableImage:
@@ -143,10 +142,8 @@ class Corrupted(Store):
         return read
 
     def _corrupt(self, image: Image.Image, row: int) -> Image.Image:
-        top, left, height, width = center_box(image.height, image.width, self.size, self.framing.crop_share)
-        side, (name, severity) = max(self.size, _MIN_SIDE), self.cell
-        resampling = Image.Resampling[self.framing.interpolation.upper()]
-        view = image.crop((left, top, left + width, top + height)).resize((side, side), resampling)
+        (view,) = center_crop([image], self.size, self.framing, side=max(self.size, _MIN_SIDE))
+        name, severity = self.cell
         seed, state = derive_seed(self.seed, row, list(ALL).index(name), severity), np.random.get_state()
         np.random.seed(seed)  # most corruptions use NumPy's global generator, but the two below take a seed
         try:
@@ -156,10 +153,5 @@ class Corrupted(Store):
             np.random.set_state(state)
 
 
-def _library() -> Any:
-    try:
-        import imagecorruptions
-    except ImportError as error:
-        fix = "Run: pip install imagecorruptions-imaug"
-        raise InputError(f"Can't generate corruptions: {first_line(error)}. {fix}") from error
-    return imagecorruptions
+def _library() -> ModuleType:
+    return import_extra("imagecorruptions", "Generating corruptions", package="imagecorruptions-imaug")

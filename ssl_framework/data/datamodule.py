@@ -3,7 +3,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import Any
+from typing import Any, cast
 
 from pytorch_lightning import LightningDataModule, Trainer
 from pytorch_lightning.callbacks import BatchSizeFinder
@@ -155,7 +155,7 @@ class ImageDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         if self.trainer is None:
             return
-        self.read_for(_spec(self.trainer.lightning_module))
+        self.read_for(_input_spec(self.trainer))
         self._is_being_tuned = any(isinstance(c, BatchSizeFinder) for c in callbacks_of(self.trainer))
         # Rank 0 downloads first. Then one process on each node does, and finds the files there if the disk is shared.
         for its_turn in (self.trainer.is_global_zero, self.trainer.local_rank == 0):
@@ -226,14 +226,14 @@ class ImageDataModule(LightningDataModule):
                 )
         elif found := "; ".join(changes(state_dict["record"], self._record)):
             has_moved = self.splits.val_part == HELD_OUT and state_dict["record"]["val"] != self._record["val"]
-            risk = " The held-out images are others now, and may include some that it was trained on." * has_moved
+            risk = " The held-out images have changed too, and may include some that it was trained on." * has_moved
             announce(f"The data has changed since the checkpoint was saved: {found}.{risk}")
 
     def _loader(self, split: Split, image_size: int = 224, **options: Any) -> Loader:
         if (trainer := self._running_trainer()) is None:  # outside a run there is no method, and so no InputSpec
             workers = self.num_workers or 0
             return Loader(split, self.batch_size, image_size, seed=self.seed, num_workers=workers, **options)
-        spec = _spec(trainer.lightning_module)
+        spec = _input_spec(trainer)
         options.setdefault("views", spec.views)
         device = trainer.strategy.root_device
         return Loader(
@@ -271,7 +271,7 @@ class ImageDataModule(LightningDataModule):
 
     def training_images(self, method: Any, devices: int) -> Split:
         """The images that `method` trains on, or all training images if it is None. Refuses too large a batch size."""
-        images = self.splits.train if method is None else _spec(method).training_images(self.splits)
+        images = self.splits.train if method is None else method.input_spec.training_images(self.splits)
         images = images.sample(self.max_images)
         if self._is_being_tuned:  # the finder doubles the batch until it has passed the number of images
             self.batch_size = min(self.batch_size, len(images) // devices)
@@ -298,5 +298,5 @@ def image_data(trainer: Trainer) -> ImageDataModule | None:
     return data if isinstance(data, ImageDataModule) else None
 
 
-def _spec(method: Any) -> InputSpec:
-    return getattr(method, "input_spec", None) or InputSpec.of(method)
+def _input_spec(trainer: Trainer) -> InputSpec:
+    return cast(InputSpec, trainer.lightning_module.input_spec)

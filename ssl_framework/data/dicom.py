@@ -23,16 +23,15 @@ def read_dicom(file: IO[bytes], decoding: Decoding) -> np.ndarray:
         raise InputError("its compression needs another package. Run: pip install 'pylibjpeg[all]'")
     stored, kind = pixels.pixel_array(data, index=0), data.PhotometricInterpretation
     if kind == "PALETTE COLOR":
-        return _to_range(
-            colours := pixels.apply_color_lut(stored, data)[..., :3], np.iinfo(colours.dtype).max, decoding
-        )
+        colours = pixels.apply_color_lut(stored, data)[..., :3]
+        return _to_range(colours, np.iinfo(colours.dtype).max, decoding)
     if stored.ndim == 3:
         return _to_range(stored, 2**data.BitsStored - 1, decoding)
     values = pixels.apply_modality_lut(stored, data)
     if decoding.value_range:
         black, white = decoding.value_range
     elif data.get("VOILUTSequence") or data.get("WindowWidth"):
-        with np.errstate(over="ignore"):  # the window's own ends are where it sends values far outside it
+        with np.errstate(over="ignore"):  # values far outside the window reveal its black and white
             black, white = sorted(pixels.apply_voi_lut(np.array([-(2**30), 2**30]), data).tolist())
             values = pixels.apply_voi_lut(values.round().astype(int) if data.get("VOILUTSequence") else values, data)
     else:

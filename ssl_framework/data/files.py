@@ -33,7 +33,7 @@ ENCODED = "ssl_framework.jpeg"
 """The key in an image's `info` for the bytes of a JPEG that hasn't been decoded."""
 
 Decoded = Image.Image | np.ndarray
-TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _MIN_IS_WHITE, _MIN_IS_BLACK, _RGB = 0, 1, 2
 _ALPHAS = (1, 2)
 _DAMAGED_METADATA = (SyntaxError, TypeError, ValueError, struct.error)
@@ -56,10 +56,15 @@ def read_image(path: str | os.PathLike[str], channels: int = 3, value_range: Seq
     """The upright picture in a file, as uint8 (channels, H, W). `Decoding` describes the options."""
     decoding = Decoding(channels, value_range)
     try:
-        pixels = to_tensor([as_picture(decode(Path(path), decoding), decoding)])[0]
+        pixels = read_pixels(Path(path), decoding)
     except InputError as error:
         raise UnreadableImage(os.fspath(path), str(error)) from error
     return (pixels * 255).round().byte() if pixels.is_floating_point() else pixels
+
+
+def read_pixels(content: Path | bytes, decoding: Decoding) -> Tensor:
+    """A file's picture as (C, H, W), with all of its depth. An `InputError` holds only the reason."""
+    return to_tensor(as_picture(decode(content, decoding), decoding))[0].contiguous()
 
 
 def decode(content: Path | bytes, decoding: Decoding) -> Decoded:
@@ -119,15 +124,15 @@ def _decode(file: IO[bytes], decoding: Decoding) -> Decoded:
     if library == "pydicom":
         from ssl_framework.data.dicom import read_dicom
 
-        with warnings.catch_warnings(action="ignore"):  # of fields that stray from the standard
+        with warnings.catch_warnings(action="ignore"):  # pydicom warns of fields that stray from the standard
             return read_dicom(file, decoding)
     if library == "pillow_heif":
         from pillow_heif import HeifImageFile
 
         return _within_limit(HeifImageFile(file)).convert()  # libheif has turned it upright
-    is_tiff = file.read(4) in TIFF_MARKS
+    is_tiff = file.read(4) in _TIFF_MARKS
     file.seek(0)
-    if is_tiff and (bands := tiff_bands(file, decoding)) is not None:
+    if is_tiff and (bands := _tiff_bands(file, decoding)) is not None:
         return bands
     image = _within_limit(_open(file))
     if decoding.keeps_jpegs and decoding.channels == 3 and _is_ordinary_jpeg(image):
@@ -150,9 +155,8 @@ def _decode(file: IO[bytes], decoding: Decoding) -> Decoded:
 
 
 def _open(file: IO[bytes]) -> ImageFile.ImageFile:
-    Image.init()
     with warnings.catch_warnings(action="ignore"):  # Pillow warns of odd metadata, and of size, which we check
-        return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+        return Image.open(file, formats=_FORMATS)
 
 
 def _is_ordinary_jpeg(image: Image.Image) -> bool:
@@ -181,7 +185,7 @@ def _is_deep(image: Image.Image) -> bool:
     return image.mode.startswith("I") or image.mode == "F"
 
 
-def tiff_bands(file: IO[bytes], decoding: Decoding) -> np.ndarray | None:
+def _tiff_bands(file: IO[bytes], decoding: Decoding) -> np.ndarray | None:
     """Read a TIFF as upright (H, W, bands) values. Return None if Pillow should read this file instead."""
     with tifffile.TiffFile(file) as tiff:
         page, as_seen = tiff.pages.first, decoding.channels in (1, 3)
@@ -190,11 +194,8 @@ def tiff_bands(file: IO[bytes], decoding: Decoding) -> np.ndarray | None:
         is_picture = page.samplesperpixel == 1 or has_alpha or page.photometric == _RGB
         # A microscope writes a page for each channel.
         is_stack = page.samplesperpixel == 1 and (not as_seen or _has_channel_pages(tiff, decoding.channels))
-        if (
-            as_seen
-            and not is_stack
-            and (page.photometric not in (_MIN_IS_WHITE, _MIN_IS_BLACK, _RGB) or (is_picture and not is_deep))
-        ):
+        suits_pillow = page.photometric not in (_MIN_IS_WHITE, _MIN_IS_BLACK, _RGB) or (is_picture and not is_deep)
+        if as_seen and not is_stack and suits_pillow:
             return None
         stored = tiff.series[0] if is_stack else page
         if page.imagewidth * page.imagelength > MAX_PIXELS or stored.size > 4 * MAX_PIXELS:

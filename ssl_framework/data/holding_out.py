@@ -41,7 +41,7 @@ def hold_out_by_name(split: Split, one_in: int, base: str, groups: Tensor | None
     paths = own_names(split, base)
     names = [path.rpartition("/")[2] for path in paths]  # the same through a folder, its parent or any manifest
     if len(set(names)) < min(_ENOUGH_NAMES, len(rows) and int(split.labels[rows].bincount().max()) / 2):
-        names = paths  # such as ID/image.png
+        names = paths  # the file names repeat too much, as in ID/image.png
     draws = torch.tensor(list(map(_draw, names)))
     groups, held = split.labels if groups is None else groups, torch.zeros(len(split), dtype=torch.bool)
     rows = rows[draws[rows].argsort(stable=True)]
@@ -49,7 +49,7 @@ def hold_out_by_name(split: Split, one_in: int, base: str, groups: Tensor | None
         if len(members) > 1:
             drawn = int((draws[members] < 2**32 // one_in).sum())
             held[members[: min(max(1, drawn), len(members) - 1)]] = True
-    return split.subset((~held).nonzero()[:, 0]), split.subset(held.nonzero()[:, 0])
+    return split.subset(~held), split.subset(held)
 
 
 def _draw(name: str) -> int:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 
 from ssl_framework.console import announce, progress
-from ssl_framework.data.files import UnreadableImage
-from ssl_framework.data.pixels import to_tensor
 from ssl_framework.data.stores import Array, Files, Joined, Store
 
 MAX_DECODED = 50_000
@@ -47,12 +45,9 @@ def _parts(store: Store) -> Iterator[object]:
 def are_copies(images: Tensor | Store, others: Tensor | Store) -> Tensor:
     """Which `images` are among the `others`. Files are compared by their bytes, and all else by their pixels."""
     if not (isinstance(images, Tensor) or isinstance(others, Tensor)) and _are_files(images) and _are_files(others):
-        sizes = [[_size(store.name(n)) for n in range(len(store))] for store in (images, others)]
-        shared = set(sizes[0]) & set(sizes[1])  # only files of these sizes are worth reading
-        ours, theirs = (
-            [_file_digest(store.name(n)) if size in shared else None for n, size in enumerate(progress(each, _LOOKING))]
-            for store, each in zip((images, others), sizes, strict=True)
-        )
+        sizes, other_sizes = (list(map(_size, store.all_names())) for store in (images, others))
+        shared = set(sizes) & set(other_sizes)  # only files of these sizes are worth reading
+        ours, theirs = _file_digests(images, sizes, shared), _file_digests(others, other_sizes, shared)
     elif len(images) <= MAX_DECODED or isinstance(images, Tensor | Array):
         ours, theirs = pixel_digests(images), pixel_digests(others)
     else:
@@ -64,13 +59,8 @@ def are_copies(images: Tensor | Store, others: Tensor | Store) -> Tensor:
 
 def pixel_digests(images: Tensor | Store) -> list[str | None]:
     """A digest of each image's pixels, or None if it can't be read."""
-    pixels: Iterable[Tensor | None] = images if isinstance(images, Tensor) else _decoded(images)
-    return [None if each is None else hashlib.sha256(each.numpy().tobytes()).hexdigest() for each in pixels]
-
-
-def _decoded(store: Store) -> Iterator[Tensor | None]:
-    for picture in map(store.reader(torch.arange(len(store))), progress(range(len(store)), _LOOKING)):
-        yield None if isinstance(picture, UnreadableImage) else to_tensor([picture])[0]
+    pixels = images if isinstance(images, Tensor) else images.read_all(_LOOKING)
+    return [hashlib.sha256(each.numpy().tobytes()).hexdigest() if isinstance(each, Tensor) else None for each in pixels]
 
 
 def _are_files(store: Store) -> bool:
@@ -88,6 +78,11 @@ def _status(name: str) -> os.stat_result | None:
 
 def _size(name: str) -> int | None:
     return status.st_size if (status := _status(name)) else None
+
+
+def _file_digests(store: Store, sizes: list[int | None], wanted: set[int | None]) -> list[str | None]:
+    files = zip(store.all_names(), progress(sizes, _LOOKING), strict=True)
+    return [_file_digest(name) if size in wanted else None for name, size in files]
 
 
 def _file_digest(name: str) -> str | None:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ssl_framework.augment.spatial import to_float
-from ssl_framework.console import announce, progress
-from ssl_framework.data.catalog import Catalog
+from ssl_framework.console import announce
+from ssl_framework.data.catalog import Catalog, main_part
 from ssl_framework.data.files import UnreadableImage
-from ssl_framework.data.pixels import to_tensor, usual_white
+from ssl_framework.data.pixels import usual_white
 from ssl_framework.data.splits import MIN_COUNT, Skipped, Split
 from ssl_framework.data.stores import MAX_SMALL_SIDE, Array
 from ssl_framework.errors import InputError
@@ -22,7 +22,7 @@ _SAMPLED_VALUES = 50_000
 
 def on_one_scale(catalog: Catalog) -> Catalog:
     """Estimate one white level for a source's images of more than 8 bits, and warn if they would lose contrast."""
-    first = catalog.parts.get("train") or next(iter(catalog.parts.values()))
+    first = main_part(catalog.parts)
     if isinstance(first.images, Tensor):
         return catalog
     sample = first.sample(MIN_COUNT).store
@@ -52,12 +52,11 @@ def _checked(split: Split) -> Split:
     """Refuse a split if no image in a sample of it can be read."""
     if isinstance(split.images, Tensor):
         return split
-    sample = split.sample(MIN_COUNT).store
-    read, errors = sample.reader(torch.arange(len(sample))), []
-    for position in range(len(sample)):
-        if not isinstance(picture := read(position), UnreadableImage):
+    errors = []
+    for image in split.sample(MIN_COUNT).store.read_all("Reading"):
+        if not isinstance(image, UnreadableImage):
             return split
-        errors.append(picture)
+        errors.append(image)
     raise InputError(f"None of {len(errors)} images tried can be read. One is {errors[0].name}: {errors[0].reason}.")
 
 
@@ -66,13 +65,12 @@ def in_memory(split: Split) -> Split:
     store = split.images
     if isinstance(store, Tensor | Array) or split.is_streamed:
         return split
-    read, images = store.reader(torch.arange(len(store))), None
+    images = None
     kept: list[int] = []
-    for position in progress(range(len(store)), "Reading"):
-        if isinstance(picture := read(position), UnreadableImage):
-            split.skipped.add([picture])
+    for position, image in enumerate(store.read_all("Reading")):
+        if isinstance(image, UnreadableImage):
+            split.skipped.add([image])
             continue
-        image = to_tensor([picture])[0]
         if max(image.shape[1:]) > MAX_SMALL_SIDE or image.nbytes * len(store) > MAX_CACHED_BYTES:
             return split
         images = image.new_empty(len(store), *image.shape) if images is None else images

@@ -10,9 +10,9 @@ from torch import Tensor
 from ssl_framework.augment import View
 from ssl_framework.augment.spatial import Box, resized_crop, to_float
 from ssl_framework.console import announce
-from ssl_framework.data.files import UnreadableImage, as_picture, decode
+from ssl_framework.data.files import UnreadableImage, read_pixels
 from ssl_framework.data.photos import Crops, Uncut
-from ssl_framework.data.pixels import Decoding, to_tensor
+from ssl_framework.data.pixels import Decoding
 from ssl_framework.errors import InputError, first_line
 
 _AT_ONCE = 16  # a decoded photo of 12 megapixels takes 36 MB
@@ -48,7 +48,7 @@ def cut_on(device: torch.device, crops: Crops, views: Sequence[View]) -> Crops:
 
 
 def _cut(pixels: Tensor, box: Box, view: View) -> Tensor:
-    """A GPU resizes only floats."""
+    """Cut before converting to floats, which are all that a GPU resizes."""
     assert view.size is not None
     top, left, height, width = box
     inside = pixels[None, :, top : top + height, left : left + width].float()
@@ -69,7 +69,7 @@ def _decoded(photos: Sequence[Uncut], device: torch.device) -> Sequence[Tensor |
         return decode_jpeg(files, ImageReadMode.RGB, device)
     except torch.OutOfMemoryError:
         raise
-    except RuntimeError as error:  # one file fails them all, and Pillow tells which
+    except RuntimeError as error:  # one bad file fails the whole batch, so Pillow decodes each on its own
         _tell_of_refusal(first_line(error))
         return [_by_pillow(photo, device) for photo in photos]
 
@@ -81,6 +81,6 @@ def _tell_of_refusal(cause: str) -> None:
 
 def _by_pillow(photo: Uncut, device: torch.device) -> Tensor | UnreadableImage:
     try:
-        return to_tensor([as_picture(decode(bytes(photo.content), Decoding()), Decoding())])[0].to(device)
+        return read_pixels(bytes(photo.content), Decoding()).to(device)
     except InputError as error:
         return UnreadableImage(photo.name, str(error))

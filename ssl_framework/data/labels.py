@@ -37,7 +37,7 @@ def numbered(labels: Sequence[Any], title: str) -> Labels:
     given = [label if label is None or isinstance(label, list | tuple) else [label] for label in labels]
     lists = [label for label in given if label is not None]
     if not all(np.isscalar(value) for values in lists for value in values):
-        raise InputError(f"The labels of {title} are no classes. To ignore them, set {_no_labels()}.")
+        raise InputError(f"The labels of {title} aren't class names or numbers. To ignore them, set {_no_labels()}.")
     values, (width, *other_widths) = {value for values in lists for value in values}, set(map(len, lists))
     if width > 1 and not other_widths and not any(isinstance(value, str) for value in values):
         if values <= {-1, 0, 1}:

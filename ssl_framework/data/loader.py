@@ -22,8 +22,18 @@ from ssl_framework.seeding import seeded_permutation
 from ssl_framework.types import PADDING, UNLABELLED, USUAL_FRAMING, Batch, Framing
 
 
+class Resumable:
+    """Lightning resumes within an epoch only if a loader has these methods. Ours ask the trainer where to resume."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
 @dataclass(eq=False, repr=False)
-class Loader:
+class Loader(Resumable):
     """This rank's batches of a split. All ranks get the same number of batches, with the same sizes.
 
     Attributes:
@@ -71,13 +81,6 @@ class Loader:
             yield from (self._batch(indices, images[indices], ()) for indices in order.split(self.batch_size))
         else:
             yield from self._photo_batches(images, order, epoch)
-
-    # Lightning resumes within an epoch only if the loader has these two methods. `position` does the actual work.
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
 
     def _order(self, epoch: int) -> Tensor:
         """This rank's indices for the whole epoch."""

@@ -7,20 +7,18 @@ from functools import partial
 from random import Random
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from ssl_framework.augment import View
-from ssl_framework.augment.spatial import Box, center_box, random_box, resized_crop, to_float
+from ssl_framework.augment.spatial import Box, random_box, resized_crop, to_float
 from ssl_framework.data.files import ENCODED, UnreadableImage
-from ssl_framework.data.pixels import Picture, to_tensor
-from ssl_framework.data.stores import Store
+from ssl_framework.data.pixels import Picture, center_crop, to_tensor
+from ssl_framework.data.stores import Reader, Store
 from ssl_framework.errors import InputError
 from ssl_framework.seeding import derive_seed
-from ssl_framework.types import PADDING
+from ssl_framework.types import PADDING, Framing
 
 
 @dataclass
@@ -72,7 +70,7 @@ class PhotoCrops:
         for batch in batches:
             yield self._batch([index for index in batch.tolist() if index != PADDING], read)
 
-    def _batch(self, indices: list[int], read: Callable[[int], Picture | UnreadableImage]) -> Crops:
+    def _batch(self, indices: list[int], read: Reader) -> Crops:
         views, cut, unreadable, uncut = _Batches(max(1, len(indices))), [], [], []
 
         def add(index: int) -> bool:
@@ -129,17 +127,14 @@ def _side_needed(views: Sequence[View]) -> int | None:
 
 def _cut(photo: Picture, views: Sequence[View], draws: Random, crop_share: float | None) -> Iterator[Tensor]:
     """A (1, C, S, S) crop for each view."""
-    pixels, (width, height) = None, photo[0].size
+    pixels = None
     for view in views:
         assert view.size is not None
-        if view.crop_scale is None:  # resize with Pillow, to match an export's instructions
-            top, left, h, w = center_box(height, width, view.size, crop_share)
-            size, resampling = (view.size, view.size), Image.Resampling[view.interpolation.upper()]
-            yield to_tensor([[plane.crop((left, top, left + w, top + h)).resize(size, resampling) for plane in photo]])
-        else:  # resize with torch, which is several times faster
-            if pixels is None:
-                pixels = torch.from_numpy(np.dstack([np.asarray(plane) for plane in photo]))[None].permute(0, 3, 1, 2)
-            yield resized_crop(pixels, _box(view, (width, height), draws), view.size, view.interpolation)
+        if view.crop_scale is None:
+            yield to_tensor(center_crop(photo, view.size, Framing(crop_share, view.interpolation)))
+        else:  # resize with torch, which is several times faster than Pillow
+            pixels = to_tensor(photo) if pixels is None else pixels
+            yield resized_crop(pixels, _box(view, photo[0].size, draws), view.size, view.interpolation)
 
 
 def _box(view: View, size: tuple[int, int], draws: Random) -> Box:

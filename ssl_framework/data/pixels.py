@@ -8,7 +8,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from ssl_framework.augment.spatial import center_box
 from ssl_framework.errors import InputError, require_positive, setting
+from ssl_framework.types import Framing
 
 MAX_PIXELS = 2**27
 TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels. Cut it into tiles, or shrink it"
@@ -33,7 +35,7 @@ class Decoding:
     value_range: Sequence[float] | None = None
     white: float | None = None
     min_side: int | None = None
-    keeps_jpegs: bool = field(default=False, repr=False)  # saved fingerprints cover the repr
+    keeps_jpegs: bool = field(default=False, repr=False)  # fingerprints hash the repr, and must not change
 
     def __post_init__(self) -> None:
         require_positive(channels=self.channels)
@@ -43,16 +45,12 @@ class Decoding:
         hashable = None if ends is None else tuple(map(float, ends))
         object.__setattr__(self, "value_range", hashable)
 
-    def to_bytes(self, values: np.ndarray) -> np.ndarray:
-        """Convert (..., bands) numbers to uint8 (..., channels)."""
-        return _as_bytes(self.to_pixels(values))
-
     def to_pixels(self, values: np.ndarray) -> np.ndarray:
         """Convert (..., bands) numbers to (..., channels): uint8 if that loses nothing, or else float32 in [0, 1]."""
         if values.dtype != np.uint8:
             black, white = self.range_of(values)
             values = np.nan_to_num((values.astype(np.float32) - black) / np.float32(white - black)).clip(0, 1)
-            # A thin sample settles it for most deep images.
+            # A sparse sample shows quickly that most deep images don't fit.
             values = _as_bytes(values) if _fit_bytes(values.flat[::101]) and _fit_bytes(values) else values
         return self._with_channels(values)
 
@@ -72,8 +70,11 @@ class Decoding:
             return None
         (low, high), (black, white) = np.quantile(finite.astype(float), [0.001, 0.999]), self.range_of(values)
         start, end = (low - black) / (white - black), (high - black) / (white - black)
-        is_spread = start > -0.05 and 1 / 4 < end <= 1.5 and not 0 < end - start < 1 / 20
-        if end > 1 / 50 if self.value_range else is_spread:  # a chosen range may clip
+        if self.value_range:  # the user may want to clip, so only a nearly black image is suspect
+            is_fine = end > 1 / 50
+        else:
+            is_fine = start > -0.05 and 1 / 4 < end <= 1.5 and not 0 < end - start < 1 / 20
+        if is_fine:
             return None
         return (
             f"values from {low:.4g} to {high:.4g}, where {black:g} is black and {white:g} white. To keep their "
@@ -125,7 +126,13 @@ def _as_bytes(pixels: np.ndarray) -> np.ndarray:
     return pixels if pixels.dtype == np.uint8 else (pixels * 255).round().astype(np.uint8)
 
 
-def to_tensor(pictures: Sequence[Picture]) -> Tensor:
-    """Pictures of one size and depth as (B, C, H, W)."""
-    stacked = np.stack([np.dstack([np.asarray(plane) for plane in picture]) for picture in pictures])
-    return torch.from_numpy(stacked).permute(0, 3, 1, 2).contiguous()
+def to_tensor(picture: Picture) -> Tensor:
+    """A picture as (1, C, H, W). It is channels-last in memory, in which torch resizes bytes fastest."""
+    return torch.from_numpy(np.dstack([np.asarray(plane) for plane in picture]))[None].permute(0, 3, 1, 2)
+
+
+def center_crop(picture: Picture, size: int, framing: Framing, side: int | None = None) -> Picture:
+    """What evaluation at `size` px sees, resized to `side` or `size`. Pillow does it, as in an export's README."""
+    top, left, height, width = center_box(picture[0].height, picture[0].width, size, framing.crop_share)
+    box, resampling = (left, top, left + width, top + height), Image.Resampling[framing.interpolation.upper()]
+    return [plane.crop(box).resize((side or size,) * 2, resampling) for plane in picture]

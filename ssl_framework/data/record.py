@@ -32,7 +32,7 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
     if (old_classes := before["classes"]) != (classes := now["classes"]):
         gone, new = sorted(set(old_classes) - set(classes)), sorted(set(classes) - set(old_classes))
         details = [f"{names[0]!r} is {what}" for names, what in ((gone, "gone"), (new, "new")) if names]
-        yield f"the classes are others ({' and '.join(details) or 'their order differs'})"
+        yield f"the classes have changed ({' and '.join(details) or 'their order differs'})"
     for name, title in _TITLES.items():
         old, own = (record.get(name, {"count": 0}) for record in (before, now))
         if old["count"] != own["count"]:
@@ -40,4 +40,4 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
         elif old.get("images") != own.get("images"):
             yield f"some {title} images were replaced or renamed"
         elif old != own and old_classes == classes:
-            yield f"some {title} images have other labels"
+            yield f"some {title} images have different labels"

@@ -88,9 +88,12 @@ class Split:
 
     def namer(self, title: str) -> Callable[[int], str]:
         """A function from an image's position to its path, or to `title[position]` for an image that has none."""
-        return ((self.origin or Array.of(self.images, title)) if isinstance(self.images, Tensor) else self.images).name
+        if isinstance(self.images, Tensor):
+            return (self.origin or Array.of(self.images, title)).name
+        return self.images.name
 
     def subset(self, indices: Tensor) -> "Split":
+        """The images at these positions, or those that a boolean mask selects."""
         images = self.images[indices] if isinstance(self.images, Tensor) else self.images.subset(indices)
         origin = None if self.origin is None else self.origin.subset(indices)
         return replace(self, images=images, labels=self.labels[indices], origin=origin)
@@ -119,7 +122,7 @@ class Split:
         for label, members in zip(labels.tolist(), by_class, strict=True):
             if len(members) > 1 and label != UNLABELLED:
                 held[members[: max(1, len(members) // one_in)]] = True
-        return self.subset((~held).nonzero()[:, 0]), self.subset(held.nonzero()[:, 0])
+        return self.subset(~held), self.subset(held)
 
     def followed_by(self, other: "Split") -> "Split":
         a, b, labels = self.images, other.images, torch.cat([self.labels, other.labels])

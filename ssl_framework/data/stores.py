@@ -1,25 +1,28 @@
 """Images that are read when they are needed."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ssl_framework.console import progress
 from ssl_framework.data.files import Decoded, UnreadableImage, as_picture, decode
-from ssl_framework.data.pixels import Decoding, Picture
+from ssl_framework.data.pixels import Decoding, Picture, to_tensor
 from ssl_framework.errors import InputError
 
 MAX_SMALL_SIDE = 128
 EXCERPT_BYTES = 8192
 LANES = 8  # how many stretches of a stream are read side by side
 WINDOW = 1024  # how many neighbouring rows of a stream are shuffled together
+
+Reader = Callable[[int], Picture | UnreadableImage]
 
 
 class Strings:
@@ -81,7 +84,15 @@ class Store:
     def name(self, position: int) -> str:
         return self.name_of(int(self.rows[position]))
 
-    def reader(self, positions: Tensor) -> Callable[[int], Picture | UnreadableImage]:
+    def all_names(self) -> Iterator[str]:
+        return map(self.name_of, self.rows.tolist())
+
+    def read_all(self, activity: str) -> Iterator[Tensor | UnreadableImage]:
+        """Each image as (C, H, W), or the reason why it can't be read, under a progress bar."""
+        for picture in map(self.reader(torch.arange(len(self))), progress(range(len(self)), activity)):
+            yield picture if isinstance(picture, UnreadableImage) else to_tensor(picture)[0]
+
+    def reader(self, positions: Tensor) -> Reader:
         """A function from any of `positions` to its picture, or to the reason why it can't be read."""
         decode = self.decoder(self.rows[positions])
 
@@ -97,7 +108,7 @@ class Store:
 
 
 class SourceError(InputError):
-    """A failure of the whole source, such as a lost connection, which skipping an image wouldn't mend."""
+    """A failure of the whole source, such as a lost connection, which skipping an image wouldn't fix."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -159,11 +170,15 @@ class Joined(Store):
     first: Store
     second: Store
 
+    def _locate(self, row: int) -> tuple[Store, int]:
+        return (self.first, row) if row < len(self.first) else (self.second, row - len(self.first))
+
     def name_of(self, row: int) -> str:
-        return self.first.name(row) if row < len(self.first) else self.second.name(row - len(self.first))
+        store, position = self._locate(row)
+        return store.name(position)
 
     def excerpt(self, row: int) -> bytes:
-        store, position = (self.first, row) if row < len(self.first) else (self.second, row - len(self.first))
+        store, position = self._locate(row)
         return store.excerpt(int(store.rows[position]))
 
     def archives(self) -> Sequence[str]:
@@ -173,7 +188,7 @@ class Joined(Store):
         first, second = (store.shrinkable_to(min_side, keeps_jpegs) for store in (self.first, self.second))
         return replace(self, first=first, second=second)
 
-    def reader(self, positions: Tensor) -> Callable[[int], Picture | UnreadableImage]:
+    def reader(self, positions: Tensor) -> Reader:
         rows, cut = self.rows[positions], len(self.first)
         first, second = self.first.reader(rows[rows < cut]), self.second.reader(rows[rows >= cut] - cut)
         return lambda position: first(row) if (row := int(self.rows[position])) < cut else second(row - cut)
@@ -185,7 +200,6 @@ class Stream(Store):
 
     starts: Tensor
 
-    def shard_of(self, row: Any) -> Any:
-        """The index of the shard that holds `row`, which may also be a tensor of rows."""
-        shards = torch.bucketize(row, self.starts, right=True) - 1
-        return shards if isinstance(row, Tensor) else int(shards)
+    def shard_of(self, rows: Tensor | int) -> Tensor:
+        """The index of the shard that holds each of `rows`."""
+        return torch.bucketize(rows, self.starts, right=True) - 1

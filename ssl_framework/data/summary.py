@@ -1,4 +1,4 @@
-"""The line with which a command says what it has understood of its data."""
+"""The one-line summary of its data that a command prints first."""
 
 from collections.abc import Mapping, Sequence
 

@@ -55,9 +55,9 @@ def open_source(
         given = read(validation, None if with_labels.classes else False, with_labels.classes)
         with_labels = _with_validation(with_labels, given)
     train, val, val_part = _choose(with_labels, title, val_part)
-    unused = _unused(own_parts, val_part if validation is None else "") + _unused(
-        catalog.parts if labelled is not None else {}
-    )
+    unused = _unused(own_parts, val_part if validation is None else "")
+    if labelled is not None:
+        unused += _unused(catalog.parts)
     pool = None if labelled is None else _training_images(catalog, title_of(source))
     found = looked_over({name: split for name, split in (("train", train), ("val", val), ("pool", pool)) if split})
     found = {name: in_memory(split) if preload else split for name, split in found.items()}
@@ -80,11 +80,10 @@ def open_source(
             )
     if pool is None:
         return Splits(train, val, with_labels.classes, None, val_part, unused, with_labels.label_sets)
-    # Add unlabelled images to a small validation set, which would cap the measured rank and make the loss noisy.
+    # A small validation set would cap the measured rank and make the loss noisy, so unlabelled images fill it up.
     extra = pool.sample(max(0, UNLABELLED_VALIDATION_IMAGES - len(val)))
-    return Splits(
-        pool, in_memory(val.followed_by(extra)) if extra else val, with_labels.classes, train, val_part, unused
-    )
+    val = in_memory(val.followed_by(extra)) if extra else val
+    return Splits(pool, val, with_labels.classes, train, val_part, unused)
 
 
 def train_and_test(catalog: Catalog, title: str, part: str | None, base: str | None = None) -> Splits:

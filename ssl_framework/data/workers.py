@@ -1,5 +1,6 @@
 """The processes that decode photos. They stay alive from one pass to the next, and leave signals to their parent."""
 
+import math
 import multiprocessing
 import os
 import signal
@@ -72,7 +73,7 @@ class Workers:
         while len(order):
             mine = _Pass(rows, order, job.without_images())
             with self._closing_on_failure():
-                for crops in self._start(mine, -(-len(order) // job.batch_size)):
+                for crops in self._start(mine, math.ceil(len(order) / job.batch_size)):
                     if isinstance(crops, InputError):
                         raise crops
                     order = order[job.batch_size :]
@@ -83,7 +84,7 @@ class Workers:
     def close(self) -> None:
         self._loader = self._current = None  # a loader stops its workers when it is dropped
 
-    def _start(self, work: "_Pass", batches: int) -> Iterator[Any]:
+    def _start(self, work: "_Pass", batches: int) -> Iterator["Crops | _Piped | InputError"]:
         # Torch deals the tasks out in turn, so each worker is told of the pass with its first one.
         self._tasks[:], self._current = [work if index < self.count else None for index in range(batches)], work
         if self._loader is not None:
@@ -102,7 +103,7 @@ class Workers:
             generator=torch.Generator(),  # otherwise starting the workers would draw from the global generator
         )
         if method == "spawn" and _KNOWS_SENDERS:
-            with _signals_blocked():  # apart from the workers, since starting it unblocks some signals
+            with _signals_blocked():  # in a block of its own, since starting the tracker unblocks some signals
                 resource_tracker.ensure_running()
         with _signals_blocked():
             return iter(self._loader)
@@ -192,7 +193,7 @@ def _share(crops: Crops) -> bool:
 
 @contextmanager
 def _signals_blocked() -> Iterator[None]:
-    """A process started here inherits the block, in the threads that its imports start too."""
+    """Block signals. A process that is started here inherits the block, and so do all of its threads."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS) if _KNOWS_SENDERS else None
     try:
         yield

@@ -1,4 +1,4 @@
-"""An encoder as files that need nothing of ours, with a README that loads them. docs/encoders.md has the format."""
+"""An encoder as files that load without this package, with a README that shows how."""
 
 import json
 import logging
@@ -104,10 +104,16 @@ def export_folder(source: str | os.PathLike[str]) -> Path | None:
 def read_export(folder: Path) -> Trained:
     config = json.loads((folder / CONFIG).read_bytes())
     require_format(folder, config[_MARK], FORMAT)
+    config = _migrated(config)
     args = config["backbone_args"] | {name: config[name] for name in ("mean", "std")}
     weights = read_plain_data(folder / WEIGHTS)
-    framing = Framing(config["crop_share"] if config.get("own_crop_share") else None, config["interpolation"])
+    framing = Framing(config["crop_share"] if config["own_crop_share"] else None, config["interpolation"])
     return Trained(config["backbone"], config["image_size"], args, weights, config["value_range"], framing)
+
+
+def _migrated(config: dict[str, Any]) -> dict[str, Any]:
+    """An export's config as this release writes it. The first exports always had the usual crop share."""
+    return {"own_crop_share": False} | config
 
 
 def _config(encoder: Backbone) -> dict[str, Any]:

@@ -57,7 +57,7 @@ _SIZES = {"width": "ndf", "dim": "n_rkhs", "depth": "n_depth", "batch_norm": "us
 _STATISTICS = {  # AMDIM's normalisation by image size: CIFAR's, STL-10's and ImageNet's
     32: {"mean": [125.3 / 255, 123.0 / 255, 113.9 / 255], "std": [63.0 / 255, 62.1 / 255, 66.7 / 255]},
     64: {"mean": [0.43, 0.42, 0.39], "std": [0.27, 0.26, 0.27]},
-    128: {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]},
+    128: {"mean": list(IMAGENET_MEAN), "std": list(IMAGENET_STD)},
 }
 _UNIT = {"residual.0": "conv1", "residual.1": "bn1.bn", "residual.3": "conv2"}
 
@@ -89,9 +89,8 @@ def read_foreign(content: dict[str, Any], title: str, backbone: str | None, give
     shown = {name: np.round(v, 3).tolist() if name in ("mean", "std") else v for name, v in trained.args.items()}
     source = f"{place!r} of {title}" if place else title
     announce(f"Reading {source} ({layout} layout) as {trained.name}{f' with {shown}' if shown else ''}.")
-    if trained.name.startswith(_NARROW_VITS) and not (
-        "num_heads" in given or "." in trained.name or layout == "MoCo v3"
-    ):
+    knows_heads = "num_heads" in given or "." in trained.name or layout == "MoCo v3"
+    if trained.name.startswith(_NARROW_VITS) and not knows_heads:
         guess = "MoCo v3's 12" if "num_heads" in trained.args else "one for each 64 features"
         fix = f"If it has another number, set num_heads in {setting('backbone_args')}."
         announce(f"Weights don't reveal a ViT's attention heads, so it gets {guess}. {fix}")
@@ -144,7 +143,7 @@ def _apply_solo_learns_stem(trained: Trained, state: Weights) -> None:
         trained.args |= {"stem_padding": 2, **_SOLO_LEARN_CIFAR.get(len(state.get("classifier.weight", ())), {})}
 
 
-def recognise(weights: dict[str, Tensor], title: str, backbone: str | None) -> Trained:
+def recognise(weights: Weights, title: str, backbone: str | None) -> Trained:
     if backbone:
         with torch.device("meta"):
             own = build_backbone(backbone).net.state_dict()
@@ -161,18 +160,18 @@ def recognise(weights: dict[str, Tensor], title: str, backbone: str | None) -> T
     )
 
 
-def recognise_cmc(state: dict[str, Tensor], title: str) -> Trained:
+def recognise_cmc(state: Weights, title: str) -> Trained:
     weights = {key: value for key, value in state.items() if key.startswith(("encoder1.", "encoder2."))}
     blocks = len({key.split(".")[2] for key in weights if key.startswith("encoder1.layer3.")})
     depth = next((depth for depth, stages in STAGES.items() if stages[2] == blocks), None)
     stem, inner = weights.get("encoder1.conv1.weight"), weights.get("encoder1.layer1.0.conv2.weight")
     if depth is None or stem is None or inner is None:
-        raise InputError(f"{title} is of CMC, but its encoders aren't ResNet-50, 101 or 152. {FEATURES_FILE}")
+        raise InputError(f"{title} is a CMC checkpoint, but its encoders aren't ResNet-50, 101 or 152. {FEATURES_FILE}")
     args = {"color_space": "ydbdr", "width": len(inner) / 64, "stem_width": len(stem)}
     return Trained(f"cmc/scaled_resnet{depth}", None, args, weights)
 
 
-def _resnet(weights: dict[str, Tensor]) -> Trained | None:
+def _resnet(weights: Weights) -> Trained | None:
     stem, inner = weights.get("conv1.weight"), weights.get("layer1.0.conv2.weight")
     if stem is None or inner is None:
         return None
@@ -184,7 +183,7 @@ def _resnet(weights: dict[str, Tensor]) -> Trained | None:
     return Trained(f"{name}_cifar" if stem.shape[-1] == 3 and "/" not in name else name, None, args, weights)
 
 
-def read_amdim(theirs: dict[str, Tensor], sizes: Mapping[str, Any], title: str) -> Trained:
+def read_amdim(theirs: Weights, sizes: Mapping[str, Any], title: str) -> Trained:
     if missing := {"encoder_size", *_SIZES.values()} - sizes.keys():
         raise InputError(f"The hyperparams of {title} lack {', '.join(sorted(missing))}. Add them to it.")
     side, args = sizes["encoder_size"], {ours: int(sizes[name]) for ours, name in _SIZES.items()}

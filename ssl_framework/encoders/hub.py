@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -72,11 +73,9 @@ def _download(repository: str) -> Path:
                 break
         return folder
 
-    try:  # a complete copy in the cache needs no network
+    with suppress(OSError, ValueError):  # a complete copy in the cache needs no network
         if _weight_files(folder := fetch(local_files_only=True)) and (folder / _CONFIG).is_file():
             return folder
-    except (OSError, ValueError):
-        pass
     try:
         return fetch()
     except errors.HFValidationError as error:
@@ -141,7 +140,7 @@ def _preprocessing(folder: Path, config: Mapping[str, Any], title: str) -> tuple
     return size, listed, Framing.published(share, "bilinear" if own.get("resample", _BILINEAR) == _BILINEAR else "")
 
 
-def _side(size: Any) -> int:
+def _side(size: int | list[int] | Mapping[str, int]) -> int:
     """A side from any of the ways in which transformers writes a size."""
     if isinstance(size, Mapping):
         return size.get("shortest_edge") or size.get("height") or 224

@@ -25,7 +25,7 @@ _COLUMNS = 3
 
 @contextmanager
 def drawing(name: str) -> Iterator[None]:
-    """Report a picture that can't be drawn or logged, and carry on. It is no reason to lose a run."""
+    """If a picture can't be drawn or logged, print why and let the run continue."""
     try:
         yield
     except Exception as error:  # matplotlib and the dashboards' clients raise many unrelated types
@@ -34,7 +34,7 @@ def drawing(name: str) -> Iterator[None]:
 
 def publish(trainer: Trainer, name: str, picture: Image.Image | Figure) -> None:
     """Write NAME.png to the run's folder, and log pictures/NAME to W&B, TensorBoard and MLflow. Call it on rank 0."""
-    png, step = as_png(picture), max(trainer.global_step - 1, 0)
+    png, step = as_png(picture), _last_step(trainer)
     image = Image.open(io.BytesIO(png))
     for logger in trainer.loggers:
         if isinstance(logger, CSVLogger):
@@ -51,7 +51,7 @@ def publish_table(trainer: Trainer, name: str, columns: list[str], rows: list[li
     """Log a table of text to W&B. Call it on rank 0."""
     for logger in trainer.loggers:
         if isinstance(logger, WandbLogger):
-            logger.log_table(name, columns, rows, step=max(trainer.global_step - 1, 0))
+            logger.log_table(name, columns, rows, step=_last_step(trainer))
 
 
 def publish_film(trainer: Trainer, name: str, frames: Tensor, frames_per_second: float) -> None:
@@ -63,8 +63,11 @@ def publish_film(trainer: Trainer, name: str, frames: Tensor, frames_per_second:
         if isinstance(logger, CSVLogger):
             write_atomically(f"{logger.log_dir}/{name}.gif", gif.getvalue())
         elif isinstance(logger, WandbLogger):
-            step = max(trainer.global_step - 1, 0)
-            logger.log_video(f"pictures/{name}", [io.BytesIO(gif.getvalue())], step, format=["gif"])
+            logger.log_video(f"pictures/{name}", [io.BytesIO(gif.getvalue())], _last_step(trainer), format=["gif"])
+
+
+def _last_step(trainer: Trainer) -> int:
+    return max(trainer.global_step - 1, 0)
 
 
 def as_png(picture: Image.Image | Figure) -> bytes:

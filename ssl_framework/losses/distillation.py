@@ -5,13 +5,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ssl_framework.distributed import gather, own_positions
-from ssl_framework.losses.numerics import dot_products, unit, widen
+from ssl_framework.losses.numerics import dot_products, mean_cosine, unit, widen
 from ssl_framework.types import Tokens
 
 
 def direction_loss(student: Tensor, teacher: Tensor) -> Tensor:
     """The mean of 1 - cos between (..., D) features."""
-    return 1 - (unit(student) * unit(teacher.detach())).sum(-1).mean()
+    return 1 - mean_cosine(student, teacher)
 
 
 def similarity_loss(student: Tensor, teacher: Tensor, temperature: float = 0.1) -> Tensor:

@@ -2,17 +2,17 @@
 
 from torch import Tensor
 
-from ssl_framework.losses.numerics import unit, widen
+from ssl_framework.losses.numerics import mean_cosine, widen
 
 
 def byol_loss(prediction: Tensor, target: Tensor) -> Tensor:
     """The mean of 2 - 2 cos between (B, D) predictions and targets. No gradient reaches the targets."""
-    return 2 - 2 * (unit(prediction) * unit(target.detach())).sum(-1).mean()
+    return 2 - 2 * mean_cosine(prediction, target)
 
 
 def simsiam_loss(prediction: Tensor, target: Tensor) -> Tensor:
     """Minus the mean cosine between (B, D) predictions and targets. No gradient reaches the targets."""
-    return -(unit(prediction) * unit(target.detach())).sum(-1).mean()
+    return -mean_cosine(prediction, target)
 
 
 def centre_loss(embeddings: Tensor, global_views: int) -> Tensor:

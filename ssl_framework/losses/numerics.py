@@ -24,6 +24,11 @@ def unit(x: Tensor) -> Tensor:
     return F.normalize(x / x.detach().abs().amax(-1, keepdim=True).clamp(min=1), dim=-1)
 
 
+def mean_cosine(predictions: Tensor, targets: Tensor) -> Tensor:
+    """The mean cosine between (..., D) rows and their targets, which get no gradient."""
+    return (unit(predictions) * unit(targets.detach())).sum(-1).mean()
+
+
 def dot_products(a: Tensor, b: Tensor) -> Tensor:
     """(N, D) and (M, D) -> (N, M). Autocast would round to 8 bits, and the temperature would magnify the error."""
     with no_autocast(a):

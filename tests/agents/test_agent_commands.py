@@ -52,7 +52,7 @@ def test_the_atari_recipes_play_and_resume(cli, name):
     assert re.search(rf"Human-normalised score +{scores['val/human_normalized']:.1f}%", printed)
     with Image.open(RUN / "episode.gif") as film:
         assert (film.size, film.n_frames > 50) == ((side, side), True)
-    assert "The replay goes on with 2 saved sequences." in cli(f"fit --ckpt_path {RUN} --trainer.max_epochs 2")
+    assert "The replay resumes with 2 saved sequences." in cli(f"fit --ckpt_path {RUN} --trainer.max_epochs 2")
     assert checkpoint(RUN.with_name("version_1"))["global_step"] == 2
 
 

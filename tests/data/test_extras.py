@@ -14,8 +14,7 @@ from PIL import Image
 from ssl_framework import ImageDataModule, InputError
 from ssl_framework.augment.spatial import to_float
 from ssl_framework.data import Decoding, Loader, catalog_of, open_source, read_image
-from ssl_framework.data.files import as_picture, decode
-from ssl_framework.data.pixels import to_tensor
+from ssl_framework.data.files import read_pixels
 from ssl_framework.data.sources.columns import Table
 from tests.helpers import assert_identical, fashion, fit, photos, tiny
 
@@ -66,7 +65,7 @@ def test_a_damaged_parquet_file():
 
 def shades(path, channels=1, value_range=None):
     decoding = Decoding(channels, value_range)
-    return to_float(to_tensor([as_picture(decode(Path(path), decoding), decoding)]))[0].numpy()
+    return to_float(read_pixels(Path(path), decoding)).numpy()
 
 
 @pytest.mark.parametrize("kind", ["MONOCHROME2", "MONOCHROME1"])

@@ -90,7 +90,7 @@ def test_a_checkpoint_notices_other_labels_and_pixels_in_arrays(capsys):
     images, labels = fashion().train.images[:60].numpy(), np.arange(60) % 2
     fit(method := tiny("simclr"), datamodule=sf.ImageDataModule((images, labels), 16)).save_checkpoint("a.ckpt")
     for source, said in (
-        ((images, 1 - labels), "have other labels"),
+        ((images, 1 - labels), "have different labels"),
         ((255 - images, labels), "were replaced"),
         ((images, labels * 2), "'1' is gone and '2' is new"),
     ):

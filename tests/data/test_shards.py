@@ -96,7 +96,7 @@ def test_from_a_server_that_drops_a_connection(monkeypatch):
             drops += [5000]
             assert (sorted(epoch(split)), drops) == (list(range(24)), [])
             drops += [1024] * 9
-            with pytest.raises(InputError, match="Mend the connection, and resume"):
+            with pytest.raises(InputError, match="Restore the connection, and resume"):
                 epoch(split)
             with pytest.raises(InputError, match=r"Can't read the shard \S+train-07\.tar"):
                 whole(f"{address}/train-07.tar")

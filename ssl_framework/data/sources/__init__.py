@@ -20,8 +20,9 @@ from ssl_framework.data.sources.columns import Table
 from ssl_framework.data.sources.datasets import DATASETS, open_dataset
 from ssl_framework.data.sources.folders import by_folder_names, open_folder
 from ssl_framework.data.sources.metadata import metadata_in, with_metadata
-from ssl_framework.data.sources.shards import SUFFIXES, open_shards, shards_in
+from ssl_framework.data.sources.shards import SUFFIXES, open_shards
 from ssl_framework.data.sources.torch_datasets import open_torch_dataset
+from ssl_framework.data.sources.walking import files_ending
 from ssl_framework.errors import InputError, setting
 from ssl_framework.storage.locations import is_url, missing_source
 
@@ -68,12 +69,12 @@ def has_columns(source: Source | None) -> bool:
     if not isinstance(source, str | os.PathLike):
         return hugging_face.is_hugging_face(source)
     if (path := Path(source).expanduser()).is_dir():
-        return bool(metadata_in(path) or hugging_face.is_saved_dataset(path) or hugging_face.parquet_in(path))
+        return bool(metadata_in(path) or hugging_face.is_saved_dataset(path) or files_ending(path, ".parquet"))
     return path.name.lower().endswith((*manifests.SUFFIXES, ".parquet"))
 
 
 def base_of(source: Source, table: Table | None = None) -> str:
-    """What the names of a source's images start with, and what changes if the source is moved."""
+    """The start of the names of a source's images. It is the part that changes when the source is moved."""
     if not isinstance(source, str | os.PathLike):
         return title_of(source)
     text, path = os.fspath(source), Path(source).expanduser().absolute()
@@ -120,7 +121,7 @@ def _open(
             return from_hugging_face(hugging_face.load(path, root))
         catalog = open_folder(path, None if labels and metadata_in(path) else labels, decoding, known)
         loose = sum(map(len, catalog.parts.values())) if catalog else 0
-        if loose <= _PREVIEWS and (shards := shards_in(path) or hugging_face.parquet_in(path)):
+        if loose <= _PREVIEWS and (shards := files_ending(path, SUFFIXES) or files_ending(path, ".parquet")):
             if loose:
                 announce(f"Reading the shards in {path}, and leaving out the {loose} images beside them.")
             if shards[0].lower().endswith(".parquet"):
@@ -143,4 +144,4 @@ def _open(
         return open_arrays(path, decoding, labels is not False)
     fix = "Save it as CSV" if name.endswith((".xlsx", ".xls", ".ods")) else "Unpack it, or give its folder"
     kinds = "manifest (.csv, .tsv), array (.npy, .npz) or shard (.tar, .parquet)"
-    raise InputError(f"{text} is a file, but no {kinds}. {fix}.")
+    raise InputError(f"{text} is a file, but not a {kinds}. {fix}.")

@@ -5,7 +5,6 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -29,13 +28,13 @@ _LABEL_WORDS = {"label", "labels", "y", "target", "targets"}
 Load = Callable[[], np.ndarray]
 
 
-def open_arrays(path: Path, decoding: Decoding, with_labels: bool = True) -> Catalog:
+def open_arrays(path: Path, decoding: Decoding, with_labels: bool) -> Catalog:
     try:
         arrays = _members(path) if zipfile.is_zipfile(path) else {"": _mapped(path, 0)}
     except InputError:
         raise
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path} is damaged, or no NumPy file: {first_line(error)}. Save it again.") from error
+        raise InputError(f"{path} is damaged, or isn't a NumPy file: {first_line(error)}. Save it again.") from error
     return _catalog(arrays, str(path), decoding, with_labels)
 
 
@@ -48,11 +47,9 @@ def named_arrays(source: object) -> Mapping[str, Any] | None:
     return source if isinstance(source, Mapping) and all(isinstance(key, str) for key in source) else None
 
 
-def open_arrays_in_memory(
-    arrays: Mapping[str, Any], title: str, decoding: Decoding, with_labels: bool = True
-) -> Catalog:
+def open_arrays_in_memory(arrays: Mapping[str, Any], title: str, decoding: Decoding, with_labels: bool) -> Catalog:
     values = {
-        key: np.asarray(each.numpy(force=True) if torch.is_tensor(each) else each) for key, each in arrays.items()
+        key: each.numpy(force=True) if torch.is_tensor(each) else np.asarray(each) for key, each in arrays.items()
     }
     floats = (each for each in values.values() if each.ndim > 2 and each.size and each.dtype.kind == "f")
     if decoding.value_range is None and (lowest := min((each[:64].min() for each in floats), default=0)) < -0.1:
@@ -64,7 +61,8 @@ def _catalog(arrays: dict[str, Load], path: str, decoding: Decoding, with_labels
     images, label_keys = _roles(arrays, path)
     given = {part: _labels(arrays[key](), f"{path}: {key}") for part, key in label_keys.items() if with_labels}
     numbers, classes, label_sets = numbered([label for labels in given.values() for label in labels], path)
-    labels, parts = dict(zip(given, numbers.split(list(map(len, given.values()))) if given else (), strict=True)), {}
+    labels = dict(zip(given, numbers.split(list(map(len, given.values()))), strict=True)) if given else {}
+    parts = {}
     for part, key in images.items():
         title = f"{path}:{key}".removesuffix(":")
         load = _channels_last(arrays[key], title, decoding.channels)
@@ -75,10 +73,9 @@ def _catalog(arrays: dict[str, Load], path: str, decoding: Decoding, with_labels
     if WHOLE not in parts or "split" not in arrays:
         return Catalog(parts, classes, label_sets)
     names = class_names(_labels(arrays["split"](), f"{path}: split"))
-    filed = [PARTS.get(name.lower(), "?" * bool(name)) for name in names]
-    if "?" in filed or len(filed) != len(parts[WHOLE]):
-        raise InputError(f"{path}: split must say train, val or test for each image. Mend it, or leave it out.")
-    return replace(by_part(parts[WHOLE], filed, classes), label_sets=label_sets)
+    if any(name and name.lower() not in PARTS for name in names) or len(names) != len(parts[WHOLE]):
+        raise InputError(f"{path}: split must say train, val or test for each image. Correct it, or leave it out.")
+    return by_part(parts[WHOLE], [PARTS.get(name.lower(), "") for name in names], classes, label_sets)
 
 
 def _roles(arrays: dict[str, Load], path: str) -> tuple[dict[str, str], dict[str, str]]:
@@ -90,7 +87,9 @@ def _roles(arrays: dict[str, Load], path: str) -> tuple[dict[str, str], dict[str
     for key, load in arrays.items():
         part = next((PARTS[word] for word in sorted(words[key]) if word in PARTS), default)
         is_label = key == "arr_1" or (bool(rest := words[key] - PARTS.keys()) and rest <= _LABEL_WORDS)
-        if (is_label or load().ndim >= 3) and (first := (labels if is_label else images).setdefault(part, key)) != key:
+        if not is_label and load().ndim < 3:
+            continue
+        if (first := (labels if is_label else images).setdefault(part, key)) != key:
             raise InputError(f"{path} has both {first} and {key}. Keep one, or start their names with train_ and val_.")
     if not images:
         shapes = ", ".join(f"{key} {load().shape}".strip() for key, load in arrays.items())
@@ -133,7 +132,7 @@ def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> Lo
             raise InputError(f"{path} doesn't fit in memory. Save it with np.savez, which can be mapped.") from error
 
 
-def _mapped(path: Path, start: int) -> Any:
+def _mapped(path: Path, start: int) -> Load:
     with path.open("rb") as file:
         file.seek(start)
         shape, is_fortran, dtype = _header(file, path)

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
 from torchvision import datasets
 from torchvision.datasets import imagenet
 
@@ -25,7 +26,7 @@ from ssl_framework.storage.atomic import make_folder
 _DOWNLOAD_TIMEOUT_SECONDS = 30
 
 
-def _split(images: Any, labels: Any, channels_last: bool = False) -> Split:
+def _split(images: np.ndarray | Tensor, labels: ArrayLike, channels_last: bool = False) -> Split:
     images = torch.as_tensor(images)
     if images.ndim == 3:
         images = images[:, None].expand(-1, 3, -1, -1)
@@ -34,7 +35,7 @@ def _split(images: Any, labels: Any, channels_last: bool = False) -> Split:
     return Split(images, torch.as_tensor(labels).long())
 
 
-def _arrays(dataset: Any, root: Path) -> Catalog:
+def _arrays(dataset: type[datasets.VisionDataset], root: Path) -> Catalog:
     train, test = (dataset(root, train=train, download=True) for train in (True, False))
     parts = {"train": _split(train.data, train.targets, True), "test": _split(test.data, test.targets, True)}
     return Catalog(parts, train.classes)
@@ -81,7 +82,7 @@ def _imagenet(root: Path) -> Catalog:
             f"image-net.org and put them in {folder}, or give a folder with train/ and val/ as the data."
         ) from error
 
-    def listed(part: Any) -> Split:
+    def listed(part: datasets.ImageNet) -> Split:
         return Split(Files.of([path for path, _ in part.samples], Decoding()), torch.tensor(part.targets))
 
     return Catalog({"train": listed(train), "val": listed(val)}, train.wnids)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -87,7 +87,7 @@ class _Listing:
 
 
 def _unwrapped(folder: Path, is_wrapper: Callable[[str], object]) -> Path:
-    """The folder within `folder` where the layout begins, past any that hold only one other, as unzipping leaves."""
+    """Descend through folders that hold only one other folder, as unzipping leaves them, to where the layout begins."""
     folders, files = children(folder)
     annotations = annotations_among(folders)
     holders = list(islice(filter(holds_images, (each for each in folders if each not in annotations)), 2))
@@ -123,7 +123,7 @@ def _parts(root: Path) -> dict[str, _Listing]:
 def parts_named(folders: Sequence[str]) -> list[str | None]:
     """The part that each of some sibling folders stands for.
 
-    Longer names, such as seg_train and seg_test, count if they are the same but for that word. freight_train doesn't.
+    Longer names count if they differ only in that word, as seg_train and seg_test do. A lone freight_train doesn't.
     """
     words = [re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()) for name in folders]
     patterns = [tuple("" if word in PARTS else word for word in found) for found in words]
@@ -147,19 +147,19 @@ def by_folder_names(catalog: Catalog, base: str) -> Catalog:
         return catalog
 
     def parts_of(split: Split) -> list[str]:
-        folders = (name.removeprefix(base).rpartition(os.sep)[0] for name in map(split.store.name, range(len(split))))
-        return [_part_in(folder) for folder in folders]
+        return [_part_in(name.removeprefix(base).rpartition(os.sep)[0]) for name in split.store.all_names()]
 
-    if len(set(parts_of(whole.sample(_SAMPLED)))) < 2 or not (
-        tested := {"val", "test"} & set(parts := parts_of(whole))
-    ):
+    if len(set(parts_of(whole.sample(_SAMPLED)))) < 2:
+        return catalog
+    parts = parts_of(whole)
+    if not (tested := {"val", "test"} & set(parts)):
         return catalog
     if "" in parts or "train" not in parts:
         example = whole.store.name(parts.index(min(tested)))
         announce(f"Some images lie in folders for testing, such as {example}, but the source has no such split.")
         return catalog
     announce("Taking the splits from the names of the images' folders.")
-    return replace(by_part(whole, parts, catalog.classes), label_sets=catalog.label_sets)
+    return by_part(whole, parts, catalog.classes, catalog.label_sets)
 
 
 @lru_cache(4096)

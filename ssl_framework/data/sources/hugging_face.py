@@ -5,28 +5,30 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ssl_framework.console import announce, progress
-from ssl_framework.data.catalog import PARTS, WHOLE, Catalog, by_part
+from ssl_framework.data.catalog import PARTS, WHOLE, Catalog, by_part, main_part
 from ssl_framework.data.files import Decoded, decode
 from ssl_framework.data.labels import Labels, number_labels, numbered, of_cells, of_flags, of_sets
 from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.sources.columns import Table, listed, part_in
 from ssl_framework.data.sources.shards import parts_by_name
-from ssl_framework.data.sources.walking import walk
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import EXCERPT_BYTES, Store, Strings
-from ssl_framework.errors import InputError, first_line, setting
+from ssl_framework.errors import InputError, first_line, import_extra, setting
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Cells(Store):
     """A dataset of one column of undecoded images. We decode them, so that they are read as files are."""
 
-    dataset: Any
+    dataset: "Dataset"
     names: Strings
 
     def name_of(self, row: int) -> str:
@@ -50,21 +52,13 @@ def is_hugging_face(source: object) -> bool:
 
 
 def is_saved_dataset(folder: Path) -> bool:
-    return (folder / "dataset_dict.json").is_file() or (
-        (folder / "state.json").is_file() and any(folder.glob("*.arrow"))
-    )
+    is_one_split = (folder / "state.json").is_file() and any(folder.glob("*.arrow"))
+    return is_one_split or (folder / "dataset_dict.json").is_file()
 
 
-def parquet_in(folder: Path) -> list[str]:
-    return [path for files in walk(folder) for path in files if path.lower().endswith(".parquet")]
-
-
-def load(given: Path | Sequence[str], root: Path) -> Any:
+def load(given: Path | Sequence[str], root: Path) -> "Dataset | Mapping[str, Dataset]":
     """A saved folder, or Parquet files by their parts. `datasets` copies those once into a cache that it can map."""
-    try:
-        import datasets
-    except ImportError as error:
-        raise InputError("Parquet files and saved datasets need another library. Run: pip install datasets") from error
+    datasets = import_extra("datasets", "Reading Parquet files or a saved dataset")
     try:
         if isinstance(given, Path):
             return datasets.load_from_disk(str(given))
@@ -79,7 +73,9 @@ def load(given: Path | Sequence[str], root: Path) -> Any:
         raise InputError(f"Can't read the dataset at {where}: {cause}. Download it again.") from error
 
 
-def open_hugging_face(source: Any, title: str, decoding: Decoding, table: Table, with_labels: bool) -> Catalog:
+def open_hugging_face(
+    source: "Dataset | Mapping[str, Dataset]", title: str, decoding: Decoding, table: Table, with_labels: bool
+) -> Catalog:
     given = source if isinstance(source, Mapping) else {WHOLE: source}
     if not all(hasattr(dataset, "__len__") for dataset in given.values()):
         raise InputError("A streamed dataset can't be read in any order. Load it without streaming, or give one split.")
@@ -90,12 +86,11 @@ def open_hugging_face(source: Any, title: str, decoding: Decoding, table: Table,
     }
     if not parts:
         raise InputError(f"{title} is empty. Check how it was made.")
-    first = parts.get("train") or next(iter(parts.values()))
+    first = main_part(parts)
+    column = _image_column(first, title, table)
     stores = {
-        name: _images(
-            dataset, _image_column(first, title, table), title if name == WHOLE else f"{title}/{name}", decoding
-        )
-        for name, dataset in parts.items()
+        name: _images(part, column, title if name == WHOLE else f"{title}/{name}", decoding)
+        for name, part in parts.items()
     }
     columns = [first.column_names[n] for n in table.places("label", first.column_names)] if with_labels else []
     if with_labels and not columns:
@@ -114,7 +109,7 @@ def open_hugging_face(source: Any, title: str, decoding: Decoding, table: Table,
     return Catalog(splits, classes, label_sets)
 
 
-def _image_column(dataset: Any, title: str, table: Table) -> str:
+def _image_column(dataset: "Dataset", title: str, table: Table) -> str:
     def is_image(kind: Any) -> bool:
         is_undeclared = isinstance(kind, dict) and kind.keys() == {"bytes", "path"}
         return type(kind).__name__ == "Image" or is_undeclared or "binary" in str(getattr(kind, "dtype", ""))
@@ -128,7 +123,7 @@ def _image_column(dataset: Any, title: str, table: Table) -> str:
     return images[0]
 
 
-def _images(dataset: Any, column: str, title: str, decoding: Decoding) -> Cells:
+def _images(dataset: "Dataset", column: str, title: str, decoding: Decoding) -> Cells:
     dataset, kind = dataset.select_columns([column]), dataset.features[column]
     if type(kind).__name__ == "Image":
         dataset = dataset.cast_column(column, type(kind)(decode=False))
@@ -139,12 +134,14 @@ def _images(dataset: Any, column: str, title: str, decoding: Decoding) -> Cells:
     store = Cells(dataset=dataset, names=Strings(()), rows=torch.arange(len(paths)), decoding=decoding)
     if None not in paths and len(set(paths)) == len(paths):
         return replace(store, names=Strings(str(Path(title, str(path))) for path in paths))
-    # An image without a name is called after its content, so that it keeps its side when rows are removed.
+    # Name such images after their content, so that removing rows doesn't change which of them are held out.
     rows = progress(range(len(paths)), "Listing")
     return replace(store, names=Strings(f"{title}[{row}]/{zlib.crc32(store.excerpt(row)):08x}" for row in rows))
 
 
-def _labels(parts: Sequence[Any], columns: list[str], features: Mapping[str, Any], title: str, table: Table) -> Labels:
+def _labels(
+    parts: Sequence["Dataset"], columns: list[str], features: Mapping[str, Any], title: str, table: Table
+) -> Labels:
     def values(column: str) -> list[Any]:
         return [x for part in parts for x in (part[column][:] if column in part.column_names else [None] * len(part))]
 

@@ -96,7 +96,7 @@ def layout_of(manifest: Path, table: Table, finder: Finder) -> Layout:
                 raise InputError(f"The rows of {manifest} have different numbers of words. Separate cells by commas.")
             return best if table.path_column is None else replace(best, path=table.places("path", best.header)[0])
     if len(tops) == 1:
-        list(tops[0][0]())  # a JSON file's own error says more
+        list(tops[0][0]())  # this raises a JSON file's own error, which says more
     if any(len(rows) == 1 and usual_places("path", rows[0][1]) for _, rows in tops):
         raise InputError(f"{manifest} lists no images. Add a row for each.")
     fix = f"Add a column of their paths, or name their folder with {setting('data.image_folder')}."
@@ -123,7 +123,7 @@ def _read_as(
         return None
 
     def likelihood(place: int) -> tuple[bool, bool, int]:
-        """The rows' numbers, under no title or under "index", may be names of files too."""
+        """Prefer a title that suggests files, since a column of row numbers may match file names too."""
         title = _at(titles or (), place).lower()
         return bool(re.search(r"image|img|file|path|(?<!un)name|id\b", title)), bool(title), counts[place]
 

@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from ssl_framework.console import announce, progress
@@ -25,11 +24,11 @@ Entries = dict[str, tuple[int, list[str], str]]
 """For each image's absolute path: its line, the cells of its label, and its part."""
 
 
-def open_manifest(manifest: Path, decoding: Decoding, table: Table, with_labels: bool = True) -> Catalog:
+def open_manifest(manifest: Path, decoding: Decoding, table: Table, with_labels: bool) -> Catalog:
     entries, titles = read_entries(manifest, table, with_labels)
     numbers, classes, label_sets = labels_of([cells for _, cells, _ in entries.values()], titles, manifest, table)
     images = Split(Files.of(list(entries), decoding), numbers)
-    return replace(by_part(images, [part for *_, part in entries.values()], classes), label_sets=label_sets)
+    return by_part(images, [part for *_, part in entries.values()], classes, label_sets)
 
 
 def read_entries(manifest: Path, table: Table, with_labels: bool) -> tuple[Entries, list[str]]:
@@ -40,7 +39,7 @@ def read_entries(manifest: Path, table: Table, with_labels: bool) -> tuple[Entri
     layout = layout_of(manifest, table, finder := Finder(folder, manifest))
     label_places, split_places = layout.label_and_split(table, with_labels)
     entries: Entries = {}
-    are_paths = any(map(finder.exists, layout.first_names()))  # if so, no other row's file needs to be looked at
+    are_paths = any(map(finder.exists, layout.first_names()))  # then the other rows' files needn't be checked
     repeats, searched, missing = 0, "", list[str]()
     for line, cells in progress(layout.data_rows(), f"Reading {manifest.name}"):
         where, name = f"{manifest}, line {line}", cells[layout.path]
@@ -48,7 +47,7 @@ def read_entries(manifest: Path, table: Table, with_labels: bool) -> tuple[Entri
         if not (is_image_name(name) and are_paths) and not finder.exists(name):
             if not (found := name and finder.search(name, part)):
                 if are_paths or not name:
-                    raise InputError(f"{where}: {name[:80]!r} isn't the path of an image. Mend or remove the row.")
+                    raise InputError(f"{where}: {name[:80]!r} isn't the path of an image. Correct or remove the row.")
                 missing.append(path)
                 continue
             path, searched = found, searched or f"{name!r} as {found}"
@@ -63,7 +62,7 @@ def read_entries(manifest: Path, table: Table, with_labels: bool) -> tuple[Entri
             fix = "Keep one" + f". For labels, {options}" * (its_part == part)
             raise InputError(f"{where} lists the image of line {earlier} with another label or split. {fix}.")
     if not entries:
-        fix = f"Mend the paths, or name the images' folder with {setting('data.image_folder')}."
+        fix = f"Correct the paths, or name the images' folder with {setting('data.image_folder')}."
         raise InputError(f"No image of {manifest} can be found. One is {missing[0]}: No such file. {fix}")
     if searched:
         announce(f"Found the images of {manifest.name} by their names, such as {searched}.")
@@ -75,7 +74,7 @@ def read_entries(manifest: Path, table: Table, with_labels: bool) -> tuple[Entri
 
 
 def labels_of(rows: Sequence[list[str]], titles: list[str], manifest: Path, table: Table) -> Labels:
-    """The labels in the cells of each image, which lie under `titles`."""
+    """Number the labels. `rows` has each image's cells from the label columns, whose titles are `titles`."""
     if len(titles) > 1:
         return of_flags(rows, titles, str(manifest))
     cells = ["".join(row) for row in rows]

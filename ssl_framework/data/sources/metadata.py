@@ -24,7 +24,7 @@ def metadata_in(root: Path) -> list[Path]:
 
 
 def with_metadata(catalog: Catalog, root: Path, table: Table) -> Catalog:
-    """Label a folder's images from its metadata files. Class folders go first, unless a label column is named."""
+    """Label a folder's images from its metadata files. Class folders win, unless a label column is named."""
     files = metadata_in(root)
     if catalog.classes and table.label_column is None:
         if files:
@@ -51,6 +51,6 @@ def with_metadata(catalog: Catalog, root: Path, table: Table) -> Catalog:
     numbers, classes, label_sets = labels_of(list(cells.values()), titles, files[0], table)
     number_of, parts = dict(zip(cells, numbers.tolist(), strict=True)), {}
     for name, split in catalog.parts.items():
-        paths = map(os.path.normpath, map(split.store.name, range(len(split))))
+        paths = map(os.path.normpath, split.store.all_names())
         parts[name] = replace(split, labels=torch.tensor([number_of.get(path, UNLABELLED) for path in paths]))
     return Catalog(parts, classes, label_sets)

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -27,7 +27,6 @@ from ssl_framework.data.files import EXTENSIONS, Decoded, decode
 from ssl_framework.data.labels import class_names, number_labels, sort_classes
 from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.sources.folders import parts_named
-from ssl_framework.data.sources.walking import walk
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import LANES, WINDOW, SourceError, Stream, Strings
 from ssl_framework.errors import InputError, first_line, setting
@@ -41,10 +40,6 @@ _COPY_COMMANDS = {"s3": "aws s3 cp {} -"}
 STREAM_ERRORS = (OSError, EOFError, tarfile.TarError)
 
 
-def shards_in(folder: Path) -> list[str]:
-    return [path for files in walk(folder) for path in files if path.lower().endswith(SUFFIXES)]
-
-
 def open_shards(given: str | Sequence[str], root: Path, decoding: Decoding) -> Catalog:
     """Open shards from a list of files, or from a pattern with {000..123} or *."""
     urls = _expand(given) if isinstance(given, str) else given
@@ -53,17 +48,15 @@ def open_shards(given: str | Sequence[str], root: Path, decoding: Decoding) -> C
     counts = torch.tensor([len(names) for names, _ in indices])
     if not counts.any():
         raise InputError(f"There are no images in shards like {urls[0]}. They need files like 001.jpg and 001.cls.")
-    names = Strings(name for names, _ in indices for name in names)
+    names = [name for own, _ in indices for name in own]
     given_labels = [label for _, labels in indices for label in labels]
     starts = counts.cumsum(0) - counts
-    store = Shards(urls=urls, names=names, starts=starts, rows=torch.arange(len(names)), decoding=decoding)
+    store = Shards(urls=urls, names=Strings(names), starts=starts, rows=torch.arange(len(names)), decoding=decoding)
     parts = [part for part, count in zip(parts_by_name(urls), counts.tolist(), strict=True) for _ in range(count)]
-    if not any(parts) and (layout := _split_folders([name for names, _ in indices for name in names])):
+    if not any(parts) and (layout := _split_folders(names)):
         parts, folders = layout
-        if (
-            not any(given_labels)
-            and len({name for name, part in zip(folders, parts, strict=True) if part == "train"}) > 1
-        ):
+        class_folders = {name for name, part in zip(folders, parts, strict=True) if part == "train"}
+        if not any(given_labels) and len(class_folders) > 1:
             given_labels = [label if label is None else name for label, name in zip(given_labels, folders, strict=True)]
     kept = [row for row, label in enumerate(given_labels) if label is not None]
     if len(kept) < len(names):
@@ -80,7 +73,7 @@ def _expand(pattern: str) -> list[str]:
     if "://" in pattern and scheme in _COPY_COMMANDS:
         piped = shlex.quote(f"pipe:{_COPY_COMMANDS[scheme].format(pattern)}")
         raise InputError(f"Shards on {scheme}:// are read through a command. Give {piped}.")
-    for url in require_webdataset().shardlists.expand_urls(pattern):
+    for url in _webdataset().shardlists.expand_urls(pattern):
         found = sorted(glob.glob(url)) if Path(url).is_absolute() else [url]  # noqa: PTH207
         if not found:
             raise InputError(f"There is no shard {url}. Check the pattern.")
@@ -96,7 +89,7 @@ def parts_by_name(urls: Sequence[str]) -> list[str]:
     if len(set(parts)) == 1:
         return [""] * len(urls)
     if "" in parts:
-        announce(f"Training on {parts.count('')} shards whose names tell no split, such as {urls[parts.index('')]}.")
+        announce(f"Training on {parts.count('')} shards whose names give no split, such as {urls[parts.index('')]}.")
     return parts
 
 
@@ -117,7 +110,7 @@ class Shards(Stream):
     names: Strings
 
     def name_of(self, row: int) -> str:
-        return f"{self.urls[self.shard_of(row)]}/{self.names[row]}"
+        return f"{self.urls[int(self.shard_of(row))]}/{self.names[row]}"
 
     def archives(self) -> Sequence[str]:
         return self.urls
@@ -146,13 +139,13 @@ class _Reader:
                 if pause is None:
                     cause = first_line(error).partition(" @ ")[0]
                     name = self.shards.name_of(row)
-                    raise SourceError(f"Can't read {name}: {cause}. Mend the connection, and resume.") from error
+                    raise SourceError(f"Can't read {name}: {cause}. Restore the connection, and resume.") from error
                 time.sleep(pause)
         self.wanted[row] = False
         return self.passed.pop(row)
 
     def _advance_to(self, row: int) -> None:
-        shard = self.shards.shard_of(row)
+        shard = int(self.shards.shard_of(row))
         behind = [stream for stream in self.streams if stream[0] == shard and stream[1] <= row]
         if nearest := max(behind, key=lambda stream: stream[1], default=None):
             self.streams.remove(nearest)
@@ -172,7 +165,7 @@ class _Reader:
             self.streams = [*self.streams[1 - 2 * LANES :], (shard, stop, stream)]
 
 
-def require_webdataset() -> Any:
+def _webdataset() -> ModuleType:
     try:
         import webdataset
     except ImportError as error:
@@ -182,7 +175,7 @@ def require_webdataset() -> Any:
 
 def members(url: str) -> Generator[tuple[str, bytes], None, None]:
     """The (name, content) of a shard's images and .cls files, in order. Nothing is decoded, so nothing is unpickled."""
-    webdataset = require_webdataset()
+    webdataset = _webdataset()
     try:
         opened = Path(url).open("rb") if Path(url).is_absolute() else webdataset.gopen(url)  # noqa: SIM115
     except ValueError as error:  # an address of a kind that it doesn't know
@@ -239,7 +232,7 @@ def _has_an_end(path: str) -> bool:
 
 def _labels(files: list[tuple[str, str | None]]) -> Iterator[str | None]:
     """Yield each image's label: "" if it has none, or None for a companion image, such as 1.mask.png beside 1.jpg."""
-    # Plain tar may put a label anywhere in the shard. One beside its image goes first, since names may repeat.
+    # Plain tar may put a label anywhere in the shard. One beside its image takes precedence, since names may repeat.
     anywhere = {name.rpartition(".")[0]: text for name, text in files if text is not None}
     for key, group in groupby(files, lambda file: _key(file[0])):
         stems = [(name.rpartition(".")[0], text) for name, text in group]

@@ -31,7 +31,7 @@ Reading = Callable[[], Iterator[Row]]
 
 
 def readings(path: Path) -> Sequence[Reading]:
-    """The ways in which the file might be meant, with spaces as separators last."""
+    """Each way to split the file into cells. Splitting at spaces comes last."""
     text = decode(path)
     if path.suffix.lower() == ".jsonl":
         return [partial(_json_rows, text, path)]
@@ -76,7 +76,7 @@ def _records(text: str, path: Path) -> Iterator[tuple[int, dict[str, object]]]:
             try:
                 yield line, {**json.loads(content)}
             except (ValueError, TypeError, RecursionError) as error:
-                raise InputError(f"{path}, line {line} isn't a JSON object. Mend or remove it.") from error
+                raise InputError(f"{path}, line {line} isn't a JSON object. Correct or remove it.") from error
 
 
 def _cell(value: object) -> str:
@@ -93,7 +93,7 @@ def _lines(text: str) -> Iterator[str]:
 def decode(path: Path) -> str:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over 1 GiB, the limit for a manifest. Use folders or shards for so many images.")
-    # Its own ranking misreads short files, so it only lists the encodings that fit, and Unicode goes first.
+    # charset_normalizer ranks short files wrongly, so it only lists the encodings that fit, and we prefer Unicode.
     fitting = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
     found = min(fitting, key=lambda match: match.encoding == "cp1252", default=None)
     if found is None or "\0" in (text := str(found).rstrip("\0")):

@@ -38,7 +38,7 @@ class Items(Store):
             raise InputError(f"{first_line(error)}. Replace or remove it") from error
         return self._values(image)
 
-    def _values(self, image: Any) -> np.ndarray:
+    def _values(self, image: object) -> np.ndarray:
         if not isinstance(image, torch.Tensor | np.ndarray) or image.ndim not in (2, 3):
             found = tuple(image.shape) if hasattr(image, "shape") else type(image).__name__
             raise SourceError(f"{self.title} must give a PIL image, an array or a (C, H, W) tensor, not {found}.")
@@ -70,7 +70,7 @@ def open_torch_dataset(dataset: Any, labels: bool | None, decoding: Decoding) ->
     return Catalog({WHOLE: Split(store, numbers)}, classes, label_sets)
 
 
-def _class_names(dataset: Any) -> list[Any]:
+def _class_names(dataset: object) -> list[Any]:
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     return [] if getattr(dataset, "target_transform", None) else list(getattr(dataset, "classes", ()))
@@ -99,7 +99,7 @@ def _labels(dataset: Any) -> list[Any]:
     return labels
 
 
-def _plain(label: Any) -> Any:
+def _plain(label: object) -> object:
     if isinstance(label, torch.Tensor | np.ndarray) and np.size(np.asarray(label)) == 1:
         return label.item()
     if isinstance(label, torch.Tensor | np.ndarray) and label.ndim == 1:

@@ -57,9 +57,8 @@ def walk(root: Path, annotations: list[str] | None = None) -> Iterator[list[str]
             if is_inside or top.is_relative_to(target):
                 continue
         status = folder.stat()
-        if (
-            identity := (status.st_dev, status.st_ino or folder.resolve())
-        ) not in visited:  # some drives have no inodes
+        identity = status.st_dev, status.st_ino or folder.resolve()  # some drives have no inodes
+        if identity not in visited:
             visited.add(identity)
             folders, files = children(folder)
             if annotations is not None and (found := annotations_among(folders)):
@@ -67,6 +66,10 @@ def walk(root: Path, annotations: list[str] | None = None) -> Iterator[list[str]
                 folders = [folder for folder in folders if folder not in found]
             waiting += map(Path, reversed(folders))
             yield files
+
+
+def files_ending(root: Path, suffixes: str | tuple[str, ...]) -> list[str]:
+    return [path for files in walk(root) for path in files if path.lower().endswith(suffixes)]
 
 
 def children(folder: str | Path) -> tuple[list[str], list[str]]:
@@ -79,7 +82,7 @@ def children(folder: str | Path) -> tuple[list[str], list[str]]:
                 if not entry.name.startswith(".") and entry.name.lower() not in _LITTER:
                     (folders if _is_folder(entry) else files).append(entry.path)
     except OSError as error:
-        raise InputError(f"Can't list {folder}: {error.strerror}. Mend its permissions or move it away.") from error
+        raise InputError(f"Can't list {folder}: {error.strerror}. Change its permissions or move it away.") from error
     return sorted(folders), sorted(files)
 
 
