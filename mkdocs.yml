@@ -3,38 +3,56 @@ site_description: Self-supervised pretraining of image encoders on PyTorch Light
 
 nav:
   - index.md
-  - python.md
-  - Training:
-      - distillation.md
-      - adapting.md
-      - data.md
-      - methods.md
-      - recipes.md
-      - callbacks.md
-      - resuming.md
-      - scaling.md
-      - wandb.md
-      - atari.md
-      - writing-a-method.md
-  - Using an encoder:
-      - encoders.md
-      - evaluation.md
-      - robustness.md
-      - diagnosis.md
-      - rrm.md
-  - The project:
-      - results.md
-      - performance.md
-      - architecture.md
+  - tutorial.md
+  - How-to guides:
+      - how-to/distil.md
+      - how-to/adapt.md
+      - how-to/pretrain.md
+      - how-to/evaluate.md
+      - how-to/robustness.md
+      - how-to/audit.md
+      - how-to/diagnose.md
+      - how-to/export.md
+      - how-to/resume.md
+      - how-to/scale.md
+      - how-to/track.md
+      - how-to/python.md
+      - how-to/write-a-method.md
+      - how-to/atari.md
+  - Reference:
+      - reference/commands.md
+      - reference/recipes.md
+      - reference/runs.md
+      - reference/callbacks.md
+      - reference/devices.md
+      - reference/sources.md
+      - reference/splits.md
+      - reference/images.md
+      - reference/methods.md
+      - reference/encoders.md
+      - reference/views.md
+      - reference/agent.md
+      - reference/scores.md
+      - reference/findings.md
+      - reference/rrm.md
+      - reference/files.md
       - compatibility.md
-  - API reference:
-      - api/functions.md
-      - api/methods.md
-      - api/parts.md
-      - api/data.md
-      - api/callbacks.md
-      - api/evaluation.md
-      - api/agents.md
+      - API:
+          - api/functions.md
+          - api/methods.md
+          - api/parts.md
+          - api/data.md
+          - api/callbacks.md
+          - api/evaluation.md
+          - api/agents.md
+  - Explanation:
+      - results.md
+      - explanation/verdict.md
+      - explanation/objectives.md
+      - explanation/data-checks.md
+      - explanation/rrm.md
+      - explanation/input-pipeline.md
+      - architecture.md
 
 theme:
   name: readthedocs

@@ -1,4 +1,4 @@
-"""Run adapt/folder and its alternatives as a user would, and print the rows of docs/adapting.md.
+"""Run adapt/folder and its alternatives as a user would, and print the rows of docs/results.md.
 
 A trial is scored on training images, whose labels it never saw. Only `--final` looks at the test images.
 """

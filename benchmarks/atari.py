@@ -1,4 +1,4 @@
-"""Did a trained agent learn to see? Prints its returns beside those of policies that can't, as in docs/atari.md."""
+"""Did a trained agent learn to see? Prints its returns beside those of policies that can't, as in docs/results.md."""
 
 import argparse
 from contextlib import closing

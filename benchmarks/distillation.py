@@ -1,4 +1,4 @@
-"""Run the distillation recipes as a user would, and print the table of docs/distillation.md. Needs an idle machine.
+"""Run the distillation recipes as a user would, and print the table of docs/results.md. Needs an idle machine.
 
 Each run starts with an empty cache, so its minutes include the teacher's pass.
 """

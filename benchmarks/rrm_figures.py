@@ -1,4 +1,4 @@
-"""Draw Figures 1 and 2 of the RRM paper over the encoders of the CPU recipes, and print the table of docs/rrm.md.
+"""Draw Figures 1 and 2 of the RRM paper over the encoders of the CPU recipes, and print the table of docs/results.md.
 
 Figure 1 audits every self-supervised encoder on all the images. Figure 2 audits them on a subset, beside a supervised
 network that is trained again for each trial. That takes hours, so each audit is added to rrm.csv as it ends, and a

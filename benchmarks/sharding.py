@@ -1,4 +1,4 @@
-"""Each process's memory in three steps of DINO on a ViT-B, for docs/scaling.md.
+"""Each process's memory in three steps of DINO on a ViT-B, for docs/results.md.
 
 export MALLOC_MMAP_THRESHOLD_=65536  # so that on a CPU, freed tensors leave the process's memory
 torchrun --nproc-per-node 2 -m benchmarks.sharding ddp

@@ -1,1 +1,1 @@
-"""Our speed beside that of the peers. docs/performance.md has the results."""
+"""Our speed beside that of the peers. docs/results.md has the results."""

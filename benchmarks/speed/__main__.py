@@ -1,4 +1,4 @@
-"""Time us and our peers in turn, each in a process of its own, and print the tables of docs/performance.md.
+"""Time us and our peers in turn, each in a process of its own, and print the tables of docs/results.md.
 
 It needs the `bench` extra and an idle machine.
 """

@@ -4,7 +4,7 @@ model:
   init_args:
     game: pong
     objective: relic  # or simclr, curl, byol, augmentation, none
-    # These five are for each process: with N of them, divide by N. docs/atari.md says which values are our own.
+    # These five are for each process: with N of them, divide by N. docs/reference/agent.md says which values are our own.
     actors: 256
     batch_size: 64
     encoder_batch_size: 512

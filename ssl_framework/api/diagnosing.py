@@ -40,7 +40,7 @@ Named = tuple[dict[str, Part], dict[str, list[str]], list[str]]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Diagnosis(Result):
-    """The result of `diagnose`, with the keys of diagnosis.json as attributes. docs/diagnosis.md describes them."""
+    """The result of `diagnose`. Its attributes are the keys of diagnosis.json: see docs/reference/findings.md."""
 
     encoder: str
     data: str

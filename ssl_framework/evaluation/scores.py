@@ -28,7 +28,7 @@ _Fit = Callable[[Features], Logistic]
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`scores` is evaluation.json's content, which docs/evaluation.md describes.
+    """`scores` is evaluation.json's content, which docs/reference/scores.md describes.
 
     `predictions` has the classifier's class for each test sample.
     """

@@ -1,4 +1,4 @@
-"""Folders of images, in the layouts that docs/data.md describes."""
+"""Folders of images, in the layouts that docs/reference/sources.md describes."""
 
 import os
 import re

@@ -55,7 +55,7 @@ class Checked:
     """What the checks found. Each tensor has a row for every image: the training parts' first, then the tests'.
 
     Attributes:
-        facts: The measurements, which docs/diagnosis.md lists.
+        facts: The measurements, which docs/reference/findings.md lists.
         features: The features, in at most 512 dimensions.
         neighbours: Each row's nearest other rows.
         groups: The first row of each row's copies.

@@ -34,7 +34,7 @@ class Side(NamedTuple):
 
 
 def measure_shift(train: Side, test: Side, classes: Sequence[Any]) -> dict[str, Any]:
-    """The comparison of two splits, overall and `by_class`, as docs/diagnosis.md describes it."""
+    """The comparison of two splits, overall and `by_class`, as docs/reference/findings.md describes it."""
     shared = sorted((set(train.labels.tolist()) & set(test.labels.tolist())) - {UNLABELLED})
     by_class, chances = [], []
     for label in progress(shared, "Comparing the splits"):

@@ -1,4 +1,4 @@
-"""Ridge's gaps and bound with each sample's own noise summed over exactly. docs/rrm.md has the derivation."""
+"""Ridge's gaps and bound, summed exactly over each sample's own noise. docs/explanation/rrm.md derives them."""
 
 import math
 from collections.abc import Mapping

@@ -13,7 +13,7 @@ from ssl_framework.evaluation.chunks import row_chunks
 
 @dataclass(frozen=True)
 class Gaps:
-    """Accuracies, gaps and bounds as fractions, and complexities in nats. docs/rrm.md defines each.
+    """Accuracies, gaps and bounds as fractions, and complexities in nats. docs/reference/rrm.md defines each.
 
     FIELD_se is the jackknife standard error across trials, which is NaN for a single trial.
     """
