@@ -49,6 +49,10 @@ def shell_lines(page):
     return [line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
 
 
+def code_lines():
+    return [line for page in PAGES for line in (*shell_lines(page), *inline_code(page))]
+
+
 def commands(lines):
     """The arguments of each line that calls our program, directly or under a launcher."""
     calls = (re.search(r"(?:\bssl-framework|-m ssl_framework) ([^>]+)", line) for line in lines)
@@ -156,7 +160,7 @@ def test_no_example_hides_from_these_tests():
     for page in PAGES:
         assert {language for language, _ in FENCE.findall(text(page))} <= {"python", "sh", "text", "csv"}, page
         untested = FENCE.sub(lambda fence: "" if fence[1] in ("python", "sh") else fence[2], text(page))
-        code = r"^ *(?:```|~~~|>>>|import \w|from \S+ import |(?:\w+ = )?sf\.|ssl-framework (?:{}) )"
+        code = r"^ *(?:```|~~~|>>>|import [\w.]+(?: as \w+)?$|from \S+ import |(?:\w+ = )?sf\.|ssl-framework (?:{}) )"
         assert re.findall(code.format("|".join(COMMANDS)), untested, re.MULTILINE) == [], page
 
 
@@ -174,8 +178,9 @@ def stopping(function):
 
 def is_accepted(words):
     """Whether the real program takes a command line. `--print_config` checks a run's settings without running it."""
+    trains = words[0] in ("fit", "validate") and not {"--model.help", "--print_config"} & set(words)
     try:
-        main([*words, "--print_config"] if words[0] in ("fit", "validate") else words)
+        main([*words, "--print_config"] if trains else words)
     except SystemExit as exit_:
         return exit_.code == 0
     except Parsed as parsed:  # `rrm --recipe` passes a recipe and its edits on, unread
@@ -190,19 +195,33 @@ def test_every_command_line_is_accepted(examples, cli, tiny_fit, monkeypatch):
     for name in ("xrays.csv", "attributes.txt", "diagnosis/cleaned.csv"):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).touch()
-    Path("my_methods.py").write_text(blocks(WRITE_A_METHOD, "python")[0])
+    # Another test defines a MyBYOL, and --model refuses a name that two classes have.
+    Path("my_methods.py").write_text(blocks(WRITE_A_METHOD, "python")[0].replace("MyBYOL", "ImportedBYOL"))
     monkeypatch.syspath_prepend(Path.cwd())
     for name in ("evaluate", "compare", "predict", "robustness", "diagnose", "audit", "embed", "export"):
         monkeypatch.setattr(sf, name, stopping(getattr(sf, name)))
-    lines = {tuple(words) for page in PAGES for words in commands([*shell_lines(page), *inline_code(page)])}
+    lines = {tuple(words) for words in commands(line.replace("MyBYOL", "ImportedBYOL") for line in code_lines())}
     assert {words[0] for words in lines} == COMMANDS.keys()
     assert not is_accepted(["evaluate", "--encodr", "runs/mine/version_0"])
     assert not is_accepted(["rrm", "--recipe", "finetune/folder", "--model.lable_share", "0.1"])
     assert [shlex.join(words) for words in sorted(lines) if not is_accepted(words)] == []
 
 
+def test_every_flag_in_the_prose_exists(capsys):
+    requests = [[command, "--help"] for command in COMMANDS]
+    requests += [["fit", "--model.help", method] for method in ("Distillation", "Jigsaw", "R2D2")]
+    for words in requests:
+        with pytest.raises(SystemExit):
+            main(words)
+    flag = r"--[a-z_]+(?:\.[a-z_]+|(?![\w.]))"
+    known = {*re.findall(flag, capsys.readouterr().out), "--requeue", "--signal"}  # the last two are SLURM's
+    pages = [page for page in PAGES if page != "docs/results.md"]  # it names the benchmarks' flags
+    named = {name for page in pages for code in inline_code(page) if code[0] == "-" for name in re.findall(flag, code)}
+    assert {"--data.labelled", "--sweep_eta"} <= named <= known
+
+
 def test_every_make_target_and_recipe_that_a_page_names_exists(cli):
-    lines = [line for page in PAGES for line in (*shell_lines(page), *inline_code(page))]
+    lines = code_lines()
     targets = {line.split()[1] for line in lines if line.startswith("make ")}
     subprocess.run(["make", "--dry-run", *targets], cwd=ROOT, check=True, capture_output=True)
     named = {name for line in lines for name in re.findall(r"(?:^|\s)-c ([a-z][\w/-]+)", line)}
