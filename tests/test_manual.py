@@ -94,7 +94,7 @@ def examples(monkeypatch):
     write_folder(Path("my_photos"), 20, classes="a", enlarge=True)
     write_folder(Path("my_labelled_photos"), 12, classes="ab")
     write_folder(Path("sample/train"), 12, classes="ab")
-    write_folder(Path("sample/val"), 6, classes="ab", split="val")
+    write_folder(Path("sample/test"), 6, classes="ab", split="val")  # the bundled sample's names for its splits
 
     def run(page):
         with monkeypatch.context() as patch:
