@@ -178,7 +178,7 @@ def stopping(function):
 
 def is_accepted(words):
     """Whether the real program takes a command line. `--print_config` checks a run's settings without running it."""
-    trains = words[0] in ("fit", "validate") and not {"--model.help", "--print_config"} & set(words)
+    trains = words[0] in ("fit", "validate") and not any(word.endswith((".help", "--print_config")) for word in words)
     try:
         main([*words, "--print_config"] if trains else words)
     except SystemExit as exit_:
