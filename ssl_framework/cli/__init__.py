@@ -6,14 +6,14 @@ import sys
 from collections.abc import Sequence
 
 from ssl_framework import __version__
-from ssl_framework.cli import commands
+from ssl_framework.cli import commands, training
 from ssl_framework.cli.flags import as_flags
 from ssl_framework.errors import InputError, require_known
 
 # name: (the function that carries it out, its line in the help)
 COMMANDS = {
-    "fit": (commands.train, "Train an encoder, a classifier or an agent from a recipe."),
-    "validate": (commands.train, "Measure a checkpoint on the validation split."),
+    "fit": (training.train, "Train an encoder, a classifier or an agent from a recipe."),
+    "validate": (training.train, "Measure a checkpoint on the validation split."),
     "evaluate": (commands.evaluate, "Score a frozen encoder: linear, kNN, few labels, geometry."),
     "compare": (commands.compare, "Rank several encoders on your labelled images."),
     "predict": (commands.predict, "Label images with a classifier from evaluate or fit."),

@@ -12,58 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import ssl_framework
-from ssl_framework.cli.flags import arguments_for, import_users_module, training_arguments
+from ssl_framework.cli.flags import arguments_for, import_users_module
 from ssl_framework.cli.launched import joined
-from ssl_framework.cli.training_help import print_training_help
 from ssl_framework.runs.recipes import description, find_config, overlays, presets, recipes
 from ssl_framework.storage.atomic import writing
 from ssl_framework.storage.locations import require_source
 
-_DISTIL = "ssl-framework fit -c distill/folder --data.source FOLDER --minutes 10"
-
-
-def train(command: str, args: Sequence[str]) -> None:
-    arguments, modules = training_arguments(args)
-    given = dict(word.partition("=")[::2] for word in arguments["overrides"])
-    if "help" in given:
-        print_training_help(command)
-        raise SystemExit(0)
-    # The commonest mistakes are refused before torch is imported.
-    for recipe in arguments["recipe"]:
-        find_config(recipe)
-    for name in () if "print_config" in given else ("data.source", "data.labelled", "data.validation"):
-        if given.get(name, "null") not in ("null", ""):
-            require_source(given[name])
-    with _importing():
-        from ssl_framework.api import training  # noqa: F401
-        from ssl_framework.distributed import is_first_process
-        from ssl_framework.methods import Classifier, Distillation
-    for module in modules:
-        import_users_module(module)
-    result = ssl_framework.pretrain(**arguments) if command == "fit" else ssl_framework.validate(**arguments, out=True)
-    if not is_first_process() or result.folder is None or not (result.folder / "config.yaml").is_file():
-        return
-    print(result)
-    if (checkpoint := result.folder / "last.ckpt").is_file():
-        steps = {
-            "Measure it again": _line(["validate", "--ckpt_path", checkpoint], modules),
-            "Use it in Python": f"encoder = ssl_framework.load_encoder({str(checkpoint)!r})",
-            "Export it": _line(["export", "--encoder", checkpoint, "--out", "encoder"], modules),
-        }
-        verdict = result.verdict if isinstance(result, ssl_framework.Run) else None
-        if verdict and (verdict.outcome == "worse" or verdict.kept_step == 0):
-            steps = {"Try distilling": _DISTIL} if not isinstance(result.method, Distillation) else {}
-        elif isinstance(result.method, Classifier):
-            steps["Label images"] = _labelling(checkpoint, modules)
-        elif not getattr(result.method, "starts_pretrained", False) and not isinstance(result.method, Distillation):
-            steps["Train on your own"] = _DISTIL
-        steps["See what else"] = "ssl-framework recipes"
-        print("\nNext:", *(f"  {title:18}  {step}" for title, step in steps.items()), sep="\n")
-
 
 def evaluate(command: str, args: Sequence[str]) -> None:
     result, out, modules = _call("evaluate", command, args, needs_out=False)
-    labelling = f" To label new images:\n  {_labelling(out, modules)}"
+    labelling = f" To label new images:\n  {labelling_command(out, modules)}"
     advice = labelling if result.image_size else " For a classifier that labels new images, evaluate an encoder."
     print(f"{result}\nWrote {out / 'evaluation.json'} and {out / 'evaluation.html'}.{advice}")
     _point_to_diagnose(result.findings)
@@ -126,7 +84,7 @@ def _call(function: str, command: str, args: Sequence[str], needs_out: bool = Tr
     arguments, modules = arguments_for(function, command, args, needs_out)
     if "data" in arguments:
         require_source(arguments["data"])
-    with _importing():
+    with importing():
         call = getattr(ssl_framework, function)
     for module in modules:
         import_users_module(module)
@@ -141,7 +99,7 @@ def _call(function: str, command: str, args: Sequence[str], needs_out: bool = Tr
 
 
 @contextmanager
-def _importing() -> Iterator[None]:
+def importing() -> Iterator[None]:
     """The libraries make millions of lasting objects. Searching those for garbage would add seconds to a command."""
     if "torch" in sys.modules:
         yield
@@ -173,9 +131,9 @@ def _point_to_diagnose(findings: Iterable[str]) -> None:
         print("`ssl-framework diagnose`, with the same encoder and data, shows the images behind these findings.")
 
 
-def _line(words: Sequence[object], modules: Sequence[str]) -> str:
+def command_line(words: Sequence[object], modules: Sequence[str]) -> str:
     return shlex.join(["ssl-framework", *map(str, words), *(f"--import={module}" for module in modules)])
 
 
-def _labelling(classifier: Path, modules: Sequence[str]) -> str:
-    return _line(["predict", "--classifier", classifier, "--data", "FOLDER", "--out", "labels.csv"], modules)
+def labelling_command(classifier: Path, modules: Sequence[str]) -> str:
+    return command_line(["predict", "--classifier", classifier, "--data", "FOLDER", "--out", "labels.csv"], modules)

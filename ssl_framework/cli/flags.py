@@ -74,27 +74,6 @@ def arguments_for(
     return given | ({"overrides": edits} if edits else {}), modules
 
 
-def training_arguments(args: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-    """The same for fit and validate, all of whose other flags are overrides. So is NAME=VALUE, as Hydra writes it."""
-    found: dict[str, list[str]] = {"config": [], "import": [], "overrides": []}
-    words = list(args)
-    while words:
-        word = re.sub(r"^-c=?(?=.)", "--config=", words.pop(0))
-        name, equals, value = {"-c": "--config", "-h": "--help"}.get(word, word).partition("=")
-        if not (equals or name.startswith("--")):
-            raise InputError(f"Unknown option {word!r}. A recipe goes after -c.")
-        if not equals and words and not re.match(r"--|-[ch]$", words[0]) and name not in ("--help", "--print_config"):
-            equals, value = "=", words.pop(0)
-        name = re.sub("^crop_share$", "model.crop_share", name.removeprefix("--"))  # as the other commands spell it
-        if name not in ("config", "import"):
-            found["overrides"].append(name + equals + value)
-        elif not value:
-            raise InputError(f"{word} needs a value after it.")
-        else:
-            found[name].append(value)
-    return {"recipe": found["config"], "overrides": found["overrides"]}, found["import"]
-
-
 def import_users_module(name: str) -> None:
     """Import a module by its name, also from the working directory, or by the path of its file."""
     path = Path(name).expanduser()

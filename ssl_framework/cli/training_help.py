@@ -12,19 +12,23 @@ from typing import Any
 
 import docstring_parser
 
-from ssl_framework.runs.options import CONFIG_HELP, DESCRIPTION, OWN_OPTIONS, TRAINER_DEFAULTS
+from ssl_framework.errors import InputError
+from ssl_framework.runs.options import OWN_OPTIONS, TRAINER_DEFAULTS
 
+_DESCRIPTION = "Settings come from the checkpoint, then from each recipe in turn, then from the flags."
 _OTHERS = {
     "--model NAME": "The method or agent, such as SimCLR. Its arguments are flags such as --model.lr.",
     "--model.help NAME": "List the arguments of that method.",
     "--print_config": "Print all settings as a YAML recipe, and stop.",
+    "--import MODULE": "A module or .py file with your own methods or backbones.",
+    "--ckpt_path PATH": "A checkpoint or run's folder to resume or measure. 'last' is the newest of that name, if any.",
 }
 
 
 def print_training_help(command: str) -> None:
     prog = f"ssl-framework {command}"
-    parser = argparse.ArgumentParser(prog, f"{prog} [-c RECIPE] [--OPTION VALUE ...]", DESCRIPTION)
-    parser.add_argument("-c", "--config", metavar="RECIPE", help=CONFIG_HELP)
+    parser = argparse.ArgumentParser(prog, f"{prog} [-c RECIPE] [--OPTION VALUE ...]", _DESCRIPTION)
+    parser.add_argument("-c", "--config", metavar="RECIPE", help="A recipe, overlay or preset, by name or as a file.")
     for usage, text in _OTHERS.items():
         flag, *value = usage.split()
         takes: dict[str, Any] = {"metavar": value[0]} if value else {"action": "store_true"}
@@ -41,7 +45,21 @@ def print_training_help(command: str) -> None:
     parser.print_help()
 
 
-def _add(parser: Any, name: str, text: str, default: Any) -> None:
+def print_class_help(command: str, option: str, name: str) -> None:
+    """The flags that follow a choice such as --model NAME. This imports the class."""
+    from jsonargparse import ArgumentParser
+
+    from ssl_framework.runs.signatures import config_signature, find_class
+
+    signature = config_signature()
+    if not (name and option in signature.parameters and signature.classes(option)):
+        raise InputError("Give an option that takes a class, and the class's name, as in --model.help SimCLR.")
+    parser = ArgumentParser(usage=f"ssl-framework {command} --{option} {name} [--OPTION VALUE ...]", add_help=False)
+    parser.add_class_arguments(find_class(name, signature.classes(option)), option, fail_untyped=False)
+    parser.print_help()
+
+
+def _add(parser: argparse._ActionsContainer, name: str, text: str, default: object) -> None:
     usual = "" if default is None else f" By default {json.dumps(default)}."
     parser.add_argument(f"--{name}", metavar="VALUE", help=(text + usual).replace("%", "%%"))
 
@@ -52,7 +70,7 @@ def _source(package: str, file: str) -> Path:
     return Path(str(spec.origin)).parent / file
 
 
-def _arguments(file: Path, name: str) -> Iterator[tuple[str, str, Any]]:
+def _arguments(file: Path, name: str) -> Iterator[tuple[str, str, object]]:
     """The name, description and plain default of each argument of the class `name`."""
     kind = next(x for x in ast.parse(file.read_bytes()).body if isinstance(x, ast.ClassDef) and x.name == name)
     constructor = next(x for x in kind.body if isinstance(x, ast.FunctionDef) and x.name == "__init__")

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from jsonargparse import Namespace
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import EarlyStopping, Timer
 from pytorch_lightning.callbacks import ProgressBar as AnyProgressBar
@@ -30,6 +31,7 @@ from ssl_framework.lightning.internals import callbacks_of
 from ssl_framework.loggers import FolderLogger
 from ssl_framework.runs.config import Config
 from ssl_framework.runs.folder import Start, folder_of, running
+from ssl_framework.runs.merging import as_list
 from ssl_framework.runs.request import ROOT, Request
 from ssl_framework.runs.resuming import RunRecord, defining_settings, plan_start
 from ssl_framework.types import UNLABELLED
@@ -38,8 +40,6 @@ _IDLE_WARNINGS = (
     "The number of training batches",  # `RunRecord` lowers the interval
     "[GT]PU available but not used",  # the CPU recipes ask for the CPU
     r".*isinstance\(treespec, LeafSpec\)",  # between Lightning and torch
-    r"(?s).*(``instantiate_classes`` was deprecated|JsonargparseDeprecationWarning)",  # in Lightning's code
-    "(?s).*skip_none parameter",  # older jsonargparse lacks its replacement
 )
 
 
@@ -49,12 +49,12 @@ class Job:
     def __init__(
         self, command: str, request: Request, callbacks: Sequence[Callback] = (), keeps_files: bool = True
     ) -> None:
-        self.request, self.config, self.record = request, Config(command, request), RunRecord()
-        self.model, self.data, given = self.config.model, self.config.data(), self.config.built.trainer
+        self.request, self.config, self.record = request, Config(request), RunRecord()
+        self.model, self.data, given = self.config.model, self.config.data(), self.config.trainer
         name = self.config.settings.name or re.sub("^distillation$", "distill", type(self.model).__name__.lower())
         root = Path(given.default_root_dir or ".").expanduser()
         self.logger = FolderLogger(root, name if command == "fit" else f"{name}-{command}")
-        callbacks = [*(c for c in _as_list(given.callbacks) if type(c) not in map(type, callbacks)), *callbacks]
+        callbacks = [*(c for c in as_list(given.callbacks) if type(c) not in map(type, callbacks)), *callbacks]
         for kind, default, wanted in (
             (Pictures, Pictures, self.data is not None and keeps_files),
             (VerdictCheck, VerdictCheck, self.data is not None),
@@ -64,7 +64,7 @@ class Job:
         ):
             if wanted is not False and not any(isinstance(callback, kind) for callback in callbacks):
                 callbacks.append(default())
-        loggers = [self.logger, *_as_list(given.logger)] if keeps_files else False  # the first names the run's folder
+        loggers = [self.logger, *as_list(given.logger)] if keeps_files else False  # the first names the run's folder
         is_automatic = given.check_val_every_n_epoch is None and given.val_check_interval is None
         needs_every_epoch = any(isinstance(callback, EarlyStopping) for callback in callbacks)
         pace = Pace(self.config.settings.minutes, spaces_validation=is_automatic and not needs_every_epoch)
@@ -136,7 +136,7 @@ class Job:
                 announce(summary.of_splits(self.data.title, self.data.splits))
 
     def _warn_of_idle_settings(self) -> None:
-        given = {word.partition("=")[0].replace(".init_args", "").lstrip("-") for word in self.request.words}
+        given = self.request.overridden
         if "model.optimizer" in given and "model.lr" not in given and (lr := self.model.hparams.get("lr")):
             fix = f"Set {setting('model.lr')}, or null for the default."
             announce(f"The recipe's lr ({lr}) was chosen for its own optimizer. {fix}")
@@ -164,21 +164,17 @@ def short_errors() -> Iterator[None]:
         raise InputError(f"Can't use {error.filename}: {error.strerror}. {fix}") from error
 
 
-def _as_list(value: Any) -> list[Any]:
-    return [] if value is None or isinstance(value, bool) else list(value) if isinstance(value, list) else [value]
-
-
-def settings_for_here(trainer: Any, cpu_bfloat16: bool = False) -> dict[str, Any]:
+def settings_for_here(trainer: Namespace, cpu_bfloat16: bool = False) -> dict[str, Any]:
     """What to change in the `trainer` section of a config. config.yaml keeps the section as it was given."""
     tunes = _is_on_cuda(trainer) and trainer.benchmark is None and not trainer.deterministic
     return _layout(trainer) | _precision(trainer, cpu_bfloat16) | ({"benchmark": True} if tunes else {})
 
 
-def _is_on_cuda(trainer: Any) -> bool:
+def _is_on_cuda(trainer: Namespace) -> bool:
     return trainer.accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available()
 
 
-def _layout(trainer: Any) -> dict[str, Any]:
+def _layout(trainer: Namespace) -> dict[str, Any]:
     """Take the numbers of devices and nodes from torchrun or SLURM, so that users give them only once."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         per_node = int(os.environ["LOCAL_WORLD_SIZE"])
@@ -194,7 +190,7 @@ def _layout(trainer: Any) -> dict[str, Any]:
     return layout | ({"strategy": "ddp"} if trainer.strategy == "auto" and per_node * nodes > 1 else {})
 
 
-def _precision(trainer: Any, cpu_bfloat16: bool) -> dict[str, Any]:
+def _precision(trainer: Namespace, cpu_bfloat16: bool) -> dict[str, Any]:
     is_unset = trainer.precision is None and not trainer.plugins
     if not _is_on_cuda(trainer):
         is_faster = trainer.accelerator in ("auto", "cpu") and torch.cpu._is_avx512_bf16_supported()

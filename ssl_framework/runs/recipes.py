@@ -4,10 +4,11 @@ import codecs
 import os
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import yaml
 
-from ssl_framework.errors import InputError, Spelling, require_known, setting
+from ssl_framework.errors import InputError, Spelling, first_line, require_known, setting
 
 MAX_DEPTH = 30
 MAX_BYTES = 1024**2
@@ -57,8 +58,15 @@ def find_config(given: str | os.PathLike[str]) -> Path:
     return bundled[known]
 
 
-def read_config(path: Path) -> str:
-    """The file's text. Refuses anything but a YAML mapping, and a setting that is given twice."""
+def load_yaml(text: str) -> Any:
+    """YAML as Lightning's CLI reads it, in which 1e-3 is a number and a date is text."""
+    from jsonargparse import get_loader  # here, because --help and the list of recipes don't need it
+
+    return get_loader("yaml")(text)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The file's settings. Refuses anything but a YAML mapping, and a setting that is given twice."""
     text = _decode(path)
     try:
         steps = (
@@ -66,16 +74,16 @@ def read_config(path: Path) -> str:
         )
         if any(depth > MAX_DEPTH for depth in accumulate(steps)):
             raise InputError(f"{path} is nested over {MAX_DEPTH} levels deep, so it is no recipe. Check its brackets.")
-        root = yaml.compose(text, yaml.SafeLoader)
+        root, settings = yaml.compose(text, yaml.SafeLoader), load_yaml(text)
     except yaml.YAMLError as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "it isn't text"
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or first_line(error)
         fix = "Indent with spaces, not tabs." if "\\t" in problem else "Check the indentation, colons and quotes."
         line = f", line {mark.line + 1}" if mark else ""
         raise InputError(f"{path}{line} isn't valid YAML: {problem}. {fix}") from error
-    if not isinstance(root, yaml.MappingNode):
+    if root is None or not isinstance(settings, dict):
         raise InputError(f"{path} holds no settings. A recipe has the sections model, data and trainer.")
     _refuse_repeats(root, path, set())
-    return text + "\n"
+    return settings
 
 
 def _decode(path: Path) -> str:
@@ -83,7 +91,7 @@ def _decode(path: Path) -> str:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise InputError(f"Can't read {path}: {error.strerror}. Check its permissions.") from error
+        raise InputError(f"Can't read {path}: {error.strerror}. Check its path and permissions.") from error
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is over 1 MiB, so it is no config file. Give a checkpoint as {setting('ckpt_path')}.")
     try:

@@ -1,36 +1,35 @@
 """Orders what was asked for, so that the more explicit wins: the checkpoint, each recipe in turn, the overrides."""
 
-import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from ssl_framework.augment.view import PRESETS
 from ssl_framework.console import announce
 from ssl_framework.encoders.load import REBUILDING, is_published
 from ssl_framework.errors import InputError, setting
 from ssl_framework.methods import Method
 from ssl_framework.runs.folder import folder_of, last_checkpoints, require_name
+from ssl_framework.runs.merging import Edit, by_dotted_name, merge
 from ssl_framework.runs.options import DEFAULT_ROOT_DIR
 from ssl_framework.runs.recipes import find_config, overlays, presets, read_config
+from ssl_framework.runs.signatures import config_signature, split_name, subclasses
 from ssl_framework.storage.checkpoint import DATA, HEADER, RUN, as_plain, checkpoint_file, class_path, read_checkpoint
 from ssl_framework.training.trainable import Trainable
 
 Overrides = Mapping[str, Any] | Sequence[str]
 """Settings by their dotted names: a dict, or a list of "NAME=VALUE" in which a name may come more than once."""
 
-Pairs = list[tuple[str, Any]]
+Layer = dict[str, Any]
+"""The settings of one recipe, or of a checkpoint, by their dotted names."""
 
 IN_MEMORY = "<in memory>"  # what config.yaml says for arrays and datasets
 SOURCES = ("data.source", "data.labelled", "data.validation")
 LENGTH = {"trainer.max_epochs", "trainer.max_steps"}
 DEFAULT_RECIPE = "distill/folder"
 ROOT = "trainer.default_root_dir"
-_OWN = ("name", "ckpt_path", "seed_everything", ROOT)  # these are needed before parsing, to find the checkpoint
+_LEFT_AS_IS_BY_NONE = ("name", "ckpt_path", "seed_everything", ROOT)
 
 
 @dataclass
@@ -67,76 +66,130 @@ class Request:
     """What is to be run.
 
     Attributes:
-        words: The settings, as Lightning's parser takes them.
+        settings: The merged settings, without the defaults.
+        overridden: The names of the overrides.
         method: A method that is built already, in place of the config's.
         sources: Images in memory, which no config can name, by their settings' names.
         saved: The checkpoint to start from.
         wants_last: Whether that checkpoint was asked for as "last".
     """
 
-    words: list[str]
+    settings: dict[str, Any]
+    overridden: set[str]
     method: Trainable | None
     sources: dict[str, Any]
     saved: Saved | None
     wants_last: bool
 
 
-def in_order(defaults: Mapping[str, Any], overrides: Overrides, arguments: Mapping[str, Any]) -> Pairs:
+def in_order(defaults: Mapping[str, Any], overrides: Overrides, arguments: Mapping[str, Any]) -> list[Edit]:
     """Settings from the weakest to the strongest. Arguments that are None are left out."""
     if isinstance(overrides, Mapping):
         edits = list(overrides.items())
-    else:  # a switch such as print_config has no value, which `...` marks
-        split = (text.lstrip("-").partition("=") for text in ([overrides] if isinstance(overrides, str) else overrides))
-        edits = [(name, value if equals else ...) for name, equals, value in split]
+    else:
+        edits = [_from_text(text) for text in ([overrides] if isinstance(overrides, str) else overrides)]
     return [*defaults.items(), *edits, *((name, value) for name, value in arguments.items() if value is not None)]
 
 
+def _from_text(override: str) -> Edit:
+    name, equals, value = override.lstrip("-").partition("=")
+    if not equals:
+        _require_known(name)
+        raise InputError(f"{setting(name)} expected one argument. Give its value after it.")
+    return name, value
+
+
 def arrange(
-    recipes: Sequence[Any], pairs: Pairs, method: Trainable | None = None, may_start_afresh: bool = True
+    recipes: Sequence[str | os.PathLike[str]],
+    overrides: Sequence[Edit],
+    method: Trainable | None = None,
+    may_start_afresh: bool = True,
 ) -> Request:
-    sources = {key: value for key, value in dict(pairs).items() if _is_in_memory(key, value)}
-    own = {key: _text(key, value) for key, value in pairs if key in _OWN and value is not None}
-    words = [_word(key, IN_MEMORY if _is_in_memory(key, value) else value) for key, value in pairs if key not in _OWN]
-    # As a config, or a name such as 2024 or 1e-3 would be read as a number.
-    words += [_word("config", {key: own[key]}) for key in ("name", ROOT) if key in own]
-    words += [_word(key, own[key]) for key in own.keys() & {"seed_everything"}]
+    """Find the checkpoint, and merge its settings with the recipes and the overrides."""
+    sources = {name: value for name, value in dict(overrides).items() if _is_in_memory(name, value)}
+    edits = list(_plain_edits(overrides))
+    given = dict(edits)
     # Overlays and presets go last, or a recipe's own devices and callbacks would undo them.
     files = sorted(map(find_config, recipes), key=lambda path: path in (overlays() | presets()).values())
-    configs = [read_config(path) for path in files]
-    has_recipe = any(_setting(configs, key) for key in ("model", "model.class_path"))  # an overlay names no model
-    has_model = has_recipe or method is not None or "model" in dict(pairs)
-    edits_model = any(key.startswith("model") for key, _ in pairs)
+    layers = [_read_layer(path) for path in files]
+    has_recipe = any(map(_names_model, layers))
+    has_model = has_recipe or method is not None or "model" in given
+    edits_model = any(map(_is_of_model, given))
     if method is not None and edits_model:
         raise InputError("A method that is built already can't be overridden. Pass those settings to its constructor.")
 
-    saved, wants_last = _find_checkpoint(own, configs, may_start_afresh), own.get("ckpt_path") == "last"
-    if not has_model and saved is None and may_start_afresh and "data.source" in dict(pairs):
-        configs.insert(0, read_config(find_config(DEFAULT_RECIPE)))
+    saved, wants_last = _find_checkpoint(given, layers, may_start_afresh), given.get("ckpt_path") == "last"
+    if not has_model and saved is None and may_start_afresh and "data.source" in given:
+        layers.insert(0, _read_layer(find_config(DEFAULT_RECIPE)))
     # A job that finds its last checkpoint must use the same settings as a job that finds none.
     if saved is not None and not (wants_last and has_model and may_start_afresh):
-        if own.get("seed_everything") not in (None, saved.global_seed):
+        if str(given.get("seed_everything", saved.global_seed)) != str(saved.global_seed):
             raise InputError(f"A checkpoint brings its own random streams, so leave out {setting('seed_everything')}.")
-        configs = [*_own_configs(saved, with_folders=not has_recipe), *configs]
-        if not (has_model or edits_model) and (kind := _find_class(saved.method)) and is_local(kind):
+        layers = [*_saved_layers(saved, with_folders=not has_recipe), *layers]
+        if not (has_model or edits_model) and (kind := _imported_class(saved.method)) and is_local(kind):
             method = kind(**saved.arguments)
             saved.forget_start()
     elif isinstance(method, Method) and not has_recipe:
-        configs.insert(0, read_config(find_config("simclr/folder")))
-    if method is not None:
-        sections = ({key: value for key, value in yaml.safe_load(text).items() if key != "model"} for text in configs)
-        configs = [json.dumps(rest, default=str) for rest in sections]
-    elif saved is not None and _has_lost_its_start(saved):
-        words.append(_word("config", {"model": {"init_args": {key: saved.arguments.get(key) for key in REBUILDING}}}))
+        layers.insert(0, _read_layer(find_config("simclr/folder")))
+    if method is None and saved is not None and _has_lost_its_start(saved):
+        edits += [(f"model.{name}", saved.arguments.get(name)) for name in REBUILDING]
         saved.forget_start()
-    views = dict(pairs).get("model.views")
-    if isinstance(views, str) and views in PRESETS and any(key.startswith("model.views.") for key, _ in pairs):
-        words.append(_word("model.views.preset", dict(pairs).get("model.views.preset", views)))  # an edit drops a name
-    words = _with_length(words, configs, saved, dict(pairs))
-    return Request([*(_word("config", text) for text in configs), *words], method, sources, saved, wants_last)
+
+    edits = [*(edit for layer in layers for edit in layer.items()), *_with_length(edits, layers, saved)]
+    settings = merge(edit for edit in edits if edit[0] != "ckpt_path" and not (method and _is_of_model(edit[0])))
+    overridden = {name.replace(".init_args", "") for name in given}
+    return Request(settings, overridden, method, sources, saved, wants_last)
 
 
-def _with_length(words: list[str], configs: list[str], saved: Saved | None, given: Mapping[str, Any]) -> list[str]:
+def _plain_edits(overrides: Sequence[Edit]) -> Iterator[Edit]:
+    """The overrides as plain data, each under a known name."""
+    for name, value in by_dotted_name((name, _plain(name, value)) for name, value in overrides):
+        _require_known(name)
+        if value is None and name in _LEFT_AS_IS_BY_NONE:
+            continue
+        # A number from Python means what it does in a flag, where it is text if its option takes text.
+        takes_text = name in config_signature().parameters and str in config_signature().types(name)
+        yield name, str(value) if takes_text and type(value) in (int, float) else value
+
+
+def _plain(name: str, value: object) -> object:
+    try:
+        return IN_MEMORY if _is_in_memory(name, value) else as_plain(value)
+    except InputError as error:
+        fix = f"Give callback objects as {setting('callbacks')}, an encoder as its run or path, and a class by name."
+        raise InputError(f"The override {name} isn't plain data, so config.yaml can't record it. {fix}") from error
+
+
+def _require_known(name: str) -> None:
+    if name != "ckpt_path":
+        split_name(name, is_override=True)
+
+
+def _is_in_memory(name: str, value: object) -> bool:
+    return name in SOURCES and not isinstance(value, str | os.PathLike | None)
+
+
+def _is_of_model(name: str) -> bool:
+    return name.partition(".")[0] == "model"
+
+
+def _read_layer(file: Path) -> Layer:
+    layer = dict(by_dotted_name(read_config(file).items()))
+    for name in ("ckpt_path", "import"):  # Lightning's CLI prints its own options as null
+        if layer.pop(name, None) is not None:
+            raise InputError(f"{name} can't be set in a config file. Give it on the command line, or in Python.")
+    return layer
+
+
+def _names_model(layer: Layer) -> bool:
+    """A recipe names a model, and an overlay doesn't."""
+    model = layer.get("model")
+    return isinstance(model, str) or "model.class_path" in layer or (isinstance(model, dict) and "class_path" in model)
+
+
+def _with_length(edits: list[Edit], layers: list[Layer], saved: Saved | None) -> list[Edit]:
     """Settle who decides the run's length: `minutes`, an override, or what `minutes` chose for the checkpoint."""
+    given = dict(edits)
     has_minutes, length = given.get("minutes") not in (None, "null"), given.keys() & LENGTH
     if has_minutes and length:
         raise InputError(f"{setting('minutes')} and {setting(min(length))} both set the length. Leave out one of them.")
@@ -148,61 +201,30 @@ def _with_length(words: list[str], configs: list[str], saved: Saved | None, give
         sized |= {"trainer.max_epochs": -1, "minutes": None}
         if has_minutes:
             announce(f"The run keeps the {sized['trainer.max_steps']:,} steps that were chosen when it started.")
-    elif not has_minutes and (length or _ends_with_length(configs) or (saved and saved.sized is None)):
+    elif not has_minutes and (length or _ends_with_length(layers) or (saved and saved.sized is None)):
         sized["minutes"] = None  # in case a recipe has set them
-    chosen = [_word(name, value) for name, value in sized.items()]
-    return [*words, *chosen] if has_minutes else [*chosen, *words]
+    return [*edits, *sized.items()] if has_minutes else [*sized.items(), *edits]
 
 
-def _ends_with_length(configs: list[str]) -> bool:
+def _ends_with_length(layers: list[Layer]) -> bool:
     """Whether a config sets a number of epochs or steps after the last one that sets `minutes`."""
-    timed = [place for place, config in enumerate(configs) if _setting([config], "minutes")]
-    return bool(timed) and any(_setting(configs[timed[-1] + 1 :], key) for key in LENGTH)
+    timed = [place for place, layer in enumerate(layers) if layer.get("minutes") is not None]
+    return bool(timed) and any(layer.get(name) is not None for layer in layers[timed[-1] + 1 :] for name in LENGTH)
 
 
-def _is_in_memory(name: str, value: Any) -> bool:
-    return name in SOURCES and not isinstance(value, str | os.PathLike | None) and value is not ...
-
-
-def _text(name: str, value: Any) -> str:
-    if value is ...:
-        raise InputError(f"{setting(name)} needs a value after it.")
-    try:
-        return plain if isinstance(plain := as_plain(value), str) else json.dumps(plain)
-    except InputError as error:
-        fix = f"Give callback objects as {setting('callbacks')}, an encoder as its run or path, and a class by name."
-        raise InputError(f"The override {name} isn't plain data, so config.yaml can't record it. {fix}") from error
-
-
-def _word(name: str, value: Any) -> str:
-    return f"--{name}" if value is ... else f"--{name}={_text(name, value)}"
-
-
-def _find_checkpoint(own: Mapping[str, str], configs: list[str], may_start_afresh: bool) -> Saved | None:
-    if own.get("ckpt_path") != "last":
-        return Saved.read(checkpoint_file(own["ckpt_path"])) if "ckpt_path" in own else None
-    name, root = (own.get(key) or _setting(configs, key) for key in ("name", ROOT))
-    if not name:
+def _find_checkpoint(given: Layer, layers: list[Layer], may_start_afresh: bool) -> Saved | None:
+    if given.get("ckpt_path") != "last":
+        return Saved.read(checkpoint_file(str(given["ckpt_path"]))) if "ckpt_path" in given else None
+    place = merge(edit for layer in (*layers, given) for edit in layer.items() if edit[0] in ("name", ROOT))
+    if not (name := place.get("name")):
         raise InputError(f"{setting('ckpt_path', 'last')} needs {setting('name', 'NAME')}, to know which run is meant.")
     require_name(name)
-    runs = Path(root or DEFAULT_ROOT_DIR, name)
+    runs = Path(place.get(ROOT) or DEFAULT_ROOT_DIR, name)
     file = next(iter(last_checkpoints(runs)), None)
     if file is None and not may_start_afresh:
         raise InputError(f"There is no checkpoint in {runs}. Check {setting('name')} and {setting(ROOT)}.")
     announce(f"Using {file}." if file else f"There is no checkpoint in {runs} yet, so the run starts afresh.")
     return Saved.read(file) if file else None
-
-
-def _setting(configs: list[str], key: str) -> str | None:
-    """The text of a setting, from the last config that has it."""
-    section, _, name = key.rpartition(".")
-    for config in reversed(configs):
-        top = yaml.load(config, yaml.BaseLoader)
-        inner = top.get(section)
-        value = inner.get(name) if isinstance(inner, dict) else top.get(key)
-        if isinstance(value, str):
-            return None if value in ("null", "~", "") else value
-    return None
 
 
 def _has_lost_its_start(saved: Saved) -> bool:
@@ -212,23 +234,16 @@ def _has_lost_its_start(saved: Saved) -> bool:
     return bool(start) and not is_published(start) and not Path(start).expanduser().exists()
 
 
-def _own_configs(saved: Saved, with_folders: bool) -> Iterator[str]:
+def _saved_layers(saved: Saved, with_folders: bool) -> Iterator[Layer]:
     """The checkpoint's method and seed, then the config.yaml of its folder."""
-    if kind := _find_class(saved.method):
-        yield json.dumps({"model": {"class_path": class_path(kind), "init_args": saved.arguments}})
+    if kind := _imported_class(saved.method):
+        yield {"model": {"class_path": class_path(kind), "init_args": saved.arguments}}
     if saved.global_seed is not None:
-        yield json.dumps({"seed_everything": int(saved.global_seed)})
+        yield {"seed_everything": int(saved.global_seed)}
     config = folder_of(saved.file) / "config.yaml"
     if with_folders and config.is_file():
         announce(f"Using {config}.")
-        yield read_config(config)
-
-
-def subclasses(parent: type[Any]) -> Iterator[type[Any]]:
-    """Every descendant of `parent` that has been imported."""
-    for child in parent.__subclasses__():
-        yield child
-        yield from subclasses(child)
+        yield _read_layer(config)
 
 
 def is_local(kind: type) -> bool:
@@ -236,7 +251,7 @@ def is_local(kind: type) -> bool:
     return kind.__module__ == "__main__" or "<locals>" in kind.__qualname__
 
 
-def _find_class(path: str) -> type[Trainable] | None:
+def _imported_class(path: str) -> type[Trainable] | None:
     """The imported class of that path, or else of that name. A checkpoint must never cause an import."""
     namesakes = [kind for kind in subclasses(Trainable) if kind.__name__ == path.rpartition(".")[2]]
     return next(reversed([kind for kind in namesakes if class_path(kind) == path] or namesakes), None)

@@ -88,7 +88,7 @@ def recipe_procedure(
     """
     edits = in_order({}, overrides, {})
     with quiet_console():
-        config = Config("rrm", arrange([recipe], edits))
+        config = Config(arrange([recipe], edits))
     for name in (name for name, _ in edits if not name.startswith("model") and name not in _EDITABLE):
         announce(f"Ignoring {setting(name)}: the audit takes only a recipe's method, batch, length and optimisation.")
     method, given = require_retrainable(config.model), config.settings
@@ -124,7 +124,7 @@ def _readable(split: Split, data: ImageDataModule) -> Split:
     return split.subset(indices[indices != PADDING].sort().values)
 
 
-def require_retrainable(method: Any) -> Classifier:
+def require_retrainable(method: object) -> Classifier:
     if not isinstance(method, Classifier) or isinstance(method, LinearEval):
         raise InputError(
             f"{type(method).__name__} doesn't train a network on labels. Use a supervised or finetune recipe, or "

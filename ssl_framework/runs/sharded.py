@@ -61,8 +61,7 @@ class Sharded(DDPStrategy):
                 fsdp.fully_shard(block, mesh=mesh, reshard_after_forward=True)
         # A target's blocks stay out: the backward pass would prefetch them, and the next step would use stale weights.
         learning = [block for block in dict.fromkeys(blocks) if any(p.requires_grad for p in block.parameters())]
-        if hasattr(fsdp, "share_comm_ctx"):  # without it, each block keeps its whole gradient until the pass ends
-            fsdp.share_comm_ctx(learning)
+        fsdp.share_comm_ctx(learning)  # without it, each block keeps its whole gradient until the pass ends
         sizes = [(weight.numel(), is_sharded(weight)) for weight in method.parameters()]
         split, total = sum(size for size, is_split in sizes if is_split), sum(size for size, _ in sizes)
         announce(f"{split:,} of the {total:,} weights are split across {self.world_size} processes.")

@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ssl_framework as sf
-from ssl_framework.cli.flags import arguments_for, training_arguments
-from ssl_framework.runs.config import _parser
+from ssl_framework.cli.flags import arguments_for
+from ssl_framework.cli.training import training_arguments
+from ssl_framework.runs.signatures import config_signature
 from tests.commands import RUN, checkpoint
 
 FUNCTIONS = {"rrm": "audit"} | {name: name for name in ("embed", "evaluate", "export", "predict", "robustness")}
@@ -76,11 +77,8 @@ def test_the_help_of_fit_has_the_flags_of_its_parser(cli, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "1000")
     with pytest.raises(SystemExit, match="0"):
         cli("fit -c quickstart --help")
-    printed, parser = capsys.readouterr().out, _parser("fit", needs_model=True)
-    real = {flag for action in parser._actions for flag in action.option_strings if flag.startswith("--")}
-    idle = re.compile(r"--(trainer|data)(\.\w+\.help)?$|\+$|:|--print_shtab|--print_completion")
-    assert set(re.findall(r"^  (?:-\w[^,]*, )?(--[\w.]+)", printed, re.MULTILINE)) == {
-        f for f in real if not idle.search(f)
-    }
+    printed = capsys.readouterr().out
+    names = {*config_signature().parameters, "help", "config", "import", "ckpt_path", "print_config", "model.help"}
+    assert set(re.findall(r"^  (?:-\w[^,]*, )?--([\w.]+)", printed, re.MULTILINE)) == names
     assert re.search(r"--trainer.log_every_n_steps VALUE\s+How often[^\n]*\w\. By default 10\.\n", printed)
     assert re.search(r"--data.batch_size VALUE\s+Images on each device. By default 256\.", printed)
