@@ -192,10 +192,10 @@ def pretrain(
     """
     if isinstance(recipe, Trainable) or not isinstance(method, Trainable | None):
         raise InputError("A recipe is a name or a file. Give a built method, such as SimCLR(), as `method=`.")
+    in_memory = ckpt_path._sources if isinstance(ckpt_path, Run) else {}
     given = {"data.source": data, "data.labelled": labelled, "name": name, "ckpt_path": ckpt_path, ROOT: out}
     with short_errors():
-        own = ckpt_path._sources if isinstance(ckpt_path, Run) else {}
-        settings = in_order(own, overrides, given | {"minutes": minutes})
+        settings = in_order(in_memory, overrides, given | {"minutes": minutes})
         job = Job("fit", arrange(several(recipe), settings, method), several(callbacks))
         return Run(job.fit(), job)
 
@@ -221,10 +221,10 @@ def validate(
         name: The name of the run.
         out: Write the results to OUT/NAME-validate/version_N. With True, OUT is the trainer's default_root_dir.
     """
-    own = ckpt_path._sources if isinstance(ckpt_path, Run) else {}
+    in_memory = ckpt_path._sources if isinstance(ckpt_path, Run) else {}
     given = {"data.source": data, "name": name, "ckpt_path": ckpt_path, ROOT: None if isinstance(out, bool) else out}
     with short_errors():
-        settings = in_order(own if data is None else dict.fromkeys(SOURCES), overrides, given)
+        settings = in_order(in_memory if data is None else dict.fromkeys(SOURCES), overrides, given)
         request = arrange(several(recipe), settings, may_start_afresh=False)
         job = Job("validate", request, several(callbacks), keeps_files=bool(out))
         folder = job.validate()

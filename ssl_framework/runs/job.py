@@ -50,11 +50,28 @@ class Job:
         self, command: str, request: Request, callbacks: Sequence[Callback] = (), keeps_files: bool = True
     ) -> None:
         self.request, self.config, self.record = request, Config(request), RunRecord()
-        self.model, self.data, given = self.config.model, self.config.data(), self.config.trainer
-        name = self.config.settings.name or re.sub("^distillation$", "distill", type(self.model).__name__.lower())
+        self.model, self.data = self.config.model, self.config.data()
+        settings, given = self.config.settings, self.config.trainer
+        name = settings.name or re.sub("^distillation$", "distill", type(self.model).__name__.lower())
         root = Path(given.default_root_dir or ".").expanduser()
         self.logger = FolderLogger(root, name if command == "fit" else f"{name}-{command}")
-        callbacks = [*(c for c in as_list(given.callbacks) if type(c) not in map(type, callbacks)), *callbacks]
+        loggers = [self.logger, *as_list(given.logger)] if keeps_files else False  # the first names the run's folder
+
+        callbacks = self._all_callbacks(callbacks, keeps_files)
+        is_automatic = given.check_val_every_n_epoch is None and given.val_check_interval is None
+        needs_every_epoch = any(isinstance(callback, EarlyStopping) for callback in callbacks)
+        pace = Pace(settings.minutes, spaces_validation=is_automatic and not needs_every_epoch)
+        arguments: dict[str, Any] = vars(given) | {"logger": loggers, "callbacks": [pace, self.record, *callbacks]}
+        if is_automatic:
+            arguments["check_val_every_n_epoch"] = 1
+        self.trainer = Trainer(**arguments | settings_for_here(given, settings.cpu_bfloat16))
+        # The others must know of a stop by max_time in the same step, to validate before it.
+        callbacks_of(self.trainer).sort(key=lambda callback: not isinstance(callback, Timer))
+
+    def _all_callbacks(self, own: Sequence[Callback], keeps_files: bool) -> list[Callback]:
+        """The config's callbacks, then the caller's `own`, then the default ones of each kind that is missing."""
+        given, replaced = self.config.trainer, {type(callback) for callback in own}
+        callbacks = [*(callback for callback in as_list(given.callbacks) if type(callback) not in replaced), *own]
         for kind, default, wanted in (
             (Pictures, Pictures, self.data is not None and keeps_files),
             (VerdictCheck, VerdictCheck, self.data is not None),
@@ -64,15 +81,7 @@ class Job:
         ):
             if wanted is not False and not any(isinstance(callback, kind) for callback in callbacks):
                 callbacks.append(default())
-        loggers = [self.logger, *as_list(given.logger)] if keeps_files else False  # the first names the run's folder
-        is_automatic = given.check_val_every_n_epoch is None and given.val_check_interval is None
-        needs_every_epoch = any(isinstance(callback, EarlyStopping) for callback in callbacks)
-        pace = Pace(self.config.settings.minutes, spaces_validation=is_automatic and not needs_every_epoch)
-        own: dict[str, Any] = {"logger": loggers, "callbacks": [pace, self.record, *callbacks]}
-        own |= {"check_val_every_n_epoch": 1} if is_automatic else {}
-        self.trainer = Trainer(**vars(given) | own | settings_for_here(given, self.config.settings.cpu_bfloat16))
-        # The others must know of a stop by max_time in the same step, to validate before it.
-        callbacks_of(self.trainer).sort(key=lambda callback: not isinstance(callback, Timer))
+        return callbacks
 
     @property
     def ckpt_path(self) -> str | None:
@@ -93,7 +102,10 @@ class Job:
         self.record.settings = defining_settings(self.config.plain(), type(self.model), self.trainer.world_size)
         start = plan_start(self.request, self.record.settings, Path(self.logger.root_dir))
         self.record.wandb_id, saved = start.wandb_id, self.request.saved
-        self.record.sized = saved.sized if saved else None if self.config.settings.minutes is None else {}
+        if saved:
+            self.record.sized = saved.sized
+        elif self.config.settings.minutes is not None:
+            self.record.sized = {}
         self._open_data()
         if self.data and self.trainer.is_global_zero:  # refuse bad data before a folder is made or a process started
             self.data.training_images(self.model, self.trainer.world_size)
@@ -140,8 +152,8 @@ class Job:
         if "model.optimizer" in given and "model.lr" not in given and (lr := self.model.hparams.get("lr")):
             fix = f"Set {setting('model.lr')}, or null for the default."
             announce(f"The recipe's lr ({lr}) was chosen for its own optimizer. {fix}")
-        is_own = getattr(self.model, "sync_batchnorm", False)
-        if "trainer.sync_batchnorm" in given and is_own > self.config.settings.trainer.sync_batchnorm:
+        is_turned_off = "trainer.sync_batchnorm" in given and not self.config.trainer.sync_batchnorm
+        if is_turned_off and getattr(self.model, "sync_batchnorm", False):
             fix = f"To stop it, set {setting('model.sync_batchnorm', 'False')}."
             raise InputError(f"This method synchronises batch norm itself. {fix}")
 

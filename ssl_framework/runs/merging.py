@@ -153,7 +153,7 @@ def _structured(value: Any, from_file: bool = False) -> Any:
     if from_file and value.endswith((".yaml", ".yml", ".json")):
         return read_config(Path(value).expanduser())
     with suppress(yaml.YAMLError):
-        loaded = int(value) if value.isdecimal() else load_yaml(value)  # to YAML, 010 is 8
+        loaded = int(value) if value.isdecimal() else load_yaml(value, "A setting")  # to YAML, 010 is 8
         return value if isinstance(loaded, str) or not value.strip() else loaded
     return value
 

@@ -58,10 +58,15 @@ def find_config(given: str | os.PathLike[str]) -> Path:
     return bundled[known]
 
 
-def load_yaml(text: str) -> Any:
+def load_yaml(text: str, origin: str) -> Any:
     """YAML as Lightning's CLI reads it, in which 1e-3 is a number and a date is text."""
     from jsonargparse import get_loader  # here, because --help and the list of recipes don't need it
 
+    steps = (
+        isinstance(e, yaml.CollectionStartEvent) - isinstance(e, yaml.CollectionEndEvent) for e in yaml.parse(text)
+    )
+    if any(depth > MAX_DEPTH for depth in accumulate(steps)):
+        raise InputError(f"{origin} is nested over {MAX_DEPTH} levels deep. Check its brackets.")
     return get_loader("yaml")(text)
 
 
@@ -69,12 +74,7 @@ def read_config(path: Path) -> dict[str, Any]:
     """The file's settings. Refuses anything but a YAML mapping, and a setting that is given twice."""
     text = _decode(path)
     try:
-        steps = (
-            isinstance(e, yaml.CollectionStartEvent) - isinstance(e, yaml.CollectionEndEvent) for e in yaml.parse(text)
-        )
-        if any(depth > MAX_DEPTH for depth in accumulate(steps)):
-            raise InputError(f"{path} is nested over {MAX_DEPTH} levels deep, so it is no recipe. Check its brackets.")
-        root, settings = yaml.compose(text, yaml.SafeLoader), load_yaml(text)
+        settings, root = load_yaml(text, str(path)), yaml.compose(text, yaml.SafeLoader)
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or first_line(error)
         fix = "Indent with spaces, not tabs." if "\\t" in problem else "Check the indentation, colons and quotes."

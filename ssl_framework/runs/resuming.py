@@ -47,7 +47,7 @@ def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, s
     return {key: f"{key} is {json.dumps(new)}, where the checkpoint had {json.dumps(old)}" for key, old, new in pairs}
 
 
-def _differing(name: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
+def _differing(name: str, old: object, new: object) -> Iterator[tuple[str, object, object]]:
     if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
         for key in new:
             yield from _differing(f"{name}.{key}", old[key], new[key])
@@ -117,7 +117,7 @@ class RunRecord(Callback):
             norm = "spans them all" if pl_module.sync_batchnorm else "is each one's own"
             announce(f"{trainer.world_size} processes make a global batch of {batch:,}. Batch norm {norm}.")
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
         self.has_trained = True
         if self.sized is not None and (pace := pace_of(trainer)) and pace.chosen.items() - self.sized.items():
             self.sized |= pace.chosen
