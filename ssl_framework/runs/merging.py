@@ -80,7 +80,7 @@ def _edit_objects(name: str, old: Any, rest: str, value: Any) -> Any:
         *earlier, last = as_list(old) or [None]
         last = _edit_object(name, last, {rest.removeprefix("."): value})
         return [*earlier, last] if isinstance(old, list) else last
-    takes_text = str in config_signature().types(name)  # as in a strategy's name or a source's path
+    takes_text = config_signature().takes_text(name)  # as in a strategy's name or a source's path
     new = _structured(value, from_file=not takes_text)
     if takes_text and not (isinstance(new, dict) and {"class_path", "init_args"} & new.keys()):
         return _checked(name, value)

@@ -148,8 +148,8 @@ def _plain_edits(overrides: Sequence[Edit]) -> Iterator[Edit]:
         if value is None and name in _LEFT_AS_IS_BY_NONE:
             continue
         # A number from Python means what it does in a flag, where it is text if its option takes text.
-        takes_text = name in config_signature().parameters and str in config_signature().types(name)
-        yield name, str(value) if takes_text and type(value) in (int, float) else value
+        is_text = type(value) in (int, float) and config_signature().takes_text(name)
+        yield name, str(value) if is_text else value
 
 
 def _plain(name: str, value: object) -> object:

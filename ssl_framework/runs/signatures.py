@@ -46,8 +46,11 @@ class Signature:
 
     def types(self, name: str) -> list[Any]:
         """The alternatives in an option's annotation."""
-        parameter = self.parameters[name]
+        parameter = self.parameters.get(name)
         return list(_alternatives(parameter.annotation)) if parameter else []
+
+    def takes_text(self, name: str) -> bool:
+        return any(kind is str or str in map(type, get_args(kind)) for kind in self.types(name))
 
     def classes(self, name: str) -> tuple[type, ...]:
         """The base classes, such as `Callback`, of the objects that an option takes."""
