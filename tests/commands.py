@@ -12,6 +12,8 @@ from pathlib import Path
 
 import torch
 
+from tests import preloaded
+
 RUN = Path("runs/relic/version_0")
 
 # For --import: after the step in $SIGNAL_AT, a signal comes to one rank, or to its whole process group.
@@ -66,11 +68,20 @@ def free_port():
 
 
 @contextmanager
-def started(line, launcher=(), cwd=None, **environment):
-    """The command, in a process group of its own that doesn't outlive the test."""
-    arguments = [sys.executable, *launcher, "-m", "ssl_framework", *shlex.split(line)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(arguments, cwd=cwd, env=os.environ | environment, start_new_session=True, **pipes) as process:
+def started_python(*arguments, cwd=None, fresh=False, **environment):
+    """`python ARGUMENTS`, in a process group of its own that doesn't outlive the test.
+
+    It starts with torch imported. Make it `fresh` to test imports, or variables that libraries read at import.
+    """
+    arguments, cwd, environment = list(map(str, arguments)), str(cwd or Path.cwd()), os.environ | environment
+    if fresh or sys.platform != "linux" or torch.cuda.is_available():  # CUDA doesn't survive a fork
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        opened = subprocess.Popen(
+            [sys.executable, *arguments], cwd=cwd, env=environment, start_new_session=True, **pipes
+        )
+    else:
+        opened = preloaded.Process(arguments, cwd, environment)
+    with opened as process:
         try:
             yield process
         finally:
@@ -78,11 +89,20 @@ def started(line, launcher=(), cwd=None, **environment):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
+def started(line, launcher=(), **options):
+    return started_python(*launcher, "-m", "ssl_framework", *shlex.split(line), **options)
+
+
 def finished(process):
     stdout, stderr = process.communicate(timeout=3600)  # only against a hang
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 
-def command(line, **environment):
-    with started(line, **environment) as process:
+def command(line, **options):
+    with started(line, **options) as process:
+        return finished(process)
+
+
+def python(*arguments, **options):
+    with started_python(*arguments, **options) as process:
         return finished(process)

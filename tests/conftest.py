@@ -3,11 +3,14 @@ import os
 import re
 import shlex
 import signal
+from functools import cache
 from pathlib import Path
 
+import matplotlib
 import pytest
 import torch
 from hypothesis import settings
+from lightning_fabric.utilities import registry
 
 from ssl_framework.cli import main
 from tests.helpers import TINY, write_folder
@@ -20,6 +23,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))  # downloads outlive each test's own home
+os.environ["MPLCONFIGDIR"] = matplotlib.get_cachedir()  # and so does the list of fonts
+
+# Each new `Trainer` would search all installed packages for plug-ins, which takes a fifth of a tiny run.
+registry.entry_points = cache(registry.entry_points)
 
 # `nohup` and a shell's `&` ignore these signals, and the tests and their processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

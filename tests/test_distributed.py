@@ -1,9 +1,6 @@
 """Two real processes over gloo against one."""
 
 import contextlib
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +8,7 @@ import pytest
 import torch
 
 from tests import ranks
-from tests.commands import free_port
+from tests.commands import free_port, python
 from tests.helpers import VARIANTS, assert_identical, fashion, stop_at, tiny, write_folder, write_shards
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("two_ranks")]
@@ -30,10 +27,11 @@ def both(tmp_path_factory):
             Path("last.ckpt").rename(f"{name}.ckpt")
     port = free_port()
     launch = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "HOME": str(out)}
-    subprocess.run(
-        [sys.executable, "-m", *launch, ranks.__file__, out], cwd=out, env=environment, check=True, timeout=3600
+    launch += ["--start-method=fork", "--run-path"]  # so that the ranks needn't import torch again
+    result = python(
+        "-m", *launch, ranks.__file__, out, cwd=out, PYTHONPATH=str(Path(__file__).parents[1]), HOME=str(out)
     )
+    assert result.returncode == 0, result.stderr
     return [torch.load(out / f"{rank}.pt", weights_only=True) | {"out": out} for rank in (0, 1)]
 
 

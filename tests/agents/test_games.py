@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -11,6 +8,7 @@ from ssl_framework.agents.actors import Actors
 from ssl_framework.agents.games import make_game
 from ssl_framework.agents.recall import DELAY, Recall
 from ssl_framework.agents.scores import BASELINES
+from tests.commands import python
 
 # ReLIC's returns in Table 10 of Mitrovic et al. (2021), for the games in alphabetical order.
 RELIC = """
@@ -113,6 +111,6 @@ def test_nothing_else_needs_the_extra():
         "from ssl_framework.agents import human_normalized; from ssl_framework.cli import main\n"
         "print(human_normalized('pong', 14.6)); main(['fit', '-c', 'r2d2/pong-cpu'])"
     )
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    result = python("-c", code)
     assert (result.returncode, result.stdout) == (2, "100.0\n")
     assert 'pip install "ssl-framework[atari]"' in result.stderr

@@ -1,7 +1,5 @@
 """`pretrain` and `validate` are `fit` and `validate`, with recipes, a run's folder and the checks on resuming."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +10,7 @@ import ssl_framework as sf
 from ssl_framework.callbacks import KNNMonitor
 from ssl_framework.losses import nt_xent_loss
 from tests.agents.tiny import TINY as TINY_AGENT
-from tests.commands import RUN, checkpoint, history, logged, trained_state
+from tests.commands import RUN, checkpoint, history, logged, python, trained_state
 from tests.helpers import TINY, assert_identical, fashion, stop_at, tiny
 
 pytestmark = pytest.mark.slow
@@ -191,7 +189,8 @@ import os, ssl_framework as sf
 run = sf.pretrain(["relic/cifar10-cpu", "ddp", "rrm"], {str(small_folder)!r}, overrides={overrides})
 open(os.environ["LOCAL_RANK"], "w").write(f"{{run.folder}} {{run.encoder.dim}}")
 """)
-    subprocess.run([sys.executable, "script.py"], check=True, timeout=3600)
+    result = python("script.py")
+    assert result.returncode == 0, result.stderr
     assert [Path(rank).read_text() for rank in "01"] == [f"{RUN} 16"] * 2
 
 

@@ -271,7 +271,7 @@ def test_recipes_lists_every_methods_four(cli):
     ],
 )
 def test_light_commands_and_mistyped_names_do_not_import_torch(line):
-    result = command(line + " --encoder e" * ("compare" in line), PYTHONPROFILEIMPORTTIME="1")
+    result = command(line + " --encoder e" * ("compare" in line), fresh=True, PYTHONPROFILEIMPORTTIME="1")
     assert (result.returncode, "'typo'" in result.stderr) == ((2, True) if "typo" in line else (0, False))
     assert "ssl_framework.cli" in result.stderr
     assert "torch" not in result.stderr

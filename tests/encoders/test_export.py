@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from ssl_framework.data import Decoding, Loader, open_source
 from ssl_framework.encoders.export import plain_constructor
 from ssl_framework.evaluation import encode
 from ssl_framework.nn import split_batch_norms
+from tests.commands import python
 from tests.helpers import assert_identical, photos
 
 STRANGER = """
@@ -68,7 +68,8 @@ def test_each_kind_loads_without_our_package_and_gives_our_features():
         preprocessing, *blocks = re.findall(r"```python\n(.*?)```", Path(name, "README.md").read_text(), re.DOTALL)
         code[name] = preprocessing, blocks
         assert len(blocks) == ways
-    subprocess.run([sys.executable, "-c", STRANGER, json.dumps(code)], check=True)
+    result = python("-c", STRANGER, json.dumps(code))
+    assert result.returncode == 0, result.stderr
     for name, (encoder, _, ways) in encoders.items():
         split = open_source("photos", decoding=Decoding(encoder.channels)).train
         expected = encode(encoder, Loader(split, 1, encoder.image_size)).values[0 if "grey" in name else 1]

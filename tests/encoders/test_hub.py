@@ -129,7 +129,7 @@ def test_without_a_network_one_line_says_how_to_give_a_folder(small_folder):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         offline = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "HF_HOME": "hub", "NO_PROXY": "*"}
-        result = command(f"fit -c distill/folder --data.source {small_folder}", **offline)
+        result = command(f"fit -c distill/folder --data.source {small_folder}", fresh=True, **offline)
     (line,) = result.stderr.splitlines()
     assert result.returncode == 2
     assert "can't be reached" in line

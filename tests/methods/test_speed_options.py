@@ -82,7 +82,7 @@ def test_a_compiled_run_is_the_plain_one_under_the_same_keys():
 @pytest.mark.slow
 def test_without_a_compiler_a_run_says_so_and_goes_on(tiny_fit, cli, tmp_path):
     missing = {"CXX": str(tmp_path / "none"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
-    result = command(f"{tiny_fit} --model.compile true --name relic", **missing)
+    result = command(f"{tiny_fit} --model.compile true --name relic", fresh=True, **missing)
     assert result.returncode == 0, result.stderr
     assert "Going on without compilation" in result.stderr
     assert "val/loss" in logged(RUN)
