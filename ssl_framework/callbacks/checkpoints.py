@@ -20,16 +20,17 @@ from pytorch_lightning.plugins import TorchCheckpointIO
 from pytorch_lightning.plugins.environments import SLURMEnvironment
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
-from ssl_framework.callbacks.monitors import is_due
 from ssl_framework.console import announce
 from ssl_framework.distributed import largest
 from ssl_framework.errors import require_positive, setting
 from ssl_framework.lightning.internals import (
     cluster_environment,
     disable_signal_handlers,
+    is_dev_run,
     is_stopping,
     number_logs_from,
 )
+from ssl_framework.lightning.position import is_due
 from ssl_framework.loggers import DashboardLogger
 from ssl_framework.storage.atomic import write_atomically
 from ssl_framework.storage.checkpoint import read_checkpoint
@@ -220,7 +221,7 @@ class LastCheckpoint(Checkpoint):
 
     def _save(self, trainer: Trainer) -> None:
         assert self.path is not None
-        if not trainer.fast_dev_run:  # type: ignore[attr-defined]
+        if not is_dev_run(trainer):
             trainer.save_checkpoint(self.path)
 
 

@@ -18,23 +18,23 @@ class DivergenceGuard(Callback):
     """Stops a run whose loss stays NaN or infinite, and keeps such weights out of checkpoints. Every method has one.
 
     Args:
-        patience: How many bad steps in a row end the run. A few are normal under 16-bit precision.
+        patience: How many bad steps in a row end the run at its next logging step. A few are normal in float16.
     """
 
     def __init__(self, patience: int = 20) -> None:
         require_positive(patience=patience)
         self.patience = patience
-        self._streak: Tensor | int = 0
-        self._batches = 0
+        self._streak, self._step = torch.zeros(1, dtype=torch.long), 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._streak = self._batches = 0
+        self._streak, self._step = torch.zeros(1, dtype=torch.long, device=pl_module.device), trainer.global_step
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
-        streak = self._streak = ~outputs["loss"].isfinite() * (self._streak + 1)
-        self._batches += 1
-        # Reading the count waits for the device, so it is read only now and then.
-        if self._batches % self.patience == 0 and gather(streak[None]).max() >= self.patience:
+        self._streak.add_(1).mul_(~outputs["loss"].isfinite())
+        has_stepped, self._step = trainer.global_step != self._step, trainer.global_step
+        # Reading the count waits for the device, so only logging steps do.
+        is_logging = has_stepped and self._step % (trainer.log_every_n_steps or self.patience) == 0  # type: ignore[attr-defined]
+        if is_logging and gather(self._streak).max() >= self.patience:
             raise DivergenceError(f"The loss has been NaN or infinite for {self.patience} steps or more. {_FIX}")
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -1,12 +1,12 @@
 import time
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 
-from ssl_framework.callbacks.pace import pace_of
-from ssl_framework.callbacks.verdict import VerdictCheck, features_of
+from ssl_framework.callbacks.measuring import encode_in_run, log_now
+from ssl_framework.callbacks.verdict import VerdictCheck
 from ssl_framework.console import announce
 from ssl_framework.data import Split
 from ssl_framework.data.datamodule import image_data
@@ -15,9 +15,12 @@ from ssl_framework.errors import setting
 from ssl_framework.evaluation import Features, rankme
 from ssl_framework.evaluation.comparison import MIN_IMAGES, Choice, accuracy
 from ssl_framework.evaluation.geometry import drift
-from ssl_framework.lightning.internals import callbacks_of, is_finding_rate, is_stopping
+from ssl_framework.lightning.internals import callbacks_of, is_dev_run, is_finding_rate, is_stopping
 from ssl_framework.nn.adaptation import frozen_parameters
 from ssl_framework.storage.checkpoint import KEPT
+
+if TYPE_CHECKING:
+    from ssl_framework.methods import Method
 
 MAX_DRIFT, MIN_RANK_SHARE = 0.7, 0.7
 _UNLABELLED_IMAGES = 500
@@ -36,21 +39,24 @@ class KeepBest(Callback):
 
     Attributes:
         choice: Which step is kept, if there are labels.
+        reserved_seconds: How long its remaining checks will take. A run that is sized by `minutes` leaves that time.
     """
 
     def __init__(self) -> None:
         self.choice: Choice | None = None
+        self.reserved_seconds = 0.0
         self._kept: dict[str, Tensor] = {}
         self._scheduled: tuple[Choice | None, dict[str, Tensor]] | None = None  # before a check that a stop added
         self._start: Tensor | None = None
         self._images: Split | None = None
         self._verdict: VerdictCheck | None = None
-        self._seen_step = self._checked_step = 0
+        self._checks = self._seen_step = self._checked_step = 0
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: "Method") -> None:
+        self._checks = pl_module.adaptation.checks if pl_module.adaptation else 0
         self._images, self._seen_step, data = None, trainer.global_step, image_data(trainer)
         self._verdict = next((c for c in callbacks_of(trainer) if isinstance(c, VerdictCheck) and c.images), None)
-        if pl_module.learns_from_labels or trainer.fast_dev_run or is_finding_rate(trainer):
+        if pl_module.learns_from_labels or is_dev_run(trainer) or is_finding_rate(trainer):
             return
         if data is None:
             announce("The run keeps its last encoder: choosing the best needs an ImageDataModule.")
@@ -64,32 +70,29 @@ class KeepBest(Callback):
         if self._verdict is None or trainer.global_step == 0:
             self.choice, self._kept = None, {}
         self._images = self._verdict.images if self._verdict else data.splits.val.sample(_UNLABELLED_IMAGES)
-        if self._verdict:
-            self._verdict.choice = self.choice
         if starts_watching:
             self._start, began = None, time.monotonic()
             self._check(trainer, pl_module)
-            if pace := pace_of(trainer):
-                pace.reserved += from_all_ranks(time.monotonic() - began)[0] * pl_module.adaptation.checks
+            self.reserved_seconds = from_all_ranks(time.monotonic() - began)[0] * self._checks
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: "Method", *_: Any) -> None:
         before, self._seen_step = self._seen_step, trainer.global_step
-        checks, total = pl_module.adaptation.checks, trainer.estimated_stepping_batches
-        if before * checks // total < self._seen_step * checks // total:
+        total = trainer.estimated_stepping_batches
+        if before * self._checks // total < self._seen_step * self._checks // total:
             self._check(trainer, pl_module)
         elif before != self._seen_step:
             self._check_if_stopping(trainer, pl_module)
 
-    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: "Method") -> None:
         if trainer.state.fn == "fit":
             self._check_if_stopping(trainer, pl_module)  # early stopping
         elif trainer.state.fn == "validate" and self.choice and self.choice.step != self._checked_step:
             announce(f"These scores are of the last step. The run's encoder is that of step {self.choice.step:,}.")
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: "Method", checkpoint: dict[str, Any]) -> None:
         checkpoint[KEPT] = self._kept
 
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: "Method", checkpoint: dict[str, Any]) -> None:
         self._kept = checkpoint.get(KEPT, {})
 
     def state_dict(self) -> dict[str, Any]:
@@ -107,16 +110,16 @@ class KeepBest(Callback):
             choice, kept = state_dict["scheduled"]
             self._scheduled = choice and Choice(*choice), kept
 
-    def _check_if_stopping(self, trainer: Trainer, method: Any) -> None:
+    def _check_if_stopping(self, trainer: Trainer, method: "Method") -> None:
         if is_stopping(trainer) and self._checked_step != trainer.global_step:
             self._scheduled = self.choice, self._kept
             self._check(trainer, method)
 
-    def _check(self, trainer: Trainer, method: Any) -> None:
+    def _check(self, trainer: Trainer, method: "Method") -> None:
         if self._images is None:
             return
         self._checked_step, verdict = trainer.global_step, self._verdict
-        features = verdict.features(trainer) if verdict else features_of(trainer, method.encoder, self._images)
+        features = verdict.features(method) if verdict else encode_in_run(trainer, method.encoder, self._images)[0]
         values = features.values.cpu()
         self._start = values if self._start is None else self._start
         if self._start.shape != values.shape:
@@ -124,16 +127,15 @@ class KeepBest(Callback):
             return
         scores = {"drift": drift(self._start, values), "rank": rankme(values)}
         if verdict:
-            scores["top1"] = self._choose(method, features, verdict)
+            scores["top1"] = self._choose(method, features)
         elif trainer.is_global_zero:
             _warn_of_damage(trainer.global_step, scores["drift"], rankme(self._start), scores["rank"])
-        for logger in trainer.loggers:
-            logger.log_metrics({f"adapt/{name}": score for name, score in scores.items()}, trainer.global_step)
+        log_now(trainer, "adapt", scores)
 
-    def _choose(self, method: Any, features: Features, verdict: VerdictCheck) -> float:
+    def _choose(self, method: "Method", features: Features) -> float:
         """Keep this step's encoder if it is the best so far, and return its accuracy."""
         candidate = from_all_ranks(Choice.of(method.global_step, features))[0]  # all ranks must choose alike
-        self.choice = verdict.choice = self.choice.against(candidate) if self.choice else candidate
+        self.choice = self.choice.against(candidate) if self.choice else candidate
         is_best, top1 = self.choice.step == candidate.step, accuracy(candidate.hits)
         if is_best:
             frozen, state = frozen_parameters(method.backbone), method.encoder.state_dict()

@@ -1,69 +1,30 @@
-"""Callbacks that score frozen features, and what they share: when to measure, and on which labelled images."""
+"""Callbacks that score the features of the validation images."""
 
 import math
 import warnings
 from collections import defaultdict
 from dataclasses import replace
-from typing import Any
-from weakref import WeakSet
+from typing import TYPE_CHECKING, Any
 
 import torch
-from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 
-from ssl_framework.callbacks.schedule import progress_of
-from ssl_framework.console import announce
-from ssl_framework.data import ImageDataModule, Split
+from ssl_framework.callbacks.measuring import encode_labelled, labelled_data, shared_knn
+from ssl_framework.data import ImageDataModule
 from ssl_framework.data.datamodule import image_data
-from ssl_framework.distributed import copy_from_first_rank, gather, rank, world_size
-from ssl_framework.errors import require_between, require_positive, setting
-from ssl_framework.evaluation import Features, encode, lidar, rankme, ridge_accuracy, spread
+from ssl_framework.errors import require_between, require_positive
+from ssl_framework.evaluation import Features, encode, lidar, rankme, spread
 from ssl_framework.evaluation.chunks import float64_device
-from ssl_framework.evaluation.comparison import tuned_ridge
-from ssl_framework.evaluation.features import encode_split
-from ssl_framework.evaluation.knn import capped, knn_predict
-from ssl_framework.lightning.internals import is_stopping
+from ssl_framework.lightning.position import is_due, progress_of
 from ssl_framework.seeding import seeded
 
-_TOLD: WeakSet[Trainer] = WeakSet()
-_FEW_LABELS, _LIDAR_IMAGES = 2000, 1000
+if TYPE_CHECKING:
+    from ssl_framework.methods import Method
+
+_LIDAR_IMAGES = 1000
 _SETTLING = 0.2  # an untrained network shows the signs of collapse too
 _SETTLING_STEPS = 100  # batch norm's running statistics lag behind the first steps, which spoils validation
-
-
-def is_due(trainer: Trainer, every_n_epochs: int | None) -> bool:
-    """Whether to make a costly measurement now: every so many epochs, at the end of `fit`, and in `validate`."""
-    epochs = trainer.current_epoch + 1
-    is_end = epochs == trainer.max_epochs or is_stopping(trainer)
-    # If validation skips some epochs, a measurement that fell on one of those is made at the next validation.
-    has_come = every_n_epochs is not None and epochs % every_n_epochs < (trainer.check_val_every_n_epoch or 1)
-    return trainer.state.fn != "fit" or is_end or has_come
-
-
-def labelled_data(trainer: Trainer, needed_by: str) -> ImageDataModule | None:
-    """The trainer's data if it has labels. Otherwise None, after a note that `needed_by` is off."""
-    if (data := image_data(trainer)) is None:
-        announce(f"{needed_by} is off: it needs an ImageDataModule.")
-    elif not data.classes:
-        if trainer not in _TOLD:
-            fix = f"{setting('data.labelled', 'FOLDER')} adds some."
-            announce(f"The probe, kNN and RRM are off, as the data has no labels. {fix}")
-        _TOLD.add(trainer)
-    else:
-        return data
-    return None
-
-
-def encode_labelled(method: LightningModule, data: ImageDataModule, split: Split, limit: int | None) -> Features:
-    """The unaugmented features of at most `limit` labelled images of `split`, in the trainer's precision."""
-    return encode_sample(method, data, split.sample(limit, labelled=True))[0]
-
-
-def encode_sample(method: Any, data: ImageDataModule, sample: Split) -> tuple[Features, Split]:
-    """The same for all of `sample`, with the images that could be read."""
-    copy_from_first_rank(method.encoder.buffers())  # unsynchronised norms drift apart
-    with method.trainer.precision_plugin.forward_context():
-        return encode_split(method.encoder, sample, data.plain_loader(sample))
 
 
 class FeatureMonitor(Callback):
@@ -75,17 +36,17 @@ class FeatureMonitor(Callback):
     def is_due(self, trainer: Trainer) -> bool:
         return not trainer.sanity_checking
 
-    def measure(self, method: LightningModule, val: Features) -> dict[str, float]:
+    def measure(self, method: "Method", val: Features) -> dict[str, float]:
         raise NotImplementedError
 
-    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: "Method") -> None:
         self._parts = []
 
-    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: "Method", outputs: Any, *_: Any) -> None:
         if self.is_due(trainer):
             self._parts.append(Features.from_all_ranks(outputs["features"], outputs["labels"], outputs["indices"]))
 
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: "Method") -> None:
         parts, self._parts = self._parts, []
         if parts:
             pl_module.log_dict(self.measure(pl_module, Features.join(parts)), sync_dist=True)
@@ -112,7 +73,7 @@ class HealthMonitor(FeatureMonitor):
         require_between(2, lidar_views=lidar_views)
         self.min_rank, self.min_spread, self.lidar_views = min_rank, min_spread, lidar_views
 
-    def measure(self, method: LightningModule, val: Features) -> dict[str, float]:
+    def measure(self, method: "Method", val: Features) -> dict[str, float]:
         values = val.values.to(float64_device(method.device))
         effective, scatter = rankme(values), spread(values)
         has_collapsed = len(val.values) > 2 and (effective < self.min_rank or scatter < self.min_spread)
@@ -129,20 +90,16 @@ class HealthMonitor(FeatureMonitor):
             scores["val/lidar"] = lidar(_views_of(method, data, self.lidar_views).to(values.device))
         return scores
 
-    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: "Method") -> None:
         logged = {name[4:]: float(value) for name, value in trainer.callback_metrics.items() if name.startswith("val/")}
         terms = defaultdict(lambda: math.nan, logged)  # a subclass may have dropped one of its parent's terms
         has_run_long = trainer.global_step >= _SETTLING_STEPS or is_due(trainer, every_n_epochs=None)
         is_settled = not trainer.sanity_checking and has_run_long and progress_of(trainer).share > _SETTLING
-        if (
-            is_settled
-            and trainer.is_global_zero
-            and (sign := getattr(pl_module, "collapse_sign", lambda _: None)(terms))
-        ):
+        if is_settled and trainer.is_global_zero and (sign := pl_module.collapse_sign(terms)):
             warnings.warn(f"{type(pl_module).__name__} may have collapsed. {sign}", CollapseWarning, stacklevel=1)
 
 
-def _views_of(method: Any, data: ImageDataModule, count: int) -> Tensor:
+def _views_of(method: "Method", data: ImageDataModule, count: int) -> Tensor:
     """(images, count, dim) features of the method's first view."""
     view, sample, features = method.views[0], data.splits.val.sample(_LIDAR_IMAGES), []
     for draw in range(count):
@@ -170,76 +127,13 @@ class KNNMonitor(FeatureMonitor):
         self.k, self.temperature, self.max_samples, self.every_n_epochs = k, temperature, max_samples, every_n_epochs
         self._data: ImageDataModule | None = None
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: "Method", stage: str) -> None:
         self._data = labelled_data(trainer, "The kNN monitor")
 
     def is_due(self, trainer: Trainer) -> bool:
         return super().is_due(trainer) and self._data is not None and is_due(trainer, self.every_n_epochs)
 
-    def measure(self, method: LightningModule, val: Features) -> dict[str, float]:
+    def measure(self, method: "Method", val: Features) -> dict[str, float]:
         assert self._data is not None
-        bank = encode_labelled(method, self._data, self._data.splits.for_classifiers, self.max_samples)
-        return {"val/knn_top1": _shared_knn(bank, val.labelled(), method.device, self.k, self.temperature)}
-
-
-def _shared_knn(bank: Features, val: Features, device: torch.device, k: int = 200, temperature: float = 0.1) -> float:
-    """`knn_accuracy`, with each rank classifying its share of `val`."""
-    own = val.rows(torch.arange(len(val.labels)) % world_size() == rank()).to(device)
-    hits = knn_predict(bank, own.values, capped(k, bank), temperature) == own.labels
-    return (gather(hits.sum()[None]).sum() / len(val.labels)).item()
-
-
-class BeforeAfter(Callback):
-    """Scores the frozen encoder before its first step and after its last, to show what training added.
-
-    The scores are a ridge classifier's and kNN's accuracy, RankMe and spread, on the validation split. They are logged
-    as `before/NAME` and `after/NAME`. With few labels, the ridge penalty is chosen by leave-one-out error.
-
-    Args:
-        max_samples: The most training images that the classifiers learn from. None takes them all.
-
-    Attributes:
-        before: The untrained encoder's scores, by name.
-        after: The trained encoder's scores.
-    """
-
-    def __init__(self, max_samples: int | None = 50_000) -> None:
-        require_positive(max_samples=max_samples)
-        self.max_samples = max_samples
-        self.before: dict[str, float] = {}
-        self.after: dict[str, float] = {}
-        self._data: ImageDataModule | None = None
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit":
-            self._data = labelled_data(trainer, "The comparison with the untrained encoder")
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.global_step == 0:
-            self.before = self._score(pl_module, "before")
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.after = self._score(pl_module, "after")
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"before": self.before}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.before = state_dict["before"]
-
-    def _score(self, method: LightningModule, prefix: str) -> dict[str, float]:
-        if self._data is None:
-            return {}
-        splits = self._data.splits
-        train = encode_labelled(method, self._data, splits.for_classifiers, self.max_samples)
-        val = encode_labelled(method, self._data, splits.val, None)
-        knn = _shared_knn(train, val, method.device)
-        if len(train.labels) < max(_FEW_LABELS, 10 * train.values.shape[1]):  # a fixed penalty would overfit
-            ridge = (tuned_ridge(train, val.values) == val.labels).double().mean().item()
-        else:
-            ridge = ridge_accuracy(train, val)
-        scores = {"ridge_top1": ridge, "knn_top1": knn}
-        scores |= {"rank": rankme(val.values), "spread": spread(val.values)}
-        for logger in method.loggers:
-            logger.log_metrics({f"{prefix}/{name}": score for name, score in scores.items()}, method.global_step)
-        return scores
+        bank = encode_labelled(method, self._data.splits.for_classifiers, self.max_samples)
+        return {"val/knn_top1": shared_knn(bank, val.labelled(), method.device, self.k, self.temperature)}

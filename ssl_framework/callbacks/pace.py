@@ -6,13 +6,14 @@ from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
+from ssl_framework.callbacks.keep_best import KeepBest
 from ssl_framework.callbacks.monitors import KNNMonitor
-from ssl_framework.callbacks.schedule import steps_per_epoch
 from ssl_framework.console import announce
 from ssl_framework.data.datamodule import image_data
 from ssl_framework.distributed import from_all_ranks
 from ssl_framework.errors import setting
-from ssl_framework.lightning.internals import callbacks_of, set_max_steps
+from ssl_framework.lightning.internals import callbacks_of, find_callback, set_max_steps
+from ssl_framework.lightning.position import steps_per_epoch
 from ssl_framework.types import UNLABELLED
 
 UNSIZED = 10**9
@@ -33,13 +34,11 @@ class Pace(Callback):
 
     Attributes:
         chosen: The settings that were chosen to suit `minutes`, by their dotted names.
-        reserved: The seconds that other callbacks will spend between the steps.
     """
 
     def __init__(self, minutes: float | None = None, spaces_validation: bool = False) -> None:
         self.minutes, self.spaces_validation = minutes, spaces_validation
         self.chosen: dict[str, Any] = {}
-        self.reserved = 0.0
         self._made_at = self._since = self._paused = time.monotonic()
         self._first_step, self._seen_step, self._is_timing = 0, 0, False
 
@@ -49,6 +48,8 @@ class Pace(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._seen_step, self._is_timing = trainer.global_step, math.isfinite(trainer.estimated_stepping_batches)
         self._first_step = trainer.global_step + _UNTIMED_STEPS
+        if images := getattr(pl_module, "affordable_images", None):  # all that a teacher had time for
+            self.chosen["data.max_images"] = images
         if self.spaces_validation:
             trainer.check_val_every_n_epoch = max(1, math.ceil(validation_cost(trainer) / _VALIDATION_SHARE))
 
@@ -81,23 +82,20 @@ class Pace(Callback):
     def _plan(self, trainer: Trainer, step_seconds: float, left: float) -> None:
         epoch, cost, done = steps_per_epoch(trainer), validation_cost(trainer), trainer.global_step
         last_validation = cost * epoch * step_seconds if cost else 0.0
+        reserved = sum(c.reserved_seconds for c in callbacks_of(trainer) if isinstance(c, KeepBest))
         step_seconds *= 1 + cost / (trainer.check_val_every_n_epoch or 1)
         if self.minutes is not None:
-            spare = left - last_validation / 2 - self.reserved - _CLOSING_SHARE * 60 * self.minutes
+            spare = left - last_validation / 2 - reserved - _CLOSING_SHARE * 60 * self.minutes
             self.chosen["trainer.max_steps"] = done + max(1, int(spare / step_seconds))
             set_max_steps(trainer, self.chosen["trainer.max_steps"])
             if spare < 0:
                 announce(f"The time went on getting ready, which leaves none to train. Raise {setting('minutes')}.")
         total = int(trainer.estimated_stepping_batches)
-        seconds = (total - done) * step_seconds + last_validation / 2 + self.reserved
+        seconds = (total - done) * step_seconds + last_validation / 2 + reserved
         length = f"{total:,} steps" + (f" ({total / epoch:,.1f} epochs)" if 1 < epoch < math.inf else "")
         is_long = self.minutes is None and seconds > 3600 and image_data(trainer) is not None
         fix = f" To fit it into less time, start it with {setting('minutes', 'N')}." if is_long else ""
         announce(f"The run has {length}, and will take {in_words(seconds)} more.{fix}")
-
-
-def pace_of(trainer: Trainer) -> Pace | None:
-    return next((callback for callback in callbacks_of(trainer) if isinstance(callback, Pace)), None)
 
 
 def validation_cost(trainer: Trainer) -> float:
@@ -105,7 +103,7 @@ def validation_cost(trainer: Trainer) -> float:
     if (data := image_data(trainer)) is None or not trainer.enable_validation:
         return 0.0
     splits, views = data.splits, len(trainer.lightning_module.views)  # type: ignore[arg-type]
-    has_bank = splits.labelled is not None or any(isinstance(c, KNNMonitor) for c in callbacks_of(trainer))
+    has_bank = splits.labelled is not None or find_callback(trainer, KNNMonitor)
     bank = min(int((splits.for_classifiers.labels != UNLABELLED).sum()), 50_000) if has_bank else 0
     trained = trainer.num_training_batches * data.batch_size * trainer.world_size
     return ((views + 1) * len(splits.val) + 2 * bank) / (3 * views * trained)  # a backward pass costs two forward

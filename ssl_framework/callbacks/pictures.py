@@ -1,21 +1,26 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 
 from ssl_framework.augment import View, center_view
 from ssl_framework.backbones.vit import is_plain_vit
-from ssl_framework.callbacks.monitors import is_due
+from ssl_framework.data.datamodule import image_data
 from ssl_framework.data.photos import PhotoCrops
 from ssl_framework.distributed.sharding import is_sharded
 from ssl_framework.errors import require_positive
 from ssl_framework.evaluation import Features, pictures
+from ssl_framework.lightning.internals import is_dev_run
+from ssl_framework.lightning.position import is_due
 from ssl_framework.loggers import publish
 from ssl_framework.loggers.pictures import drawing
 from ssl_framework.seeding import seeded
 from ssl_framework.types import PADDING, UNLABELLED, Batch, as_batch
+
+if TYPE_CHECKING:
+    from ssl_framework.methods import Method
 
 _IMAGES, _DRAWS = 8, 4
 
@@ -39,10 +44,10 @@ class Pictures(Callback):
         self._parts: list[tuple[Tensor, Tensor, Tensor]] = []
         self._images = torch.empty(0)
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: "Method") -> None:
         self._has_drawn_views = False
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: "Method", batch: Any, batch_idx: int) -> None:
         if self._has_drawn_views or not self._draws(trainer):
             return
         self._has_drawn_views, batch = True, as_batch(batch, pl_module.backbone.channels)
@@ -52,7 +57,7 @@ class Pictures(Callback):
             columns = [drawn[0][0], *(view for _, views in drawn for view in views)]
             publish(trainer, "views", pictures.grid(list(map(pictures.thumbnails, columns)), 1))
 
-    def on_validation_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, *_: Any) -> None:
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: "Method", outputs: Any, batch: Any, *_: Any) -> None:
         room = self.max_samples - sum(len(labels) for _, labels, _ in self._parts)
         if room > 0 and self._draws(trainer) and not trainer.sanity_checking and is_due(trainer, self.every_n_epochs):
             images = as_batch(batch, pl_module.backbone.channels).images
@@ -63,11 +68,11 @@ class Pictures(Callback):
             features, labels = outputs["features"][kept].float().cpu(), outputs["labels"][kept].cpu()
             self._parts.append((features, labels, pictures.thumbnails(images)[kept.cpu()]))
 
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: "Method") -> None:
         parts, self._parts = self._parts, []
         if sum(len(labels) for _, labels, _ in parts) > 1:
             features, labels, images = map(torch.cat, zip(*parts, strict=True))
-            classes = getattr(trainer.datamodule, "classes", ())  # type: ignore[attr-defined]
+            classes = data.classes if (data := image_data(trainer)) else ()
             with drawing("neighbours"):
                 publish(trainer, "neighbours", pictures.neighbours(features, images))
             kind = "images" if (labels == UNLABELLED).any() else "validation images"  # those may be training images
@@ -80,13 +85,14 @@ class Pictures(Callback):
                     publish(trainer, name, pictures.grid(list(map(pictures.thumbnails, [self._images, *columns])), 1))
 
     def _draws(self, trainer: Trainer) -> bool:
-        return self.enabled and trainer.is_global_zero and not trainer.fast_dev_run  # type: ignore[attr-defined]
+        return self.enabled and trainer.is_global_zero and not is_dev_run(trainer)
 
 
-def _with_views(trainer: Any, method: Any, batch: Batch, draw: int) -> tuple[Tensor, list[Tensor]]:
+def _with_views(trainer: Trainer, method: "Method", batch: Batch, draw: int) -> tuple[Tensor, list[Tensor]]:
     """A few training images and their views. A batch of photos holds only crops, so those are read again."""
     if batch.images is not None:
         return batch.images[:_IMAGES], method.views(batch.images[:_IMAGES], [crop[:_IMAGES] for crop in batch.crops])
+    assert trainer.train_dataloader is not None
     few = trainer.train_dataloader.split.sample(_IMAGES)
     views = [View(size=method.image_size, crop_scale=None), *method.views]
     (crops,) = PhotoCrops(few.store, torch.arange(len(few)), _IMAGES, views, seed=0, epoch=draw, crop_share=1.0)
@@ -94,7 +100,7 @@ def _with_views(trainer: Any, method: Any, batch: Batch, draw: int) -> tuple[Ten
     return whole, method.views(None, cut)
 
 
-def _of_patches(method: Any, images: Tensor) -> dict[str, Sequence[Tensor]]:
+def _of_patches(method: "Method", images: Tensor) -> dict[str, Sequence[Tensor]]:
     encoder, images = method.encoder, images.to(method.dtype)
     with seeded(0, device=method.device):
         drawn = dict(method.own_pictures(images))

@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
@@ -8,14 +8,19 @@ from torch.nn import functional as F
 from torchmetrics import MetricCollection
 from torchmetrics.classification import MulticlassAccuracy
 
-from ssl_framework.callbacks.monitors import encode_labelled, labelled_data
+from ssl_framework.callbacks.measuring import encode_labelled, labelled_data
 from ssl_framework.callbacks.progress import show_in_bar
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule
 from ssl_framework.distributed import gather
 from ssl_framework.errors import require_between, require_positive
+from ssl_framework.lightning.position import progress_of
+from ssl_framework.optim.optimizers import AdamW
 from ssl_framework.optim.schedules import cosine
 from ssl_framework.types import UNLABELLED
+
+if TYPE_CHECKING:
+    from ssl_framework.methods import Method
 
 _SCARCE = 0.1  # of the training images; with fewer labels than this, a batch has too few to learn from
 _REFIT_IMAGES, _REFIT_STEPS = 10_000, 200
@@ -57,7 +62,7 @@ class OnlineProbe(Callback):
         self._method: LightningModule | None = None
         self._refit_on: ImageDataModule | None = None
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: "Method", stage: str) -> None:
         self._refit_on = None
         if self.num_classes:
             classes = [str(label) for label in range(self.num_classes)]
@@ -70,8 +75,8 @@ class OnlineProbe(Callback):
         if classes != self.classes or self._method is not pl_module:  # otherwise keep the head of an earlier fit
             self.classes, self._method, self.head = classes, pl_module, None
             if classes:
-                self.head = _Head(pl_module.backbone.dim, len(classes))  # type: ignore[arg-type]
-                self.optimizer = torch.optim.AdamW(self.head.parameters(), self.lr, weight_decay=self.weight_decay)
+                self.head = _Head(pl_module.backbone.dim, len(classes))
+                self.optimizer = AdamW(self.head.parameters(), self.lr, weight_decay=self.weight_decay)
         if self.head is None:
             return
         self.head.to(device)
@@ -84,7 +89,13 @@ class OnlineProbe(Callback):
             compute_groups=False,
         ).to(device)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: "Method", *_: Any) -> None:
+        if self.head is not None:
+            rate = cosine(progress_of(trainer).share, self.lr, self.lr / 10)
+            self.optimizer.param_groups[0].update(lr=rate, weight_decay=self.weight_decay)
+            self.optimizer.write_rates()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: "Method", outputs: Any, *_: Any) -> None:
         if self.head is None or self._refit_on:
             return
         # Every rank takes the same step on the global batch. Features that overflowed are left out.
@@ -95,8 +106,6 @@ class OnlineProbe(Callback):
         count = (labels != UNLABELLED).sum().clamp(min=1)
         loss = F.cross_entropy(logits, labels, ignore_index=UNLABELLED, reduction="sum") / count
 
-        rate = cosine(trainer.global_step / trainer.estimated_stepping_batches, self.lr, self.lr / 10)
-        self.optimizer.param_groups[0].update(lr=rate, weight_decay=self.weight_decay)
         loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -104,10 +113,10 @@ class OnlineProbe(Callback):
         pl_module.log("train/probe_top1", accuracy)
         show_in_bar(pl_module, "probe_top1", accuracy)
 
-    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: "Method") -> None:
         if self.head is None or not self._refit_on or trainer.sanity_checking:
             return
-        known = encode_labelled(pl_module, self._refit_on, self._refit_on.splits.for_classifiers, _REFIT_IMAGES)
+        known = encode_labelled(pl_module, self._refit_on.splits.for_classifiers, _REFIT_IMAGES)
         if len(known.labels) < 2:  # the other labelled images can't be read
             return
         with torch.inference_mode(False), torch.enable_grad():
@@ -121,7 +130,7 @@ class OnlineProbe(Callback):
                 optimizer.step()
             self.head.load_state_dict(head.state_dict())
 
-    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: "Method", outputs: Any, *_: Any) -> None:
         if self.head is not None and self._is_trained():
             # Each rank scores the global batch, so that none is ever left with an empty share.
             features, labels = gather(outputs["features"]), gather(outputs["labels"])
@@ -129,7 +138,7 @@ class OnlineProbe(Callback):
             if known.any():
                 self.accuracies.update(self.head.eval()(features[known]), labels[known])
 
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: "Method") -> None:
         if self.head is None:
             return
         if self.accuracies["val/probe_top1"].update_called:

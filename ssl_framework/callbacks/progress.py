@@ -12,10 +12,9 @@ from pytorch_lightning.callbacks.progress.tqdm_progress import Tqdm, convert_inf
 from torch import Tensor
 
 from ssl_framework.callbacks.pace import UNSIZED
-from ssl_framework.callbacks.schedule import steps_per_epoch
 from ssl_framework.lightning.internals import will_log_this_step
+from ssl_framework.lightning.position import steps_per_epoch
 
-_EVERY_N_STEPS = 20
 _LABELS = {"probe_top1": "probe", "val/probe_top1": "val probe"}
 
 
@@ -62,8 +61,8 @@ class ProgressBar(TQDMProgressBar):
 
 
 def show_in_bar(method: LightningModule, name: str, value: Tensor) -> None:
-    """Put a step's value in the progress bar. On a GPU, reading it stalls the device, so only some steps do."""
-    if value.device.type == "cpu" or method.global_step % _EVERY_N_STEPS == 0:
+    """Put a step's value in the progress bar. Reading it waits for the device, so only logging steps do."""
+    if method.global_step == 0 or will_log_this_step(method.trainer):
         method.log(name, value.detach().cpu(), prog_bar=True, logger=False)
 
 

@@ -1,9 +1,9 @@
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning import Callback, Trainer
 
-from ssl_framework.callbacks.monitors import encode_sample, is_due, labelled_data
+from ssl_framework.callbacks.measuring import encode_in_run, labelled_data, log_now
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule
 from ssl_framework.distributed import from_all_ranks, waiting_patiently
@@ -15,8 +15,13 @@ from ssl_framework.evaluation.rrm.conditioned import keys_of
 from ssl_framework.evaluation.rrm.figures import overview
 from ssl_framework.evaluation.rrm.report import write_report
 from ssl_framework.evaluation.rrm.settings import Settings
+from ssl_framework.lightning.internals import is_dev_run
+from ssl_framework.lightning.position import is_due
 from ssl_framework.loggers import publish
 from ssl_framework.loggers.pictures import drawing, publish_table
+
+if TYPE_CHECKING:
+    from ssl_framework.methods import Method
 
 
 class RRMGaps(Callback):
@@ -60,40 +65,42 @@ class RRMGaps(Callback):
         self._folder: str | None = None
         self._step: int | None = None
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: "Method", stage: str) -> None:
         self._data = labelled_data(trainer, "The RRM audit")
-        self._folder = trainer.log_dir if trainer.logger and not trainer.fast_dev_run else None  # type: ignore[attr-defined]
+        self._folder = trainer.log_dir if trainer.logger and not is_dev_run(trainer) else None
         self.audit, self._step = None, None
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: "Method") -> None:
         if is_due(trainer, self.every_n_epochs):
-            pl_module.log_dict(self._measure(pl_module), sync_dist=True)
+            self._log(pl_module)
             # Reading the metrics reduces them on every rank. A progress bar would do that on one rank only, and hang.
             _ = trainer.callback_metrics
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: "Method") -> None:
         # Early stopping decides after the hook above, and `log` isn't allowed in this one.
         if self._step != trainer.global_step and (metrics := self._measure(pl_module)):
-            for logger in trainer.loggers:
-                logger.log_metrics(metrics, trainer.global_step)
+            log_now(trainer, "rrm", metrics)
 
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: "Method") -> None:
         if trainer.state.fn == "validate":
-            pl_module.log_dict(self._measure(pl_module), sync_dist=True)
+            self._log(pl_module)
 
-    def _measure(self, method: LightningModule) -> dict[str, float]:
+    def _log(self, method: "Method") -> None:
+        method.log_dict({f"rrm/{name}": value for name, value in self._measure(method).items()}, sync_dist=True)
+
+    def _measure(self, method: "Method") -> dict[str, float]:
         self.audit, self._step = None, method.global_step
         if self._data is None:
             return {}
         splits = self._data.splits
         samples = (split.sample(self.max_samples, labelled=True) for split in (splits.for_classifiers, splits.val))
-        (train, of_train), (val, of_val) = (encode_sample(method, self._data, sample) for sample in samples)
+        (train, of_train), (val, of_val) = (encode_in_run(method.trainer, method.encoder, each) for each in samples)
         options = {"class_names": splits.classes, "checks": self.checks, "images": (of_train, of_val)}
         with waiting_patiently():  # for the first rank, which has all the features
             metrics = self._audit(method, train, val, options) if method.trainer.is_global_zero else {}
         return from_all_ranks(metrics)[0]
 
-    def _audit(self, method: LightningModule, train: Features, val: Features, more: dict[str, Any]) -> dict[str, float]:
+    def _audit(self, method: "Method", train: Features, val: Features, more: dict[str, Any]) -> dict[str, float]:
         assert self._data is not None
         device, options = float64_device(method.device), more | self.settings.recorded()
         try:
@@ -109,7 +116,7 @@ class RRMGaps(Callback):
                 publish_table(method.trainer, "rrm/verdict", ["finding", "text"], _described(self.audit))
         found = {f"finding_{name}": float(name in self.audit.findings) for name in NAMES}
         metrics = asdict(self.audit.gaps) | keys_of(self.audit.conditioned) | found
-        return {f"rrm/{name}": value for name, value in metrics.items() if value is not None}
+        return {name: value for name, value in metrics.items() if value is not None}
 
 
 def _described(audit: Audit) -> list[list[str]]:

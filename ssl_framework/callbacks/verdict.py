@@ -1,22 +1,25 @@
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from pytorch_lightning import Callback, Trainer
 
 from ssl_framework.backbones import Backbone
+from ssl_framework.callbacks.measuring import encode_in_run, log_now
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule, Split
 from ssl_framework.data.datamodule import image_data
 from ssl_framework.data.identity import are_copies, pixel_digests
-from ssl_framework.data.loader import loader_for
-from ssl_framework.distributed import copy_from_first_rank
 from ssl_framework.errors import require_between, setting
-from ssl_framework.evaluation import Features, encode
+from ssl_framework.evaluation import Features
 from ssl_framework.evaluation.comparison import MIN_IMAGES, Choice, accuracy, cross_validated_hits
 from ssl_framework.evaluation.verdict import Verdict
+from ssl_framework.lightning.internals import callbacks_of, is_dev_run
 from ssl_framework.nn import Frozen
+
+if TYPE_CHECKING:
+    from ssl_framework.methods import Method
 
 _ENOUGH_NEW_IMAGES, _RECOGNISED_BY = 100, 16
 _USUAL_IMAGES, _IMAGES_PER_CLASS = 1000, 10
@@ -27,7 +30,7 @@ class VerdictCheck(Callback):
 
     A cross-validated linear probe scores the starting encoder, the teacher if there is one, and the trained encoder on
     the same folds. It uses labelled images that the run doesn't train on, if there are 100 of them. The result goes to
-    verdict.json, and is logged as `verdict/NAME`.
+    verdict.json, and is logged as `verdict/NAME`. If `KeepBest` has chosen an encoder, the verdict is on that one.
 
     Args:
         max_samples: The most labelled images to use. By default 1,000, or 10 for each class if that is more.
@@ -36,7 +39,6 @@ class VerdictCheck(Callback):
     Attributes:
         verdict: The result, once the run has ended.
         images: The labelled images that are scored, once the run has started.
-        choice: `KeepBest` sets this, and the verdict is then on the encoder that it chose.
     """
 
     def __init__(self, max_samples: int | None = None, enabled: bool = True) -> None:
@@ -45,14 +47,13 @@ class VerdictCheck(Callback):
         self.verdict: Verdict | None = None
         self._before: dict[str, Any] = {}
         self.images: Split | None = None
-        self.choice: Choice | None = None
         self._trained_on = 0
         self._latest: tuple[int, Features] | None = None
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self.verdict, self.images, self.choice, self._latest = None, None, None, None
+    def on_train_start(self, trainer: Trainer, pl_module: "Method") -> None:
+        self.verdict = self.images = self._latest = None
         learns = any(parameter.requires_grad for parameter in pl_module.backbone.parameters())
-        if not (self.enabled and learns and (data := image_data(trainer))) or trainer.fast_dev_run:
+        if not (self.enabled and learns and (data := image_data(trainer))) or is_dev_run(trainer):
             return
         if not data.classes:
             fix = f"{setting('data.labelled', 'FOLDER')} adds some."
@@ -64,42 +65,42 @@ class VerdictCheck(Callback):
         elif trainer.global_step == 0:
             teachers = [part.encoder for part in pl_module.modules() if isinstance(part, Frozen)]
             self.images = images
-            self._before = {"start": cross_validated_hits(self.features(trainer))}
+            self._before = {"start": cross_validated_hits(self.features(pl_module))}
             if teachers:
-                self._before["teacher"] = cross_validated_hits(features_of(trainer, teachers[0], images))
+                self._before["teacher"] = cross_validated_hits(_features(trainer, teachers[0], images))
             scores = {name: accuracy(hits) for name, hits in self._before.items()}
             self._before["images"] = _described(images)
             teacher = f", and the teacher {scores['teacher']:.1%}" if teachers else ""
             announce(f"The starting encoder scores {scores['start']:.1%}{teacher}, on {len(images):,} labelled images.")
-            _log(trainer, {"top1": scores["start"], "teacher_top1": scores.get("teacher")})
+            log_now(trainer, "verdict", {"top1": scores["start"], "teacher_top1": scores.get("teacher")})
         elif self._before.get("images") == _described(images):
             self.images = images
         else:
             announce("There will be no verdict, as the checkpoint has no score of its start on these labelled images.")
 
-    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: "Method") -> None:
         if self.images is None:
             return
-        start, end = self._before["start"], cross_validated_hits(self.features(trainer))
+        start, end = self._before["start"], cross_validated_hits(self.features(pl_module))
         if start.shape != end.shape:
             announce("There is no verdict, as the labelled images that can be read have changed since the start.")
             return
         kept: dict[str, Any] = {}
-        if self.choice and self.choice.hits.shape == start.shape:
-            kept, end = {"kept_step": self.choice.step, "last": accuracy(end)}, self.choice.hits
-            end = end if self.choice.step else start
+        if (choice := _choice_in(trainer)) and choice.hits.shape == start.shape:
+            kept, end = {"kept_step": choice.step, "last": accuracy(end)}, choice.hits
+            end = end if choice.step else start
         self.verdict = verdict = replace(Verdict.of(start, end, self._before.get("teacher"), self._trained_on), **kept)
         gain = {"gain": verdict.end - verdict.start, "gain_low": verdict.interval[0], "gain_high": verdict.interval[1]}
-        _log(trainer, {"top1": verdict.end, "teacher_top1": verdict.teacher, **gain})
+        log_now(trainer, "verdict", {"top1": verdict.end, "teacher_top1": verdict.teacher, **gain})
         folder = Path(trainer.log_dir or trainer.default_root_dir)  # all ranks must ask for it
         if trainer.is_global_zero:
             verdict.write(folder)
 
-    def features(self, trainer: Any) -> Features:
+    def features(self, method: "Method") -> Features:
         """Of the scored images. They are encoded once for each step, since `KeepBest` asks for them too."""
         assert self.images is not None
-        if self._latest is None or self._latest[0] != trainer.global_step:
-            self._latest = trainer.global_step, features_of(trainer, trainer.lightning_module.encoder, self.images)
+        if self._latest is None or self._latest[0] != method.global_step:
+            self._latest = method.global_step, _features(method.trainer, method.encoder, self.images)
         return self._latest[1]
 
     def state_dict(self) -> dict[str, Any]:
@@ -108,7 +109,7 @@ class VerdictCheck(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._before = dict(state_dict)
 
-    def _choose_images(self, method: Any, data: ImageDataModule) -> tuple[Split, int]:
+    def _choose_images(self, method: "Method", data: ImageDataModule) -> tuple[Split, int]:
         """The labelled images to score on, and how many of them the run trains on."""
         splits, limit = data.splits, self.max_samples or max(_USUAL_IMAGES, _IMAGES_PER_CLASS * len(data.classes))
         held_out = splits.val.sample(limit, labelled=True)
@@ -135,15 +136,11 @@ def _described(images: Split) -> list[Any]:
     return [images.labels.tolist(), pixel_digests(images.sample(_RECOGNISED_BY).images)]
 
 
-def features_of(trainer: Any, encoder: Backbone, images: Split) -> Features:
-    copy_from_first_rank(encoder.buffers())  # unsynchronised norms drift apart
-    data = trainer.datamodule
-    batches = loader_for(encoder, images, num_workers=data.workers(trainer), workers=data.shared_workers(trainer))
-    with trainer.precision_plugin.forward_context():
-        features = encode(encoder, batches)
-    return features.to(encoder.mean.device)
+def _features(trainer: Trainer, encoder: Backbone, images: Split) -> Features:
+    return encode_in_run(trainer, encoder, images)[0].to(encoder.mean.device)
 
 
-def _log(trainer: Trainer, scores: dict[str, float | None]) -> None:
-    for logger in trainer.loggers:
-        logger.log_metrics({f"verdict/{name}": v for name, v in scores.items() if v is not None}, trainer.global_step)
+def _choice_in(trainer: Trainer) -> Choice | None:
+    """What `KeepBest` has chosen. It reads this callback's images, so it can't be imported here."""
+    choices = (getattr(callback, "choice", None) for callback in callbacks_of(trainer))
+    return next((choice for choice in choices if isinstance(choice, Choice)), None)

@@ -18,7 +18,7 @@ from ssl_framework.encoders.hub import is_hub_name, is_pretrained_backbone, mode
 from ssl_framework.encoders.weights import Trained, read_plain_data
 from ssl_framework.errors import InputError
 from ssl_framework.nn.adaptation import merge_adapters, merged
-from ssl_framework.storage.checkpoint import HEADER, checkpoint_file, encoder_state, read_header, saved_framing
+from ssl_framework.storage.checkpoint import HEADER, checkpoint_file, encoder_state, read_header
 from ssl_framework.types import Framing
 
 REBUILDING = ("backbone", "backbone_args", "image_size", "init_from", "init_from_args")
@@ -87,7 +87,7 @@ def _read(source: str | os.PathLike[str], backbone: str | None, args: dict[str, 
     if HEADER not in content:
         return read_foreign(content, str(file), backbone, args)
     header = read_header(content, str(file))
-    return _from_state(header["encoder"], encoder_state(content), header.get("value_range"), saved_framing(header))
+    return _from_state(header["encoder"], encoder_state(content), header["value_range"], Framing(**header["framing"]))
 
 
 def _refuse_bare_hub_name(source: str) -> None:

@@ -1,11 +1,15 @@
 """Every use of Lightning's private names. Each function has a test, which shows when a new release breaks it."""
 
 from collections.abc import Iterable
+from copy import deepcopy
+from typing import Any, TypeVar
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.plugins import TorchSyncBatchNorm
 from pytorch_lightning.plugins.environments import ClusterEnvironment
 from pytorch_lightning.tuner.lr_finder import _LRCallback
+
+C = TypeVar("C", bound=Callback)
 
 
 def attached_trainer(module: LightningModule) -> Trainer | None:
@@ -13,8 +17,17 @@ def attached_trainer(module: LightningModule) -> Trainer | None:
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:
-    """The trainer's own list, so that appending to it adds a callback."""
     return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def find_callback(trainer: Trainer, kind: type[C]) -> C | None:
+    return next((callback for callback in callbacks_of(trainer) if isinstance(callback, kind)), None)
+
+
+def set_hyperparameters(module: LightningModule, arguments: dict[str, Any]) -> None:
+    """As `save_hyperparameters`, which can only take the arguments from the constructors' stack frames."""
+    module._set_hparams(deepcopy(arguments))
+    vars(module).update(_hparams_name="kwargs", _hparams_initial=deepcopy(module.hparams))
 
 
 def batches_done(trainer: Trainer) -> int:
@@ -31,8 +44,12 @@ def set_max_steps(trainer: Trainer, steps: int) -> None:
     trainer.fit_loop.epoch_loop.max_steps = steps
 
 
+def is_dev_run(trainer: Trainer) -> bool:
+    return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
+
+
 def is_finding_rate(trainer: Trainer) -> bool:
-    return any(isinstance(callback, _LRCallback) for callback in callbacks_of(trainer))
+    return find_callback(trainer, _LRCallback) is not None
 
 
 def will_log_this_step(trainer: Trainer) -> bool:

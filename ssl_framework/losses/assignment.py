@@ -12,12 +12,16 @@ from ssl_framework.losses.numerics import widen
 
 
 @torch.no_grad()
-def sinkhorn(scores: Tensor, epsilon: float, iterations: int = 3) -> Tensor:
-    """Soft assignments from (N, K) scores. Each row sums to 1, and the rows of all ranks use the prototypes evenly."""
-    require_positive(epsilon=epsilon, iterations=iterations)
+def sinkhorn(scores: Tensor, epsilon: float | Tensor, iterations: int = 3, counted: Tensor | None = None) -> Tensor:
+    """Soft assignments from (N, K) scores. Each row sums to 1, and the rows of all ranks use the prototypes evenly.
+
+    With (N,) booleans in `counted`, only those rows are shared evenly, and the others have no effect on them.
+    """
+    require_positive(epsilon=None if isinstance(epsilon, Tensor) else epsilon, iterations=iterations)
     logs = widen(scores) / epsilon  # in logarithms, since a small epsilon would overflow
     for _ in range(iterations):
-        logs = (logs - gather(logs.logsumexp(0, keepdim=True)).logsumexp(0)).log_softmax(1)
+        shared = logs if counted is None else logs.where(counted[:, None], -math.inf)
+        logs = (logs - gather(shared.logsumexp(0, keepdim=True)).logsumexp(0)).log_softmax(1)
     return logs.exp()
 
 

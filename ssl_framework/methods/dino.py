@@ -64,9 +64,12 @@ class DINO(Method):
 
     def objective(self, batch: Batch) -> Output:
         features = torch.stack(self.encoder.forward_views(batch.views[: self.views.global_count]))
-        targets = self.centring(self.target.of(self.head)(features), self.teacher_temperature(self.progress))
+        targets = self.centring(self.target.of(self.head)(features), self.scheduled["teacher_temperature"])
         scores = self.head(torch.stack(self.backbone.forward_views(batch.views)))  # (views, B, prototypes)
         return Output(cross_view_loss(targets, scores, self.temperature), features[0], entropies(targets))
+
+    def schedules(self) -> Mapping[str, float]:
+        return {"teacher_temperature": self.teacher_temperature(self.progress)}
 
     def frozen_parts(self) -> Iterable[nn.Module]:
         return [self.head.prototypes] * (self.progress.ramp(self.freeze_epochs, at_most=0.1) < 1)

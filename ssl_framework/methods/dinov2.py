@@ -61,7 +61,7 @@ class DINOv2(Method):
         return self.target.of(self.backbone)
 
     def objective(self, batch: Batch) -> Output:
-        count, sharpness = self.views.global_count, self.teacher_temperature(self.progress)
+        count, sharpness = self.views.global_count, self.scheduled["teacher_temperature"]
         large = torch.cat(list(batch.views[:count]))
         mask, teacher = self.masking(large), self.encoder.forward_tokens(large)
         targets = sinkhorn(self.target.of(self.head)(teacher.pooled), sharpness).unflatten(0, (count, -1))
@@ -73,14 +73,18 @@ class DINOv2(Method):
         patch_scores = self.patch_head(mask.select(student.patches))
         patches = masked_patch_loss(patch_targets, patch_scores, mask.weights, self.temperature)
         koleo = torch.stack([koleo_loss(crop) for crop in features[:count]]).sum()
-        loss, terms = (
-            images + patches + self.koleo_weight * koleo,
-            {"images": images, "patches": patches, "koleo": koleo},
-        )
-        if self.anchor and self.progress.share >= self.anchor.taken_at:
+        loss = images + patches + self.koleo_weight * koleo
+        terms = {"images": images, "patches": patches, "koleo": koleo}
+        if self.anchor and "gram" in self.scheduled.phase.switches:
             terms["gram"] = gram_loss(student.patches, self.anchor.of(self.encoder).forward_tokens(large).patches)
             loss = loss + self.gram_weight * terms["gram"]
         return Output(loss, teacher.pooled.chunk(count)[0], terms | entropies(targets))
+
+    def schedules(self) -> Mapping[str, float]:
+        return {"teacher_temperature": self.teacher_temperature(self.progress)}
+
+    def switches(self) -> Iterable[str]:
+        return ["gram"] if self.anchor and self.progress.share >= self.anchor.taken_at else []
 
     def frozen_parts(self) -> Iterable[nn.Module]:
         return [self.head.prototypes, self.patch_head.prototypes] * (self.progress.ramp(self.freeze_epochs, 0.1) < 1)

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -6,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ssl_framework.augment import CROP_AND_FLIP, View
-from ssl_framework.callbacks.teacher_cache import cached_features
 from ssl_framework.console import announce, progress
 from ssl_framework.data import Split, Splits
+from ssl_framework.data.datamodule import InputSpec
 from ssl_framework.distributed import gather
 from ssl_framework.encoders import load_encoder
 from ssl_framework.errors import InputError, require_between, require_positive, setting
@@ -19,6 +20,7 @@ from ssl_framework.nn.heads import fit_linear
 from ssl_framework.nn.modes import spare_buffers
 from ssl_framework.optim import Optimization
 from ssl_framework.seeding import seeded
+from ssl_framework.training.teacher_cache import cached_features
 from ssl_framework.types import Batch, Output, as_batch, for_callbacks
 
 _START_IMAGES = 1024
@@ -39,6 +41,9 @@ class Distillation(Method):
         similarity_weight: The weight of a loss on the similarities between the images of a batch.
         temperature: The temperature of their softmax.
         patch_weight: The weight of a loss on patch features. It needs `cache` to be False.
+
+    Attributes:
+        affordable_images: In a run sized by `minutes`, how many images the teacher had time for, if not all.
     """
 
     view_count = 1
@@ -76,6 +81,7 @@ class Distillation(Method):
             self.patch_head = nn.Linear(self.backbone.patch_shape(self.views[0].size)[2], encoder.patch_shape()[2])
         self.register_buffer("centre", torch.zeros(encoder.dim))
         self._cached: Tensor | None = None
+        self.affordable_images: int | None = None
 
     def objective(self, batch: Batch) -> Output:
         terms = {}
@@ -108,12 +114,19 @@ class Distillation(Method):
         copies = splits.copies_of_labelled
         return splits.train.subset((~copies).nonzero()[:, 0]) if 0 < copies.float().mean() < 0.5 else splits.train
 
+    @property
+    def input_spec(self) -> InputSpec:
+        def taught(splits: Splits) -> Split:
+            return self.training_images(splits).sample(self.affordable_images)
+
+        return replace(super().input_spec, training_images=taught)
+
     def on_fit_start(self) -> None:
         super().on_fit_start()
         teacher = self.teacher.encoder
         sizes = f"at {teacher.image_size} px into {self.backbone.spec['name']} at {self.image_size} px"
         announce(f"Distilling {self.hparams['teacher']} {sizes}.")
-        self._cached = cached_features(self, teacher) if self.cache else None
+        self._cached, self.affordable_images = cached_features(self, teacher) if self.cache else (None, None)
 
     @torch.no_grad()
     def on_train_start(self) -> None:

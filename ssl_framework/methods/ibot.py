@@ -60,7 +60,7 @@ class IBOT(Method):
         return self.target.of(self.backbone)
 
     def objective(self, batch: Batch) -> Output:
-        count, sharpness = self.views.global_count, self.teacher_temperature(self.progress)
+        count, sharpness = self.views.global_count, self.scheduled["teacher_temperature"]
         large = torch.cat(list(batch.views[:count]))
         mask, teacher, teacher_head = self.masking(large), self.encoder.forward_tokens(large), self.target.of(self.head)
         targets = self.centring(teacher_head(teacher.pooled), sharpness).unflatten(0, (count, -1))
@@ -73,6 +73,9 @@ class IBOT(Method):
         patches = masked_patch_loss(patch_targets, patch_scores, mask.weights, self.temperature)
         terms = {"images": images, "patches": patches} | entropies(targets)
         return Output(images + patches, teacher.pooled.chunk(count)[0], terms)
+
+    def schedules(self) -> Mapping[str, float]:
+        return {"teacher_temperature": self.teacher_temperature(self.progress)}
 
     def frozen_parts(self) -> Iterable[nn.Module]:
         return [self.head.prototypes] * (self.progress.ramp(self.freeze_epochs, at_most=0.1) < 1)

@@ -6,11 +6,11 @@ import torch
 from pytorch_lightning.callbacks import LearningRateFinder
 from torch import Tensor, nn
 
-from ssl_framework.callbacks.monitors import encode_labelled
+from ssl_framework.callbacks.measuring import encode_labelled
 from ssl_framework.data import Split, Splits
 from ssl_framework.data.datamodule import image_data
 from ssl_framework.errors import InputError, require_positive
-from ssl_framework.lightning.internals import callbacks_of
+from ssl_framework.lightning.internals import find_callback
 from ssl_framework.methods.classifier import Classifier
 from ssl_framework.optim import Optimization
 from ssl_framework.storage.checkpoint import as_plain
@@ -68,7 +68,7 @@ class LinearEval(Classifier):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if stage == "fit" and len(self.heads) > 1:
-            if any(isinstance(callback, LearningRateFinder) for callback in callbacks_of(self.trainer)):
+            if find_callback(self.trainer, LearningRateFinder):
                 raise InputError("LinearEval already compares several lrs. To use lr_find instead, set one lr.")
             if image_data(self.trainer) is None:
                 raise InputError("Choosing among lrs needs an ImageDataModule, to hold images out. Set one lr instead.")
@@ -101,8 +101,8 @@ class LinearEval(Classifier):
 
     @torch.no_grad()
     def _choose(self, step: int) -> None:
-        if self._held_out and (data := image_data(self.trainer)):
-            held_out = encode_labelled(self, data, self._held_out, None)
+        if self._held_out:
+            held_out = encode_labelled(self, self._held_out)
             self.held_out_top1.copy_(self.scores(*held_out.to(self.device))[1].mean(1))
             self._chosen_at = step
 

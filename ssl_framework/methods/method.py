@@ -1,4 +1,6 @@
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,68 +10,36 @@ from torch import Tensor, nn
 from ssl_framework.augment import SIMCLR_VIEWS, Pipeline, View, center_view, edit_views
 from ssl_framework.augment.jigsaw import piece_size
 from ssl_framework.callbacks import DataStatistics, KeepBest, VerdictCheck
-from ssl_framework.callbacks.progress import show_in_bar
-from ssl_framework.callbacks.schedule import RateSchedule, progress_of
-from ssl_framework.callbacks.upkeep import MemoryUpkeep, ValueRange, missing_callbacks, put_back, size_banks, upkeep_of
 from ssl_framework.console import announce
 from ssl_framework.data import Split, Splits
-from ssl_framework.data.datamodule import InputSpec
+from ssl_framework.data.datamodule import InputSpec, image_data
 from ssl_framework.encoders.hub import is_pretrained_backbone
 from ssl_framework.encoders.load import rebuilding_arguments, starting_backbone
 from ssl_framework.errors import InputError, setting
 from ssl_framework.lightning.internals import attached_trainer, take_over_sync_batchnorm
-from ssl_framework.losses import direction_loss
+from ssl_framework.lightning.position import progress_of
 from ssl_framework.nn import Adaptation
 from ssl_framework.nn.batch_norms import settle_batch_norms
 from ssl_framework.nn.blocks import recompute_blocks
-from ssl_framework.nn.compiling import compiling
-from ssl_framework.nn.memory import resize_banks
+from ssl_framework.nn.memory import memories_of, resize_banks
 from ssl_framework.nn.target import Anchor
 from ssl_framework.optim import Optimization
 from ssl_framework.optim.schedules import Progress
-from ssl_framework.seeding import draw_seed, seeded
-from ssl_framework.storage.checkpoint import HEADER, as_plain, saved_framing
-from ssl_framework.training.trainable import Trainable
-from ssl_framework.types import PADDING, Batch, Output, as_batch, for_callbacks
+from ssl_framework.options import takes
+from ssl_framework.seeding import draw_seed
+from ssl_framework.storage.checkpoint import HEADER, as_plain
+from ssl_framework.training.memories import size_banks, start_memories
+from ssl_framework.training.resuming import require_same_epochs, resume_schedule, schedule_record
+from ssl_framework.training.schedule import Scheduled
+from ssl_framework.training.step import Step
+from ssl_framework.types import PADDING, Batch, Framing, Output, as_batch, for_callbacks
 
 
-class Method(Trainable):
+class Method(Step):
     """A self-supervised method: a backbone, views of each image, and an `objective` that a subclass defines.
-
-    Whatever is left as None follows the method's paper. Another optimiser brings its own `lr` and `weight_decay`.
-
-    Args:
-        backbone: A registered name, timm/NAME or torchvision/NAME, or a pretrained hf/OWNER/NAME or its folder.
-        image_size: The side of the views. By default the backbone's own.
-        backbone_args: Passed to the backbone's builder; `mean` and `std` replace its normalisation.
-        views: A dict that edits every view, as in {"blur": 0.0}, or a list with a dict for each view, or the name of
-            a preset: photo, medical, industrial, overhead or microscope.
-        optimizer: adamw, adam, lars, muon or sgd.
-        lr: The peak learning rate before `lr_scaling`.
-        weight_decay: It applies to all parameters except biases and those of norm layers.
-        optimizer_args: Further arguments of the optimiser, such as `momentum` or `betas`.
-        lr_scaling: With B the global batch, `lr` is multiplied by B / 256 (linear), sqrt(B) (sqrt) or 1 (none).
-        warmup_epochs: The length of the linear warm-up, which takes at most half of the run.
-        warmup_steps: The length of the warm-up in optimiser steps, in place of `warmup_epochs`.
-        milestones: Fractions of the run at which the rate drops. With an empty list it follows a cosine to 0.
-        milestone_decay: The factor of each drop.
-        sync_batchnorm: Whether batch norm spans the batches of all devices.
-        channels: The number of channels of the images, if not 3.
-        own_statistics: Normalise by the data's mean and deviation. The default for other `channels` without a `mean`.
-        init_from: A trained encoder to start from, as `load_encoder` takes it. It decides the backbone.
-        compile: Run the backbone and the colour jitter through `torch.compile` in training steps.
-        checkpoint_activations: Save memory by running the backbone's blocks again in the backward pass.
-        crop_share: The share of the shorter side that an unaugmented image keeps. By default the backbone's own.
-        init_from_args: Further arguments of `load_encoder` for `init_from`, such as `num_heads`, `mean` and `std`.
-        final_lr_factor: The share of the peak rate at which the cosine ends.
-        final_weight_decay: `weight_decay` moves to this along a cosine. If only that is given, it stays constant.
-        layer_decay: Each block of the backbone learns at this multiple of the next one's rate.
-        adaptation: Protects a pretrained encoder while it trains, and keeps the best one. A dict with any of
-            `train_blocks`, `adapter_rank`, `heads_first`, `frozen_statistics`, `anchor_weight` and `checks`.
 
     Attributes:
         encoder: The backbone that is probed and exported. A method with a better one, such as a teacher, defines it.
-        progress: How far the run is. Every schedule is a function of it.
     """
 
     view_count: int | None = None
@@ -81,34 +51,50 @@ class Method(Trainable):
     _expects_trained_encoder = False
     _ends_with_puzzle = False  # the backbone sees only the pieces of the last view
 
+    _memories: Collection[Any] = ()
+    _is_prepared = False
+    _saved_steps_per_epoch = math.inf
+
+    @takes(Optimization)
     def __init__(
         self,
         backbone: str = "resnet50",
         image_size: int | None = None,
         backbone_args: dict[str, Any] | None = None,
         views: dict[str, Any] | list[dict[str, Any]] | str | None = None,
-        optimizer: str | None = None,
-        lr: float | None = None,
-        weight_decay: float | None = None,
-        optimizer_args: dict[str, Any] | None = None,
-        lr_scaling: str | None = None,
-        warmup_epochs: float | None = None,
-        warmup_steps: int | None = None,
-        milestones: list[float] | None = None,
-        milestone_decay: float | None = None,
+        *,
         sync_batchnorm: bool | None = None,
         channels: int | None = None,
         own_statistics: bool | None = None,
         init_from: str | None = None,
+        init_from_args: dict[str, Any] | None = None,
+        crop_share: float | None = None,
+        adaptation: dict[str, Any] | None = None,
         compile: bool = False,
         checkpoint_activations: bool = False,
-        crop_share: float | None = None,
-        init_from_args: dict[str, Any] | None = None,
-        final_lr_factor: float | None = None,
-        final_weight_decay: float | None = None,
-        layer_decay: float | None = None,
-        adaptation: dict[str, Any] | None = None,
+        **optimization: Any,
     ) -> None:
+        """What is left as None follows the method's paper. Another optimiser brings its own `lr` and `weight_decay`.
+
+        The fields of `Optimization` that have a description, such as `lr`, are arguments too.
+
+        Args:
+            backbone: A registered name, timm/NAME or torchvision/NAME, or a pretrained hf/OWNER/NAME or its folder.
+            image_size: The side of the views. By default the backbone's own.
+            backbone_args: Passed to the backbone's builder; `mean` and `std` replace its normalisation.
+            views: A dict that edits every view, as in {"blur": 0.0}, or a list with a dict for each view, or the name
+                of a preset: photo, medical, industrial, overhead or microscope.
+            sync_batchnorm: Whether batch norm spans the batches of all devices.
+            channels: The number of channels of the images, if not 3.
+            own_statistics: Normalise by the data's mean and deviation. The default for other `channels` without `mean`.
+            init_from: A trained encoder to start from, as `load_encoder` takes it. It decides the backbone.
+            init_from_args: Further arguments of `load_encoder` for `init_from`, such as `num_heads`, `mean` and `std`.
+            crop_share: The share of the shorter side that an unaugmented image keeps. By default the backbone's own.
+            adaptation: Protects a pretrained encoder while it trains, and keeps the best one. A dict with any of
+                `train_blocks`, `adapter_rank`, `heads_first`, `frozen_statistics`, `anchor_weight` and `checks`.
+            compile: Run the backbone and the colour jitter through `torch.compile` in training steps.
+            checkpoint_activations: Save memory by running the backbone's blocks again in the backward pass.
+        """
         super().__init__()
         start = [backbone, image_size, backbone_args, channels, init_from, init_from_args, own_statistics]
         self.backbone = starting_backbone(*as_plain(start, "backbone"))
@@ -129,15 +115,20 @@ class Method(Trainable):
         self.set_views(edit_views(self.default_views(), as_plain(views)))
         if not (count := len(self.views)) or self.view_count not in (None, count):
             raise InputError(f"{type(self).__name__} takes {self.view_count or 'some'} views, but was given {count}.")
-        settings = as_plain({name: value for name, value in locals().items() if name in Optimization.__annotations__})
-        self.optimization = self.default_optimization().edit(**settings)
+        self.optimization = self.default_optimization().edit(**as_plain(optimization))
         self.sync_batchnorm = self.sync_batchnorm if sync_batchnorm is None else sync_batchnorm
         self._anchor = Anchor(self.backbone) if self.adaptation and self.adaptation.anchor_weight else None
         self._seed, self._compiles = draw_seed(), compile
 
     @property
     def progress(self) -> Progress:
+        """How far the run is. Every schedule is a function of it."""
         return progress_of(attached_trainer(self))
+
+    @cached_property
+    def scheduled(self) -> Scheduled:
+        """The values of `schedules` in this step, as tensors, and the step's `phase`."""
+        return Scheduled(self)
 
     def set_views(self, views: Sequence[View]) -> None:
         self.views = Pipeline(views, self.image_size, self.backbone.framing)
@@ -175,6 +166,14 @@ class Method(Trainable):
         """The parts that don't learn in this step."""
         return ()
 
+    def schedules(self) -> Mapping[str, float]:
+        """Numbers that follow `progress`. The objective reads each as the tensor `self.scheduled[name]`."""
+        return {}
+
+    def switches(self) -> Iterable[str]:
+        """The names of what is switched on at this `progress`. The objective reads `self.scheduled.phase.switches`."""
+        return ()
+
     def collapse_sign(self, terms: Mapping[str, float]) -> str | None:
         """What the validation's mean `loss` and terms say has gone wrong, with advice. `HealthMonitor` warns of it."""
         return None
@@ -186,24 +185,15 @@ class Method(Trainable):
     def training_images(self, splits: Splits) -> Split:
         return splits.train
 
-    # Steps
+    # Encoding and validation. The training step is in training/step.py.
 
     def forward(self, images: Tensor) -> Tensor:
         """(B, C, H, W) floats in [0, 1] to (B, dim) features."""
         return self.encoder(images)
 
-    def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
-        batch = as_batch(batch, self.backbone.channels, check_range=self.global_step == 0)
-        if len(batch.labels) < 2:
-            raise InputError("Training needs at least 2 images in a batch. Give the loader drop_last=True.")
-        with compiling(self.device, self._compiles):
-            output = self._run_objective(batch, self.current_epoch, batch_idx)
-        self.log_dict(output.scalars("train"))
-        show_in_bar(self, "loss", output.loss)
-        return {"loss": output.loss, **for_callbacks(batch, output.features)}
-
     def validation_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
         batch = as_batch(batch, self.backbone.channels, check_range=batch_idx == 0)
+        self.scheduled.follow(self)
         output = self._run_objective(batch, batch_idx)  # the same views each epoch, so that losses compare
         self.log_dict(output.scalars("val"), batch_size=len(batch.labels), sync_dist=True)
         return for_callbacks(batch, self.predict_step(batch))
@@ -215,44 +205,41 @@ class Method(Trainable):
         features = self(center_view(images, self.image_size, self.backbone.framing).to(self.dtype))
         return features[indices != PADDING] if attached_trainer(self) and self.trainer.predicting else features
 
-    def _run_objective(self, batch: Batch, *position: int) -> Output:
-        with seeded(self._seed, self.global_rank, *position, device=self.device):
-            views = [view.to(self.dtype) for view in self.views(batch.images, batch.crops)]
-            output = self.objective(batch._replace(views=views))
-            if not isinstance(output, Output) or output.features.shape != (len(batch.labels), self.backbone.dim):
-                raise InputError("objective() must return Output(loss, features), with one view's backbone features.")
-            return output if self._anchor is None else self._anchored(output, views[0])
-
-    def _anchored(self, output: Output, images: Tensor) -> Output:
-        """Add the pull towards the starting encoder. It takes a pass of its own, as an objective may mask its views."""
-        assert self.adaptation is not None
-        assert self._anchor is not None
-        pull = direction_loss(self.backbone(images), self._anchor(images))
-        loss = output.loss + self.adaptation.anchor_weight * pull
-        return Output(loss, output.features, {**output.terms, "anchor": pull})
-
-    # Lightning's hooks
+    # Before the first step
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.optimization.build(
             self, self.lr_factors(), self.constant_rate_parts(), self.backbone.layer_depths()
         )
 
-    def _needed_callbacks(self) -> Iterable[type[Callback]]:
-        checks = [VerdictCheck, KeepBest] * bool(self.adaptation and self.adaptation.checks)
-        return RateSchedule, ValueRange, *super()._needed_callbacks(), *[DataStatistics] * self._measures_data, *checks
+    def _usual_callbacks(self) -> Iterable[type[Callback]]:
+        yield from super()._usual_callbacks()
+        if self._measures_data:
+            yield DataStatistics
+        if self.adaptation and self.adaptation.checks:
+            yield from (VerdictCheck, KeepBest)
 
     def configure_model(self) -> None:
         if trainer := attached_trainer(self):
-            # A subclass's own `configure_callbacks` may have left these out.
-            put_back(self, [RateSchedule, ValueRange, MemoryUpkeep], "setup", trainer.state.fn)
-            size_banks(self, self._seed)
+            size_banks(self)
             self.sync_batchnorm |= take_over_sync_batchnorm(trainer)
             settle_batch_norms(self, self.sync_batchnorm, trainer.world_size)
 
     def on_train_start(self) -> None:
-        if missing_callbacks(self, [RateSchedule]):  # Lightning's `Tuner` removes all callbacks while it searches
-            put_back(self, [RateSchedule, *upkeep_of(self)], "on_train_start")
+        self._prepare()
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        if not self._is_prepared:  # a subclass's `on_train_start` hasn't called ours
+            self._prepare()
+
+    def _prepare(self) -> None:
+        saved_steps, self._saved_steps_per_epoch = self._saved_steps_per_epoch, math.inf
+        require_same_epochs(self, saved_steps)
+        if (data := image_data(self.trainer)) and data.decoding.value_range:  # for checkpoints and exports
+            self.backbone.value_range = self.encoder.value_range = list(data.decoding.value_range)
+        self.scheduled.follow(self)
+        start_memories(self)
+        self._memories, self._is_prepared = list(memories_of(self).values()), True
         if self.global_step == 0:
             self._advise_on_start()
 
@@ -268,15 +255,21 @@ class Method(Trainable):
             fix = f" It is untrained, so add {setting('model.init_from', 'ENCODER')}." * (not self.starts_pretrained)
             announce(f"Adapting {trained:,} of the encoder's {total:,} weights.{fix}")
 
+    # Checkpoints
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[HEADER]["views"] = as_plain(list(self.views))
-        checkpoint[HEADER] |= {"format": 2} if self.adaptation else {}
+        checkpoint[HEADER] |= {"views": as_plain(list(self.views)), **schedule_record(self)}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if not attached_trainer(self) or self.trainer.state.fn != "fit":  # when fitting, the data decides their size
+        is_fitting = attached_trainer(self) and self.trainer.state.fn == "fit"
+        if not is_fitting:  # when fitting, the data decides their size
             resize_banks(self, checkpoint["state_dict"])
         super().on_load_checkpoint(checkpoint)
-        if (framing := saved_framing(checkpoint[HEADER]).with_share(self._crop_share)) != self.backbone.framing:
+        header = checkpoint[HEADER]
+        if is_fitting and "optimizer_states" in checkpoint:
+            resume_schedule(self, header)
+            self._saved_steps_per_epoch, self._is_prepared = header["steps_per_epoch"], False
+        if (framing := Framing(**header["framing"]).with_share(self._crop_share)) != self.backbone.framing:
             self.backbone.framing = self.encoder.framing = framing
             self.set_views(list(self.views))

@@ -1,6 +1,6 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -60,13 +60,17 @@ class SwAV(Method):
 
     @torch.no_grad()
     def _assign(self, view: int, z: Tensor, scores: Tensor) -> Tensor:
-        if self.queue_size and self.training:
-            queue: Any = self.queues[view]
-            is_full = self.progress.step * len(z) * world_size() >= self.queue_size
-            if is_full and self.progress.share >= self.queue_start:
-                scores = torch.cat([scores, self.prototypes(own_rows(queue.vectors))])
-            queue.push(z)
-        return sinkhorn(scores, self.epsilon)[: len(z)]
+        if not (self.queue_size and self.training):
+            return sinkhorn(scores, self.epsilon)
+        queue = cast(Queue, self.queues[view])
+        earlier = self.prototypes(own_rows(queue.vectors))
+        queue.push(z)
+        is_full = self.scheduled["steps_queued"] * len(z) * world_size() >= self.queue_size
+        counted = torch.cat([z.new_ones(len(z), dtype=torch.bool), is_full.expand(len(earlier))])
+        return sinkhorn(torch.cat([scores, earlier]), self.epsilon, counted=counted)[: len(z)]
+
+    def schedules(self) -> Mapping[str, float]:
+        return {"steps_queued": self.progress.step if self.progress.share >= self.queue_start else 0}
 
     def frozen_parts(self) -> Iterable[nn.Module]:
         return [self.prototypes] * (self.progress.ramp(self.freeze_epochs, at_most=0.1) < 1)

@@ -1,10 +1,10 @@
 """Embeddings remembered from earlier batches. Both kinds are equal on all ranks and change only in training.
 
-By default an update makes a new tensor, because the step's backward pass may still need the old one. Embeddings
-that have overflowed are left out. A `Method` that owns either kind gets the `MemoryUpkeep` callback.
+Updates are made in place, so `vectors` keeps its address. Embeddings that have overflowed are left out.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +35,7 @@ class Queue(_Memory):
         if self.training:
             keys = self._from_all_ranks(keys)[-len(self.vectors) :]
             oldest, rest = self.vectors[: len(keys)], self.vectors[len(keys) :]
-            self.vectors = torch.cat([rest, _finite_or(keys, oldest)])
+            self.vectors.copy_(torch.cat([rest, _finite_or(keys, oldest)]))
 
     @torch.no_grad()
     def nearest(self, queries: Tensor) -> Tensor:
@@ -76,13 +76,12 @@ class MemoryBank(_Memory):
     def update(self, indices: Tensor, embeddings: Tensor, in_place: bool = False) -> None:
         """Move the slots of the images `indices` towards their (B, dim) embeddings.
 
-        `in_place` saves a copy of the whole bank. It is safe if the loss used only `contrast` and `sample`.
+        The update is in place whatever `in_place` says.
         """
         if self.training:
             indices = gather(indices)
             old = self.vectors[indices]
             mixed = _finite_or(self._from_all_ranks(embeddings), old).lerp(old, self.momentum)
-            self.vectors = self.vectors if in_place else self.vectors.clone()
             self.vectors.index_copy_(0, indices, F.normalize(mixed).to(self.vectors.dtype))
 
 
@@ -100,6 +99,23 @@ def resize_banks(module: nn.Module, state: Mapping[str, Tensor]) -> None:
     for key, bank in banks_of(module).items():
         if key in state:
             bank.resize(len(state[key]))
+
+
+def sparing_memories(memories: Collection[_Memory]) -> AbstractContextManager[None]:
+    """Within this block, a memory may change after a loss has used its `vectors`: the backward pass keeps a copy."""
+
+    def keep(x: Tensor) -> tuple[Tensor, int]:
+        is_memory = any(memory.vectors is x or memory.vectors is x._base for memory in memories)
+        kept = x.clone() if is_memory else x.detach()
+        return kept, kept._version
+
+    def recall(saved: tuple[Tensor, int]) -> Tensor:
+        kept, version = saved
+        if kept._version != version:  # torch makes this check only without hooks
+            raise RuntimeError("A tensor that the backward pass needs has been modified by an in-place operation.")
+        return kept
+
+    return torch.autograd.graph.saved_tensors_hooks(keep, recall) if memories else nullcontext()
 
 
 def _finite_or(new: Tensor, old: Tensor) -> Tensor:

@@ -54,11 +54,11 @@ class Centring(nn.Module):
         self.register_buffer("centre", torch.zeros(prototypes))
 
     @torch.no_grad()
-    def forward(self, scores: Tensor, temperature: float) -> Tensor:
+    def forward(self, scores: Tensor, temperature: float | Tensor) -> Tensor:
         """(..., prototypes) probabilities. In training, the centre then moves towards these scores."""
         scores = scores.to(torch.promote_types(self.centre.dtype, torch.float32))
         targets = (scores - self.centre).div_(temperature).softmax(-1)
         if self.training:
             mean = mean_across_ranks(scores.flatten(0, -2).mean(0)).to(self.centre.dtype)
-            self.centre = mean.where(mean.isfinite().all(), self.centre).lerp(self.centre, self.momentum)
+            self.centre.copy_(mean.where(mean.isfinite().all(), self.centre).lerp(self.centre, self.momentum))
         return targets

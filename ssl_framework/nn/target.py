@@ -46,10 +46,11 @@ class Target(nn.Module):
         return self.network(x)
 
     @torch.no_grad()
-    def update(self, decay: float) -> None:
-        pairs = zip(self.network.parameters(), nn.Sequential(*self._online).parameters(), strict=True)
-        if moving := [(own_shard(own), own_shard(online)) for own, online in pairs if own is not online]:
-            torch._foreach_lerp_([own for own, _ in moving], [online for _, online in moving], 1 - decay)
+    def update(self, decay: float | Tensor) -> None:
+        taken = 1 - decay
+        for own, online in zip(self.network.parameters(), nn.Sequential(*self._online).parameters(), strict=True):
+            if own is not online:
+                own_shard(own).lerp_(own_shard(online), taken)
 
 
 class Teacher(Target):
@@ -92,5 +93,9 @@ class Anchor(Snapshot):
         with evaluating(self):  # only for this pass, as Lightning warns of modules that stay so
             return super().forward(x)
 
-    def update(self, decay: float) -> None:
+    def update(self, decay: float | Tensor) -> None:
         pass
+
+
+def targets_of(module: nn.Module) -> list[Target]:
+    return [part for part in module.modules() if isinstance(part, Target)]

@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ssl_framework.errors import InputError, first_line, require_between, require_known, require_positive
-from ssl_framework.optim.optimizers import LARS, Muon
+from ssl_framework.optim.optimizers import LARS, SGD, Adam, AdamW, Muon
 from ssl_framework.optim.schedules import warmup_cosine, warmup_staircase
 
 
@@ -22,12 +22,14 @@ class _Kind(NamedTuple):
 
 
 OPTIMIZERS = {
-    "adamw": _Kind(torch.optim.AdamW, lr=1e-3, weight_decay=0.05),
-    "adam": _Kind(torch.optim.Adam, lr=1e-3, weight_decay=1e-5),
+    "adamw": _Kind(AdamW, lr=1e-3, weight_decay=0.05),
+    "adam": _Kind(Adam, lr=1e-3, weight_decay=1e-5),
     "lars": _Kind(LARS, lr=0.3, weight_decay=1e-6),
     "muon": _Kind(Muon, lr=0.01, weight_decay=0.05),
-    "sgd": _Kind(partial(torch.optim.SGD, momentum=0.9), lr=0.03, weight_decay=1e-4),
+    "sgd": _Kind(partial(SGD, momentum=0.9), lr=0.03, weight_decay=1e-4),
 }
+
+_KERNEL_CHOICES = ("fused", "foreach", "capturable")  # torch takes these, and our optimisers choose for themselves
 
 LR_SCALINGS: dict[str, Callable[[int], float]] = {
     "linear": lambda batch: batch / 256,
@@ -38,7 +40,7 @@ LR_SCALINGS: dict[str, Callable[[int], float]] = {
 
 @dataclass(frozen=True)
 class Optimization:
-    """How a method is optimised. `Method` documents the fields, and takes most as arguments. These are the others.
+    """How a method is optimised. Each field with a description is also an argument of every `Method`.
 
     Attributes:
         exempt_biases: Whether biases and norm parameters go without weight decay and LARS's scaling.
@@ -46,18 +48,18 @@ class Optimization:
         clip_per_tensor: The largest norm of each parameter's gradient.
     """
 
-    optimizer: str = "adamw"
-    lr: float = OPTIMIZERS["adamw"].lr
-    weight_decay: float = OPTIMIZERS["adamw"].weight_decay
-    optimizer_args: Mapping[str, Any] = field(default_factory=dict)
-    lr_scaling: str = "linear"
-    warmup_epochs: float = 10
-    warmup_steps: int | None = None
-    milestones: Sequence[float] = ()
-    milestone_decay: float = 0.1
-    final_lr_factor: float = 0.0
-    final_weight_decay: float | None = None
-    layer_decay: float = 1.0
+    optimizer: Annotated[str, "adamw, adam, lars, muon or sgd."] = "adamw"
+    lr: Annotated[float, "The peak learning rate before `lr_scaling`."] = OPTIMIZERS["adamw"].lr
+    weight_decay: Annotated[float, "It spares biases and norm layers."] = OPTIMIZERS["adamw"].weight_decay
+    optimizer_args: Annotated[dict[str, Any], "For the optimiser, such as `betas`."] = field(default_factory=dict)
+    lr_scaling: Annotated[str, "A global batch B scales `lr` by B / 256 (linear), √B (sqrt) or 1 (none)."] = "linear"
+    warmup_epochs: Annotated[float, "The length of the linear warm-up, which takes at most half of the run."] = 10
+    warmup_steps: Annotated[int | None, "The warm-up's length in optimiser steps, in place of `warmup_epochs`."] = None
+    milestones: Annotated[Sequence[float], "Fractions of the run at which the rate drops. [] gives a cosine."] = ()
+    milestone_decay: Annotated[float, "The factor of each drop."] = 0.1
+    final_lr_factor: Annotated[float, "The share of the peak rate at which the cosine ends."] = 0.0
+    final_weight_decay: Annotated[float | None, "`weight_decay` moves to this along a cosine."] = None
+    layer_decay: Annotated[float, "Each block of the backbone learns at this multiple of the next one's rate."] = 1.0
     exempt_biases: bool = True
     bias_lr_factor: float = 1.0
     clip_per_tensor: float | None = None
@@ -123,13 +125,14 @@ class Optimization:
             for kind, own_factor, own in ((weights, 1, {}), (biases, self.bias_lr_factor, exempt))
         ]
         build = OPTIMIZERS[self.optimizer].build
+        args = {name: value for name, value in self.optimizer_args.items() if name not in _KERNEL_CHOICES}
         try:
-            optimizer = build(groups, lr=self.lr, weight_decay=self.weight_decay, **self.optimizer_args)
+            optimizer = build(groups, lr=self.lr, weight_decay=self.weight_decay, **args)
         except (TypeError, ValueError) as error:
             raise InputError(f"{self.optimizer} refused optimizer_args: {first_line(error)}.") from error
         return follow_present_settings(optimizer)
 
-    def rate(self, step: int, total_steps: float, steps_per_epoch: float, global_batch: int) -> float:
+    def rate(self, step: float, total_steps: float, steps_per_epoch: float, global_batch: int) -> float:
         """The learning rate of optimiser step `step`, counted from 0."""
         warmup = self.warmup_epochs * steps_per_epoch if self.warmup_steps is None else self.warmup_steps
         warmup = round(min(warmup, total_steps / 2))  # otherwise a short run would never reach its full rate

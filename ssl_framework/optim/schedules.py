@@ -60,14 +60,14 @@ def decay_ends(decay: float | Sequence[float]) -> tuple[float, float]:
     return ends[0], ends[1]
 
 
-def warmup_cosine(step: int, total: float, warmup: int, end: float = 0.0) -> float:
+def warmup_cosine(step: float, total: float, warmup: int, end: float = 0.0) -> float:
     """A factor that rises linearly to 1 over `warmup` steps, and falls along a cosine to `end` at `total`."""
     if step < warmup:
         return (step + 1) / warmup
     return cosine((step - warmup) / max(total - warmup, 1), 1.0, end)
 
 
-def warmup_staircase(step: int, total: float, warmup: int, milestones: Sequence[float], decay: float) -> float:
+def warmup_staircase(step: float, total: float, warmup: int, milestones: Sequence[float], decay: float) -> float:
     """A factor that rises linearly to 1, and is multiplied by `decay` at each milestone, a fraction of `total`."""
     if step < warmup:
         return (step + 1) / warmup

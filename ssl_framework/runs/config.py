@@ -7,7 +7,6 @@ import yaml
 from jsonargparse import ArgumentError, Namespace
 
 from ssl_framework.callbacks.pace import UNSIZED
-from ssl_framework.callbacks.schedule import tuned_arguments
 from ssl_framework.data import ImageDataModule
 from ssl_framework.data.sources import anchored
 from ssl_framework.encoders.hub import is_pretrained_backbone
@@ -18,6 +17,7 @@ from ssl_framework.runs.merging import as_list, copied
 from ssl_framework.runs.request import IN_MEMORY, SOURCES, Request, is_local
 from ssl_framework.runs.signatures import config_signature, find_class, signature_of
 from ssl_framework.storage.checkpoint import as_plain, class_path
+from ssl_framework.training.schedule import tuned_arguments
 from ssl_framework.training.trainable import Trainable
 
 _UNCHECKED_BY_LIGHTNING = ("trainer.accumulate_grad_batches", "trainer.check_val_every_n_epoch")

@@ -8,12 +8,12 @@ from typing import Any
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.loggers import WandbLogger
 
-from ssl_framework.callbacks.monitors import is_due
-from ssl_framework.callbacks.pace import pace_of
-from ssl_framework.callbacks.schedule import steps_per_epoch
+from ssl_framework.callbacks.pace import Pace
 from ssl_framework.console import announce
 from ssl_framework.distributed import largest
 from ssl_framework.errors import InputError, setting
+from ssl_framework.lightning.internals import find_callback
+from ssl_framework.lightning.position import is_due, steps_per_epoch
 from ssl_framework.loggers.folder import read_metrics
 from ssl_framework.runs.folder import Start, edit_config, folder_of, last_checkpoints
 from ssl_framework.runs.request import LENGTH, Request, Saved
@@ -119,7 +119,8 @@ class RunRecord(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
         self.has_trained = True
-        if self.sized is not None and (pace := pace_of(trainer)) and pace.chosen.items() - self.sized.items():
+        pace = find_callback(trainer, Pace)
+        if self.sized is not None and pace and pace.chosen.items() - self.sized.items():
             self.sized |= pace.chosen
             self.settings |= pace.chosen
             is_settled = "trainer.max_steps" in self.sized

@@ -15,10 +15,8 @@ from ssl_framework.augment import View
 from ssl_framework.backbones import Backbone
 from ssl_framework.errors import InputError, require_format
 from ssl_framework.storage.archives import require_intact
-from ssl_framework.types import Framing
 
 FORMAT = 2
-"""A checkpoint is written in format 2 only if its encoder isn't simply `backbone`, which format 1 would give."""
 
 HEADER = "ssl_framework"
 RUN = "ssl_framework_run"  # what `pretrain` adds, to check a resumed run's settings
@@ -49,22 +47,21 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     return checkpoint
 
 
-def write_header(checkpoint: dict[str, Any], kind: type, arguments: Any, seed: int, backbone: Backbone) -> None:
-    """Record how to rebuild the method and its encoder. Entries that callbacks have put in the header are kept."""
+def write_header(
+    checkpoint: dict[str, Any], kind: type, arguments: dict[str, Any], seed: int, encoder: Backbone, module: str
+) -> None:
+    """Record how to rebuild the method, and its encoder, whose tensors are under `module` in the state dict."""
     checkpoint["hyper_parameters"] = arguments
-    checkpoint[HEADER] = checkpoint.get(HEADER, {}) | {
-        "format": 1,
+    checkpoint[HEADER] = {
+        "format": FORMAT,
         "method": class_path(kind),
         "seed": seed,
         "global_seed": os.environ.get("PL_GLOBAL_SEED"),
-        "encoder": backbone.spec,
-        "value_range": backbone.value_range,
-        "framing": backbone.framing._asdict(),
+        "encoder": encoder.spec,
+        "encoder_module": module,
+        "value_range": encoder.value_range,
+        "framing": encoder.framing._asdict(),
     }
-
-
-def note_encoder(checkpoint: dict[str, Any], module: str) -> None:
-    checkpoint[HEADER] |= {"format": 2, "encoder_module": module}
 
 
 def encoder_state(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -75,21 +72,26 @@ def encoder_state(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
     return last | checkpoint.get(KEPT, {})
 
 
-def saved_framing(header: Mapping[str, Any]) -> Framing:
-    """A checkpoint without the entry was trained and measured with the usual framing."""
-    return Framing(**header.get("framing", {}))
-
-
 def class_path(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def read_header(checkpoint: Any, name: str = "The checkpoint") -> dict[str, Any]:
+    """Check that the checkpoint is ours, bring it to the newest format in place, and return its header."""
     if not isinstance(checkpoint, dict) or HEADER not in checkpoint:
         raise InputError(f"{name} wasn't written by ssl-framework. Use one that `fit` wrote.")
-    header = checkpoint[HEADER]
-    require_format(name, header["format"], FORMAT)
-    return header
+    require_format(name, checkpoint[HEADER]["format"], FORMAT)
+    if checkpoint[HEADER]["format"] == 1:
+        _migrate_format_1(checkpoint)
+    return checkpoint[HEADER]
+
+
+def _migrate_format_1(checkpoint: dict[str, Any]) -> None:
+    """Format 1 may lack these entries. Its runs had the usual framing and held images out by position."""
+    implied: dict[str, Any] = {"framing": {}, "grouping": [0, False], "found_lr": None}
+    checkpoint[HEADER] = implied | checkpoint[HEADER] | {"format": 2}
+    if DATA in checkpoint:
+        checkpoint[DATA] = {"held_out_by_name": False, "record": {}} | checkpoint[DATA]
 
 
 def require_fit(module: nn.Module, weights: Mapping[str, Tensor], fix: str) -> None:

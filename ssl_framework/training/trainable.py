@@ -1,40 +1,61 @@
-"""What a method and an agent share: plain-data arguments, our checkpoint header, and the callbacks that they need."""
+"""What a method and an agent share: plain-data arguments, an encoder, our checkpoint header, and some callbacks."""
 
-import sys
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable
+from functools import wraps
 from typing import Any, Self
 
 from pytorch_lightning import Callback, LightningModule
-from pytorch_lightning.utilities.parsing import collect_init_args
 
 from ssl_framework.backbones import Backbone
-from ssl_framework.callbacks import DivergenceGuard, MemoryReuse, OverflowRepair, SafeCheckpoints
-from ssl_framework.callbacks.upkeep import missing_callbacks, upkeep_of
-from ssl_framework.storage.checkpoint import as_plain, note_encoder, read_header, require_fit, write_header
+from ssl_framework.callbacks import DivergenceGuard, EMAUpdate, MemoryReuse, OverflowRepair, SafeCheckpoints
+from ssl_framework.errors import InputError
+from ssl_framework.lightning.internals import attached_trainer, find_callback, set_hyperparameters
+from ssl_framework.nn.target import targets_of
+from ssl_framework.storage.checkpoint import as_plain, read_header, require_fit, write_header
 
 
 class Trainable(LightningModule):
-    """A subclass sets `backbone`, which `load_encoder` returns, and `_seed`, which seeds every random draw."""
+    """A subclass sets `backbone`, and `_seed`, which seeds every random draw.
+
+    `hparams` holds the arguments of every constructor on the way here. Those of the first call rebuild the object.
+    """
 
     backbone: Backbone
     _seed: int
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if not hasattr(cls.__init__, "records_calls"):
+            cls.__init__ = _recorded(cls.__init__)  # type: ignore[method-assign]
+
     def __init__(self) -> None:
         super().__init__()
-        self.save_hyperparameters()  # every subclass's arguments
-        self.hparams.update(as_plain(dict(self.hparams)))
-        # Only the outermost constructor's arguments rebuild this object. `hparams` also holds its parents'.
-        self._arguments = as_plain(collect_init_args(sys._getframe(), [], classes=(Trainable,))[-1])
+        calls = as_plain(vars(self).pop("_calls", [{}]))
+        self._arguments: dict[str, Any] = calls[0]
+        set_hyperparameters(self, {name: value for call in reversed(calls) for name, value in call.items()})
 
     @property
     def encoder(self) -> Backbone:
-        return self.backbone
+        """What is probed and exported. To choose another than `backbone`, override this or assign a `Backbone`."""
+        return self._modules.get("encoder", self.backbone)  # type: ignore[return-value]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "encoder" and not _can_stand_for(self.backbone, value):
+            raise InputError(
+                "self.encoder is what is probed and exported, so it must be a Backbone with the features, channels "
+                f"and image size of self.backbone. Give your {type(value).__name__} another name."
+            )
+        super().__setattr__(name, value)
 
     def configure_callbacks(self) -> list[Callback]:
-        return missing_callbacks(self, self._needed_callbacks())
+        trainer = attached_trainer(self)
+        return [kind() for kind in self._usual_callbacks() if not (trainer and find_callback(trainer, kind))]
 
-    def _needed_callbacks(self) -> Iterable[type[Callback]]:
-        return DivergenceGuard, MemoryReuse, OverflowRepair, SafeCheckpoints, *upkeep_of(self)
+    def _usual_callbacks(self) -> Iterable[type[Callback]]:
+        yield from (DivergenceGuard, MemoryReuse, OverflowRepair, SafeCheckpoints)
+        if targets_of(self):
+            yield EMAUpdate
 
     def on_fit_start(self) -> None:
         if not self.training:  # Lightning would leave it in evaluation mode, with batch norm and queues frozen
@@ -47,13 +68,34 @@ class Trainable(LightningModule):
         return super().load_from_checkpoint(*args, **kwargs)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        write_header(checkpoint, type(self), self._arguments, self._seed, self.backbone)
-        if (encoder := self.encoder) is not self.backbone:
-            note_encoder(checkpoint, next(name for name, module in self.named_modules() if module is encoder))
+        module = next(name for name, part in self.named_modules() if part is self.encoder)
+        write_header(checkpoint, type(self), self._arguments, self._seed, self.encoder, module)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         header = read_header(checkpoint)
         if self.strict_loading:
             require_fit(self, checkpoint["state_dict"], "Use the method and sizes that it was trained with.")
         self._seed = header["seed"]
-        self.backbone.value_range = self.encoder.value_range = self.backbone.value_range or header.get("value_range")
+        self.backbone.value_range = self.encoder.value_range = self.backbone.value_range or header["value_range"]
+
+
+def _can_stand_for(backbone: Backbone, other: object) -> bool:
+    sizes = ("dim", "channels", "image_size")
+    return isinstance(other, Backbone) and all(getattr(other, size) == getattr(backbone, size) for size in sizes)
+
+
+def _recorded(constructor: Callable[..., None]) -> Callable[..., None]:
+    """Note each call of `constructor` in the new object's `_calls`, by the arguments' names and with the defaults."""
+    signature = inspect.signature(constructor)
+
+    @wraps(constructor)
+    def recording(self: Trainable, *args: Any, **kwargs: Any) -> None:
+        (call := signature.bind_partial(self, *args)).apply_defaults()
+        _, *arguments = call.arguments.items()
+        variadic = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
+        named = {name: value for name, value in arguments if signature.parameters[name].kind not in variadic}
+        vars(self).setdefault("_calls", []).append(named | kwargs)
+        constructor(self, *args, **kwargs)
+
+    vars(recording).update(__signature__=signature, records_calls=True)
+    return recording

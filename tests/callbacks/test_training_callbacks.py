@@ -64,8 +64,8 @@ def poisoned(method, steps):
 def test_a_lasting_nan_stops_the_run_within_the_epoch():
     method = poisoned(tiny("simclr"), range(3, 1000))
     with pytest.raises(DivergenceError, match="NaN or infinite for 20 steps"):
-        fit(method, datamodule=data(200, batch_size=2))
-    assert method.global_step == 40
+        fit(method, datamodule=data(200, batch_size=2), log_every_n_steps=10)
+    assert method.global_step == 30
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import math
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 from uuid import uuid4
 
 import safetensors.torch
@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from ssl_framework.backbones import Backbone
-from ssl_framework.callbacks.pace import in_words, pace_of
+from ssl_framework.callbacks.pace import Pace, in_words
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule, Split
 from ssl_framework.data.datamodule import image_data
@@ -26,7 +26,11 @@ from ssl_framework.data.loader import loader_for
 from ssl_framework.distributed import copy_from_first_rank, from_all_ranks
 from ssl_framework.errors import setting
 from ssl_framework.evaluation.features import Features, encoded_batches, features_key
+from ssl_framework.lightning.internals import find_callback, is_dev_run
 from ssl_framework.storage.atomic import write_atomically
+
+if TYPE_CHECKING:
+    from ssl_framework.methods import Method
 
 TIME_SHARE = 0.45
 """The teacher's share of the time that is left, in a run that is sized by `minutes`."""
@@ -70,15 +74,16 @@ class FeatureCache:
             write_atomically(self.folder / f"{uuid4().hex}.safetensors", safetensors.torch.save(part))
 
 
-def cached_features(method: Any, teacher: Backbone) -> Tensor | None:
+def cached_features(method: "Method", teacher: Backbone) -> tuple[Tensor | None, int | None]:
     """The teacher's features of the images that `method` will train on, by their indices.
 
-    If the run is sized by `minutes` and the teacher can't encode all images in its share, this lowers `max_images`.
+    If the run is sized by `minutes` and the teacher can't encode all images in its share, the second value is the
+    number of images that it had time for. The features are those of a `sample` of that size.
     """
     trainer = method.trainer
-    if (data := image_data(trainer)) is None or trainer.fast_dev_run:
+    if (data := image_data(trainer)) is None or is_dev_run(trainer):
         announce("The teacher runs at every step: its cache needs an ImageDataModule and a full run.")
-        return None
+        return None, None
     images = method.training_images(data.splits)
     if left_out := len(data.splits.train) - len(images):
         announce(f"Leaving {left_out:,} copies of labelled images out of training, so that scores are on new images.")
@@ -92,18 +97,17 @@ def cached_features(method: Any, teacher: Backbone) -> Tensor | None:
     else:
         announce(f"Using the teacher's features in {folder}.")
     usable = wanted[: int(cache.known[wanted].cumprod(0).sum())]
-    if len(usable) < len(wanted) and (pace := pace_of(trainer)):
-        data.max_images = pace.chosen["data.max_images"] = len(usable)
+    if is_cut := len(usable) < len(wanted):
         more = f"Raise {setting('minutes')} to use more."
         announce(f"The teacher had time for {len(usable):,} of {len(wanted):,} images, so the run uses those. {more}")
-    return cache.features[usable.sort().values].to(method.dtype)
+    return cache.features[usable.sort().values].to(method.dtype), len(usable) if is_cut else None
 
 
 def _encode_in_time(
-    method: Any, teacher: Backbone, data: ImageDataModule, images: Split, cache: FeatureCache, wanted: Tensor
+    method: "Method", teacher: Backbone, data: ImageDataModule, images: Split, cache: FeatureCache, wanted: Tensor
 ) -> None:
     """Encode the `wanted` images from the first on: a few to learn the speed, then as many as there is time for."""
-    trainer, missing, pace = method.trainer, wanted[~cache.known[wanted]], pace_of(method.trainer)
+    trainer, missing, pace = method.trainer, wanted[~cache.known[wanted]], find_callback(method.trainer, Pace)
     share = TIME_SHARE * pace.seconds_left() if pace else math.inf
     deadline, count = time.monotonic() + share, max(_TIMED_IMAGES, data.batch_size * trainer.world_size)
     while count:

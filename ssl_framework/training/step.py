@@ -1,0 +1,81 @@
+"""The training step, in the order in which it happens.
+
+    on the host      write the rates, decays and temperatures into tensors, and choose the phase and the seed
+    on the device    views, objective (which moves queues and centres), backward, clip, optimiser
+    afterwards       callbacks read the detached outputs, and move the targets
+
+Within one `Phase`, the device's part has fixed shapes and addresses and reads nothing back, as a CUDA graph needs.
+Lightning calls the hooks below from top to bottom, and brings accumulation, precision and DDP.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ssl_framework.callbacks import EMAUpdate
+from ssl_framework.callbacks.progress import show_in_bar
+from ssl_framework.errors import InputError
+from ssl_framework.lightning.internals import find_callback
+from ssl_framework.losses import direction_loss
+from ssl_framework.nn.compiling import compiling
+from ssl_framework.nn.memory import sparing_memories
+from ssl_framework.nn.target import targets_of
+from ssl_framework.optim.optimizers import clip_each
+from ssl_framework.seeding import seeded
+from ssl_framework.training.trainable import Trainable
+from ssl_framework.types import Batch, Output, as_batch, for_callbacks
+
+if TYPE_CHECKING:
+    from ssl_framework.methods import Method
+
+
+class Step(Trainable):
+    """The hooks with which a `Method` trains."""
+
+    def training_step(self: "Method", batch: Any, batch_idx: int) -> dict[str, Tensor]:
+        batch = as_batch(batch, self.backbone.channels, check_range=self.global_step == 0)
+        if len(batch.labels) < 2:
+            raise InputError("Training needs at least 2 images in a batch. Give the loader drop_last=True.")
+        self.scheduled.follow(self)
+
+        with compiling(self.device, self._compiles), sparing_memories(self._memories):
+            output = self._run_objective(batch, self.current_epoch, batch_idx)
+
+        self.log_dict(output.scalars("train"))
+        if self.scheduled.rate is not None:
+            self.log("train/lr", torch.tensor(self.scheduled.rate))  # a float would be copied to the device
+        show_in_bar(self, "loss", output.loss)
+        return {"loss": output.loss, **for_callbacks(batch, output.features)}
+
+    def _run_objective(self: "Method", batch: Batch, *position: int) -> Output:
+        with seeded(self._seed, self.global_rank, *position, device=self.device):
+            views = [view.to(self.dtype) for view in self.views(batch.images, batch.crops)]
+            output = self.objective(batch._replace(views=views))
+            if not isinstance(output, Output) or output.features.shape != (len(batch.labels), self.backbone.dim):
+                raise InputError("objective() must return Output(loss, features), with one view's backbone features.")
+            if self.adaptation and self._anchor:  # this takes a pass of its own, as an objective may mask its views
+                pull = direction_loss(self.backbone(views[0]), self._anchor(views[0]))
+                loss = output.loss + self.adaptation.anchor_weight * pull
+                output = Output(loss, output.features, {**output.terms, "anchor": pull})
+        return output
+
+    def backward(self: "Method", loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        super().backward(loss, *args, **kwargs)
+        for part in self.scheduled.phase.frozen:
+            part.zero_grad()  # without a gradient, it gets no weight decay either
+
+    def configure_gradient_clipping(self: "Method", optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        if self.optimization.clip_per_tensor:
+            clip_each(self.parameters(), self.optimization.clip_per_tensor)
+        super().configure_gradient_clipping(optimizer, *args, **kwargs)
+
+    # The optimiser steps here, and then the callbacks run.
+
+    def on_train_batch_end(self: "Method", *_: Any) -> None:
+        taken = self.scheduled.progress
+        if self.global_step > taken.step and not find_callback(self.trainer, EMAUpdate):  # the `Tuner` removes it
+            for target in targets_of(self):
+                target.update(target.decay_at(taken.share))
+        self.scheduled.follow(self)  # `LearningRateMonitor` reads the next rate before the next step starts
