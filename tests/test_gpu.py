@@ -1,4 +1,4 @@
-"""On real GPUs, which `make bench-gpu` runs. Each test also runs on the CPU, so that it can't break unnoticed."""
+"""On real GPUs, which `make bench-gpu` runs. tests/training/test_step.py checks on a CPU what it can of these."""
 
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,10 +10,9 @@ import torch
 from ssl_framework import Batch, ImageDataModule, load_encoder
 from ssl_framework.callbacks import HealthMonitor, KNNMonitor, LastCheckpoint, OnlineProbe, Pictures, RRMGaps
 from tests.commands import RUN, command, logged
-from tests.helpers import UNLIKE, VARIANTS, any_classes, fit, photos, ready, stop_at, tiny
+from tests.helpers import UNLIKE, VARIANTS, Hook, any_classes, data, fit, photos, ready, stop_at, tiny
 
 every_method = pytest.mark.parametrize("variant", VARIANTS)
-every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 @contextmanager
@@ -29,49 +28,43 @@ def drawn_on_the_cpu():
         yield
 
 
-@contextmanager
-def waiting_forbidden(device):
-    if device == "cuda":
-        torch.cuda.set_sync_debug_mode("error")
+def objective_on(device, dtype, variant):
+    torch.manual_seed(0)
+    method, numbers = ready(variant), torch.arange(8, device=device)
+    views = [view.to(device, dtype) for view in method.views(photos(8))]
+    if hasattr(method, "patch_views"):  # a GPU augments every patch, and a CPU only the chosen ones
+        method.patch_views = lambda patches: [patches]
+    with drawn_on_the_cpu():
+        return method.to(device, dtype).objective(Batch(None, numbers, numbers, views=views)).loss.item()
+
+
+@every_method
+@pytest.mark.parametrize(
+    ("device", "dtype", "tolerance"),
+    [("cpu", torch.float32, 1e-3), pytest.param("cuda", torch.float64, 1e-6, marks=pytest.mark.gpu)],
+)
+def test_the_objective_agrees_with_float64_on_a_cpu(variant, device, dtype, tolerance):
+    reference = objective_on("cpu", torch.float64, variant)
+    assert objective_on(device, dtype, variant) == pytest.approx(reference, rel=tolerance)
+
+
+@every_method
+@pytest.mark.gpu
+def test_a_step_never_waits_for_the_device(variant):
+    def watch(trainer, _):  # the first steps allocate, and show their loss
+        torch.cuda.set_sync_debug_mode("error" if trainer.global_step in (2, 3) else "default")
+
+    method = tiny(variant)
+    method.on_train_batch_end = lambda *args, end=method.on_train_batch_end: (end(*args), allow_waiting())
     try:
-        yield
+        options = {"accelerator": "cuda", "devices": 1, "limit_val_batches": 0, "datamodule": data(64)}
+        assert fit(method, Hook(on_train_batch_start=watch), OnlineProbe(), **options).global_step > 4
     finally:
-        if device == "cuda":
-            torch.cuda.set_sync_debug_mode("default")
+        allow_waiting()
 
 
-@every_method
-@every_device
-def test_the_objective_agrees_with_the_cpu(variant, device):
-    def loss_on(device):
-        method, numbers = ready(variant).to(device, torch.float64), torch.arange(8, device=device)
-        if hasattr(method, "patch_views"):  # a GPU augments every patch, and a CPU only the chosen ones
-            method.patch_views = lambda patches: [patches]
-        batch = Batch(None, numbers, numbers, views=[view.to(device, torch.float64) for view in views])
-        with drawn_on_the_cpu():
-            return method.objective(batch).loss.item()
-
-    views = ready(variant).views(photos(8))
-    assert loss_on(device) == pytest.approx(loss_on("cpu"), rel=1e-6)
-
-
-@every_method
-@every_device
-def test_a_step_never_waits_for_the_device(variant, device):
-    method, images, numbers = ready(variant).to(device), photos(8).to(device), torch.arange(8, device=device)
-    optimizer = method.configure_optimizers()
-
-    def step():
-        loss = method.objective(Batch(images, numbers, numbers, views=method.views(images))).loss
-        loss.backward()
-        optimizer.step()
-        return loss
-
-    first = step()  # moves the augmentations to the device
-    with waiting_forbidden(device):
-        second = step()
-    assert second.isfinite()
-    assert second != first
+def allow_waiting():
+    torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.slow

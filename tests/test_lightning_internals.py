@@ -53,6 +53,29 @@ def test_callbacks_of():
     assert seen == ["called"]
 
 
+def test_find_callback():
+    quiet = trainer(first := LastCheckpoint(), Hook())
+    assert internals.find_callback(quiet, pl.callbacks.Checkpoint) is first
+    assert internals.find_callback(quiet, pl.callbacks.Timer) is None
+
+
+def test_set_hyperparameters():
+    class Saves(pl.LightningModule):
+        def __init__(self, widths):
+            super().__init__()
+            self.save_hyperparameters()
+
+    internals.set_hyperparameters(ours := pl.LightningModule(), {"widths": [1, 2]})
+    for module in (ours, Saves([1, 2])):
+        module.hparams.widths.append(3)
+        assert (module.hparams, module.hparams_initial) == ({"widths": [1, 2, 3]}, {"widths": [1, 2]})
+        assert module._hparams_name == "kwargs"
+
+
+def test_is_dev_run():
+    assert [internals.is_dev_run(trainer(fast_dev_run=given)) for given in (False, True, 3)] == [False, True, True]
+
+
 def test_batches_done():
     assert after_each_batch(internals.batches_done, stop_at(2), LastCheckpoint()) == [1, 2]
     assert after_each_batch(internals.batches_done, ckpt_path="last.ckpt", max_epochs=2) == [3, 4, 1, 2, 3, 4]
@@ -131,6 +154,6 @@ def test_no_other_module_uses_a_private_name_of_lightning():
         f"{file.name}: {node.attr}"
         for file in Path(ssl_framework.__file__).parent.rglob("*.py")
         for node in ast.walk(ast.parse(file.read_bytes()))
-        if isinstance(node, ast.Attribute) and node.attr in private and file.name != "lightning_internals.py"
+        if isinstance(node, ast.Attribute) and node.attr in private and file.name != "internals.py"
     }
     assert used == set()

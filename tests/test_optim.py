@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from ssl_framework import InputError
-from ssl_framework.optim import LARS, Optimization
+from ssl_framework.optim import LARS, Muon, Optimization, optimizers
 from ssl_framework.optim.optimization import OPTIMIZERS
 from ssl_framework.optim.optimizers import orthogonalised
 from ssl_framework.runs.recipes import recipes
@@ -60,6 +60,47 @@ def test_moments_of_another_layout_resume_a_fused_optimiser():
         layer(torch.arange(100.0).view(1, 4, 5, 5)).sum().backward()
         optimizer.step()
     torch.testing.assert_close(other.weight, plain.weight)
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        ("Adam", {}),
+        ("Adam", {"amsgrad": True, "maximize": True, "betas": (0.5, 0.8)}),
+        ("AdamW", {"eps": 0.1}),
+        ("SGD", {}),
+        ("SGD", {"momentum": 0.9, "nesterov": True}),
+        ("SGD", {"momentum": 0.8, "dampening": 0.3, "maximize": True}),
+    ],
+)
+def test_our_optimisers_take_torchs_steps_and_its_saved_state(name, args):
+    layers = [nn.Conv2d(2, 3, 2).double().to(memory_format=torch.channels_last)]
+    layers.append(deepcopy(layers[0]))
+    ours, torchs = (
+        getattr(module, name)(layer.parameters(), lr=0.1, weight_decay=0.2, **args)
+        for module, layer in zip((optimizers, torch.optim), layers, strict=True)
+    )
+    for step in range(6):
+        images = torch.randn(2, 2, 3, 3).double()
+        for layer, optimizer in zip(layers, (ours, torchs), strict=True):
+            optimizer.param_groups[0].update(lr=0.1 / (1 + step), weight_decay=0.1 * step)
+            optimizer.zero_grad()
+            layer(images).square().sum().backward()
+            layer.bias.grad = layer.bias.grad if step > 1 else None  # frozen at first
+            optimizer.step()
+        if step == 3:
+            ours.load_state_dict(deepcopy(torchs.state_dict()))
+        torch.testing.assert_close(layers[0].state_dict(), layers[1].state_dict(), rtol=1e-10, atol=1e-12)
+
+
+def test_muons_count_survives_saving_in_half_precision():
+    bias = nn.Parameter(torch.zeros(2, dtype=torch.bfloat16))
+    bias.grad, first, second = torch.ones_like(bias), Muon([bias], 0.1), Muon([bias], 0.1)
+    for _ in range(257):  # bfloat16 has no 257
+        first.step()
+    second.load_state_dict(first.state_dict())
+    second.step()
+    assert second.state_dict()["state"][0]["count"] == 258
 
 
 def test_warmup_then_cosine():

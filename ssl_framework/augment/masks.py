@@ -102,14 +102,18 @@ class TargetMasking:
         require_range("target_scale", self.scale, limit=1)
         require_range("target_ratio", self.ratio)
 
-    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The indices of (B, kept) context patches, and of (B, blocks, area) targets."""
-        count, grid, blocks, device = len(images), self.grid, self.blocks, images.device
-        patches, draws = grid[0] * grid[1], Random(torch.initial_seed())  # on the host, from the step's seed
-        most = (patches - 1) // blocks
+    def draw_size(self) -> tuple[int, int]:
+        """The rectangles' height and width. They decide shapes, so they are drawn on the host, from torch's seed."""
+        patches, draws = math.prod(self.grid), Random(torch.initial_seed())
+        most = (patches - 1) // self.blocks
         area, aspect = min(most, draws.uniform(*self.scale) * patches), draws.uniform(*self.ratio)
-        height = min(max(1, round(math.sqrt(area * aspect))), grid[0], most)
-        width = min(max(1, round(area / height)), grid[1], most // height)
+        height = min(max(1, round(math.sqrt(area * aspect))), self.grid[0], most)
+        return height, min(max(1, round(area / height)), self.grid[1], most // height)
+
+    def __call__(self, images: Tensor, size: tuple[int, int] | None = None) -> tuple[Tensor, Tensor]:
+        """The indices of (B, kept) context patches, and of (B, blocks, area) targets. `size` is drawn if not given."""
+        count, grid, blocks, device = len(images), self.grid, self.blocks, images.device
+        height, width = size or self.draw_size()
         ones = torch.ones(count, blocks, device=device)
         covered = _rectangles(height * ones, width * ones, grid)
         targets = covered.byte().argsort(dim=2, descending=True, stable=True)[..., : height * width]
@@ -117,8 +121,8 @@ class TargetMasking:
             torch.arange(0.5, side, device=device) - side * torch.rand(count, 1, device=device) for side in grid
         )
         distances = (rows[:, :, None].square() + columns[:, None].square()).flatten(1)
-        nearest_free = distances.masked_fill(covered.any(1), math.inf).argsort(1)
-        return nearest_free[:, : patches - blocks * height * width], targets
+        nearest = distances.masked_fill(covered.any(1), math.inf).argsort(1)
+        return nearest[:, : math.prod(grid) - blocks * height * width], targets
 
 
 def take(patches: Tensor, indices: Tensor) -> Tensor:

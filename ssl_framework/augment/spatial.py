@@ -217,9 +217,10 @@ class Shift(Operation):
         return {"offsets": self.uniform([(0, 2 * self.pixels + 1)] * 2, batch_shape[0]).long() - self.pixels}
 
     def transform(self, images: Tensor, params: Params) -> Tensor:
+        places = [torch.arange(side, device=images.device) for side in images.shape[2:]]
         rows, columns = (
-            F.one_hot(self.fill(torch.arange(side, device=images.device) + offset[:, None], side), side)
-            for offset, side in zip(params["offsets"].T, images.shape[2:], strict=True)
+            self.fill(own + offset[:, None], len(own))[..., None] == own
+            for offset, own in zip(params["offsets"].T, places, strict=True)
         )
         return _mix(rows.to(images.dtype), images, columns.to(images.dtype))
 

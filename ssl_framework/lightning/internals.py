@@ -1,7 +1,7 @@
 """Every use of Lightning's private names. Each function has a test, which shows when a new release breaks it."""
 
+import copy
 from collections.abc import Iterable
-from copy import deepcopy
 from typing import Any, TypeVar
 
 from pytorch_lightning import Callback, LightningModule, Trainer
@@ -26,8 +26,8 @@ def find_callback(trainer: Trainer, kind: type[C]) -> C | None:
 
 def set_hyperparameters(module: LightningModule, arguments: dict[str, Any]) -> None:
     """As `save_hyperparameters`, which can only take the arguments from the constructors' stack frames."""
-    module._set_hparams(deepcopy(arguments))
-    vars(module).update(_hparams_name="kwargs", _hparams_initial=deepcopy(module.hparams))
+    module._set_hparams(copy.deepcopy(arguments))
+    vars(module).update(_hparams_name="kwargs", _hparams_initial=copy.deepcopy(module.hparams))
 
 
 def batches_done(trainer: Trainer) -> int:

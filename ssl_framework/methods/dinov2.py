@@ -75,7 +75,7 @@ class DINOv2(Method):
         koleo = torch.stack([koleo_loss(crop) for crop in features[:count]]).sum()
         loss = images + patches + self.koleo_weight * koleo
         terms = {"images": images, "patches": patches, "koleo": koleo}
-        if self.anchor and "gram" in self.scheduled.phase.switches:
+        if self.anchor and self.scheduled.phase.switches["gram"]:
             terms["gram"] = gram_loss(student.patches, self.anchor.of(self.encoder).forward_tokens(large).patches)
             loss = loss + self.gram_weight * terms["gram"]
         return Output(loss, teacher.pooled.chunk(count)[0], terms | entropies(targets))
@@ -83,8 +83,8 @@ class DINOv2(Method):
     def schedules(self) -> Mapping[str, float]:
         return {"teacher_temperature": self.teacher_temperature(self.progress)}
 
-    def switches(self) -> Iterable[str]:
-        return ["gram"] if self.anchor and self.progress.share >= self.anchor.taken_at else []
+    def switches(self) -> Mapping[str, Any]:
+        return {"gram": self.anchor is not None and self.progress.share >= self.anchor.taken_at}
 
     def frozen_parts(self) -> Iterable[nn.Module]:
         return [self.head.prototypes, self.patch_head.prototypes] * (self.progress.ramp(self.freeze_epochs, 0.1) < 1)

@@ -63,12 +63,16 @@ class IJEPA(Method):
 
     def objective(self, batch: Batch) -> Output:
         (images,) = batch.views
-        context, blocks = self.masking(images)  # (B, kept) and (B, targets, area)
+        size = self.scheduled.phase.switches["target_size"]
+        context, blocks = self.masking(images, size)  # (B, kept) and (B, targets, area)
         teacher, seen = self.encoder.forward_tokens(images), self.backbone.forward_tokens(images, keep=context).patches
         seen, context = (x.repeat_interleave(blocks.shape[1], 0) for x in (seen, context))  # each block on its own
         predictions = self.predictor(seen, context, blocks.flatten(0, 1))
         loss = ijepa_loss(predictions, take(teacher.patches, blocks.flatten(1)).view_as(predictions))
         return Output(loss, teacher.pooled, {"target_spread": embedding_spread(teacher.patches.flatten(1))})
+
+    def switches(self) -> Mapping[str, Any]:
+        return {"target_size": self.masking.draw_size()}
 
     def collapse_sign(self, terms: Mapping[str, float]) -> str | None:
         if terms["target_spread"] < 0.05:

@@ -1,5 +1,5 @@
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -21,7 +21,7 @@ from ssl_framework.lightning.position import progress_of
 from ssl_framework.nn import Adaptation
 from ssl_framework.nn.batch_norms import settle_batch_norms
 from ssl_framework.nn.blocks import recompute_blocks
-from ssl_framework.nn.memory import memories_of, resize_banks
+from ssl_framework.nn.memory import resize_banks
 from ssl_framework.nn.target import Anchor
 from ssl_framework.optim import Optimization
 from ssl_framework.optim.schedules import Progress
@@ -51,7 +51,6 @@ class Method(Step):
     _expects_trained_encoder = False
     _ends_with_puzzle = False  # the backbone sees only the pieces of the last view
 
-    _memories: Collection[Any] = ()
     _is_prepared = False
     _saved_steps_per_epoch = math.inf
 
@@ -170,9 +169,9 @@ class Method(Step):
         """Numbers that follow `progress`. The objective reads each as the tensor `self.scheduled[name]`."""
         return {}
 
-    def switches(self) -> Iterable[str]:
-        """The names of what is switched on at this `progress`. The objective reads `self.scheduled.phase.switches`."""
-        return ()
+    def switches(self) -> Mapping[str, Any]:
+        """Plain values that decide this step's branches and shapes. They are in `self.scheduled.phase.switches`."""
+        return {}
 
     def collapse_sign(self, terms: Mapping[str, float]) -> str | None:
         """What the validation's mean `loss` and terms say has gone wrong, with advice. `HealthMonitor` warns of it."""
@@ -193,7 +192,6 @@ class Method(Step):
 
     def validation_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
         batch = as_batch(batch, self.backbone.channels, check_range=batch_idx == 0)
-        self.scheduled.follow(self)
         output = self._run_objective(batch, batch_idx)  # the same views each epoch, so that losses compare
         self.log_dict(output.scalars("val"), batch_size=len(batch.labels), sync_dist=True)
         return for_callbacks(batch, self.predict_step(batch))
@@ -228,7 +226,7 @@ class Method(Step):
     def on_train_start(self) -> None:
         self._prepare()
 
-    def on_train_batch_start(self, *_: Any) -> None:
+    def on_train_epoch_start(self) -> None:
         if not self._is_prepared:  # a subclass's `on_train_start` hasn't called ours
             self._prepare()
 
@@ -239,7 +237,7 @@ class Method(Step):
             self.backbone.value_range = self.encoder.value_range = list(data.decoding.value_range)
         self.scheduled.follow(self)
         start_memories(self)
-        self._memories, self._is_prepared = list(memories_of(self).values()), True
+        self._is_prepared = True
         if self.global_step == 0:
             self._advise_on_start()
 

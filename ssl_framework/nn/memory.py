@@ -14,7 +14,7 @@ from ssl_framework.distributed import gather
 from ssl_framework.errors import require_between, require_positive
 
 
-class _Memory(nn.Module):
+class Memory(nn.Module):
     vectors: Tensor
 
     def __init__(self, size: int | None, dim: int) -> None:
@@ -26,7 +26,7 @@ class _Memory(nn.Module):
         return F.normalize(gather(embeddings.to(self.vectors.dtype)))
 
 
-class Queue(_Memory):
+class Queue(Memory):
     """The newest `size` unit vectors, oldest first, in `vectors`. They start random."""
 
     @torch.no_grad()
@@ -44,7 +44,7 @@ class Queue(_Memory):
         return self.vectors.index_select(0, torch.cdist(queries.float(), self.vectors.float()).argmin(1))
 
 
-class MemoryBank(_Memory):
+class MemoryBank(Memory):
     """One unit vector for each of `size` training images, in `vectors`. An update keeps `momentum` of the old vector.
 
     If `size` is None, the training data sets it. The slots start random. With `empty` they start as zeros, and
@@ -85,9 +85,9 @@ class MemoryBank(_Memory):
             self.vectors.index_copy_(0, indices, F.normalize(mixed).to(self.vectors.dtype))
 
 
-def memories_of(module: nn.Module) -> dict[str, _Memory]:
+def memories_of(module: nn.Module) -> dict[str, Memory]:
     """The queues and memory banks inside `module`, by the key of their vectors in its state dict."""
-    return {f"{name}.vectors": part for name, part in module.named_modules() if isinstance(part, _Memory)}
+    return {f"{name}.vectors": part for name, part in module.named_modules() if isinstance(part, Memory)}
 
 
 def banks_of(module: nn.Module) -> dict[str, MemoryBank]:
@@ -101,7 +101,7 @@ def resize_banks(module: nn.Module, state: Mapping[str, Tensor]) -> None:
             bank.resize(len(state[key]))
 
 
-def sparing_memories(memories: Collection[_Memory]) -> AbstractContextManager[None]:
+def sparing_memories(memories: Collection[Memory]) -> AbstractContextManager[None]:
     """Within this block, a memory may change after a loss has used its `vectors`: the backward pass keeps a copy."""
 
     def keep(x: Tensor) -> tuple[Tensor, int]:

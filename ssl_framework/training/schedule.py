@@ -1,6 +1,7 @@
 """The host's part of a step: the numbers and the phase that follow the run's progress."""
 
 import math
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pytorch_lightning import Trainer
@@ -19,10 +20,10 @@ if TYPE_CHECKING:
 
 
 class Phase(NamedTuple):
-    """All that a step may branch on. It changes a few times in a run at most, and each phase is a step of its own."""
+    """All that may decide a step's branches and shapes. A run has few phases, and each needs a graph of its own."""
 
     frozen: tuple[nn.Module, ...]
-    switches: frozenset[str]
+    switches: Mapping[str, Any]
 
 
 class Scheduled(Scalars):
@@ -44,7 +45,7 @@ class Scheduled(Scalars):
         self.progress = method.progress
         is_heads_only = method.adaptation and self.progress.share < method.adaptation.heads_first
         frozen = *method.frozen_parts(), *([method.backbone] if is_heads_only else [])
-        self.phase = Phase(frozen, frozenset(method.switches()))
+        self.phase = Phase(frozen, method.switches())
         self.write(method.schedules(), method.device)
         if (trainer := attached_trainer(method)) and trainer.training:
             tuned = tuned_arguments(method)

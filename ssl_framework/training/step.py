@@ -8,6 +8,7 @@ Within one `Phase`, the device's part has fixed shapes and addresses and reads n
 Lightning calls the hooks below from top to bottom, and brings accumulation, precision and DDP.
 """
 
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,7 +21,7 @@ from ssl_framework.errors import InputError
 from ssl_framework.lightning.internals import find_callback
 from ssl_framework.losses import direction_loss
 from ssl_framework.nn.compiling import compiling
-from ssl_framework.nn.memory import sparing_memories
+from ssl_framework.nn.memory import Memory, memories_of, sparing_memories
 from ssl_framework.nn.target import targets_of
 from ssl_framework.optim.optimizers import clip_each
 from ssl_framework.seeding import seeded
@@ -34,15 +35,16 @@ if TYPE_CHECKING:
 class Step(Trainable):
     """The hooks with which a `Method` trains."""
 
+    @cached_property
+    def _memories(self) -> list[Memory]:
+        return list(memories_of(self).values())
+
     def training_step(self: "Method", batch: Any, batch_idx: int) -> dict[str, Tensor]:
         batch = as_batch(batch, self.backbone.channels, check_range=self.global_step == 0)
         if len(batch.labels) < 2:
             raise InputError("Training needs at least 2 images in a batch. Give the loader drop_last=True.")
-        self.scheduled.follow(self)
-
         with compiling(self.device, self._compiles), sparing_memories(self._memories):
             output = self._run_objective(batch, self.current_epoch, batch_idx)
-
         self.log_dict(output.scalars("train"))
         if self.scheduled.rate is not None:
             self.log("train/lr", torch.tensor(self.scheduled.rate))  # a float would be copied to the device
@@ -51,6 +53,7 @@ class Step(Trainable):
 
     def _run_objective(self: "Method", batch: Batch, *position: int) -> Output:
         with seeded(self._seed, self.global_rank, *position, device=self.device):
+            self.scheduled.follow(self)  # the host's part ends here
             views = [view.to(self.dtype) for view in self.views(batch.images, batch.crops)]
             output = self.objective(batch._replace(views=views))
             if not isinstance(output, Output) or output.features.shape != (len(batch.labels), self.backbone.dim):

@@ -90,7 +90,8 @@ def test_the_anchor_is_the_cosine_distance_to_the_start_and_holds_features_near_
         fit(method, max_epochs=3)
         assert_identical(method._anchor(images), start)
         distances.append(1 - F.cosine_similarity(method.eval()(images).double(), start.double()).mean().item())
-        output = method._anchored(sf.Output(torch.tensor(2.0), start), images)
+        method.views, method.objective = lambda *_: [images], lambda _, start=start: sf.Output(torch.tensor(2.0), start)
+        output = method._run_objective(sf.Batch(images, torch.arange(8), torch.arange(8)))
         assert output.loss.item() == pytest.approx(2 + weight * distances[-1], abs=1e-4)
     assert distances[1] < distances[0] / 3
 

@@ -1,6 +1,7 @@
 """GPU code without a GPU. Fake CUDA tensors have shapes and devices and no values, so mixing devices raises."""
 
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -61,15 +62,15 @@ def on_fake_cuda(method):
 
 
 def steps(method):
-    """What a step on small images makes, and then one on the crops of photos."""
+    """What `training_step` on small images makes, and then one on the crops of photos."""
 
     def pixels(side):
         return torch.empty(8, 3, side, side, dtype=torch.uint8, device="cuda")
 
     def step(images, crops):
-        views = method.views(images, crops)
-        output = method.objective(Batch(images, numbers, numbers, crops, views))
-        return [*views, output.loss, output.features, *output.terms.values()]
+        with patch("ssl_framework.training.step.show_in_bar"), patch.object(method, "log_dict") as log_dict:
+            outputs = method.training_step(Batch(images, numbers, numbers, crops), 0)
+        return [*outputs.values(), *log_dict.call_args.args[0].values()]
 
     numbers = torch.arange(8, device="cuda")
     step(pixels(40), ())  # moves the operations there
@@ -82,7 +83,7 @@ def steps(method):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_views_objective_and_ema_stay_on_the_device_and_never_wait_for_it(variant):
+def test_the_step_and_the_ema_stay_on_the_device_and_never_wait_for_it(variant):
     method = ready(variant, views={"blur": 0.5, "solarize": 0.2, "shift": 0.5, "rotate": 0.5})
     with on_fake_cuda(method):
         assert {result.device.type for result in steps(method)} == {"cuda"}

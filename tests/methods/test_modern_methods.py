@@ -68,15 +68,6 @@ def test_the_teacher_is_what_is_loaded_embedded_and_free_of_stochastic_depth():
         torch.testing.assert_close(features, teacher)
 
 
-def test_a_subclass_may_still_have_its_own_encoder_and_progress():
-    method = tiny("simclr")
-    assert method.encoder is method.backbone
-    method.encoder, method.progress = nn.Identity(), 3
-    fit(method, LastCheckpoint())
-    assert (type(method.encoder), method.progress) == (nn.Identity, 3)
-    assert_identical(sf.load_encoder("last.ckpt").state_dict(), method.backbone.state_dict())
-
-
 def test_dinos_schedules():
     options = {"teacher_temperature": [0.04, 0.07], "temperature_epochs": 1, "freeze_epochs": 0.5}
     method, rows = tiny("dino", lr=3.2, final_lr_factor=0.1, warmup_epochs=0, **options), []
@@ -89,7 +80,7 @@ def test_dinos_schedules():
                 weights["lr"],
                 weights["weight_decay"],
                 biases["weight_decay"],
-                method.teacher_temperature(method.progress),
+                method.scheduled["teacher_temperature"].item(),
                 is_frozen,
             ]
         )
@@ -145,8 +136,14 @@ def test_the_gram_anchor_is_the_teacher_at_its_start_and_stays_so():
 
 
 def test_swavs_queue_joins_the_assignment_once_it_is_full(monkeypatch):
+    def counting(scores, epsilon, counted):
+        rows.append(int(counted.sum()))
+        assigned = sinkhorn(scores, epsilon, counted=counted)
+        torch.testing.assert_close(assigned[counted], sinkhorn(scores[counted], epsilon))
+        return assigned
+
     rows, sinkhorn = [], sf.losses.sinkhorn
-    monkeypatch.setattr("ssl_framework.methods.swav.sinkhorn", lambda s, e: rows.append(len(s)) or sinkhorn(s, e))
+    monkeypatch.setattr("ssl_framework.methods.swav.sinkhorn", counting)
     fit(tiny("swav"), limit_val_batches=0)
     assert rows == [8] * 4 + [20] * 4
 

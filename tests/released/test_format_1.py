@@ -17,8 +17,8 @@ from ssl_framework import PIRL, R2D2, ImageDataModule, MoCo, Supervised, evaluat
 from ssl_framework.data import open_source
 from tests.commands import checkpoint, logged
 from tests.helpers import assert_identical, data, fashion, fit, tiny, trainer, write_folder
+from tests.released.resuming import HERE, resume
 
-HERE = Path(__file__).parent
 FEATURES = [0.17788, 0.17107, 0.07356, 0.08277]
 FINAL_LOSS = 3.40321
 HELD_OUT_LOSS = 1.088699
@@ -36,15 +36,6 @@ def test_its_export_gives_them_too():
     assert load_encoder(HERE / "export-1")(fashion().val.images[:1] / 255)[0].tolist() == pytest.approx(
         FEATURES, abs=1e-4
     )
-
-
-def resume(cli, name):
-    run = Path("runs/old/version_0")
-    run.mkdir(parents=True)
-    shutil.copy(HERE / f"{name}.ckpt", run / "last.ckpt")
-    shutil.copy(HERE / f"{name}.yaml", run / "config.yaml")
-    cli("fit --name old --ckpt_path last")
-    return run
 
 
 def test_it_resumes_with_its_config_to_where_the_unbroken_run_ended(cli):

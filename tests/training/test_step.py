@@ -1,0 +1,129 @@
+"""The real step, under a real trainer, is fit for a CUDA graph."""
+
+import pytest
+import torch
+
+from ssl_framework import MoCo, Output, SimCLR
+from ssl_framework.optim.optimization import OPTIMIZERS
+from tests.helpers import TINY, VARIANTS, assert_identical, fit, tiny
+from tests.training.tape import STEPS, Watch
+
+DECAYING = {"weight_decay": 0.1, "final_weight_decay": 0.5}
+LATE = {"swav": {"queue_start": 0.6}, "dino": {"teacher_temperature": [0.02, 0.07]}}  # after the graph is recorded
+
+
+def assert_fit_for_a_graph(method, phases=1):
+    watch = Watch(method)
+    assert len(set(watch.phases)) == phases
+    assert watch.moved == set()
+    assert watch.reads[1:] == [[]] * (STEPS - 1)  # the progress bar shows the first loss
+    assert len(watch.replays) >= STEPS - 2 * phases > 0
+    for replayed, eager in watch.replays:
+        assert_identical(replayed, eager)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_step_keeps_its_addresses_reads_nothing_and_replays(variant):
+    phases = {"swav": 2, "dino": 2, "ibot": 2, "dinov2": 3, "ijepa": 2}.get(variant, 1)
+    assert_fit_for_a_graph(tiny(variant, **LATE.get(variant, {})), phases)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_so_does_each_optimiser_while_its_rate_and_decay_move(optimizer):
+    assert_fit_for_a_graph(tiny("byol", optimizer=optimizer, lr=0.02, **DECAYING))
+
+
+def test_so_does_an_adaptation_before_and_after_its_heads_learn_alone():
+    adaptation = {"train_blocks": 1, "adapter_rank": 2, "heads_first": 0.4, "anchor_weight": 1.0, "checks": 0}
+    assert_fit_for_a_graph(tiny("simclr", adaptation=adaptation), phases=2)
+
+
+def test_only_logging_steps_read_to_the_host():
+    watch = Watch(tiny("simclr"), log_every_n_steps=3)
+    assert [step for step, reads in enumerate(watch.reads, start=1) if reads] == [1, 3, 6]
+
+
+class Faulty(SimCLR):
+    def __init__(self, fault, **kwargs):
+        super().__init__(**kwargs)
+        self.fault = fault
+        self.register_buffer("total", torch.zeros(()))
+
+    def objective(self, batch):
+        output = super().objective(batch)
+        loss = output.loss
+        if self.fault == "rebinds":
+            self.total = self.total + loss.detach()
+        elif self.fault == "reads":
+            loss = loss / loss.item()
+        elif self.fault == "lists":
+            batch.labels.tolist()
+        elif self.fault == "selects":
+            loss = loss + output.features[batch.labels >= 0].sum()
+        elif self.fault == "python schedule":
+            loss = loss * (1 + self.progress.share)
+        elif self.fault == "branches" and self.progress.share > 0.5:
+            loss = loss.square()
+        return Output(loss, output.features)
+
+
+def test_the_watch_catches_a_tensor_that_is_replaced():
+    assert Watch(Faulty("rebinds", **TINY)).moved == {"total"}
+
+
+@pytest.mark.parametrize("fault", ["reads", "lists", "selects"])
+def test_the_watch_catches_a_read(fault):
+    assert all("test_step.py" in reads[0] for reads in Watch(Faulty(fault, **TINY)).reads)
+
+
+@pytest.mark.parametrize("fault", ["python schedule", "branches"])
+def test_the_watch_catches_a_python_value_that_changes(fault):
+    assert any(replayed["loss"] != eager["loss"] for replayed, eager in Watch(Faulty(fault, **TINY)).replays)
+
+
+class OwnLoss(MoCo):
+    """Its product saves the queue itself for the backward pass."""
+
+    def negatives(self):
+        return self.queue.vectors
+
+    def objective(self, batch):
+        features = self.backbone(batch.views[0])
+        z = self.projector(features)
+        loss = (z @ self.negatives().T).logsumexp(1).mean()
+        self.queue.push(z)
+        return Output(loss, features)
+
+
+def test_an_objective_may_push_to_a_queue_that_its_backward_pass_needs():
+    class OnACopy(OwnLoss):
+        def negatives(self):
+            return self.queue.vectors.clone()
+
+    trained = []
+    for kind in (OwnLoss, OnACopy):
+        torch.manual_seed(0)
+        fit(method := kind(**TINY | VARIANTS["moco-v1"][1]))
+        trained.append(method.state_dict())
+    assert_identical(*trained)
+
+
+def test_another_tensor_that_the_backward_pass_needs_still_may_not_change():
+    class Overwrites(OwnLoss):
+        def objective(self, batch):
+            output = super().objective(batch)
+            return Output(output.loss + output.features.exp().mul_(2).sum(), output.features)
+
+    with pytest.raises(RuntimeError, match="in-place operation"):
+        fit(Overwrites(**TINY | VARIANTS["moco-v1"][1]))
+
+
+@pytest.mark.parametrize("variant", ["byol", "dino", "insdis-warm"])
+@pytest.mark.parametrize(
+    "hook", ["configure_callbacks", "on_train_start", "on_train_epoch_start", "on_train_batch_end"]
+)
+def test_a_subclass_that_replaces_one_of_lightnings_hooks_trains_the_same(variant, hook):
+    fit(stock := tiny(variant))
+    setattr(own := tiny(variant), hook, lambda *_: None)
+    fit(own)
+    assert_identical(own.state_dict(), stock.state_dict())
