@@ -8,9 +8,10 @@ import yaml
 from pytorch_lightning.callbacks import EarlyStopping
 
 import ssl_framework as sf
-from ssl_framework.callbacks import KNNMonitor, Stopped, teacher_cache
+from ssl_framework.callbacks import KNNMonitor, Stopped
 from ssl_framework.callbacks.checkpoints import LastCheckpoint
 from ssl_framework.callbacks.pace import in_words
+from ssl_framework.training import teacher_cache
 from tests.commands import checkpoint, history, rows, trained_state
 from tests.helpers import TEACHER, TINY, Clock, Hook, assert_identical, fashion
 
