@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from ssl_framework.evaluation import rrm_audit
-from ssl_framework.evaluation.task import ARRAYS
+from ssl_framework.evaluation.arrays import ARRAYS
 
 DIM, TRIALS, TEST_SAMPLES = 2048, 20, 10_000
 

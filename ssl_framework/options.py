@@ -3,6 +3,10 @@
 A group is a `TypedDict` or a dataclass, and an option is one of its fields with a description:
 
     image_size: Annotated[int | None, "The side of the images. By default the encoder's own."]
+
+A default other than None follows the description:
+
+    trials: Annotated[int, "The number of noisy trials.", 20]
 """
 
 import inspect
@@ -19,6 +23,7 @@ T = TypeVar("T")
 class Option(NamedTuple):
     type: Any
     help: str
+    default: Any = None
 
 
 def options_of(*groups: type) -> dict[str, Option]:
@@ -32,16 +37,21 @@ def given(keywords: Mapping[str, Any], group: type) -> dict[str, Any]:
 
 
 def takes(*groups: type) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Make a function's `**keywords` the options of `groups`, each None by default. Other keywords are refused.
+    """Make a function's `**keywords` the options of `groups`. Other keywords are refused.
 
-    They show in its signature and at the end of its docstring, which must end with `Args`.
+    They show in its signature and at the end of its docstring, which must end with `Args`. An option that the caller
+    leaves out is passed with its default, or is absent if that is None.
     """
     options = options_of(*groups)
+    defaults = {name: option.default for name, option in options.items() if option.default is not None}
 
     def declare(function: Callable[P, T]) -> Callable[P, T]:
         signature, keyword = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
         *own, _ = signature.parameters.values()
-        more = [inspect.Parameter(name, keyword, default=None, annotation=o.type | None) for name, o in options.items()]
+        more = [
+            inspect.Parameter(name, keyword, default=default, annotation=kind | None if default is None else kind)
+            for name, (kind, _, default) in options.items()
+        ]
         signature = signature.replace(parameters=[*own, *more])
 
         @wraps(function)
@@ -49,6 +59,7 @@ def takes(*groups: type) -> Callable[[Callable[P, T]], Callable[P, T]]:
             if unknown := next((name for name in keywords if name not in signature.parameters), None):
                 near = did_you_mean(unknown, signature.parameters)
                 raise TypeError(f"{function.__qualname__}() got an unexpected keyword argument {unknown!r}.{near}")
+            keywords.update(defaults | keywords)
             return function(*args, **keywords)
 
         checked.__signature__ = signature  # type: ignore[attr-defined]

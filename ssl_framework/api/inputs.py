@@ -1,13 +1,15 @@
-"""From the arguments that the functions share to an encoder, and to batches of images that suit it."""
+"""Opens an encoder, a classifier and a source of images, by the options that the functions share."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
+from ssl_framework.api.options import EncoderOptions, FeatureOptions
+from ssl_framework.augment import View
 from ssl_framework.backbones import Backbone
 from ssl_framework.console import announce
 from ssl_framework.data import Decoding, Split, Splits, catalog_of, open_source, summary
@@ -16,12 +18,16 @@ from ssl_framework.data.holding_out import holds_out_by_name
 from ssl_framework.data.inspection import in_memory, looked_over
 from ssl_framework.data.sources import DEFAULT_ROOT, Source, anchored, has_columns, require_table, title_of
 from ssl_framework.data.sources.arrays import named_arrays
-from ssl_framework.data.sources.columns import Table
 from ssl_framework.distributed import first_rank_first
-from ssl_framework.encoders.load import copy_encoder, load_encoder, own_checkpoint
+from ssl_framework.encoders.export import HEAD, export_folder
+from ssl_framework.encoders.load import copy_encoder, read_encoder
 from ssl_framework.errors import InputError, require_positive, setting
+from ssl_framework.evaluation.saved_classifier import Fitted, read_classifier, training_source
 from ssl_framework.nn import Adaptation
-from ssl_framework.storage.checkpoint import DATA, as_plain
+from ssl_framework.options import given, options_of
+from ssl_framework.reports.evaluation import TaskScores
+from ssl_framework.storage.checkpoint import DATA, HEADER, as_plain
+from ssl_framework.storage.locations import Table
 
 Encoder = str | os.PathLike[str] | nn.Module
 """Whatever `load_encoder` takes, a `Run`, a `Backbone`, or a `Method`."""
@@ -35,62 +41,110 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     return torch.device(name or ("cuda" if "cuda" in usable else "cpu"))
 
 
-def open_encoder(
-    source: Encoder,
-    image_size: int | None = None,
-    backbone: str | None = None,
-    backbone_args: dict[str, Any] | None = None,
-    crop_share: float | None = None,
-) -> Backbone:
-    """An encoder in memory is copied, so that the caller's keeps its device and its mode."""
-    args = as_plain(backbone_args or {}, "backbone_args")
-    if own := args.keys() & {"source", "encoder", "image_size", "backbone", "crop_share"}:
-        raise InputError(f"{min(own)} isn't an argument of the network. Take it out of {setting('backbone_args')}.")
-    if isinstance(source, str | os.PathLike):
-        encoder = load_encoder(source, image_size, backbone, crop_share, **args)
-    else:
-        encoder = copy_encoder(_backbone_of(source), image_size, crop_share, **args)
-        adaptation = getattr(source, "adaptation", None)
-        if isinstance(adaptation, Adaptation) and adaptation.checks and not source.learns_from_labels:
-            announce("A method holds its last encoder. For the best one of its adaptation, pass the run or checkpoint.")
-    if backbone not in (None, encoder.spec["name"]):
-        announce(f"Ignoring {setting('backbone')} for {name_of(source)}, which names its own: {encoder.spec['name']}.")
-    return encoder
-
-
-def name_of(source: Encoder) -> str:
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else _backbone_of(source).spec["name"]
-
-
-def _backbone_of(module: object) -> Backbone:
-    if not isinstance(backbone := getattr(module, "encoder", module), Backbone):
-        raise InputError(
-            f"An encoder is a path, a run, a Backbone or a Method, not a {type(module).__name__}. For a network of "
-            "your own, use register_backbone and build_backbone."
-        )
-    return backbone
-
-
 def several(given: Any) -> list[Any]:
     """An argument that takes one value or a list of them, as a list."""
     return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
 
 @dataclass(frozen=True)
-class Images:
-    """A source of images, with the arguments that say how to read it."""
+class OpenEncoder:
+    """An encoder's network, with what its checkpoint recorded.
 
-    source: Source
-    labels: bool | None
-    value_range: Sequence[float] | None
-    root: str | os.PathLike[str] | None
+    Attributes:
+        name: As the user gave it.
+        by_name: Whether its run held images out by name, or else by position.
+        views: The views that it was pretrained with, or their settings.
+        trained_on: The source that its run learnt from.
+        has_head: Whether a classifier came with it.
+    """
+
+    network: Backbone
+    name: str
+    by_name: bool = True
+    views: Sequence[View | dict[str, Any]] = ()
+    trained_on: str | None = None
+    has_head: bool = False
+
+
+def open_encoder(source: Encoder, options: EncoderOptions) -> OpenEncoder:
+    """A file is read once. An encoder in memory is copied, so that the caller's keeps its device and its mode."""
+    chosen = given(options, EncoderOptions)
+    args = as_plain(chosen.pop("backbone_args", {}), "backbone_args")
+    if own := args.keys() & {"source", "encoder", *options_of(EncoderOptions)}:
+        raise InputError(f"{min(own)} isn't an argument of the network. Take it out of {setting('backbone_args')}.")
+    opened = _read(source, chosen | args) if isinstance(source, str | os.PathLike) else _copy(source, chosen | args)
+    if options.get("backbone") not in (None, own_name := opened.network.spec["name"]):
+        announce(f"Ignoring {setting('backbone')} for {opened.name}, which names its own: {own_name}.")
+    return opened
+
+
+def _read(source: str | os.PathLike[str], arguments: dict[str, Any]) -> OpenEncoder:
+    network, checkpoint = read_encoder(source, **arguments)
+    header, export = checkpoint.get(HEADER, {}), export_folder(source)
+    return OpenEncoder(
+        network,
+        os.fspath(source),
+        by_name=holds_out_by_name(checkpoint.get(DATA)),
+        views=header.get("views") or (),
+        trained_on=training_source(checkpoint),
+        has_head=(export / HEAD).is_file() if export else "heads" in header,
+    )
+
+
+def _copy(module: nn.Module, arguments: dict[str, Any]) -> OpenEncoder:
+    if not isinstance(backbone := getattr(module, "encoder", module), Backbone):
+        raise InputError(
+            f"An encoder is a path, a run, a Backbone or a Method, not a {type(module).__name__}. For a network of "
+            "your own, use register_backbone and build_backbone."
+        )
+    network = copy_encoder(backbone, **{name: value for name, value in arguments.items() if name != "backbone"})
+    adaptation = getattr(module, "adaptation", None)
+    if isinstance(adaptation, Adaptation) and adaptation.checks and not module.learns_from_labels:
+        announce("A method holds its last encoder. For the best one of its adaptation, pass the run or checkpoint.")
+    views, has_head = getattr(module, "views", ()), hasattr(module, "classify")
+    return OpenEncoder(network, backbone.spec["name"], views=views, has_head=has_head)
+
+
+def open_classifier(source: object, options: EncoderOptions) -> Fitted:
+    """The classifier of a result of `evaluate` or of a path, with an encoder that the caller may change."""
+    if isinstance(source, TaskScores):
+        if (fitted := source._fitted) is None:
+            raise InputError("Those scores come from features, so they have no encoder. Evaluate an encoder.")
+    elif isinstance(source, str | os.PathLike):
+        fitted = read_classifier(source)
+    else:
+        raise InputError(f"A classifier is the result of `evaluate`, a run or a path, not a {type(source).__name__}.")
+    return fitted._replace(encoder=open_encoder(fitted.encoder, options).network)
+
+
+@dataclass(frozen=True)
+class Images:
+    """A source of images, and how a job reads it.
+
+    Attributes:
+        data: It is None if the job has only stored features.
+        split: The part to test on, or the only part to read.
+        max_samples: The most labelled images to take from each split.
+        pooled: Whether the job cross-validates, so that no image is only tested on.
+        any_task: Whether the job takes labels other than one class for each image.
+        by_name: Whether to hold images out by name, or else by position.
+    """
+
+    data: Source | None
+    options: FeatureOptions
     split: str | None = None
     max_samples: int | None = None
-    table: Table = field(default_factory=Table)
+    pooled: bool = False
+    any_task: bool = False
     by_name: bool = True
+    _labelled: dict[Decoding, Splits] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         require_positive(max_samples=self.max_samples)
+
+    @property
+    def source(self) -> Source:
+        return "" if self.data is None else self.data
 
     @property
     def title(self) -> str:
@@ -101,24 +155,36 @@ class Images:
         """The source, with a path spelt so that it means the same in any directory."""
         return anchored(self.title) if isinstance(self.source, str | os.PathLike) else self.source
 
+    @property
+    def table(self) -> Table:
+        return cast(Table, given(self.options, Table))
+
+    @property
+    def _root(self) -> str:
+        return os.fspath(self.options.get("data_root") or DEFAULT_ROOT)
+
+    def is_same(self, other: object) -> bool:
+        """Whether `other` is the `identity` of this source."""
+        own = self.identity
+        return own is other or (isinstance(own, str) and isinstance(other, str) and own == other)
+
     def decoding(self, encoder: Backbone) -> Decoding:
-        return Decoding(encoder.channels, encoder.value_range if self.value_range is None else self.value_range)
+        value_range = self.options.get("value_range")
+        return Decoding(encoder.channels, encoder.value_range if value_range is None else value_range)
+
+    def split_as_for(self, encoders: Iterable[OpenEncoder]) -> "Images":
+        """Hold images out by position if one of these runs did, or it could be tested on its own training images."""
+        return replace(self, by_name=self.pooled or all(encoder.by_name for encoder in encoders))
 
     def catalog(self, decoding: Decoding, known: Sequence[str] = ()) -> Catalog:
         require_table(self.table, self.source)
-        root = os.fspath(self.root or DEFAULT_ROOT)
-        return first_rank_first(lambda: catalog_of(self.source, root, self.labels, decoding, known, self.table))
+        labels = self.options.get("labels")
+        return first_rank_first(lambda: catalog_of(self.source, self._root, labels, decoding, known, self.table))
 
     def describe(self, catalog: Catalog, used: Mapping[str, Split]) -> None:
         unused = {name: len(split) for name, split in catalog.parts.items() if name not in used}
-        announce(summary.of_parts(self.title, used, None if self.labels is False else catalog.classes, unused))
-
-    def split_as_for(self, *encoders: object) -> "Images":
-        """Hold images out by position if one of these runs did, or it could be tested on its own training images."""
-        for checkpoint in (own_checkpoint(each) for each in encoders if isinstance(each, str | os.PathLike)):
-            if not holds_out_by_name(checkpoint.get(DATA)):
-                return replace(self, by_name=False)
-        return self
+        classes = None if self.options.get("labels") is False else catalog.classes
+        announce(summary.of_parts(self.title, used, classes, unused))
 
     def parts(self, encoder: Backbone) -> tuple[dict[str, Split], Sequence[str]]:
         """Every image of the part `split`, or of all parts, and the classes."""
@@ -126,19 +192,24 @@ class Images:
         self.describe(catalog, parts := looked_over(catalog.select(self.split)))
         return parts, catalog.classes
 
-    def labelled(self, decoding: Decoding, multi_label: bool = False, pooled: bool = False) -> Splits:
-        """The labelled images to train on, and those of the part `split` to test on. `pooled` is the summary's."""
-        root = os.fspath(self.root or DEFAULT_ROOT)
-        options: dict[str, Any] = {"val_part": self.split, "needs_labels": True, "preload": self.max_samples is None}
-        options |= {"table": self.table, "by_name": self.by_name}
-        splits = first_rank_first(lambda: open_source(self.source, root, self.labels, decoding=decoding, **options))
-        self.require_classes(splits.classes)
-        if splits.label_sets is not None and not multi_label:
-            problem = f"The images of {self.title} can have several labels, which only `evaluate` takes."
-            raise InputError(f"{problem} Give each image one label, or choose one column of labels.")
-        announce(summary.of_splits(self.title, splits, pooled))
-        samples = (split.sample(self.max_samples, labelled=True) for split in (splits.train, splits.val))
-        train, val = samples if options["preload"] else map(in_memory, samples)
+    def labelled(self, decoding: Decoding) -> Splits:
+        """The labelled images to train on, and those to test on. Encoders that read images alike share them."""
+        if decoding not in self._labelled:
+            splits = first_rank_first(lambda: self._open(decoding))
+            self.require_classes(splits.classes)
+            if splits.label_sets is not None and not self.any_task:
+                problem = f"The images of {self.title} can have several labels, which only `evaluate` takes."
+                raise InputError(f"{problem} Give each image one label, or choose one column of labels.")
+            splits = self.sampled(splits, self.title)
+            if self.max_samples is not None:
+                splits = replace(splits, train=in_memory(splits.train), val=in_memory(splits.val))
+            self._labelled[decoding] = splits
+        return self._labelled[decoding]
+
+    def sampled(self, splits: Splits, title: str) -> Splits:
+        """Say what `splits` holds, and keep at most `max_samples` labelled images of each side."""
+        announce(summary.of_splits(title, splits, self.pooled))
+        train, val = (split.sample(self.max_samples, labelled=True) for split in (splits.train, splits.val))
         return replace(splits, train=train, val=val)
 
     def require_classes(self, classes: Sequence[str]) -> None:
@@ -146,3 +217,16 @@ class Images:
             fix = "Give (images, labels)." if named_arrays(self.source) else "Sort it into class folders."
             fix = f"Name their column with {setting('label_column')}." if has_columns(self.source) else fix
             raise InputError(f"{self.title} has no labels, and this command needs them. {fix}")
+
+    def _open(self, decoding: Decoding) -> Splits:
+        return open_source(
+            self.source,
+            self._root,
+            self.options.get("labels"),
+            decoding=decoding,
+            val_part=self.split,
+            needs_labels=True,
+            preload=self.max_samples is None,
+            table=self.table,
+            by_name=self.by_name,
+        )

@@ -5,16 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ssl_framework.api.results import Place, Result, save_evaluation
-from ssl_framework.evaluation import formats
+from ssl_framework.evaluation import Evaluation
 from ssl_framework.evaluation.saved_classifier import Fitted
+from ssl_framework.reports import formats
+from ssl_framework.reports.evaluation import Mistake, TaskScores
 
 HEADER = ("Class", "Training images", "Test images", "Chance", "Average precision")
 _PRINTED = 20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class MultiLabelScores(Result):
+class MultiLabelScores(TaskScores):
     """The result of `evaluate` on multi-label data, with the keys of evaluation.json. It serves as a classifier."""
 
     encoder: str
@@ -36,12 +37,10 @@ class MultiLabelScores(Result):
     findings: list[str]
     verdict: list[str]
     checks: dict[str, Any] | None
-    _fitted: Fitted
+    _evaluation: Evaluation
+    _fitted: Fitted | None
+    _mistakes: list[Mistake]
     multi_label: bool = True
-
-    def save(self, out: Place) -> None:
-        """Write evaluation.json, evaluation.html and classifier/ to a folder."""
-        save_evaluation(self, self._fitted, out)
 
     def _text(self) -> str:
         rows = list(self._rows())
@@ -51,7 +50,7 @@ class MultiLabelScores(Result):
 
     def _html(self) -> Iterator[str]:
         yield formats.text("h2", f"{self.encoder} on {self.data}")
-        yield from (formats.text("p", paragraph, "finding") for paragraph in (self._headline(), *self.verdict))
+        yield from formats.findings((self._headline(), *self.verdict))
         yield formats.table(HEADER, self._rows())
 
     def _headline(self) -> str:

@@ -9,19 +9,22 @@ from pathlib import Path
 from pytorch_lightning import Callback
 
 from ssl_framework.api.inputs import several
-from ssl_framework.api.results import Place, Result, writable_folder
 from ssl_framework.backbones import Backbone
 from ssl_framework.callbacks.progress import on_screen
 from ssl_framework.data.sources import Source
 from ssl_framework.encoders import load_encoder
 from ssl_framework.errors import InputError
-from ssl_framework.evaluation import Audit, formats
-from ssl_framework.evaluation.rrm import report, wording
+from ssl_framework.evaluation import Audit
+from ssl_framework.evaluation.rrm import wording
 from ssl_framework.evaluation.verdict import Verdict
 from ssl_framework.loggers.folder import MetricsFile, read_metrics
+from ssl_framework.reports import formats
+from ssl_framework.reports.audit import page_body, summary
+from ssl_framework.reports.result import Result, writable_folder
 from ssl_framework.runs.job import Job, short_errors
 from ssl_framework.runs.request import ROOT, SOURCES, Overrides, arrange, in_order
 from ssl_framework.storage.checkpoint import checkpoint_file
+from ssl_framework.storage.locations import Place
 from ssl_framework.training.trainable import Trainable
 
 _TITLES = {
@@ -95,14 +98,14 @@ class Validation(Result):
         header, rows = self._table()
         lines = [formats.text_table(header, rows)] if rows else []
         if self.audit:
-            lines.append(report.summary("Why it generalises (RRM audit)", self.audit, _BRIEF_AUDIT))
+            lines.append(summary("Why it generalises (RRM audit)", self.audit, _BRIEF_AUDIT))
         if self.folder and (names := sorted(path.name for path in self.folder.glob("[!.]*"))):
             lines.append(f"Files are in {self.folder}: {', '.join(names)}")
         return "\n".join(lines)
 
     def _html(self) -> Iterator[str]:
         yield formats.table(*self._table())
-        yield from report.page_body({"Why it generalises": self.audit}) if self.audit else ()
+        yield from page_body({"Why it generalises": self.audit}) if self.audit else ()
         for name, title in _PICTURES.items():
             if self.folder and (file := self.folder / f"{name}.png").is_file():
                 yield formats.text("h3", title) + formats.image(file, title)

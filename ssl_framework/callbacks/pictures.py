@@ -11,11 +11,12 @@ from ssl_framework.data.datamodule import image_data
 from ssl_framework.data.photos import PhotoCrops
 from ssl_framework.distributed.sharding import is_sharded
 from ssl_framework.errors import require_positive
-from ssl_framework.evaluation import Features, pictures
+from ssl_framework.evaluation import Features
 from ssl_framework.lightning.internals import is_dev_run
 from ssl_framework.lightning.position import is_due
 from ssl_framework.loggers import publish
 from ssl_framework.loggers.pictures import drawing
+from ssl_framework.reports import pictures
 from ssl_framework.seeding import seeded
 from ssl_framework.types import PADDING, UNLABELLED, Batch, as_batch
 

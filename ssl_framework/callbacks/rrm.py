@@ -13,12 +13,12 @@ from ssl_framework.evaluation.chunks import float64_device
 from ssl_framework.evaluation.rrm.causes import NAMES, causes
 from ssl_framework.evaluation.rrm.conditioned import keys_of
 from ssl_framework.evaluation.rrm.figures import overview
-from ssl_framework.evaluation.rrm.report import write_report
 from ssl_framework.evaluation.rrm.settings import Settings
 from ssl_framework.lightning.internals import is_dev_run
 from ssl_framework.lightning.position import is_due
 from ssl_framework.loggers import publish
 from ssl_framework.loggers.pictures import drawing, publish_table
+from ssl_framework.reports.audit import write_report
 
 if TYPE_CHECKING:
     from ssl_framework.methods import Method

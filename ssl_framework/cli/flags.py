@@ -1,12 +1,14 @@
 """Reads a command line into the arguments of a function of `api/`.
 
-The flags and their help come from the function's source, because importing it would make --help wait seconds for torch.
+The flags and their help come from the function's source and from its group of options, because importing the function
+would make --help wait seconds for torch.
 jsonargparse's `add_function_arguments` needs that import, and takes neither `--encoder A B` nor a bare `--onnx`.
 """
 
 import argparse
 import ast
 import importlib
+import inspect
 import os
 import re
 import shlex
@@ -21,7 +23,10 @@ from typing import Any, NoReturn
 import docstring_parser
 import yaml
 
+from ssl_framework.api import options as groups
 from ssl_framework.errors import InputError, Spelling, did_you_mean, first_line
+from ssl_framework.options import Option, options_of
+from ssl_framework.storage.locations import Table
 
 _API = Path(__file__).parents[1] / "api"
 _MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
@@ -29,7 +34,7 @@ _RECIPE_EDITS = r"--(model\.|trainer\.|data\.(batch_size|num_workers))"
 _UNDER_FIT = {"recipe": "-c", "data": "--data.source", "backbone": "--model.backbone"}
 _UNDER_FIT |= {"backbone_args": "--model.init_from_args"}
 _ELSEWHERE = {"data.root": "--data_root", "data.labels": "--labels"}
-_ELSEWHERE |= {f"data.{name}": f"--{name}" for name in ("path_column", "label_column", "split_column", "image_folder")}
+_ELSEWHERE |= {f"data.{name}": f"--{name}" for name in options_of(Table)}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -44,11 +49,9 @@ def arguments_for(
     function: str, command: str, args: Sequence[str], needs_out: bool
 ) -> tuple[dict[str, Any], list[str]]:
     """The arguments that were given, and the modules after --import. Without `needs_out`, --out may be left out."""
-    definition = _definition(function)
-    docstring = docstring_parser.parse(ast.get_docstring(definition) or "")
-    helps = {each.arg_name: (each.description or "").replace("%", "%%") for each in docstring.params}
-    parser = _Parser(f"ssl-framework {command}", description=docstring.description, allow_abbrev=False)
-    for name, annotation, default in _parameters(definition):
+    description, parameters = _declared(function)
+    parser = _Parser(f"ssl-framework {command}", description=description, allow_abbrev=False)
+    for name, (annotation, text, default) in parameters.items():
         if name == "overrides":
             parser.epilog = "Flags such as --model.lr, --trainer.max_epochs and --data.batch_size edit a --recipe."
             continue
@@ -57,7 +60,8 @@ def arguments_for(
         if default is True:  # a switch can't turn it off
             annotation, note = "bool | None", " By default true."
         required = default is ... or (name == "out" and needs_out)
-        parser.add_argument(f"--{name}", help=helps[name] + note, required=required, default=None, **_kind(annotation))
+        text = text.replace("%", "%%") + note
+        parser.add_argument(f"--{name}", help=text, required=required, default=None, **_kind(annotation))
     parser.add_argument("--import", metavar="MODULE", help="Modules or .py files with your own backbones.", **_MANY)
     own, edits = [], []
     for word in (words := iter(args)):
@@ -87,30 +91,34 @@ def import_users_module(name: str) -> None:
         raise InputError(f"Can't import {name}: {first_line(error)}. {fix}") from error
 
 
-def _definition(function: str) -> ast.FunctionDef:
+def _declared(function: str) -> tuple[str | None, dict[str, Option]]:
+    """A function's description and its parameters. Each type is given as text, and a missing default as `...`."""
     statements = (statement for file in _API.glob("*.py") for statement in ast.parse(file.read_bytes()).body)
-    return next(each for each in statements if isinstance(each, ast.FunctionDef) and each.name == function)
-
-
-def _parameters(definition: ast.FunctionDef) -> Iterator[tuple[str, str, Any]]:
-    """Each one's name, annotation and default, which is `...` if it has none."""
-    given = definition.args
+    definition = next(each for each in statements if isinstance(each, ast.FunctionDef) and each.name == function)
+    docstring, given = docstring_parser.parse(ast.get_docstring(definition) or ""), definition.args
+    helps = {each.arg_name: each.description or "" for each in docstring.params}
     defaults = [*[None] * (len(given.args) - len(given.defaults)), *given.defaults, *given.kw_defaults]
+    parameters = {}
     for each, default in zip([*given.args, *given.kwonlyargs], defaults, strict=True):
         assert each.annotation is not None
-        yield each.arg, ast.unparse(each.annotation), ... if default is None else ast.literal_eval(default)
+        value = ... if default is None else ast.literal_eval(default)
+        parameters[each.arg] = Option(ast.unparse(each.annotation), helps[each.arg], value)
+    taken = (group for call in definition.decorator_list if isinstance(call, ast.Call) for group in call.args)
+    for name, option in options_of(*(getattr(groups, ast.unparse(group)) for group in taken)).items():
+        parameters[name] = option._replace(type=inspect.formatannotation(option.type))
+    return docstring.description, parameters
 
 
 def _kind(annotation: str) -> dict[str, Any]:
     """How argparse reads a value of this type."""
-    kind = next((number for number in (int, float) if re.search(rf"\b{number.__name__}\b", annotation)), str)
+    kind = next((each for each in (str, int, float) if re.search(rf"\b{each.__name__}\b", annotation)), str)
     special: dict[str, dict[str, Any]] = {
         "bool": {"action": "store_true"},
         "bool | None": {"type": _truth, "metavar": "{true,false}"},
-        "dict[str, Any] | None": {"type": _mapping, "metavar": "'{NAME: VALUE}'"},
-        "tuple[float, float] | None": {"type": float, "nargs": 2, "metavar": ("LOW", "HIGH")},
+        "dict": {"type": _mapping, "metavar": "'{NAME: VALUE}'"},
+        "tuple": {"type": float, "nargs": 2, "metavar": ("LOW", "HIGH")},
     }
-    return special.get(annotation, {"type": kind, **(_MANY if "Sequence[" in annotation else {})})
+    return special.get(annotation.partition("[")[0], {"type": kind, **(_MANY if "Sequence[" in annotation else {})})
 
 
 def _mapping(text: str) -> dict[str, Any]:

@@ -17,7 +17,6 @@ from ssl_framework.data.loader import Loader
 from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.record import changes, record_of
 from ssl_framework.data.sources import DEFAULT_ROOT, Source, base_of, catalog_of, title_of
-from ssl_framework.data.sources.columns import Column, Table
 from ssl_framework.data.splits import HELD_OUT, Split, Splits
 from ssl_framework.data.stores import Store
 from ssl_framework.data.train_val import open_source
@@ -25,6 +24,7 @@ from ssl_framework.data.workers import Workers, default_workers
 from ssl_framework.distributed import is_first_process, waiting_patiently, world_size
 from ssl_framework.errors import InputError, require_between, require_positive, setting
 from ssl_framework.lightning.internals import batches_done, callbacks_of
+from ssl_framework.storage.locations import Column, Table
 from ssl_framework.types import USUAL_FRAMING, Framing
 
 
@@ -104,7 +104,9 @@ class ImageDataModule(LightningDataModule):
         self.source, self.labelled, self.validation = source, labelled, validation
         self.batch_size, self.labels, self.channels, self.max_images = batch_size, labels, channels, max_images
         self.decoding = Decoding(channels or 3, value_range)
-        self.table = Table(path_column, label_column, split_column, image_folder)
+        self.table = Table(
+            path_column=path_column, label_column=label_column, split_column=split_column, image_folder=image_folder
+        )
         self._by_name, self.decode_on_device = True, decode_on_device
         self._workers: Workers | None = None
         self.num_workers, self.root = num_workers, os.fspath(root)

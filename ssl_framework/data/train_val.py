@@ -13,9 +13,9 @@ from ssl_framework.data.inspection import in_memory, looked_over
 from ssl_framework.data.labels import sort_classes
 from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.sources import DEFAULT_ROOT, Source, base_of, catalog_of, require_table, title_of
-from ssl_framework.data.sources.columns import Table
 from ssl_framework.data.splits import HELD_OUT, Split, Splits
 from ssl_framework.errors import InputError, setting
+from ssl_framework.storage.locations import Table
 from ssl_framework.types import UNLABELLED
 
 UNLABELLED_VALIDATION_IMAGES = 2000

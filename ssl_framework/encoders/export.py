@@ -48,13 +48,19 @@ def export_encoder(
 
 
 class Head(NamedTuple):
-    """A linear classifier on an encoder's features, with its classes' names and the metadata of its file."""
+    """A linear classifier on an encoder's features.
+
+    Attributes:
+        config: What it adds to config.json, which includes its `classes`.
+        about: The metadata of its file.
+        logits: A sentence for the README on how to read its outputs, if their order doesn't say it all.
+    """
 
     weight: Tensor
     bias: Tensor
-    classes: list[str]
+    config: dict[str, Any]
     about: dict[str, str]
-    multi_label: bool = False
+    logits: str
 
 
 def write_export(
@@ -66,8 +72,7 @@ def write_export(
     if (taken := [name for name in FILES if (folder / name).exists()]) and not export_folder(folder):
         raise InputError(f"{folder} has a {taken[0]} that isn't from an export. Choose another folder.")
     encoder = merge_adapters(deepcopy(encoder)).to("cpu", torch.float32).eval()
-    constructor, config = plain_constructor(encoder), _config(encoder) | ({"classes": head.classes} if head else {})
-    config |= {"multi_label": True} if head and head.multi_label else {}
+    constructor, config = plain_constructor(encoder), _config(encoder) | (head.config if head else {})
     program = constructor is None if program is None else program
     for leftover in folder.glob(f"{_STAGING}{'[a-z0-9_]' * 8}"):  # of an export that was killed
         shutil.rmtree(leftover, ignore_errors=True)
@@ -81,7 +86,7 @@ def write_export(
         if onnx or program:
             _write_graphs(encoder, head, new, onnx, program)
         (new / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-        (new / README).write_text(instructions(config, constructor, program, onnx), encoding="utf-8")
+        (new / README).write_text(instructions(config, head, constructor, program, onnx), encoding="utf-8")
         (folder / HEAD).unlink(missing_ok=True)  # so that a failure can't pair an old head with the new encoder
         for name in FILES:
             if (new / name).exists():
@@ -136,7 +141,7 @@ def _config(encoder: Backbone) -> dict[str, Any]:
 def _write_graphs(encoder: Backbone, head: Head | None, folder: Path, onnx: bool, program: bool) -> None:
     network: nn.Module = encoder
     if head:
-        linear = nn.utils.skip_init(nn.Linear, encoder.dim, len(head.classes))
+        linear = nn.utils.skip_init(nn.Linear, encoder.dim, len(head.bias))
         linear.load_state_dict({"weight": head.weight, "bias": head.bias})
         network = nn.Sequential(encoder, linear).eval()
     images = torch.rand(2, encoder.channels, encoder.image_size, encoder.image_size, generator=torch.Generator())
@@ -161,11 +166,10 @@ def _write_graphs(encoder: Backbone, head: Head | None, folder: Path, onnx: bool
         logging.disable(level)
 
 
-def instructions(config: dict[str, Any], constructor: str | None, program: bool, onnx: bool) -> str:
+def instructions(config: dict[str, Any], head: Head | None, constructor: str | None, program: bool, onnx: bool) -> str:
     shape = "(B, {channels}, {image_size}, {image_size})".format_map(config)
-    output, width = ("logits", len(config["classes"])) if "classes" in config else ("features", config["dim"])
-    order = " The logits are in the order of `classes` in config.json." * ("classes" in config)
-    order += " An image has each class whose logit is above 0." * ("multi_label" in config)
+    output, width = ("logits", len(head.bias)) if head else ("features", config["dim"])
+    order = f" The logits are in the order of `classes` in config.json. {head.logits}".rstrip() if head else ""
     parts = [
         f"# {config['backbone']}",
         f"Each `encode` below normalises {shape} floats in [0, 1], and maps them to (B, {width}) {output}.{order}",
@@ -182,7 +186,7 @@ def instructions(config: dict[str, Any], constructor: str | None, program: bool,
     if constructor:
         pooling = ".mean((2, 3))" * ("global_pool=''" in constructor)
         snippet = _SNIPPETS["from_weights"].format(constructor=constructor, pooling=pooling, **config)
-        parts += ["## From the weights", _code(snippet + _SNIPPETS["with_head"] * ("classes" in config))]
+        parts += ["## From the weights", _code(snippet + (_SNIPPETS["with_head"] if head else ""))]
     if program:
         parts += ["## From the program", _code(_SNIPPETS["from_program"])]
     if onnx:

@@ -42,29 +42,40 @@ def load_encoder(
         crop_share: The share of an image's shorter side that its central crop keeps. By default the encoder's own.
         backbone_args: Arguments of the network, such as `num_heads`. `mean` and `std` replace its normalisation.
     """
+    return read_encoder(source, image_size, backbone, crop_share, **backbone_args)[0]
+
+
+def read_encoder(
+    source: str | os.PathLike[str],
+    image_size: int | None = None,
+    backbone: str | None = None,
+    crop_share: float | None = None,
+    **backbone_args: Any,
+) -> tuple[Backbone, dict[str, Any]]:
+    """As `load_encoder`, with the content of the file if it is one of our checkpoints, and otherwise an empty dict."""
+    checkpoint: dict[str, Any] = {}
     if is_timm_name(source):
         backbone_args["pretrained"] = True
         encoder = build_backbone(str(source), image_size, **backbone_args).eval()
         del encoder.spec["args"]["pretrained"]
     else:
-        trained = _read(source, backbone, backbone_args)
+        trained, checkpoint = _read(source, backbone, backbone_args)
         trained.args |= backbone_args
-        encoder = trained.build(image_size, f"It was read as {trained.name!r}, and none of its weights may be missing.")
+        encoder = _build(trained, image_size)
     encoder.framing = encoder.framing.with_share(crop_share)
-    return encoder
+    return encoder, checkpoint
+
+
+def encoder_in(checkpoint: dict[str, Any]) -> Backbone:
+    """The encoder of one of our checkpoints that has been read already."""
+    return _build(_from_checkpoint(checkpoint), None)
 
 
 def training_views(source: str | os.PathLike[str]) -> list[dict[str, Any]] | None:
     """The settings of the views that an encoder was pretrained with, if it is one of our checkpoints."""
-    return own_checkpoint(source).get(HEADER, {}).get("views")
-
-
-def own_checkpoint(source: str | os.PathLike[str]) -> dict[str, Any]:
-    """The content of an encoder's file if it is one of our checkpoints, and otherwise an empty dict."""
     if is_published(source) or export_folder(source) or model_folder(source):
-        return {}
-    _refuse_bare_hub_name(os.fspath(source))
-    return content if HEADER in (content := read_plain_data(checkpoint_file(source))) else {}
+        return None
+    return read_plain_data(_file_of(source)).get(HEADER, {}).get("views")
 
 
 def is_timm_name(source: str | os.PathLike[str]) -> bool:
@@ -76,24 +87,32 @@ def is_published(source: str | os.PathLike[str]) -> bool:
     return is_timm_name(source) or is_hub_name(source)
 
 
-def _read(source: str | os.PathLike[str], backbone: str | None, args: dict[str, Any]) -> Trained:
+def _read(source: str | os.PathLike[str], backbone: str | None, args: dict[str, Any]) -> tuple[Trained, dict[str, Any]]:
     if folder := export_folder(source):
-        return read_export(folder)
+        return read_export(folder), {}
     if folder := model_folder(source):
-        return read_model(folder, os.fspath(source))
-    _refuse_bare_hub_name(os.fspath(source))
-    file = checkpoint_file(source)
-    content = read_plain_data(file)
+        return read_model(folder, os.fspath(source)), {}
+    content = read_plain_data(file := _file_of(source))
     if HEADER not in content:
-        return read_foreign(content, str(file), backbone, args)
-    header = read_header(content, str(file))
-    return _from_state(header["encoder"], encoder_state(content), header["value_range"], Framing(**header["framing"]))
+        return read_foreign(content, str(file), backbone, args), {}
+    return _from_checkpoint(content, str(file)), content
 
 
-def _refuse_bare_hub_name(source: str) -> None:
-    found = re.fullmatch(r"(https://huggingface\.co/)?(\w[\w.-]*/[\w.-]+)/?", source)
-    if found and not Path(source).parent.exists() and not source.endswith(_FILE_ENDINGS):
-        raise InputError(f"There is no checkpoint {source}. For the Hugging Face model, write hf/{found[2]}.")
+def _file_of(source: str | os.PathLike[str]) -> Path:
+    found = re.fullmatch(r"(https://huggingface\.co/)?(\w[\w.-]*/[\w.-]+)/?", text := os.fspath(source))
+    if found and not Path(text).parent.exists() and not text.endswith(_FILE_ENDINGS):
+        raise InputError(f"There is no checkpoint {text}. For the Hugging Face model, write hf/{found[2]}.")
+    return checkpoint_file(source)
+
+
+def _from_checkpoint(checkpoint: dict[str, Any], name: str = "The checkpoint") -> Trained:
+    header = read_header(checkpoint, name)
+    framing = Framing(**header["framing"])
+    return _from_state(header["encoder"], encoder_state(checkpoint), header["value_range"], framing)
+
+
+def _build(trained: Trained, image_size: int | None) -> Backbone:
+    return trained.build(image_size, f"It was read as {trained.name!r}, and none of its weights may be missing.")
 
 
 def copy_encoder(

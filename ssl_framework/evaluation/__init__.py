@@ -6,7 +6,8 @@ from ssl_framework.evaluation.knn import knn_accuracy, knn_predict
 from ssl_framework.evaluation.logistic import Logistic, fit_logistic
 from ssl_framework.evaluation.ridge import Ridge, ridge_accuracy
 from ssl_framework.evaluation.rrm import Audit, Gaps, rrm_audit, rrm_audit_procedure, rrm_gaps
-from ssl_framework.evaluation.scores import Evaluation, evaluate_features
+from ssl_framework.evaluation.tasks import Evaluation
+from ssl_framework.evaluation.tasks.classify import evaluate_features
 
 __all__ = [
     "Audit",

@@ -11,9 +11,9 @@ from torch.nn import functional as F
 from ssl_framework.console import progress
 from ssl_framework.evaluation.chunks import Standardizer, float64_device
 from ssl_framework.evaluation.features import Features
-from ssl_framework.seeding import derive_seed, turns_in_class
+from ssl_framework.evaluation.folds import FOLDS, held_out
+from ssl_framework.seeding import derive_seed
 
-FOLDS = 5
 MIN_IMAGES = 2 * FOLDS
 Z_95 = 1.959964
 _PENALTIES = [10 ** (exponent / 2) for exponent in range(-8, 6)]  # for each sample, on standardised features
@@ -34,11 +34,6 @@ class Difference(NamedTuple):
         return "{:+.1f} points ({:+.1f} to {:+.1f})".format(*(100 * value for value in self))
 
 
-def folds_of(labels: Tensor, seed: int) -> Tensor:
-    """Each sample's fold. Every class is spread evenly, and small classes don't all start in the same fold."""
-    return (turns_in_class(labels, seed) + labels) % FOLDS
-
-
 def cross_validated_hits(features: Features, repeats: int | None = None, seed: int = 0) -> Tensor:
     """(repeats, N): whether a probe fitted on the other folds classifies each sample correctly.
 
@@ -54,8 +49,7 @@ def cross_validate(features: Features, repeats: int | None = None, seed: int = 0
     repeats = repeats or min(10, math.ceil(2000 / len(labels)))
     hits, errors = torch.zeros(repeats, len(labels), dtype=torch.bool), torch.zeros(repeats, len(labels))
     for repeat in progress(range(repeats), "Cross-validating"):
-        folds = folds_of(labels, derive_seed(seed, repeat))
-        for held in (folds == fold for fold in folds.unique()):
+        for held in held_out(labels, derive_seed(seed, repeat)):
             if not held.all():
                 _, predict, errors[repeat, held] = _tuned(Features(values[~held], labels[~held]))
                 hits[repeat, held] = predict(values[held]) == labels[held]
@@ -124,7 +118,14 @@ def _tuned(train: Features) -> tuple[float, Callable[[Tensor], Tensor], float]:
 
 
 def accuracy(hits: Tensor) -> float:
-    return int(hits.sum()) / hits.numel()
+    return int(hits.sum()) / hits.numel() if hits.numel() else math.nan
+
+
+def wilson_interval(share: float, samples: int) -> list[float]:
+    """Wilson's 95% interval. Unlike ± 2 standard errors, it stays valid for few samples and near 100%."""
+    pull = Z_95**2 / samples
+    half = math.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    return [min(1.0, max(0.0, (share + pull / 2 + sign * half) / (1 + pull))) for sign in (-1, 1)]
 
 
 def paired_difference(hits: Tensor, baseline: Tensor) -> Difference:

@@ -11,8 +11,10 @@ from torch import Tensor
 from ssl_framework.augment import Pipeline, View, center_view
 from ssl_framework.backbones import Backbone
 from ssl_framework.console import progress
-from ssl_framework.data import Split
+from ssl_framework.data import Split, Splits
+from ssl_framework.data.files import UnreadableImage
 from ssl_framework.data.identity import fingerprint
+from ssl_framework.data.splits import MIN_COUNT
 from ssl_framework.distributed import gather
 from ssl_framework.types import PADDING, UNLABELLED, Batch
 
@@ -41,6 +43,28 @@ class Features(NamedTuple):
 
     def to(self, device: torch.device) -> "Features":
         return Features(self.values.to(device), self.labels.to(device))
+
+    def are_finite(self) -> bool:
+        return all(end.isfinite() for end in self.values.aminmax())
+
+
+class Labelled(NamedTuple):
+    """Features to train and to test on, and the images of their rows. A features file only has the images' paths."""
+
+    train: Features
+    test: Features
+    splits: Splits
+
+    def readable_images(self) -> tuple[Split, Split] | None:
+        images = self.splits.train, self.splits.val
+        return images if all(map(has_pixels, images)) else None
+
+
+def has_pixels(images: Split) -> bool:
+    """Whether a sample's images can be read. Those that a features file names may be elsewhere, or may be no files."""
+    sample = images.sample(MIN_COUNT).store
+    pictures = map(sample.reader(torch.arange(len(sample))), range(len(sample)))
+    return not all(isinstance(picture, UnreadableImage) for picture in pictures)
 
 
 def features_key(encoder: Backbone, images: Split, precision: str) -> str:

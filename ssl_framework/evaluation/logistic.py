@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ssl_framework.console import progress
+from ssl_framework.errors import InputError
 from ssl_framework.evaluation.chunks import NUMBERS_AT_ONCE, Standardizer
 from ssl_framework.evaluation.features import Features
-from ssl_framework.seeding import turns_in_class
+from ssl_framework.evaluation.folds import held_for_tuning
 
+MAX_CLASSES = 2000
 PENALTIES = tuple(10 ** (-exponent / 2) for exponent in range(-2, 13))
 _MAX_ITERATIONS = 500
 _TOLERANCE = 1e-7
@@ -35,6 +37,11 @@ class Logistic(NamedTuple):
         return F.linear(features.to(self.weight), self.weight, self.bias)
 
 
+def require_classes(count: int) -> None:
+    if count > MAX_CLASSES:
+        raise InputError(f"There are {count:,} classes, and the limit is {MAX_CLASSES:,}. Evaluate on some of them.")
+
+
 def fit_logistic(
     train: Features, classes: int, penalty: float | None = None, device: torch.device | None = None
 ) -> Logistic:
@@ -46,9 +53,7 @@ def fit_logistic(
     device = device or train.values.device
     if penalty is not None:
         return _Problem(train, classes, device).solve(penalty)
-    strata = train.labels if train.labels.ndim == 1 else train.labels.sum(1)
-    held = turns_in_class(strata) % 5 == 1  # a class with one image stays in training
-    if not held.any():
+    if not (held := held_for_tuning(train.labels)).any():
         return _Problem(train, classes, device).solve(1 / len(held))
     best, problem = _search(train.rows(~held), train.rows(held), classes, device), _Problem(train, classes, device)
     assert best.penalty is not None

@@ -1,5 +1,6 @@
 """A classifier's errors on corrupted images, and their normalised means, as in the ReLIC appendix's section E.5."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -59,7 +60,7 @@ def summarize(errors: Errors, baseline: Errors | None = None, is_cut: bool = Fal
         values = [rows[name][column] for name in whole]
         means[key] = fmean(values) if values and None not in values else None
     missing = [f"{name}/{s}" for name in corruptions.TEST for s in SEVERITIES if (name, s) not in errors.corrupted]
-    if missing or is_cut:
+    if errors.corrupted and (missing or is_cut):
         return dict.fromkeys(means) | {"partial": means | {"over": whole, "missing": missing}, "corruptions": rows}
     return means | {"partial": None, "corruptions": rows}
 
@@ -79,12 +80,17 @@ def _row(name: str, errors: Errors, baseline: Errors | None) -> dict[str, Any]:
 class Subject:
     """An encoder with the heads to choose from, and the clean and corrupted images as it reads them."""
 
+    name: str
     encoder: Backbone
     heads: Sequence[Logistic]
     classes: Sequence[str]
     clean: Split
     cells: Cells
     limit: int | None
+
+    @property
+    def is_imagenet(self) -> bool:
+        return len(self.classes) == 1000 and all(re.fullmatch(r"n\d{8}", name) for name in self.classes)
 
     def corruption_errors(self) -> tuple[Errors, Logistic, list[str]]:
         """Return the best head's errors, the best head, and the names of test sets that lack classes or images."""
@@ -100,10 +106,10 @@ class Subject:
         clean = self._errors(self.clean, self.heads)[best].item()
         return Errors(clean, {cell: error[best].item() for cell, error in errors.items()}), self.heads[best], cut
 
-    def rendition_error(self, split: Split, head: Logistic, is_imagenet: bool) -> dict[str, Any]:
+    def rendition_error(self, split: Split, head: Logistic) -> dict[str, Any]:
         """The error on renditions such as ImageNet-R, with the logits restricted to their classes before the argmax."""
         present = allowed = set(split.labels.tolist()) - {UNLABELLED}
-        if is_imagenet:
+        if self.is_imagenet:
             names = (files("timm.data") / "_info/imagenet_r_synsets.txt").read_text().split()
             imagenet_r = set(number_labels(names, self.classes).tolist())
             allowed = imagenet_r if present <= imagenet_r else present

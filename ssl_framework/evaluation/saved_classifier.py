@@ -2,69 +2,81 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
 from ssl_framework.backbones import Backbone
 from ssl_framework.data.holding_out import BY_NAME, holds_out_by_name
-from ssl_framework.encoders.export import HEAD, Head, export_folder, write_export
-from ssl_framework.encoders.load import own_checkpoint
+from ssl_framework.encoders.export import HEAD, Head, write_export
+from ssl_framework.encoders.load import encoder_in, load_encoder
 from ssl_framework.errors import InputError, require_format, setting
 from ssl_framework.evaluation.logistic import Logistic
+from ssl_framework.evaluation.tasks import DEFAULT, Task, other_tasks
 from ssl_framework.storage.checkpoint import DATA, HEADER, RUN, checkpoint_file, read_checkpoint
+from ssl_framework.storage.locations import Place
 
 FORMAT = 2
-"""Only a multi-label classifier is written in format 2, since a reader of format 1 would give each image one class."""
-
 FOLDER = "classifier"
 
 
 class Fitted(NamedTuple):
-    """An encoder or its path, its heads with the chosen head first, the class names, and the heads' training data.
+    """An encoder with linear heads.
 
-    `by_name` is the rule by which images of that data were held out.
+    Attributes:
+        heads: The chosen one comes first.
+        data: The source that they were fitted to.
+        by_name: Whether images of that source were held out by name, or else by position.
     """
 
-    encoder: Path | Backbone
+    encoder: Backbone
     heads: list[Logistic]
     classes: list[str]
     data: object
     by_name: bool = True
-    multi_label: bool = False
+    task: Task = DEFAULT
 
 
 def save_classifier(folder: Path, fitted: Fitted, onnx: bool = False, program: bool | None = False) -> list[Path]:
-    """Write the encoder and the chosen head as an export. `fitted.encoder` must be open already."""
-    encoder, (head, *_), classes, data, by_name, multi_label = fitted
-    assert isinstance(encoder, Backbone)
-    about = {"format": str(1 + multi_label), "classes": json.dumps(classes), "penalty": repr(head.penalty or 0.0)}
-    about["data"] = json.dumps(data if isinstance(data, str) else "")  # a path needn't be valid UTF-8
-    about |= {BY_NAME: json.dumps(by_name), "multi_label": json.dumps(multi_label)}
-    return write_export(encoder, folder, onnx, program, Head(head.weight, head.bias, classes, about, multi_label))
+    """Write the encoder and the chosen head as an export."""
+    head, task = fitted.heads[0], fitted.task
+    data = fitted.data if isinstance(fitted.data, str) else ""
+    about = {"format": FORMAT, "classes": fitted.classes, "penalty": head.penalty or 0.0, "data": data}
+    about |= {BY_NAME: fitted.by_name} | {str(other.flag): other.flag == task.flag for other in other_tasks()}
+    config = {"classes": fitted.classes} | ({task.flag: True} if task.flag else {})
+    metadata = {name: json.dumps(value) for name, value in about.items()}
+    return write_export(fitted.encoder, folder, onnx, program, Head(*head[:2], config, metadata, task.logits))
 
 
-def read_classifier(given: str | os.PathLike[str]) -> Fitted:
+def read_classifier(given: Place) -> Fitted:
     out = Path(given).expanduser()
     folder = out if (out / HEAD).is_file() else out / FOLDER
     if not folder.exists() and (out.is_file() or (out / "last.ckpt").is_file()):
         return _read_run(checkpoint_file(out))
     try:
         with safe_open(folder / HEAD, "pt") as file:
-            about = file.metadata()
-            require_format(folder, int(about["format"]), FORMAT)
-            head = Logistic(file.get_tensor("weight"), file.get_tensor("bias"), float(about["penalty"]) or None)
-            flags = (about.get(name) == "true" for name in (BY_NAME, "multi_label"))
-            return Fitted(folder, [head], json.loads(about["classes"]), json.loads(about["data"]), *flags)
-    except (OSError, SafetensorError, LookupError, TypeError) as error:
+            about = _in_newest_format(file.metadata(), folder)
+            head = Logistic(file.get_tensor("weight"), file.get_tensor("bias"), about["penalty"] or None)
+        classes, data, by_name = about["classes"], about["data"], about[BY_NAME]
+    except (OSError, SafetensorError, LookupError, TypeError, json.JSONDecodeError) as error:
         raise InputError(f"There is no whole classifier in {os.fspath(given)}. {_fix()}") from error
+    task = next((task for task in other_tasks() if about.get(str(task.flag))), DEFAULT)
+    return Fitted(load_encoder(folder), [head], classes, data, by_name, task)
 
 
-def has_head(encoder: str | os.PathLike[str]) -> bool:
-    """Whether a classifier is saved with this encoder."""
-    folder = export_folder(encoder)
-    return (folder / HEAD).is_file() if folder else "heads" in own_checkpoint(encoder).get(HEADER, {})
+def training_source(checkpoint: Mapping[str, Any]) -> str | None:
+    """The source that a run learnt from. For a classifier, that is where its labels came from."""
+    settings, is_classifier = checkpoint.get(RUN, {}).get("settings", {}), "heads" in checkpoint.get(HEADER, {})
+    return (is_classifier and settings.get("data.labelled")) or settings.get("data.source")
+
+
+def _in_newest_format(metadata: Mapping[str, str], folder: Path) -> dict[str, Any]:
+    require_format(folder, int(metadata["format"]), FORMAT)
+    about = {name: json.loads(value) for name, value in metadata.items()}
+    # A file of format 1 may lack the rule for holding images out, which was then by position.
+    return {BY_NAME: False} | about if about["format"] == 1 else about
 
 
 def _read_run(file: Path) -> Fitted:
@@ -74,11 +86,9 @@ def _read_run(file: Path) -> Fitted:
         raise InputError(f"{file} has an encoder but no classifier. {_fix()}")
     rates = enumerate(about["rates"])
     heads = [Logistic(state[f"heads.{i}.weight"], state[f"heads.{i}.bias"], None, lr) for i, lr in rates]
-    settings = checkpoint.get(RUN, {}).get("settings", {})
-    data = settings.get("data.labelled") or settings.get("data.source")
-    return Fitted(
-        file, [heads.pop(about["chosen"]), *heads], about["classes"], data, holds_out_by_name(checkpoint.get(DATA))
-    )
+    heads.insert(0, heads.pop(about["chosen"]))
+    by_name = holds_out_by_name(checkpoint.get(DATA))
+    return Fitted(encoder_in(checkpoint), heads, about["classes"], training_source(checkpoint), by_name)
 
 
 def _fix() -> str:

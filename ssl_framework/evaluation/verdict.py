@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from ssl_framework.errors import InputError, first_line
-from ssl_framework.evaluation import formats
-from ssl_framework.evaluation.comparison import FOLDS, Difference, accuracy, paired_difference
+from ssl_framework.evaluation.comparison import Difference, accuracy, paired_difference
+from ssl_framework.evaluation.folds import FOLDS
+from ssl_framework.storage.plain_files import write_json
 
 FORMAT = 1
 FILE = "verdict.json"
@@ -67,7 +68,7 @@ class Verdict:
             raise InputError(f"{file} is damaged: {first_line(error)}. Delete it, or restore it.") from error
 
     def write(self, folder: Path) -> None:
-        formats.write_json(folder / FILE, {"format": FORMAT, **asdict(self)})
+        write_json(folder / FILE, {"format": FORMAT, **asdict(self)})
 
     def sentences(self) -> list[str]:
         gain = Difference(self.end - self.start, *self.interval)

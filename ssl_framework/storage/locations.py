@@ -1,12 +1,44 @@
-"""What the name of a data source can mean. It imports no torch, so that a mistyped path is refused at once."""
+"""Where a source's images are: what its name can mean, and which columns of a table to read.
+
+It imports no torch, so that the command line prints its help, or refuses a mistyped path, at once.
+"""
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated, TypedDict
 
 from ssl_framework.errors import InputError, did_you_mean
 
 DATASET_NAMES = ("cifar10", "cifar100", "stl10", "fashion-mnist", "fashion-mnist-sample", "imagenette", "imagenet")
+
+Place = str | os.PathLike[str]
+Column = str | int
+"""A column's title, or its number, counted from 1."""
+
+
+class TableOfImages(TypedDict, total=False):
+    """How to find the images of a table, and their splits."""
+
+    path_column: Annotated[
+        Column | None, "A table's column of images, by title or number. By default its content decides."
+    ]
+    split_column: Annotated[Column | None, "A table's column that says train, val or test."]
+    image_folder: Annotated[Place | None, "The folder that has a table's images. By default the table's own."]
+
+
+class Table(TableOfImages, total=False):
+    """The same with their labels."""
+
+    label_column: Annotated[
+        Column | Sequence[Column] | None,
+        "A table's column of labels, or a column of 0 and 1 for each class. By default the one called label, class, "
+        "category or target.",
+    ]
+    label_separator: Annotated[
+        str | None, "What separates an image's several labels in one cell, such as | or a space."
+    ]
 
 
 def is_url(text: str) -> bool:

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import ssl_framework as sf
-from ssl_framework.api.comparing import Contender, _recommend
 from ssl_framework.backbones import build_backbone
-from ssl_framework.evaluation.formats import text_table
+from ssl_framework.evaluation.ranking import Contender, recommend
+from ssl_framework.reports.formats import text_table
 from tests.helpers import TEACHER, VIT, write_folder
 
 pytestmark = pytest.mark.slow
@@ -55,7 +55,7 @@ def test_only_training_is_told_that_it_can_go_without_labels(cli, good, tiny_fit
 @pytest.mark.parametrize(("speed", "high", "chosen"), [(300, 0.01, "fast"), (120, 0.01, "best"), (300, -0.01, "best")])
 def test_a_much_faster_encoder_is_recommended_only_on_a_tie(speed, high, chosen):
     best = Contender("best", 0.8, 0.0, [0.0, 0.0], 8, 1, 32, 100)
-    assert _recommend([best, Contender("fast", 0.78, -0.02, [-0.05, high], 8, 1, 32, speed)])[0] == chosen
+    assert recommend([best, Contender("fast", 0.78, -0.02, [-0.05, high], 8, 1, 32, speed)])[0] == chosen
 
 
 def test_a_features_file_gives_what_its_encoder_gives(good, small_folder):

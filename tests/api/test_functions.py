@@ -15,7 +15,7 @@ from torchvision.datasets import ImageFolder
 import ssl_framework as sf
 from ssl_framework.callbacks import LastCheckpoint
 from ssl_framework.evaluation import rrm_audit
-from ssl_framework.evaluation.task import ARRAYS
+from ssl_framework.evaluation.arrays import ARRAYS
 from tests.helpers import assert_identical, fashion, fit, pixel_features, state, tiny, write_folder
 
 pytestmark = pytest.mark.slow

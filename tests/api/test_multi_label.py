@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 
 import ssl_framework as sf
 from ssl_framework.evaluation import Features, fit_logistic
-from ssl_framework.evaluation.multi_label import average_precision
+from ssl_framework.evaluation.tasks.multi_label import average_precision
 from tests.helpers import TEACHER, fashion, pixel_features
 
 NAMES = ["shoe", "top", "=bright"]

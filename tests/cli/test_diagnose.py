@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 import ssl_framework as sf
 from ssl_framework.callbacks import LastCheckpoint
-from ssl_framework.evaluation.task import ARRAYS
+from ssl_framework.evaluation.arrays import ARRAYS
 from tests.cli.test_rrm_command import Page
 from tests.helpers import TEACHER, fashion, fit, pixel_features, tiny, write_folder
 

@@ -65,7 +65,7 @@ def test_a_killed_job_goes_on_unless_its_input_has_changed(encoder, changes):
     def unwatched():
         return embed(load_encoder("last.ckpt"), images).features
 
-    with patch("ssl_framework.api.embedding.open_encoder", lambda *_: encoder):
+    with patch("ssl_framework.api.inputs.copy_encoder", lambda *_: encoder):
         encoder.register_forward_hook(count)
         with pytest.raises(KeyboardInterrupt):
             embed(encoder, images, out="out.npz")

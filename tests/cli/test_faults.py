@@ -18,7 +18,7 @@ from ssl_framework import InputError
 from ssl_framework.callbacks import LastCheckpoint, Stopped
 from ssl_framework.cli import commands, main
 from ssl_framework.data import Loader, open_source, stores, workers
-from ssl_framework.evaluation.task import ARRAYS, read_features_file
+from ssl_framework.evaluation.arrays import ARRAYS, read_features_file
 from tests.commands import RUN
 from tests.helpers import Hook, assert_identical, fit, pixel_features, tiny, write_folder
 
@@ -72,7 +72,9 @@ def test_an_unwritable_folder_is_found_before_the_work(refusal):
 
 def test_an_interrupted_evaluation_leaves_no_old_classifier(checkpoint, small_folder, monkeypatch):
     scores = sf.evaluate(checkpoint, small_folder, out="out", checks=False)
-    monkeypatch.setattr("ssl_framework.api.results.save_classifier", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(
+        "ssl_framework.reports.evaluation.save_classifier", lambda *_: signal.raise_signal(signal.SIGINT)
+    )
     with pytest.raises(KeyboardInterrupt):
         scores.save("out")
     with pytest.raises(InputError, match="no whole classifier"):
@@ -95,7 +97,7 @@ def test_a_class_whose_name_is_no_unicode_is_drawn(cli, tiny_fit, plots):
 
 def test_a_picture_that_cannot_be_drawn_costs_only_itself(cli, tiny_fit, monkeypatch):
     for module, name in (
-        ("evaluation.pictures", "embedding"),
+        ("reports.pictures", "embedding"),
         ("callbacks.rrm", "overview"),
         ("loggers.folder", "curves"),
     ):

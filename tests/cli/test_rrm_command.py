@@ -15,8 +15,8 @@ from pytorch_lightning import Trainer
 
 from ssl_framework.callbacks import LastCheckpoint
 from ssl_framework.evaluation import rrm_audit
+from ssl_framework.evaluation.arrays import ARRAYS
 from ssl_framework.evaluation.rrm.trials import corrupt
-from ssl_framework.evaluation.task import ARRAYS
 from tests.helpers import Hook, fit, pixel_features, tiny, write_folder
 
 pytestmark = pytest.mark.slow

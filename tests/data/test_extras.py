@@ -15,7 +15,7 @@ from ssl_framework import ImageDataModule, InputError
 from ssl_framework.augment.spatial import to_float
 from ssl_framework.data import Decoding, Loader, catalog_of, open_source, read_image
 from ssl_framework.data.files import read_pixels
-from ssl_framework.data.sources.columns import Table
+from ssl_framework.storage.locations import Table
 from tests.helpers import assert_identical, fashion, fit, photos, tiny
 
 IMAGES = photos(12, 20, 20)

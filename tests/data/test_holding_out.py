@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ssl_framework as sf
-from ssl_framework.api.labelled import from_embeddings
+from ssl_framework.api.features import Embedded
+from ssl_framework.api.inputs import Images
 from ssl_framework.data import Decoding, Split, open_source
 from ssl_framework.data.holding_out import hold_out_by_name
 from ssl_framework.data.stores import Files
@@ -52,7 +53,7 @@ def test_a_folder_its_copy_its_manifest_and_its_features_split_alike():
     )
     sf.embed(TEACHER, "set", out="f.npz")
     found = open_source("elsewhere/../elsewhere/renamed").val, open_source("set/list.csv").val
-    assert [names(split) for split in (*found, from_embeddings("f.npz").images[1])] == [expected] * 3
+    assert [names(split) for split in (*found, Embedded("f.npz", Images(None, {})).splits.val)] == [expected] * 3
 
 
 def test_rows_added_to_an_array_move_no_others():

@@ -8,7 +8,7 @@ from PIL import Image
 
 from ssl_framework import ImageDataModule, InputError
 from ssl_framework.data import catalog_of
-from ssl_framework.data.sources.columns import Table
+from ssl_framework.storage.locations import Table
 
 
 def write(*paths):

@@ -11,14 +11,13 @@ from sklearn.preprocessing import StandardScaler
 
 from ssl_framework.evaluation import Features
 from ssl_framework.evaluation.comparison import (
-    FOLDS,
     Choice,
     accuracy,
     cross_validated_hits,
-    folds_of,
     paired_difference,
     tuned_ridge,
 )
+from ssl_framework.evaluation.folds import FOLDS, folds
 from ssl_framework.seeding import derive_seed
 from tests.helpers import pixel_features
 
@@ -35,9 +34,9 @@ def test_the_probe_is_scikit_learns_ridge_with_its_leave_one_out_penalty(count):
 @given(st.lists(st.integers(0, 4), min_size=10, max_size=60), st.integers(0, 100))
 def test_folds_spread_every_class_evenly(labels, seed):
     labels = torch.tensor(labels)
-    folds = folds_of(labels, seed)
+    numbers = folds(labels, seed)
     for label in labels.unique():
-        counts = folds[labels == label].bincount(minlength=FOLDS)
+        counts = numbers[labels == label].bincount(minlength=FOLDS)
         assert counts.max() - counts.min() <= 1
 
 
@@ -72,7 +71,7 @@ def test_choosing_among_useless_encoders_does_not_flatter_the_choice():
 
 def test_a_folds_own_labels_have_no_say_in_its_choice():
     features = Features(torch.randn(40, 5), torch.arange(40) % 2)
-    held = folds_of(features.labels, derive_seed(0, 0)) == 0
+    held = folds(features.labels, derive_seed(0, 0)) == 0
     spoilt = Features(features.values.where(~held[:, None], features.labels[:, None].float()), features.labels)
     before, after = (Choice.of(0, each).fold_errors[0] for each in (features, spoilt))
     assert torch.equal(before[held], after[held])

@@ -8,10 +8,11 @@ from PIL import Image
 
 from ssl_framework import ImageDataModule
 from ssl_framework.callbacks import Pictures, Throughput
-from ssl_framework.evaluation import Features, pictures
+from ssl_framework.evaluation import Features
 from ssl_framework.loggers import FolderLogger
 from ssl_framework.loggers.folder import MetricsFile, read_metrics
 from ssl_framework.loggers.pictures import as_png, curves
+from ssl_framework.reports import pictures
 from tests.commands import RUN, rows
 from tests.helpers import Hook, fit, photos, tiny
 

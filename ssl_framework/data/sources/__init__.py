@@ -16,7 +16,6 @@ from ssl_framework.data.inspection import on_one_scale
 from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.sources import hugging_face, manifests
 from ssl_framework.data.sources.arrays import named_arrays, open_arrays, open_arrays_in_memory
-from ssl_framework.data.sources.columns import Table
 from ssl_framework.data.sources.datasets import DATASETS, open_dataset
 from ssl_framework.data.sources.folders import by_folder_names, open_folder
 from ssl_framework.data.sources.metadata import metadata_in, with_metadata
@@ -24,7 +23,8 @@ from ssl_framework.data.sources.shards import SUFFIXES, open_shards
 from ssl_framework.data.sources.torch_datasets import open_torch_dataset
 from ssl_framework.data.sources.walking import files_ending
 from ssl_framework.errors import InputError, setting
-from ssl_framework.storage.locations import is_url, missing_source
+from ssl_framework.options import given
+from ssl_framework.storage.locations import Table, is_url, missing_source
 
 DEFAULT_ROOT = "~/.cache/ssl-framework"
 _PREVIEWS = 5
@@ -48,7 +48,7 @@ def catalog_of(
     can have several labels are read as unlabelled.
     """
     catalog = _open(source, Path(root).expanduser(), labels, decoding or Decoding(), known, table or Table())
-    if not (table and table.split_column is not None):
+    if not (table and table.get("split_column") is not None):
         catalog = by_folder_names(catalog, base_of(source, table))
     if is_dropped := catalog.label_sets is not None and not multi_label:
         problem = f"The images of {title_of(source)} can have several labels, which only `evaluate` takes."
@@ -60,9 +60,11 @@ def catalog_of(
 
 def require_table(table: Table, *sources: Source | None) -> None:
     """Refuse options that none of the sources has a use for."""
-    if table.given and not any(map(has_columns, sources)):
+    if table.get("label_separator") == "":
+        raise InputError("label_separator is empty. Give the text between two labels, such as '|' or ' '.")
+    if (names := list(given(table, Table))) and not any(map(has_columns, sources)):
         fix = "Give the table of labels as the data, or leave the option out."
-        raise InputError(f"{setting(f'data.{table.given[0]}')} is for tables of images, such as a CSV file. {fix}")
+        raise InputError(f"{setting(f'data.{names[0]}')} is for tables of images, such as a CSV file. {fix}")
 
 
 def has_columns(source: Source | None) -> bool:
@@ -81,7 +83,8 @@ def base_of(source: Source, table: Table | None = None) -> str:
     if is_url(text):
         return text.partition("{")[0].rpartition("/")[0]
     if path.name.lower().endswith(manifests.SUFFIXES) and not path.is_dir():
-        return str(Path(table.image_folder).expanduser().absolute() if table and table.image_folder else path.parent)
+        folder = (table or Table()).get("image_folder")
+        return str(Path(folder).expanduser().absolute() if folder else path.parent)
     return str(path.parent if path.name.lower().endswith(SUFFIXES) else path)
 
 

@@ -1,16 +1,13 @@
 """Which columns of a table hold the images, the labels and the splits."""
 
-import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
 
 from ssl_framework.data.catalog import PARTS
 from ssl_framework.data.labels import PRESENT
 from ssl_framework.errors import InputError, require_known, setting
-
-Column = str | int
-"""A column's title, or its number, counted from 1."""
+from ssl_framework.options import given
+from ssl_framework.storage.locations import Column, Table
 
 # The usual titles of each column, in order of preference, in lower case and without separators.
 _TITLES = {
@@ -20,32 +17,12 @@ _TITLES = {
 }
 
 
-@dataclass(frozen=True)
-class Table:
-    """How to read a table of images. `ImageDataModule` and `evaluate` describe the options."""
-
-    path_column: Column | None = None
-    label_column: Column | Sequence[Column] | None = None
-    split_column: Column | None = None
-    image_folder: str | os.PathLike[str] | None = None
-    label_separator: str | None = None
-
-    def __post_init__(self) -> None:
-        if isinstance(self.label_column, list | tuple):
-            object.__setattr__(self, "label_column", tuple(self.label_column) or None)
-        if self.label_separator == "":
-            raise InputError("label_separator is empty. Give the text between two labels, such as '|' or ' '.")
-
-    @property
-    def given(self) -> list[str]:
-        return [field.name for field in fields(self) if getattr(self, field.name) is not None]
-
-    def places(self, kind: str, header: Sequence[str]) -> list[int]:
-        """Where the path, label or split is: in the columns that were named, or else under a usual title."""
-        if (named := getattr(self, f"{kind}_column")) is not None:
-            columns = named if isinstance(named, tuple) else [named]
-            return [_place(each, header) for each in columns if kind != "split" or str(each) != "0"]
+def places_in(table: Table, kind: str, header: Sequence[str]) -> list[int]:
+    """Where the path, label or split is: in the columns that were named, or else under a usual title."""
+    if (named := given(table, Table).get(f"{kind}_column")) in (None, [], ()):
         return usual_places(kind, header)[:1]
+    columns = named if isinstance(named, list | tuple) else [named]
+    return [_place(each, header) for each in columns if kind != "split" or str(each) != "0"]
 
 
 def usual_places(kind: str, header: Sequence[str]) -> list[int]:

@@ -14,11 +14,12 @@ from ssl_framework.data.catalog import PARTS, WHOLE, Catalog, by_part, main_part
 from ssl_framework.data.files import Decoded, decode
 from ssl_framework.data.labels import Labels, number_labels, numbered, of_cells, of_flags, of_sets
 from ssl_framework.data.pixels import Decoding
-from ssl_framework.data.sources.columns import Table, listed, part_in
+from ssl_framework.data.sources.columns import listed, part_in, places_in
 from ssl_framework.data.sources.shards import parts_by_name
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import EXCERPT_BYTES, Store, Strings
 from ssl_framework.errors import InputError, first_line, import_extra, setting
+from ssl_framework.storage.locations import Table
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -79,7 +80,7 @@ def open_hugging_face(
     given = source if isinstance(source, Mapping) else {WHOLE: source}
     if not all(hasattr(dataset, "__len__") for dataset in given.values()):
         raise InputError("A streamed dataset can't be read in any order. Load it without streaming, or give one split.")
-    if table.image_folder:
+    if table.get("image_folder"):
         raise InputError(f"{setting('data.image_folder')} is for manifests, and {title} isn't one. Leave it out.")
     parts = {
         PARTS.get(name.lower(), name): dataset.with_format(None) for name, dataset in given.items() if len(dataset)
@@ -92,7 +93,7 @@ def open_hugging_face(
         name: _images(part, column, title if name == WHOLE else f"{title}/{name}", decoding)
         for name, part in parts.items()
     }
-    columns = [first.column_names[n] for n in table.places("label", first.column_names)] if with_labels else []
+    columns = [first.column_names[n] for n in places_in(table, "label", first.column_names)] if with_labels else []
     if with_labels and not columns:
         columns = [name for name, kind in first.features.items() if hasattr(kind, "names")][:1]
         if columns or len(first.column_names) > 1:
@@ -102,7 +103,7 @@ def open_hugging_face(
     numbers, classes, label_sets = _labels(list(parts.values()), columns, first.features, title, table)
     pairs = zip(stores.items(), numbers.split(list(map(len, stores.values()))), strict=True)
     splits = {name: Split(store, labels) for (name, store), labels in pairs}
-    for column in (first.column_names[n] for n in table.places("split", first.column_names) if WHOLE in splits):
+    for column in (first.column_names[n] for n in places_in(table, "split", first.column_names) if WHOLE in splits):
         text = getattr(first.features[column], "int2str", str)
         cells = ("" if cell is None else text(cell) for cell in first[column][:])
         splits = by_part(splits[WHOLE], [part_in(cell, column, title) for cell in cells], classes).parts
@@ -115,11 +116,13 @@ def _image_column(dataset: "Dataset", title: str, table: Table) -> str:
         return type(kind).__name__ == "Image" or is_undeclared or "binary" in str(getattr(kind, "dtype", ""))
 
     names = dataset.column_names
-    named = [names[place] for place in table.places("path", names)]
-    images = [name for name in (*named, *names * (table.path_column is None)) if is_image(dataset.features[name])]
+    named = [names[place] for place in places_in(table, "path", names)]
+    images = [
+        name for name in (*named, *names * (table.get("path_column") is None)) if is_image(dataset.features[name])
+    ]
     if not images:
         fix = "Cast a column of paths to datasets.Image(), or save the table as CSV."
-        raise InputError(f"{title} has no images in {listed(named if table.path_column else names)}. {fix}")
+        raise InputError(f"{title} has no images in {listed(named if table.get('path_column') else names)}. {fix}")
     return images[0]
 
 
@@ -152,8 +155,8 @@ def _labels(
     labels, kind = values(columns[0]), features[columns[0]]
     if names := getattr(getattr(kind, "feature", None), "names", None):
         return of_sets([numbers and [names[number] for number in numbers if number >= 0] for numbers in labels], names)
-    if table.label_separator:
-        return of_cells(labels, table.label_separator)
+    if separator := table.get("label_separator"):
+        return of_cells(labels, separator)
     if not (names := getattr(kind, "names", None)):
         return numbered(labels, title)
     classes = list(dict.fromkeys(names[number] for number in sorted(set(labels) - {None, -1})))

@@ -8,10 +8,11 @@ from functools import cached_property
 from pathlib import Path
 
 from ssl_framework.console import announce
-from ssl_framework.data.sources.columns import Table, count_usual_titles, listed, part_of, usual_places
+from ssl_framework.data.sources.columns import count_usual_titles, listed, part_of, places_in, usual_places
 from ssl_framework.data.sources.finding import Finder, is_image_name
 from ssl_framework.data.sources.tables import Reading, Row, readings, top_rows
 from ssl_framework.errors import InputError, setting
+from ssl_framework.storage.locations import Table
 
 IsImage = Callable[[str], object]
 
@@ -52,15 +53,17 @@ class Layout:
     def label_and_split(self, table: Table, with_labels: bool) -> tuple[list[int], list[int]]:
         """The places of those columns. Whatever was guessed is announced."""
         header, fix = self.header, setting("data.label_column")
-        labels, splits = table.places("label", header), table.places("split", header)
+        labels, splits = places_in(table, "label", header), places_in(table, "split", header)
         others = [n for n, title in enumerate(header) if title and n not in (self.path, *labels, *splits)]
-        if table.split_column is None:
+        if table.get("split_column") is None:
             splits = splits or [n for n in others if self._holds_splits(n)][:1]
         others = [n for n in others if n not in splits]
         if self.titles is None:
             labels = labels or [n for n in others if n > self.path][:1]
         roles = {"path": [self.path], "label": labels if with_labels else [], "split": splits}
-        guessed = {kind: places[0] for kind, places in roles.items() if places and places != table.places(kind, header)}
+        guessed = {
+            kind: places[0] for kind, places in roles.items() if places and places != places_in(table, kind, header)
+        }
         if guessed and len(header) > 1:
             taken = ", ".join(f"{self._called(place)} as the {kind}" for kind, place in guessed.items())
             hint = f" {fix} chooses another label." * ("label" in guessed and len(others) > 1)
@@ -94,7 +97,11 @@ def layout_of(manifest: Path, table: Table, finder: Finder) -> Layout:
             best = max(found, key=lambda layout: _fit(layout, is_image, tops[-1][0]))
             if best.reading is tops[-1][0] and not best.titles and len({len(cells) for _, cells in best.top}) > 1:
                 raise InputError(f"The rows of {manifest} have different numbers of words. Separate cells by commas.")
-            return best if table.path_column is None else replace(best, path=table.places("path", best.header)[0])
+            return (
+                best
+                if table.get("path_column") is None
+                else replace(best, path=places_in(table, "path", best.header)[0])
+            )
     if len(tops) == 1:
         list(tops[0][0]())  # this raises a JSON file's own error, which says more
     if any(len(rows) == 1 and usual_places("path", rows[0][1]) for _, rows in tops):

@@ -9,13 +9,14 @@ from ssl_framework.console import announce, progress
 from ssl_framework.data.catalog import Catalog, by_part
 from ssl_framework.data.labels import Labels, numbered, of_cells, of_flags
 from ssl_framework.data.pixels import Decoding
-from ssl_framework.data.sources.columns import Table, part_in
+from ssl_framework.data.sources.columns import part_in
 from ssl_framework.data.sources.finding import Finder, is_image_name
 from ssl_framework.data.sources.layouts import layout_of
 from ssl_framework.data.sources.tables import LIST_SEPARATOR
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import Files
 from ssl_framework.errors import InputError, setting
+from ssl_framework.storage.locations import Table
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
 _QUOTED = r"""(?:'[^']*'|"[^"]*")"""
@@ -33,7 +34,7 @@ def open_manifest(manifest: Path, decoding: Decoding, table: Table, with_labels:
 
 def read_entries(manifest: Path, table: Table, with_labels: bool) -> tuple[Entries, list[str]]:
     """The images, and the titles of the label's columns."""
-    folder = Path(table.image_folder or manifest.parent).expanduser().absolute()
+    folder = Path(table.get("image_folder") or manifest.parent).expanduser().absolute()
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}. Check {setting('data.image_folder')}.")
     layout = layout_of(manifest, table, finder := Finder(folder, manifest))
@@ -55,8 +56,8 @@ def read_entries(manifest: Path, table: Table, with_labels: bool) -> tuple[Entri
         earlier, known, its_part = entries.setdefault(path, (line, label, part))
         if (known, its_part) == (label, part):
             repeats += earlier != line
-        elif its_part == part and table.label_separator:  # a row for each of an image's labels
-            known[0] += table.label_separator + label[0]
+        elif its_part == part and (separator := table.get("label_separator")):  # a row for each of an image's labels
+            known[0] += separator + label[0]
         else:
             options = f"{setting('data.labels', 'False')} ignores them, and {setting('label_separator', '|')} keeps all"
             fix = "Keep one" + f". For labels, {options}" * (its_part == part)
@@ -80,8 +81,8 @@ def labels_of(rows: Sequence[list[str]], titles: list[str], manifest: Path, tabl
     cells = ["".join(row) for row in rows]
     if any(LIST_SEPARATOR in cell for cell in cells):
         labels = of_cells([cell or None for cell in cells], LIST_SEPARATOR)
-    elif table.label_separator:
-        labels = of_cells(cells, table.label_separator)
+    elif separator := table.get("label_separator"):
+        labels = of_cells(cells, separator)
     else:
         labels = numbered(cells, str(manifest))
     if warning := next(_doubts(labels.classes), None):

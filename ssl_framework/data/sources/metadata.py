@@ -8,10 +8,11 @@ import torch
 
 from ssl_framework.console import announce
 from ssl_framework.data.catalog import Catalog
-from ssl_framework.data.sources.columns import Table
 from ssl_framework.data.sources.manifests import labels_of, read_entries
 from ssl_framework.data.sources.walking import children
 from ssl_framework.errors import InputError
+from ssl_framework.options import given
+from ssl_framework.storage.locations import Table
 from ssl_framework.types import UNLABELLED
 
 _NAMES = ("metadata.jsonl", "metadata.csv")
@@ -26,7 +27,7 @@ def metadata_in(root: Path) -> list[Path]:
 def with_metadata(catalog: Catalog, root: Path, table: Table) -> Catalog:
     """Label a folder's images from its metadata files. Class folders win, unless a label column is named."""
     files = metadata_in(root)
-    if catalog.classes and table.label_column is None:
+    if catalog.classes and table.get("label_column") is None:
         if files:
             announce(f"The classes are the subfolders of {root}. To use {files[0].name}, name its label column.")
         return catalog
@@ -38,7 +39,7 @@ def with_metadata(catalog: Catalog, root: Path, table: Table) -> Catalog:
         try:
             entries, found = read_entries(file, table, with_labels=True)
         except InputError as error:
-            if table.given:
+            if given(table, Table):
                 raise
             announce(f"Taking no labels from {file}: {error}")
             continue

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from ssl_framework.data import Split
+from ssl_framework.evaluation.arrays import Label
+from ssl_framework.evaluation.comparison import accuracy
 from ssl_framework.evaluation.diagnosis.copies import CANDIDATES, Sketches, copies_by_features, copies_by_pixels
 from ssl_framework.evaluation.diagnosis.labels import wrong_share
 from ssl_framework.evaluation.diagnosis.neighbours import nearest, nearest_among, projection
@@ -74,7 +76,7 @@ class Checked:
 
 
 def check(
-    training: Sequence[Part], tests: Mapping[str, Part], classes: Sequence[Any], whole: Part | None = None
+    training: Sequence[Part], tests: Mapping[str, Part], classes: Sequence[Label], whole: Part | None = None
 ) -> Checked:
     """Check every row. If `training[0]` is a sample of `whole`, the other training parts only serve to find leaks."""
     parts = [*training, *tests.values()]
@@ -119,7 +121,7 @@ def check(
     return Checked(facts, Features(values, labels), is_training, neighbours, groups, leaked, blank, digests)
 
 
-def check_a_sample(train: Part, test: Part, classes: Sequence[Any], name: str = "test") -> dict[str, Any]:
+def check_a_sample(train: Part, test: Part, classes: Sequence[Label], name: str = "test") -> dict[str, Any]:
     """The facts of samples of both splits. Each test image is also compared with its nearest training images."""
     train, test = (replace(part, features=part.features.to(torch.device("cpu"))) for part in (train, test))
     if len(test) > SAMPLED_TEST:
@@ -168,11 +170,11 @@ def _without_labels(values: Tensor) -> Side:
 def _about_labels(probe: Probe | None, are_few: bool) -> dict[str, Any]:
     if probe is None:
         return dict.fromkeys(("held_out_accuracy", "beats_guessing", "wrong_labels", "gain_from_doubling"))
-    can_judge = len(probe.labels) >= _JUDGED_LABELS and _share(probe.hits) >= _JUDGED_ACCURACY
+    can_judge = len(probe.labels) >= _JUDGED_LABELS and accuracy(probe.hits) >= _JUDGED_ACCURACY
     wrong = wrong_share(probe.margins, probe.hits, len(probe.labels.unique())) if can_judge else None
     gain = probe.gain_from_doubling() if are_few else None
     return {
-        "held_out_accuracy": _share(probe.hits),
+        "held_out_accuracy": accuracy(probe.hits),
         "beats_guessing": probe.beats_guessing(),
         "wrong_labels": wrong and wrong._asdict(),
         "gain_from_doubling": gain and gain._asdict(),
@@ -182,9 +184,5 @@ def _about_labels(probe: Probe | None, are_few: bool) -> dict[str, Any]:
 def _about_leaks(hits: Tensor | None, labels: Tensor, leaked: Tensor) -> dict[str, Any]:
     is_scored = labels != UNLABELLED
     subsets = {"": is_scored, "_on_leaked": is_scored & leaked, "_without_leaked": is_scored & ~leaked}
-    accuracies = {f"accuracy{end}": math.nan if hits is None else _share(hits[rows]) for end, rows in subsets.items()}
+    accuracies = {f"accuracy{end}": math.nan if hits is None else accuracy(hits[rows]) for end, rows in subsets.items()}
     return {"images": len(labels), "leaked_images": int(leaked.sum())} | accuracies
-
-
-def _share(hits: Tensor) -> float:
-    return int(hits.sum()) / len(hits) if len(hits) else math.nan

@@ -1,30 +1,74 @@
 """Every image of a checked dataset by name, and the lists of them that `diagnose` reports."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from PIL import Image
 from torch import Tensor
 
+from ssl_framework.data import Split
+from ssl_framework.data.catalog import TRAINING_PARTS
+from ssl_framework.errors import InputError
 from ssl_framework.evaluation.diagnosis import coverage
-from ssl_framework.evaluation.diagnosis.checks import Checked, Part, conflicts, first_of_each
+from ssl_framework.evaluation.diagnosis.checks import Part, check, conflicts, first_of_each
+from ssl_framework.evaluation.diagnosis.findings import findings_of, names_of, verdict_of
 from ssl_framework.evaluation.diagnosis.labels import Suspects, rank_suspects
-from ssl_framework.evaluation.pictures import thumbnail_of
+from ssl_framework.evaluation.logistic import require_classes
+from ssl_framework.storage.plain_files import as_json
 from ssl_framework.types import UNLABELLED
 
 TO_LABEL = 100
+MAX_PROBABILITIES = 200_000_000
+"""The limit on labelled images x classes."""
+
+
+class Parts(NamedTuple):
+    """A dataset's rows by part, the names of their images, and the classes."""
+
+    rows: dict[str, Part]
+    names: dict[str, list[str]]
+    classes: list[str]
+
+
+def require_size(labels: Iterable[Tensor], classes: Sequence[str]) -> None:
+    require_classes(len(classes))
+    if (count := sum(int((each != UNLABELLED).sum()) for each in labels)) * len(classes) > MAX_PROBABILITIES:
+        size = f"{count:,} labelled images x {len(classes):,} classes"
+        raise InputError(f"{size} is over the limit, {MAX_PROBABILITIES:,}. Diagnose some of the classes at a time.")
 
 
 class Inventory:
-    """The rows of `checked`, which are those of `parts` in order, with their `paths`."""
+    """Checks a dataset. The rows of `checked` are those of `parts` in order, and `paths` names them."""
 
-    def __init__(self, checked: Checked, parts: Mapping[str, Part], paths: Sequence[str], classes: Sequence[str]):
-        self.checked, self.parts, self.paths, self.classes = checked, parts, paths, classes
-        self.labels, self._starts = checked.features.labels, [0, *accumulate(map(len, parts.values()))]
+    def __init__(self, dataset: Parts) -> None:
+        # Without a part to train on, there is nothing to leak from, and all images count as one set.
+        training = {name: part for name, part in dataset.rows.items() if name in TRAINING_PARTS} or dataset.rows
+        tests = {name: part for name, part in dataset.rows.items() if name not in training}
+        self.parts, self.classes = training | tests, dataset.classes
+        self.paths = [path for name in self.parts for path in dataset.names[name]]
+        self.checked = check(list(training.values()), tests, self.classes)
+        self.labels, self._starts = self.checked.features.labels, [0, *accumulate(map(len, self.parts.values()))]
+        self.suspects = self._ranked_suspects()
+
+    def summary(self) -> dict[str, Any]:
+        """The keys of diagnosis.json, but for the titles of the encoder and the data."""
+        checked, found = self.checked, findings_of(self.checked.facts)
+        by_class = (row for split in checked.facts["splits"].values() for row in split["shift"]["by_class"])
+        return {
+            "findings": names_of(found),
+            "verdict": verdict_of(checked.facts, found),
+            "leaked": self.paths_of(checked.leaked.nonzero()[:, 0]),
+            "shifted_classes": list(dict.fromkeys(row["class"] for row in by_class if row["shifted"])),
+            "copies": [self.describe(group) for group in self.copies],
+            "outliers": self.paths_of(self.outliers),
+            "blank": self.paths_of(checked.blank.nonzero()[:, 0]),
+            "label_next": self.paths_of(self.to_label),
+            "classes": self.classes,
+            "checks": as_json(checked.facts),
+        }
 
     def split_of(self, row: int) -> str:
         return list(self.parts)[bisect_right(self._starts, row) - 1]
@@ -38,9 +82,10 @@ class Inventory:
     def paths_of(self, rows: Tensor) -> list[str]:
         return [self.paths[row] for row in rows.tolist()]
 
-    def thumbnail(self, row: int) -> Image.Image | None:
-        images = self.parts[split := self.split_of(row)].images
-        return thumbnail_of(images, row - self._starts[list(self.parts).index(split)]) if images else None
+    def image_of(self, row: int) -> tuple[Split | None, int]:
+        """The images of the row's part, if it has any, and the row's position among them."""
+        split = self.split_of(row)
+        return self.parts[split].images, row - self._starts[list(self.parts).index(split)]
 
     @cached_property
     def conflicting(self) -> Tensor:
@@ -65,8 +110,7 @@ class Inventory:
             "conflicting": bool(self.conflicting[group[0]]),
         }
 
-    @cached_property
-    def suspects(self) -> tuple[Tensor, Suspects]:
+    def _ranked_suspects(self) -> tuple[Tensor, Suspects]:
         """The labelled training rows and their scores, likeliest wrong first. None if there are too few to judge."""
         checked, is_judged = self.checked, self.checked.is_training & (self.labels != UNLABELLED)
         if checked.facts["held_out_accuracy"] is None:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ssl_framework.console import progress
-from ssl_framework.evaluation.comparison import folds_of
 from ssl_framework.evaluation.features import Features
+from ssl_framework.evaluation.folds import held_out
 from ssl_framework.evaluation.logistic import fit_logistic
 from ssl_framework.seeding import seeded_permutation
 
@@ -66,9 +66,7 @@ def rank_suspects(train: Features, classes: int, groups: Tensor, votes: Tensor) 
         votes: (N, k) labels of each row's neighbours, with `UNLABELLED` for those that don't count.
     """
     labels, rows = train.labels, torch.arange(len(train.labels))
-    _, group_of = groups.unique(return_inverse=True)
-    firsts = torch.full_like(rows, len(rows)).scatter_reduce(0, group_of, rows, "amin")[group_of]
-    folds = folds_of(labels, 0)[firsts]
+    folds = held_out(labels, groups=groups)
     voted = torch.zeros(len(rows), classes + 1).scatter_add_(1, votes % (classes + 1), torch.ones(votes.shape))[:, :-1]
     voted = (voted / voted.sum(1, keepdim=True).clamp(min=1)).add_(0.2 / classes).log_().mul_(_VOTES)
     order = seeded_permutation(len(rows), 0)
@@ -78,12 +76,12 @@ def rank_suspects(train: Features, classes: int, groups: Tensor, votes: Tensor) 
 
     def out_of_sample(trusted: Tensor, description: str) -> Tensor:
         logits = voted.clone()
-        for fold in progress(folds.unique(), description):
-            others = order[((folds != fold) & trusted)[order]][: max(_FITTED_ON, 50 * classes)]
+        for held in progress(folds, description):
+            others = order[(~held & trusted)[order]][: max(_FITTED_ON, 50 * classes)]
             if len(others):
                 classifier = fit_logistic(train.rows(others), classes, penalty * min(1, len(tuned_on) / len(others)))
-                held = classifier(train.values[folds == fold]).log_softmax(1).clamp(min=_NEVER)
-                logits[folds == fold] += (1 - _VOTES) * held.float()
+                scores = classifier(train.values[held]).log_softmax(1).clamp(min=_NEVER)
+                logits[held] += (1 - _VOTES) * scores.float()
         return logits.softmax(1)
 
     # Wrong labels blur a classifier, so the second one learns without the least plausible of each class.

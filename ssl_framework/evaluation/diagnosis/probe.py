@@ -8,8 +8,9 @@ from torch import Tensor
 from ssl_framework.evaluation.chunks import predict
 from ssl_framework.evaluation.comparison import Difference, best_penalty, paired_difference
 from ssl_framework.evaluation.features import Features
+from ssl_framework.evaluation.folds import halves
 from ssl_framework.evaluation.ridge import Ridge
-from ssl_framework.seeding import seeded_permutation, turns_in_class
+from ssl_framework.seeding import seeded_permutation
 
 _TUNED_ON = 5000
 _STRONGER = (10, 100, 1000, 10_000)
@@ -61,8 +62,8 @@ class Probe:
 
     def gain_from_doubling(self) -> Difference | None:
         """The accuracy with all labels against that with half of them, or None if they can't be halved."""
-        halved, first = torch.empty_like(self.hits), turns_in_class(self.labels) % 2 == 0
-        for half in (first, ~first):
+        halved = torch.empty_like(self.hits)
+        for half in halves(self.labels):
             if len(self.labels[half].unique()) < 2:
                 return None
             halved[half] = Probe.fit(Features(self.ridge.features, self.labels).rows(half), self.ridge.classes).hits

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ssl_framework.console import progress
+from ssl_framework.evaluation.arrays import Label
 from ssl_framework.evaluation.features import Features
 from ssl_framework.evaluation.ridge import Ridge
 from ssl_framework.seeding import seeded_permutation
@@ -33,7 +34,7 @@ class Side(NamedTuple):
         return Side(*(column[which] for column in self))
 
 
-def measure_shift(train: Side, test: Side, classes: Sequence[Any]) -> dict[str, Any]:
+def measure_shift(train: Side, test: Side, classes: Sequence[Label]) -> dict[str, Any]:
     """The comparison of two splits, overall and `by_class`, as docs/reference/findings.md describes it."""
     shared = sorted((set(train.labels.tolist()) & set(test.labels.tolist())) - {UNLABELLED})
     by_class, chances = [], []

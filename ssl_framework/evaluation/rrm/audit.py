@@ -3,14 +3,16 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 
 from ssl_framework.data import Split
 from ssl_framework.errors import InputError, require_between
+from ssl_framework.evaluation.arrays import Arrays, Label
 from ssl_framework.evaluation.diagnosis import Part, check_a_sample
 from ssl_framework.evaluation.diagnosis.findings import names_of, verdict_of
 from ssl_framework.evaluation.diagnosis.probe import better_penalty
@@ -19,8 +21,9 @@ from ssl_framework.evaluation.ridge import Ridge
 from ssl_framework.evaluation.rrm import experiments
 from ssl_framework.evaluation.rrm.causes import causes, tries_penalties
 from ssl_framework.evaluation.rrm.conditioned import SUFFIX, keys_of
-from ssl_framework.evaluation.rrm.gaps import Gaps, require_eta
+from ssl_framework.evaluation.rrm.gaps import require_eta
 from ssl_framework.evaluation.rrm.keeping import keeping
+from ssl_framework.evaluation.rrm.measurements import Measurements
 from ssl_framework.evaluation.rrm.settings import END_TO_END, Settings
 from ssl_framework.evaluation.rrm.trials import (
     Procedure,
@@ -31,32 +34,11 @@ from ssl_framework.evaluation.rrm.trials import (
     on_features,
     require_size,
 )
-from ssl_framework.evaluation.task import Task
 
 
 @dataclass(frozen=True)
-class Audit:
-    """An audit's result. `as_dict` is what rrm.json holds. `dim` and `classifier_bits` are None for a procedure.
-
-    Attributes:
-        gaps: The paper's estimates.
-        conditioned: For ridge, the same with each sample's own noise summed over exactly, which has no floor.
-        checks: What the checks of the data measured, or None if they were off.
-        better_penalty: A ridge `penalty` that did better on held-out training samples, with its gain, or None.
-    """
-
-    gaps: Gaps
-    settings: Settings
-    train_samples: int
-    test_samples: int
-    dim: int | None
-    classes: list[Any]
-    classifier_bits: float | None
-    by_class: dict[str, list[float]]
-    experiments: dict[str, Any]
-    conditioned: Gaps | None = None
-    checks: dict[str, Any] | None = None
-    better_penalty: dict[str, float] | None = None
+class Audit(Measurements):
+    """An audit's result: its measurements, and the findings that follow from them. `as_dict` is what rrm.json holds."""
 
     @property
     def findings(self) -> list[str]:
@@ -68,30 +50,9 @@ class Audit:
         """The findings in words."""
         return verdict_of(self.checks, causes(self))
 
-    @property
-    def headline(self) -> Gaps:
-        """The best estimates that there are."""
-        return self.conditioned or self.gaps
-
-    @property
-    def is_end_to_end(self) -> bool:
-        return self.settings.classifier == END_TO_END
-
-    @property
-    def test_se(self) -> float:
-        """The test accuracy's sampling error, which the rationality gap shares and more trials don't lower."""
-        return math.sqrt(self.gaps.test * (1 - self.gaps.test) / self.test_samples)
-
-    @property
-    def vacuous(self) -> bool:
-        """Whether Theorem II's bound promises no more test accuracy than guessing the commonest class has."""
-        return self.is_vacuous(self.gaps)
-
-    def is_vacuous(self, gaps: Gaps) -> bool:
-        return gaps.train - gaps.generalization_bound <= max(self.by_class["samples"]) / self.train_samples
-
     def as_dict(self) -> dict[str, Any]:
-        details = {name: value for name, value in vars(self).items() if name not in ("gaps", "settings", "conditioned")}
+        names = (field.name for field in fields(self) if field.name not in ("gaps", "settings", "conditioned"))
+        details = {name: getattr(self, name) for name in names}
         changed = self.settings.change_probability(len(self.classes))
         derived: dict[str, Any] = {"test_se": self.test_se, "vacuous": self.vacuous, "change_probability": changed}
         derived[f"vacuous{SUFFIX}"] = self.conditioned and self.is_vacuous(self.conditioned)
@@ -100,15 +61,15 @@ class Audit:
 
 
 def rrm_audit(
-    train_features: Any,
-    train_labels: Any,
-    test_features: Any,
-    test_labels: Any,
+    train_features: ArrayLike,
+    train_labels: ArrayLike,
+    test_features: ArrayLike,
+    test_labels: ArrayLike,
     *,
     class_names: Sequence[str] | None = None,
     device: torch.device | str | None = None,
     sweep_eta: Sequence[float] = (),
-    augmented_features: Any = None,
+    augmented_features: ArrayLike | None = None,
     copies: Sequence[int] = (),
     convergence: bool = False,
     random_labels: bool = False,
@@ -142,9 +103,9 @@ def rrm_audit(
     sweep_eta, copies = [float(eta) for eta in sweep_eta], [int(count) for count in copies]
     chosen = plan(sweep_eta, copies, margin or refit, **settings)
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    task = Task.of(train_features, train_labels, test_features, test_labels)
-    count, dim = task.train.values.shape
-    classes = task.named(class_names)
+    arrays = Arrays.of(train_features, train_labels, test_features, test_labels)
+    count, dim = arrays.train.values.shape
+    classes = arrays.named(class_names)
     if augmented_features is not None or copies:
         augmented = torch.as_tensor([] if augmented_features is None else augmented_features)
         copies = copies or list(range(1, len(augmented) + 1))
@@ -152,33 +113,33 @@ def rrm_audit(
             shape = f"({max(copies, default='t')}, {count}, {dim})"
             raise InputError(f"augmented_features must be finite, with the shape {shape}.")
     require_size(count, len(classes), chosen, sweep_eta, copies)
-    _require_images(images, task.train, task.test)
+    _require_images(images, arrays.train, arrays.test)
 
-    classifier = build_classifier(task, chosen, device)
-    learner = on_features(task, classifier)
+    classifier = build_classifier(arrays, chosen, device)
+    learner = on_features(arrays, classifier)
     trials = Trials.run(learner, chosen)
     results = _experiments(trials, chosen, sweep_eta, convergence, random_runs=5 * random_labels)
     if copies:
-        results["copies"] = experiments.sweep_copies(task, chosen, augmented, copies, device)
+        results["copies"] = experiments.sweep_copies(arrays, chosen, augmented, copies, device)
     if margin and isinstance(classifier, Ridge):
-        results["margin"] = experiments.margin_bound(task, classifier, trials.eta)
+        results["margin"] = experiments.margin_bound(arrays, classifier, trials.eta)
     if refit and isinstance(classifier, Ridge):
-        results["refit"] = experiments.refit_with_each_test_point(task, classifier, trials.labelings[1:])
+        results["refit"] = experiments.refit_with_each_test_point(arrays, classifier, trials.labelings[1:])
 
-    gaps, test_count = trials.gaps(), len(task.test.labels)
+    gaps, test_count = trials.gaps(), len(arrays.test.labels)
     conditioned = trials.conditioned.gaps(gaps) if trials.conditioned else None
     audit = Audit(gaps, chosen, count, test_count, dim, classes, learner.bits, trials.by_class(), results, conditioned)
     if not checks:
         return audit
     if isinstance(classifier, Ridge) and tries_penalties(audit):
-        audit = replace(audit, better_penalty=better_penalty(classifier, task.train.labels, chosen.penalty))
-    return replace(audit, checks=_checked(task.train, task.test, images, trials, classes))
+        audit = replace(audit, better_penalty=better_penalty(classifier, arrays.train.labels, chosen.penalty))
+    return replace(audit, checks=_checked(arrays.train, arrays.test, images, trials, classes))
 
 
 def rrm_audit_procedure(
     procedure: Procedure,
-    train_labels: Any,
-    test_labels: Any,
+    train_labels: ArrayLike,
+    test_labels: ArrayLike,
     *,
     class_names: Sequence[str] | None = None,
     eta: float = 0.05,
@@ -212,10 +173,10 @@ def rrm_audit_procedure(
     if len(labels.unique()) < 2:
         raise InputError("The training labels have only one class. At least two are needed.")
     count = int(max(labels.max(), test.max())) + 1
-    classes: list[Any] = list(range(count)) if class_names is None else [str(name) for name in class_names]
+    classes: list[Label] = list(range(count)) if class_names is None else [str(name) for name in class_names]
     require_size(len(labels), len(classes), chosen, sweep_eta, ())
-    without_features = [Features(torch.empty(len(each), 0), each) for each in (labels, test)]
-    _require_images(images, *without_features)
+    of_train, of_test = (Features(torch.empty(len(each), 0), each) for each in (labels, test))  # without columns
+    _require_images(images, of_train, of_test)
 
     if keep is not None:
         procedure = keeping(procedure, Path(keep).expanduser(), len(classes), len(test))
@@ -223,11 +184,7 @@ def rrm_audit_procedure(
     done = Trials.run(end_to_end(procedure, labels, test, len(classes), trainings), chosen)
     results = _experiments(done, chosen, sweep_eta, convergence, random_runs=int(random_labels))
     audit = Audit(done.gaps(), chosen, len(labels), len(test), None, classes, None, done.by_class(), results)
-    return (
-        replace(audit, checks=_checked(without_features[0], without_features[1], images, done, classes))
-        if images
-        else audit
-    )
+    return replace(audit, checks=_checked(of_train, of_test, images, done, classes)) if images else audit
 
 
 def _require_images(images: tuple[Split, Split] | None, *splits: Features) -> None:
@@ -238,7 +195,7 @@ def _require_images(images: tuple[Split, Split] | None, *splits: Features) -> No
 
 
 def _checked(
-    train: Features, test: Features, images: tuple[Split, Split] | None, trials: Trials, classes: Sequence[Any]
+    train: Features, test: Features, images: tuple[Split, Split] | None, trials: Trials, classes: Sequence[Label]
 ) -> dict[str, Any]:
     (of_train, of_test), hits = images or (None, None), trials.test_predictions == test.labels
     return check_a_sample(Part(train, of_train), Part(test, of_test, hits), classes)

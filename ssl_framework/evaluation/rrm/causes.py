@@ -2,20 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from ssl_framework.evaluation.comparison import Difference
 from ssl_framework.evaluation.diagnosis.findings import CLASSIFIER_WEIGHT, Finding, findings_of, names_of
-
-if TYPE_CHECKING:
-    from ssl_framework.evaluation.rrm.audit import Audit
+from ssl_framework.evaluation.rrm.measurements import Measurements
 
 NAMES: tuple[str, ...] = ("leak", "shift", "labels", "few_labels", "copies", "blank", "no_signal", "unseen_classes")
 NAMES += ("memorization", "rationality", "robustness")
 MIN_MEMORIZATION, MIN_RATIONALITY, MIN_GAIN = 0.2, 0.05, 0.03
 
 
-def causes(audit: "Audit") -> list[Finding]:
+def causes(audit: Measurements) -> list[Finding]:
     about_data, gap = findings_of(audit.checks), audit.headline.memorization_gap
     if audit.settings.classifier == "ridge" and gap >= MIN_MEMORIZATION:
         explains = f" That explains the memorization gap of {gap:.1%}."
@@ -23,12 +20,12 @@ def causes(audit: "Audit") -> list[Finding]:
     return findings_of(None, [*about_data, *_of_gaps(audit, names_of(about_data))])
 
 
-def tries_penalties(audit: "Audit") -> bool:
+def tries_penalties(audit: Measurements) -> bool:
     """With ten labels or more for each dimension, a stronger penalty gains too little to be worth the time."""
     return audit.settings.classifier == "ridge" and audit.train_samples < 10 * (audit.dim or 0)
 
 
-def advice(audit: "Audit") -> str:
+def advice(audit: Measurements) -> str:
     """What stronger penalties did, if they were tried. With a leak, the test accuracy wouldn't show whether it does."""
     if not audit.checks or not tries_penalties(audit) or "leak" in names_of(findings_of(audit.checks)):
         return ""
@@ -38,7 +35,7 @@ def advice(audit: "Audit") -> str:
     return f"A ridge penalty of {penalty:g} did better on held-out training images, by {Difference(*gain)}."
 
 
-def sampling_error(audit: "Audit", gap: str) -> float:
+def sampling_error(audit: Measurements, gap: str) -> float:
     gaps, samples = audit.headline, audit.train_samples
     error = getattr(gaps, f"{gap}_se")
     if math.isnan(error):  # one trial: the binomial error of its corrupted samples
@@ -49,7 +46,7 @@ def sampling_error(audit: "Audit", gap: str) -> float:
     return error
 
 
-def _of_gaps(audit: "Audit", found: list[str]) -> Iterator[Finding]:
+def _of_gaps(audit: Measurements, found: list[str]) -> Iterator[Finding]:
     gaps, is_ridge = audit.headline, audit.settings.classifier == "ridge"
     test, error = gaps.test, sampling_error(audit, "rationality_gap")
     if "leak" in found and audit.checks:  # copies would hide the gap

@@ -9,23 +9,15 @@ import torch
 from torch import Tensor
 
 from ssl_framework.evaluation.chunks import Scorer, score_chunks
-from ssl_framework.evaluation.rrm.gaps import Gaps
+from ssl_framework.evaluation.rrm.gaps import Gaps, three_gaps
 
 MAX_CLASSES = 4096
 """Each trial fills a table of classes x classes counts."""
 
 COUNTS_AT_ONCE = 2**25
 SUFFIX = "_conditioned"
-FIELDS: tuple[str, ...] = (
-    "train_eta",
-    "ntrain_eta",
-    "robustness_gap",
-    "rationality_gap",
-    "memorization_gap",
-    "rrm_bound",
-    "c_dc",
-)
-FIELDS += ("memorization_bound", "memorization_bound_bits", "generalization_bound")
+_GAPS = ("train_eta", "ntrain_eta", "robustness_gap", "rationality_gap", "memorization_gap", "rrm_bound")
+FIELDS = (*_GAPS, "c_dc", "memorization_bound", "memorization_bound_bits", "generalization_bound")
 
 
 @dataclass(frozen=True)
@@ -42,24 +34,20 @@ class Conditioned:
     def gaps(self, sampled: Gaps, trials: int | None = None) -> Gaps:
         """The paper's estimates with `FIELDS` and their errors replaced, from the first `trials` trials or all."""
         train_eta, ntrain_eta, c_dc = self.train_eta[:trials], self.ntrain_eta[:trials], self.c_dc[:trials]
-        pooled = self._fields(sampled, train_eta.mean(), ntrain_eta.mean(), self.pooled_c_dc[len(c_dc) - 1])
-        # A gap's standard error comes from the unclipped difference, since clipping at 0 would understate it.
-        each = self._fields(sampled, train_eta, ntrain_eta, c_dc) | _differences(sampled, train_eta, ntrain_eta)
+        pooled, _ = three_gaps(sampled.train, sampled.test, train_eta.mean(), ntrain_eta.mean())
+        pooled |= self._bounds(pooled, self.pooled_c_dc[len(c_dc) - 1])
+        each, differences = three_gaps(sampled.train, sampled.test, train_eta, ntrain_eta)
+        each |= self._bounds(each, c_dc) | differences
         errors = {f"{name}_se": _standard_error(values) for name, values in each.items()}
         return replace(sampled, **{name: value.item() for name, value in pooled.items()}, **errors)
 
-    def _fields(self, clean: Gaps, train_eta: Tensor, ntrain_eta: Tensor, c_dc: Tensor) -> dict[str, Tensor]:
-        gaps = {name: gap.clamp(min=0) for name, gap in _differences(clean, train_eta, ntrain_eta).items()}
-        robustness, rationality, memorization = gaps.values()
+    def _bounds(self, gaps: Mapping[str, Tensor], c_dc: Tensor) -> dict[str, Tensor]:
         bound = (c_dc / (2 * self.samples)).sqrt() / self.eta
-        return gaps | {
-            "train_eta": train_eta,
-            "ntrain_eta": ntrain_eta,
-            "rrm_bound": robustness + rationality + memorization,
+        return {
             "c_dc": c_dc,
             "memorization_bound": bound.clamp(max=1),
             "memorization_bound_bits": (bound / math.sqrt(math.log(2))).clamp(max=1),
-            "generalization_bound": robustness + rationality + bound.clamp(max=1),
+            "generalization_bound": gaps["robustness_gap"] + gaps["rationality_gap"] + bound.clamp(max=1),
         }
 
 
@@ -125,14 +113,6 @@ def keys_of(gaps: Gaps | None) -> dict[str, Any]:
 def headline_of(row: Mapping[str, Any]) -> dict[str, Any]:
     """A row of a sweep, with its conditioned estimates in place of the paper's if it has any."""
     return {**row} | {name.replace(SUFFIX, ""): value for name, value in row.items() if SUFFIX in name}
-
-
-def _differences(clean: Gaps, train_eta: Tensor, ntrain_eta: Tensor) -> dict[str, Tensor]:
-    return {
-        "robustness_gap": clean.train - train_eta,
-        "rationality_gap": ntrain_eta - clean.test,
-        "memorization_gap": train_eta - ntrain_eta,
-    }
 
 
 def _standard_error(values: Tensor) -> float:

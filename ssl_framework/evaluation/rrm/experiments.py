@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from ssl_framework.console import progress
+from ssl_framework.evaluation.arrays import Arrays
 from ssl_framework.evaluation.chunks import score_chunks
 from ssl_framework.evaluation.features import Features
 from ssl_framework.evaluation.ridge import Ridge
 from ssl_framework.evaluation.rrm.settings import Settings
 from ssl_framework.evaluation.rrm.trials import Learner, Trials, build_classifier, corrupt, on_features
-from ssl_framework.evaluation.task import Task
 
 Rows = list[dict[str, Any]]
 
@@ -27,12 +27,12 @@ def sweep_eta(learner: Learner, settings: Settings, etas: Sequence[float]) -> Ro
 
 
 def sweep_copies(
-    task: Task, settings: Settings, augmented: Tensor, counts: Sequence[int], device: torch.device
+    arrays: Arrays, settings: Settings, augmented: Tensor, counts: Sequence[int], device: torch.device
 ) -> Rows:
     """Figure 5: the gaps from the first t of the (copies, n, dim) `augmented` features. Each copy has its own noise."""
     rows = []
     for count in progress(sorted(set(counts)), "Augmented copies"):
-        larger = replace(task, train=Features(augmented[:count].flatten(0, 1), task.train.labels.repeat(count)))
+        larger = replace(arrays, train=Features(augmented[:count].flatten(0, 1), arrays.train.labels.repeat(count)))
         trials = Trials.run(on_features(larger, build_classifier(larger, settings, device)), settings)
         rows.append({"copies": count, **trials.row()})
     return rows
@@ -55,14 +55,14 @@ def fit_random_labels(learner: Learner, seed: int, runs: int) -> dict[str, float
     return {"train": fitted, "test": tested, "chance": 1 / learner.classes, "runs": runs}
 
 
-def margin_bound(task: Task, ridge: Ridge, eta: float) -> dict[str, Any]:
+def margin_bound(arrays: Arrays, ridge: Ridge, eta: float) -> dict[str, Any]:
     """Lemma F.1: Train(eta) >= p - 4 eta / gamma^2, where the share p is classified correctly with margin gamma.
 
     The proof needs only that the fit shrinks the noise vector, which holds for ridge as it does for a projection.
     """
-    (scorer,), labels = ridge.fit(task.train.labels[None]), task.train.labels
+    (scorer,), labels = ridge.fit(arrays.train.labels[None]), arrays.train.labels
     margins = torch.empty(len(labels), dtype=torch.float64)
-    for rows, scores in score_chunks(scorer, task.train.values):
+    for rows, scores in score_chunks(scorer, arrays.train.values):
         scores, label = scores[:, 0].cpu(), labels[rows, None]
         margins[rows] = scores.gather(1, label)[:, 0] - scores.scatter(1, label, -torch.inf).amax(1)
     gammas = torch.arange(1, 151, dtype=torch.float64) / 100
@@ -73,13 +73,13 @@ def margin_bound(task: Task, ridge: Ridge, eta: float) -> dict[str, Any]:
     return top | {"curve": {"gamma": gammas.tolist(), "share": shares.tolist(), "bound": bounds.tolist()}}
 
 
-def refit_with_each_test_point(task: Task, ridge: Ridge, noisy_labelings: Tensor) -> dict[str, float]:
+def refit_with_each_test_point(arrays: Arrays, ridge: Ridge, noisy_labelings: Tensor) -> dict[str, float]:
     """Theorem 3.2: add a test point with a random label to a noisy training set, refit, and predict it.
 
     For ridge the refit is a rank-one update that adds the point's leverage to that label's score, so the mean over
     all labels is exact. The standardisation and the penalty stay those of the training set.
     """
-    features, labels = task.test
+    features, labels = arrays.test
     leverage = ridge.leverage(features)
     plain = refitted = 0.0
     for scorer in ridge.fit(noisy_labelings):

@@ -5,8 +5,10 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
+from numpy.typing import ArrayLike
 
 from ssl_framework.evaluation.rrm.audit import Audit
 from ssl_framework.evaluation.rrm.conditioned import headline_of
@@ -136,14 +138,14 @@ def gaps_by_encoder(audits: Mapping[str, Audit]) -> Figure:
     return _with_legend(figure)
 
 
-def _mark(axes: Any, marks: Iterable[str], x: np.ndarray, y: np.ndarray) -> None:
+def _mark(axes: Axes, marks: Iterable[str], x: np.ndarray, y: np.ndarray) -> None:
     if len(x) > _MAX_MARKS:
         return
     for mark, point in zip(marks, zip(x, y, strict=True), strict=True):
         axes.annotate(mark, point, (0, 5), textcoords="offset points", ha="center", fontsize=8)
 
 
-def _canvas(panels: int) -> tuple[Figure, Any]:
+def _canvas(panels: int) -> tuple[Figure, Sequence[Axes]]:
     figure = Figure(figsize=(8.5, 3.3), layout="constrained")  # not pyplot, which would touch a notebook's state
     row = figure.subplots(1, panels, squeeze=False)[0]
     for axes in row:
@@ -156,7 +158,7 @@ def _column(rows: Rows, name: str) -> np.ndarray:
     return np.array([row[name] for row in rows])
 
 
-def _stack(axes: Any, x: Any, rows: Rows, width: float) -> None:
+def _stack(axes: Axes, x: ArrayLike, rows: Rows, width: float) -> None:
     bottom = np.zeros(len(rows))
     axes.use_sticky_edges = False
     for name, color in _COLORS.items():

@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ssl_framework.errors import InputError, require_between
@@ -52,10 +52,10 @@ class Gaps:
 
 
 def rrm_gaps(
-    labels: Any,
-    predictions: Any,
-    noisy_labels: Any,
-    noisy_predictions: Any,
+    labels: ArrayLike,
+    predictions: ArrayLike,
+    noisy_labels: ArrayLike,
+    noisy_predictions: ArrayLike,
     test_accuracy: float,
     num_classes: int,
     eta: float,
@@ -86,35 +86,24 @@ def rrm_gaps(
     if not corrupted.any():
         raise InputError(f"No label of the {n:,} was changed in any trial. Raise eta or trials, or use more samples.")
 
-    def theorem_2(complexity: Any) -> Tensor:
+    def theorem_2(complexity: Tensor | float) -> Tensor:
         return (torch.as_tensor(complexity, dtype=torch.float64) / (2 * n)).sqrt() / eta
 
     train = (predictions == labels).double().mean().item()
     # Each tensor below holds the estimate from all trials, followed by the estimates that leave out one trial.
     train_eta = _totals(right) / _totals(torch.ones_like(right))
     ntrain_eta = _totals(right & corrupted) / _totals(corrupted)
-    differences = {
-        "robustness_gap": train - train_eta,
-        "rationality_gap": ntrain_eta - test,
-        "memorization_gap": train_eta - ntrain_eta,
-    }
-    robustness, rationality, memorization = (difference.clamp(min=0) for difference in differences.values())
+    estimates, differences = three_gaps(train, test, train_eta, ntrain_eta)
     c_dc = n * pooled_information(deviation, noise, num_classes)
     c_pc = n * mean_sample_information(deviation, noise, num_classes)
     bound = theorem_2(c_dc).clamp(max=1)
-    estimates = {
-        "train_eta": train_eta,
-        "ntrain_eta": ntrain_eta,
-        "robustness_gap": robustness,
-        "rationality_gap": rationality,
-        "memorization_gap": memorization,
-        "rrm_bound": robustness + rationality + memorization,
+    estimates |= {
         "c_dc": c_dc,
         "c_pc": c_pc,
         "memorization_bound": bound,
         "memorization_bound_pc": theorem_2(c_pc.maximum(c_dc)).clamp(max=1),  # Theorem B.3; one trial gives c_pc = 0
         "memorization_bound_bits": theorem_2(c_dc / math.log(2)).clamp(max=1),
-        "generalization_bound": robustness + rationality + bound,
+        "generalization_bound": estimates["robustness_gap"] + estimates["rationality_gap"] + bound,
     }
     # The plug-in estimate's bias under independence, by formula and as measured against another trial's noise.
     bias = (num_classes - 1) ** 2 / (2 * trials)
@@ -129,9 +118,26 @@ def rrm_gaps(
         bound_floor_bits=theorem_2(bias / math.log(2)).item(),
         bound_floor_measured=theorem_2(n * torch.stack(unrelated).mean()).item(),
         **{name: values[0].item() for name, values in estimates.items()},
-        # A gap's standard error comes from the unclipped difference, since clipping at 0 would understate it.
         **{f"{name}_se": _jackknife_error(values[1:]) for name, values in (estimates | differences).items()},
     )
+
+
+def three_gaps(
+    train: float, test: float, train_eta: Tensor, ntrain_eta: Tensor
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The noisy accuracies with the three gaps and their sum, and the gaps before they are clipped at 0.
+
+    A gap's standard error comes from the unclipped difference, since clipping would understate it.
+    """
+    differences = {
+        "robustness_gap": train - train_eta,
+        "rationality_gap": ntrain_eta - test,
+        "memorization_gap": train_eta - ntrain_eta,
+    }
+    gaps = {name: difference.clamp(min=0) for name, difference in differences.items()}
+    robustness, rationality, memorization = gaps.values()
+    total = robustness + rationality + memorization
+    return {"train_eta": train_eta, "ntrain_eta": ntrain_eta, **gaps, "rrm_bound": total}, differences
 
 
 def require_eta(eta: float) -> None:
@@ -148,7 +154,7 @@ def _jackknife_error(left_out: Tensor) -> float:
     return math.sqrt((len(left_out) - 1) * left_out.var(correction=0).item()) if len(left_out) > 1 else math.nan
 
 
-def _checked(classes: int, arrays: dict[str, Any]) -> list[Tensor]:
+def _checked(classes: int, arrays: dict[str, ArrayLike]) -> list[Tensor]:
     if classes < 2:
         raise InputError(f"There is only {classes} class. At least two are needed.")
     tensors = {name: torch.as_tensor(array).cpu() for name, array in arrays.items()}

@@ -7,10 +7,12 @@ from functools import partial
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ssl_framework.console import announce
 from ssl_framework.errors import InputError
+from ssl_framework.evaluation.arrays import Arrays
 from ssl_framework.evaluation.chunks import predict
 from ssl_framework.evaluation.descent import Descent
 from ssl_framework.evaluation.ridge import Ridge
@@ -18,7 +20,6 @@ from ssl_framework.evaluation.rrm import conditioned
 from ssl_framework.evaluation.rrm.conditioned import Conditioned, Tally
 from ssl_framework.evaluation.rrm.gaps import Gaps, rrm_gaps
 from ssl_framework.evaluation.rrm.settings import Settings
-from ssl_framework.evaluation.task import Task
 from ssl_framework.seeding import derive_seed
 
 Procedure = Callable[[Tensor], tuple[Any, Any]]
@@ -46,35 +47,35 @@ class Learner:
     fit_conditioned: Callable[[Tensor, float], tuple[Tensor, Tensor, Conditioned]] | None = None
 
 
-def build_classifier(task: Task, settings: Settings, device: torch.device) -> Ridge | Descent:
+def build_classifier(arrays: Arrays, settings: Settings, device: torch.device) -> Ridge | Descent:
     if settings.classifier == "ridge":
-        return Ridge(task.train.values, len(task.classes), settings.penalty, device)
+        return Ridge(arrays.train.values, len(arrays.classes), settings.penalty, device)
     hidden_dim = settings.hidden_dim if settings.classifier == "mlp" else None
-    return Descent(task.train.values, len(task.classes), settings.training, hidden_dim, settings.seed, device)
+    return Descent(arrays.train.values, len(arrays.classes), settings.training, hidden_dim, settings.seed, device)
 
 
-def on_features(task: Task, classifier: Ridge | Descent) -> Learner:
+def on_features(arrays: Arrays, classifier: Ridge | Descent) -> Learner:
     def fit(labelings: Tensor, tested: int) -> tuple[Tensor, Tensor]:
         train: list[Tensor] = []
         test: list[Tensor] = []
         for scorer in classifier.fit(labelings):
             if sum(map(len, test)) < tested:
-                test.append(predict(scorer, task.test.values))
-            train.append(predict(scorer, task.train.values))
+                test.append(predict(scorer, arrays.test.values))
+            train.append(predict(scorer, arrays.train.values))
         return torch.cat(train), torch.cat(test)[:tested]
 
-    learner = Learner(task.train.labels, task.test.labels, len(task.classes), fit, 32 * classifier.parameters)
+    learner = Learner(arrays.train.labels, arrays.test.labels, len(arrays.classes), fit, 32 * classifier.parameters)
     if isinstance(classifier, Ridge) and learner.classes <= conditioned.MAX_CLASSES:
-        return replace(learner, fit_conditioned=partial(_fit_conditioned, task, classifier))
+        return replace(learner, fit_conditioned=partial(_fit_conditioned, arrays, classifier))
     return learner
 
 
-def _fit_conditioned(task: Task, ridge: Ridge, labelings: Tensor, eta: float) -> tuple[Tensor, Tensor, Conditioned]:
-    tally, train, test = Tally(task.train.labels, ridge.own_leverage, ridge.classes, eta), [], None
+def _fit_conditioned(arrays: Arrays, ridge: Ridge, labelings: Tensor, eta: float) -> tuple[Tensor, Tensor, Conditioned]:
+    tally, train, test = Tally(arrays.train.labels, ridge.own_leverage, ridge.classes, eta), [], None
     for group in labelings.split(max(1, min(ridge.at_once, conditioned.COUNTS_AT_ONCE // ridge.classes**2))):
         (scorer,) = ridge.fit(group)
-        test = predict(scorer, task.test.values)[0] if test is None else test
-        train.append(tally.predict(scorer, task.train.values, group))
+        test = predict(scorer, arrays.test.values)[0] if test is None else test
+        train.append(tally.predict(scorer, arrays.train.values, group))
     assert test is not None
     return torch.cat(train), test, tally.result()
 
@@ -108,7 +109,7 @@ def predictions_of(procedure: Procedure, labels: Tensor, classes: int, tests: in
     )
 
 
-def as_classes(name: str, values: Any, classes: float = math.inf, count: int | None = None) -> Tensor:
+def as_classes(name: str, values: ArrayLike, classes: float = math.inf, count: int | None = None) -> Tensor:
     """Check that `values` are (count,) whole numbers below `classes`, and return a copy on the CPU."""
     try:
         numbers = torch.as_tensor(values).cpu()

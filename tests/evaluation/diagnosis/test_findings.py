@@ -16,10 +16,10 @@ from sklearn.preprocessing import StandardScaler
 import ssl_framework as sf
 from ssl_framework.data import Split
 from ssl_framework.evaluation import Features, ridge_accuracy, rrm_audit, rrm_audit_procedure
+from ssl_framework.evaluation.arrays import ARRAYS
 from ssl_framework.evaluation.diagnosis import checks, coverage, shift
 from ssl_framework.evaluation.diagnosis.labels import wrong_share
 from ssl_framework.evaluation.rrm.causes import NAMES, advice
-from ssl_framework.evaluation.task import ARRAYS
 from tests.helpers import fashion, pixel_features
 
 pytestmark = pytest.mark.slow

@@ -14,9 +14,9 @@ from ssl_framework import InputError
 from ssl_framework.evaluation import rrm_audit, rrm_gaps
 from ssl_framework.evaluation.rrm.conditioned import keys_of
 from ssl_framework.evaluation.rrm.figures import gaps_by_encoder
-from ssl_framework.evaluation.rrm.report import write_report
 from ssl_framework.evaluation.rrm.trials import corrupt
 from ssl_framework.evaluation.rrm.wording import experiment_findings, findings
+from ssl_framework.reports.audit import write_report
 from tests.helpers import fashion, pixel_features
 
 

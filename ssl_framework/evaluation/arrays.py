@@ -1,16 +1,15 @@
 """Features and labels as users bring them, checked and numbered."""
 
-import os
 import warnings
 import zipfile
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ssl_framework.console import announce
@@ -18,23 +17,27 @@ from ssl_framework.data.sources.arrays import read_arrays
 from ssl_framework.errors import InputError, first_line
 from ssl_framework.evaluation.chunks import row_chunks
 from ssl_framework.evaluation.features import Features
+from ssl_framework.storage.locations import Place
 from ssl_framework.types import UNLABELLED
 
+Label = int | str
 ARRAYS = ("train_features", "train_labels", "test_features", "test_labels")
 _HOW_TO_SAVE = f"Write it with numpy.savez(path, {', '.join(f'{name}=...' for name in ARRAYS)})."
 
 
 @dataclass(frozen=True)
-class Task:
-    """A classification task. Labels index `classes`; a test label that training lacks is `len(classes)`."""
+class Arrays:
+    """Features to train and to test on. Labels index `classes`; a test label that training lacks is `len(classes)`."""
 
     train: Features
     test: Features
-    classes: list[Any]
+    classes: list[Label]
 
     @classmethod
-    def of(cls, train_features: Any, train_labels: Any, test_features: Any, test_labels: Any) -> "Task":
-        """Build a task from arrays or tensors with integer or string labels. Copies only to drop rows labelled -1."""
+    def of(
+        cls, train_features: ArrayLike, train_labels: ArrayLike, test_features: ArrayLike, test_labels: ArrayLike
+    ) -> "Arrays":
+        """From arrays or tensors with integer or string labels. Copies only to drop rows labelled -1."""
         train_y, test_y = _labels("train_labels", train_labels), _labels("test_labels", test_labels)
         is_signed = set(np.unique(train_y).tolist()) == {-1, 1}
         train_x, train_y = _labelled_rows("train", train_features, train_y, is_signed)
@@ -57,16 +60,16 @@ class Task:
             announce(f"{unseen:,} test samples are of classes that training lacks. They count as wrong.")
         return cls(Features(train_x, torch.from_numpy(train_numbers).long()), Features(test_x, test_numbers), classes)
 
-    def named(self, names: Sequence[str] | None) -> list[Any]:
+    def named(self, names: Sequence[str] | None) -> list[Label]:
         """`classes`, or their `names` where the labels count from 0."""
         if names is None:
             return self.classes
         if not all(isinstance(label, int) and 0 <= label < len(names) for label in self.classes):
             raise InputError(f"class_names needs labels from 0 to {len(names) - 1}. Renumber them, or leave it out.")
-        return [str(names[label]) for label in self.classes]
+        return [str(names[int(label)]) for label in self.classes]
 
 
-def require_features_file(path: str | os.PathLike[str]) -> None:
+def require_features_file(path: Place) -> None:
     """Refuse a file without the four `ARRAYS`, having read only its table of contents."""
     if not Path(path).is_file():
         raise InputError(f"There is no features file {path}. {_HOW_TO_SAVE}")
@@ -79,7 +82,7 @@ def require_features_file(path: str | os.PathLike[str]) -> None:
         raise InputError(f"{path} lacks {missing}; it has {', '.join(names[:6]) or 'no arrays'}. {_HOW_TO_SAVE}")
 
 
-def read_features_file(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+def read_features_file(path: Place) -> dict[str, np.ndarray]:
     """The four `ARRAYS` of an .npz file, memory-mapped unless it is compressed."""
     require_features_file(path)
     try:
@@ -90,7 +93,12 @@ def read_features_file(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
         raise InputError(f"{path} is damaged: {first_line(error)}. {_HOW_TO_SAVE}") from error
 
 
-def _labels(name: str, values: Any) -> np.ndarray:
+def as_tensor(array: np.ndarray) -> Tensor:
+    with warnings.catch_warnings(action="ignore"):  # torch warns of a read-only memory map, which we only read
+        return torch.from_numpy(array)
+
+
+def _labels(name: str, values: ArrayLike | None) -> np.ndarray:
     if values is None:
         raise InputError(f"There are no {name}. The audit needs labels for both splits.")
     labels = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
@@ -109,7 +117,7 @@ def _labels(name: str, values: Any) -> np.ndarray:
     return np.char.decode(labels, "utf-8", "replace") if labels.dtype.kind == "S" else labels
 
 
-def _labelled_rows(split: str, values: Any, labels: np.ndarray, is_signed: bool) -> tuple[Tensor, np.ndarray]:
+def _labelled_rows(split: str, values: ArrayLike, labels: np.ndarray, is_signed: bool) -> tuple[Tensor, np.ndarray]:
     features = _matrix(f"{split}_features", values)
     if len(features) != len(labels):
         raise InputError(f"{split}_features has {len(features):,} rows and {split}_labels {len(labels):,}. Match them.")
@@ -121,15 +129,14 @@ def _labelled_rows(split: str, values: Any, labels: np.ndarray, is_signed: bool)
     return features, labels
 
 
-def _matrix(name: str, values: Any) -> Tensor:
+def _matrix(name: str, values: ArrayLike) -> Tensor:
     if not isinstance(values, Tensor):
         array = np.asarray(values)
         if array.dtype.kind not in "fiub":
             raise InputError(f"{name} must be real numbers, but is of type {array.dtype}.")
         if not array.dtype.isnative or min(array.strides, default=0) < 0:
             array = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
-        with warnings.catch_warnings(action="ignore"):  # torch warns of a read-only memory map, which we only read
-            values = torch.from_numpy(array)
+        values = as_tensor(array)
     if values.ndim < 2 or values.shape[2:].numel() != 1 or values.numel() == 0:
         raise InputError(
             f"{name} must have the shape (samples, dimensions), with neither 0, but has {tuple(values.shape)}."

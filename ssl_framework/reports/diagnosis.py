@@ -1,23 +1,106 @@
-"""A diagnosis as rows for a table, and as a page that shows the images."""
+"""The result of `diagnose`: as text, as diagnosis.json, as lists of images, and as a page that shows them."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
 from torch import Tensor
 
-from ssl_framework.evaluation import formats
+from ssl_framework.data.catalog import PARTS
+from ssl_framework.data.stores import Files
 from ssl_framework.evaluation.diagnosis.inventory import Inventory
+from ssl_framework.reports import formats
+from ssl_framework.reports.pictures import thumbnail_of
+from ssl_framework.reports.result import Document, writable_file, writable_folder
 from ssl_framework.seeding import seeded_permutation
+from ssl_framework.storage.locations import Place
+from ssl_framework.storage.plain_files import as_text, write_csv
 
+CLEANED, SUSPECTS = "cleaned.csv", "suspects.csv"
 HEADER = ("Check", "Result")
 LIKELY = 0.5
 _GROUPS, _OF_A_GROUP, _IMAGES, _CLASSES, _OF_A_CLASS = 24, 3, 48, 8, 6
 _SHIFT_HEADER = ("Class", "Images", "Held-out", "New", "Drop", "AUC", "")
 
 
-def overview(inventory: Inventory) -> Iterator[tuple[str, str]]:
+@dataclass(frozen=True, eq=False, repr=False)
+class Diagnosis(Document):
+    """The result of `diagnose`. Its attributes are the keys of diagnosis.json: see docs/reference/findings.md."""
+
+    encoder: str
+    data: str
+    findings: list[str]
+    verdict: list[str]
+    leaked: list[str]
+    shifted_classes: list[str]
+    copies: list[dict[str, Any]]
+    outliers: list[str]
+    blank: list[str]
+    label_next: list[str]
+    classes: list[str]
+    checks: dict[str, Any]
+    _inventory: Inventory
+    _source: object
+    _drop_suspects: int
+
+    @property
+    def suspects(self) -> list[tuple[str, str, str, float]]:
+        """The rows of suspects.csv: each labelled training image's path, label, suggested class and score."""
+        inventory, (rows, (scores, suggested)) = self._inventory, self._inventory.suspects
+        ranked = zip(rows.tolist(), suggested.tolist(), scores.tolist(), strict=True)
+        return [(inventory.paths[row], inventory.label_of(row), self.classes[c], score) for row, c, score in ranked]
+
+    @property
+    def has_manifest(self) -> bool:
+        """Whether `save` writes cleaned.csv, which can only name images that are files."""
+        return all(part.images and isinstance(part.images.images, Files) for part in self._inventory.parts.values())
+
+    def save(self, out: Place) -> None:
+        """Write diagnosis.json, diagnosis.html, suspects.csv and cleaned.csv to a folder."""
+        folder = diagnosis_folder(out, self._source)
+        self._write(folder, "diagnosis", "Diagnosis")
+        self._write_rows(folder / SUSPECTS, ["path", "label", "suggested", "score"], self.suspects)
+        if self.has_manifest:
+            kept = self._inventory.cleaned(self._drop_suspects)
+            rows = ((path, label, split if split in PARTS else "") for path, label, split in kept)
+            self._write_rows(folder / CLEANED, ["path", "label", "split"], rows)
+        else:  # an earlier diagnosis's manifest would pass for this one's
+            (folder / CLEANED).unlink(missing_ok=True)
+
+    def _write_rows(self, file: Path, header: Sequence[str], rows: Iterable[Sequence[str | float]]) -> None:
+        cells = ([as_text(cell) if isinstance(cell, str) else f"{cell:.6g}" for cell in row] for row in rows)
+        write_csv(file, header, cells, chain(self._inventory.paths, self.classes))
+
+    def _setup(self) -> str:
+        sizes = ", ".join(f"{len(part):,} {name}" for name, part in self._inventory.parts.items())
+        sizes = f"{len(self._inventory.paths):,} images" + f" ({sizes})" * (len(self._inventory.parts) > 1)
+        return f"{sizes} {f'in {len(self.classes):,} classes' if self.classes else 'without labels'}."
+
+    def _text(self) -> str:
+        table = formats.text_table(HEADER, _overview(self._inventory))
+        return f"{formats.paragraphs([self._setup(), *self.verdict])}\n{table}"
+
+    def _html(self) -> Iterator[str]:
+        title = self.data if self.data == self.encoder else f"{self.data}, as {self.encoder} sees it"
+        yield formats.note(f"{title}: {self._setup()}")
+        yield from formats.findings(self.verdict)
+        yield formats.table(HEADER, _overview(self._inventory))
+        yield from _sections(self._inventory)
+
+
+def diagnosis_folder(out: Place, data: object) -> Path:
+    """Check that `out` can be written, and that neither of its lists is the `data`."""
+    folder = writable_folder(out)
+    for name in (CLEANED, SUSPECTS):
+        writable_file(folder / name, [".csv"], data)
+    return folder
+
+
+def _overview(inventory: Inventory) -> Iterator[tuple[str, str]]:
     facts = inventory.checked.facts
     yield "Training images that repeat another", f"{facts['redundant_images']:,}"
     if inventory.classes:
@@ -36,16 +119,14 @@ def overview(inventory: Inventory) -> Iterator[tuple[str, str]]:
     if ranked := len(inventory.suspects[0]):
         yield "Labels to review", f"{_to_review(inventory):,} of {ranked:,}"
     if wrong := facts["wrong_labels"]:
-        yield (
-            "  disagreement with a sure classifier",
-            "{:.1f}% ({:.1f} to {:.1f})".format(*(100 * x for x in wrong.values())),
-        )
+        share = "{:.1f}% ({:.1f} to {:.1f})".format(*(100 * x for x in wrong.values()))
+        yield "  disagreement with a sure classifier", share
     yield "Outliers", f"{len(inventory.outliers):,}"
     if facts["blank_images"]:
         yield "Blank images", f"{facts['blank_images']:,}"
 
 
-def sections(inventory: Inventory) -> Iterator[str]:
+def _sections(inventory: Inventory) -> Iterator[str]:
     yield from _copies(inventory)
     for name, split in inventory.checked.facts["splits"].items():
         yield from _shift(inventory, name, split["shift"])
@@ -62,7 +143,7 @@ def _copies(inventory: Inventory) -> Iterator[str]:
         return
     yield formats.text("h2", "Copies")
     order = "Groups that leak from training come first, and then those whose labels disagree."
-    yield formats.text("p", f"{_shown(len(groups), _GROUPS, 'groups')} {order}", "note")
+    yield formats.note(f"{_shown(len(groups), _GROUPS, 'groups')} {order}")
     cards = []
     for group in groups[:_GROUPS]:
         about = inventory.describe(group)
@@ -80,7 +161,7 @@ def _shift(inventory: Inventory, name: str, shift: Mapping[str, Any]) -> Iterato
         "are not copies (new). AUC says how well the features tell the two splits apart: 0.5 is not at all, and 1 is "
         "perfectly. ± is one standard error."
     )
-    yield formats.text("p", note, "note")
+    yield formats.note(note)
     by_class = sorted(shift["by_class"], key=lambda row: (not row["shifted"], -row["drop"]))
     rows = [_shift_row("All", shift), *(_shift_row(str(row["class"]), row) for row in by_class)]
     yield formats.table(_SHIFT_HEADER, rows[:21])
@@ -112,7 +193,7 @@ def _suspects(inventory: Inventory) -> Iterator[str]:
         f"seen an image gives it a score, and {_to_review(inventory):,} of {len(rows):,} score above {LIKELY:.0%}. "
         "suspects.csv ranks them all."
     )
-    yield formats.text("p", note, "note")
+    yield formats.note(note)
     count = min(_IMAGES, max(_IMAGES // 4, _to_review(inventory)))
     guesses = zip(suggested[:count].tolist(), scores[:count].tolist(), strict=True)
     yield _gallery(inventory, rows[:count].tolist(), [f"{inventory.classes[c]}? ({score:.0%})" for c, score in guesses])
@@ -120,23 +201,23 @@ def _suspects(inventory: Inventory) -> Iterator[str]:
 
 def _listing(inventory: Inventory, title: str, about: str, rows: Tensor) -> Iterator[str]:
     if len(rows):
-        yield formats.text("h2", title) + formats.text(
-            "p", f"{about} {_shown(len(rows), _IMAGES // 2, 'images')}", "note"
-        )
+        yield formats.text("h2", title) + formats.note(f"{about} {_shown(len(rows), _IMAGES // 2, 'images')}")
         yield _gallery(inventory, rows[: _IMAGES // 2].tolist())
 
 
 def _gallery(inventory: Inventory, rows: Sequence[int], remarks: Iterable[str] = ()) -> str:
     def caption(row: int, remark: str) -> list[str]:
         where = inventory.split_of(row) * (len(inventory.parts) > 1)
-        return [
-            inventory.label_of(row) or "no label",
-            remark or where,
-            str(Path(*Path(inventory.paths[row]).parts[-3:])),
-        ]
+        end_of_path = Path(*Path(inventory.paths[row]).parts[-3:])
+        return [inventory.label_of(row) or "no label", remark or where, str(end_of_path)]
 
     pairs = zip(rows, list(remarks) or [""] * len(rows), strict=True)
-    return formats.gallery((inventory.thumbnail(row), caption(row, remark)) for row, remark in pairs)
+    return formats.gallery((_thumbnail(inventory, row), caption(row, remark)) for row, remark in pairs)
+
+
+def _thumbnail(inventory: Inventory, row: int) -> Image.Image | None:
+    images, position = inventory.image_of(row)
+    return thumbnail_of(images, position) if images else None
 
 
 def _to_review(inventory: Inventory) -> int:

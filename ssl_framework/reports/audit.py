@@ -1,14 +1,16 @@
-"""rrm.json, and a report.html that needs no other file."""
+"""The result of an audit: as text, as rrm.json, and as a report.html that needs no other file."""
 
 import math
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from ssl_framework.evaluation import formats
 from ssl_framework.evaluation.rrm import figures, wording
 from ssl_framework.evaluation.rrm.audit import Audit
 from ssl_framework.evaluation.rrm.gaps import Gaps
+from ssl_framework.reports import formats
+from ssl_framework.reports.result import Result, writable_folder
+from ssl_framework.storage.locations import Place
+from ssl_framework.storage.plain_files import write_json
 
 FORMAT = 1
 _HEADER = ("Quantity", "Meaning", "Value")
@@ -26,11 +28,31 @@ _EXPERIMENTS = {
 }
 
 
-def write_report(audits: Mapping[str, Audit], folder: str | os.PathLike[str]) -> None:
+class Audits(Result, Audit):
+    """The result of `audit`. It is the `Audit` of the first input, with `by_name` for an `Audit` of each."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__  # by identity, as for the other results
+
+    def __init__(self, by_name: dict[str, Audit]) -> None:
+        super().__init__(**vars(next(iter(by_name.values()))))
+        self.by_name = by_name
+
+    def save(self, out: Place) -> None:
+        """Write rrm.json and report.html to a folder."""
+        write_report(self.by_name, writable_folder(out))
+
+    def _text(self) -> str:
+        return "\n".join(summary(name, audit) for name, audit in self.by_name.items())
+
+    def _html(self) -> Iterable[str]:
+        return page_body(self.by_name)
+
+
+def write_report(audits: Mapping[str, Audit], folder: Place) -> None:
     """Write rrm.json and report.html for named audits. The first audit's fields form the top level of the JSON."""
     results = [{"encoder": name, **audit.as_dict()} for name, audit in audits.items()]
     content = {"format": FORMAT, **results[0], **({"encoders": results} if len(results) > 1 else {})}
-    formats.write_json(Path(folder, "rrm.json"), content)
+    write_json(Path(folder, "rrm.json"), content)
     formats.write_page(Path(folder, "report.html"), "RRM audit", page_body(audits))
 
 
@@ -78,14 +100,14 @@ def _comparison(audits: Mapping[str, Audit]) -> Iterator[str]:
 
 
 def _section(name: str, audit: Audit) -> Iterator[str]:
-    yield formats.text("h2", name) + formats.text("p", wording.setup(audit), "note")
-    yield from (formats.text("p", finding, "finding") for finding in audit.verdict)
+    yield formats.text("h2", name) + formats.note(wording.setup(audit))
+    yield from formats.findings(audit.verdict)
     yield from (formats.text("p", remark) for remark in wording.remarks(audit))
     yield formats.image(figures.overview(audit), "The four accuracies, and the three gaps between them")
     yield formats.table(_HEADER, _rows(audit.headline, wording.informative(audit)))
     if audit.conditioned:
         note = "The figures above sum over each sample's own noise exactly. These count only the noise that was drawn."
-        everything = formats.text("p", note, "note") + formats.table(_HEADER, _rows(audit.gaps, wording.ROWS))
+        everything = formats.note(note) + formats.table(_HEADER, _rows(audit.gaps, wording.ROWS))
         yield formats.folded("The paper's estimator", everything)
     elif vacuous := [field for field in wording.ROWS if field not in wording.informative(audit)]:
         yield formats.folded("Vacuous bounds", formats.table(_HEADER, _rows(audit.gaps, vacuous)))

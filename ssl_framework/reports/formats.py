@@ -1,15 +1,12 @@
-"""The forms that results take: JSON, CSV, text tables, and HTML pages that need no other file."""
+"""The parts of every report: text tables, and HTML pages that need no other file."""
 
 import base64
-import csv
 import io
-import json
 import textwrap
 import warnings
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 from PIL import Image
@@ -19,16 +16,8 @@ from rich.table import Table
 
 from ssl_framework.storage.atomic import write_atomically
 
+BLUE = "#0072b2"
 _STYLE = Path(__file__).with_name("page.css").read_text()
-
-
-def as_json(content: Any) -> Any:
-    """`content` as a JSON file would hold it, with None for NaN."""
-    return json.loads(json.dumps(content), parse_constant=lambda _: None)
-
-
-def write_json(path: Path, content: Any) -> None:
-    write_atomically(path, json.dumps(as_json(content), indent=2) + "\n")
 
 
 def write_page(path: Path, title: str, body: Iterable[str]) -> None:
@@ -49,6 +38,14 @@ def text(tag: str, content: str, style: str = "") -> str:
     """An element with escaped text. All text enters a page through this function."""
     attribute = f' class="{style}"' if style else ""
     return f"<{tag}{attribute}>{escape(content)}</{tag}>"
+
+
+def findings(texts: Iterable[str]) -> Iterable[str]:
+    return (text("p", each, "finding") for each in texts)
+
+
+def note(content: str) -> str:
+    return text("p", content, "note")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -100,18 +97,3 @@ def text_table(header: Sequence[str], rows: Iterable[Sequence[str]], text_column
     with console.capture() as captured:
         console.print(table)
     return captured.get().removesuffix("\n")
-
-
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]], names: Iterable[str]) -> None:
-    """Write a CSV file. `names` lists all of the user's text in the rows, which decides the encoding."""
-    # A spreadsheet needs the byte-order mark to read anything but ASCII, and other programs trip over it.
-    encoding = "utf-8" if all(map(str.isascii, names)) else "utf-8-sig"
-    with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(header)
-        writer.writerows(rows)
-
-
-def as_text(name: str) -> str:
-    """Escape a name so that a spreadsheet won't run it as a formula."""
-    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) or name.startswith(("\t", "\r")) else name

@@ -6,12 +6,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ssl_framework.encoders.export import HEAD, export_folder
 from ssl_framework.errors import InputError, setting
-from ssl_framework.evaluation import formats
-from ssl_framework.evaluation.saved_classifier import FOLDER, Fitted, save_classifier
-
-Place = str | os.PathLike[str]
+from ssl_framework.reports import formats
+from ssl_framework.storage.locations import Place
+from ssl_framework.storage.plain_files import write_json
 
 
 class Result:
@@ -20,10 +18,6 @@ class Result:
     def save(self, out: Place) -> None:
         """Write what the command would have written to `out`."""
         raise NotImplementedError
-
-    def _content(self) -> dict[str, Any]:
-        """The public attributes, as a JSON file holds them."""
-        return {"format": getattr(self, "format", 1)} | {k: v for k, v in vars(self).items() if not k.startswith("_")}
 
     def _text(self) -> str:
         raise NotImplementedError
@@ -38,14 +32,17 @@ class Result:
         return formats.fragment(self._html())
 
 
-def save_evaluation(scores: Result, fitted: Fitted | None, out: Place) -> None:
-    folder = writable_folder(out)
-    if export_folder(folder / FOLDER):  # first, or an earlier classifier could pass for that of the new scores
-        (folder / FOLDER / HEAD).unlink(missing_ok=True)
-    formats.write_json(folder / "evaluation.json", scores._content())
-    formats.write_page(folder / "evaluation.html", "Evaluation", scores._html())
-    if fitted:
-        save_classifier(folder / FOLDER, fitted)
+class Document(Result):
+    """A result whose public attributes are the keys of a JSON file, which is saved beside a page."""
+
+    format = 1
+
+    def _content(self) -> dict[str, Any]:
+        return {"format": self.format} | {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def _write(self, folder: Path, stem: str, title: str) -> None:
+        write_json(folder / f"{stem}.json", self._content())
+        formats.write_page(folder / f"{stem}.html", title, self._html())
 
 
 def writable_folder(given: Place) -> Path:

@@ -1,0 +1,79 @@
+"""Ranks encoders by their cross-validated accuracy, and recommends one of them."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ssl_framework.backbones import Backbone
+from ssl_framework.data.loader import batch_size_for
+from ssl_framework.evaluation.comparison import accuracy, paired_difference
+
+_WORTH_SWITCHING = 1.5  # times as fast; smaller differences may be the noise of the timing
+_TIMING_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One encoder of a `Comparison`. A features file has no parameters, image size or speed.
+
+    Attributes:
+        name: As it was given.
+        difference: Its accuracy less that of the most accurate encoder.
+        interval: The 95% interval of that difference.
+        images_per_second: The speed of the network alone, on the device that was used.
+    """
+
+    name: str
+    accuracy: float
+    difference: float
+    interval: list[float]
+    dim: int
+    parameters: int | None = None
+    image_size: int | None = None
+    images_per_second: float | None = None
+
+    def __getitem__(self, key: str) -> Any:
+        return getattr(self, key)
+
+
+@torch.no_grad()
+def size_and_speed(encoder: Backbone) -> dict[str, Any]:
+    """The fields of a `Contender` that describe its network, timed on the device that it is on."""
+    size = encoder.image_size
+    images = encoder.mean.new_full((batch_size_for(encoder), encoder.channels, size, size), 0.5)
+    encoder(images)  # the first pass is slower
+    start, count = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - start) < _TIMING_SECONDS:
+        count += len(encoder(images).cpu())
+    parameters = sum(parameter.numel() for parameter in encoder.parameters())
+    return {"parameters": parameters, "image_size": size, "images_per_second": count / seconds}
+
+
+def ranked(entries: Sequence[tuple[str, Tensor, dict[str, Any]]]) -> list[Contender]:
+    """The most accurate first. An entry is a name, its `cross_validated_hits`, and its other fields."""
+    (name, best, facts), *others = sorted(entries, key=lambda entry: -accuracy(entry[1]))
+    contenders = [Contender(name, accuracy(best), 0.0, [0.0, 0.0], **facts)]
+    for name, hits, facts in others:
+        mean, *interval = paired_difference(hits, best)
+        contenders.append(Contender(name, accuracy(hits), mean, interval, **facts))
+    return contenders
+
+
+def recommend(contenders: Sequence[Contender]) -> tuple[str, str]:
+    """The most accurate encoder, unless one that can't be told from it is much faster."""
+    best, *others = contenders
+    if not (close := [each for each in others if each.interval[1] >= 0]):
+        return best.name, f"Use {best.name}" + (": it is clearly the most accurate." if others else ", the only one.")
+    fastest = max(close, key=lambda each: each.images_per_second or 0)
+    gain = (fastest.images_per_second or 0) / (best.images_per_second or float("inf"))
+    if gain >= _WORTH_SWITCHING:
+        return fastest.name, (
+            f"Use {fastest.name}: it is {gain:.1f} times as fast as {best.name}, and these labels can't tell them "
+            f"apart. It could still be up to {-100 * fastest.interval[0]:.1f} points less accurate."
+        )
+    rivals = " or ".join(each.name for each in close)
+    return best.name, f"Use {best.name}: it scores highest, though these labels can't tell it from {rivals}."

@@ -1,0 +1,82 @@
+"""The result of `compare`: as text, as comparison.json and as a page."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from ssl_framework.evaluation.ranking import Contender
+from ssl_framework.reports import formats
+from ssl_framework.reports.result import Document, writable_folder
+from ssl_framework.storage.locations import Place
+
+COLUMNS = ("Encoder", "Accuracy", "Against the first", "Parameters", "Size", "Images/s")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison(Document):
+    """The result of `compare`, with the keys of comparison.json as attributes. `encoders` has the best first."""
+
+    encoders: list[Contender]
+    recommended: str
+    recommendation: str
+    data: str
+    samples: int
+    classes: list[str]
+    folds: int
+    repeats: int
+    seed: int
+    device: str
+    cautions: list[str]
+
+    def save(self, out: Place) -> None:
+        """Write comparison.json and comparison.html to a folder."""
+        self._write(writable_folder(out), "comparison", "Comparison of encoders")
+
+    def _content(self) -> dict[str, Any]:
+        return super()._content() | {"encoders": list(map(asdict, self.encoders))}
+
+    def _text(self) -> str:
+        return "\n".join(
+            [self._setup(), formats.text_table(COLUMNS, self._rows()), self.recommendation, *self.cautions]
+        )
+
+    def _html(self) -> Iterator[str]:
+        yield formats.text("h2", self.data)
+        yield formats.text("p", self.recommendation, "finding")
+        yield from (formats.text("p", caution) for caution in self.cautions)
+        yield formats.table(COLUMNS, self._rows())
+        yield formats.image(_figure(self.encoders), "Each encoder's accuracy, with the interval of its difference")
+        yield formats.note(self._setup())
+
+    def _setup(self) -> str:
+        return (
+            f"A linear probe on {self.samples:,} images in {len(self.classes):,} classes, by {self.repeats} x "
+            f"{self.folds}-fold cross-validation. Ranges are 95% intervals. Speeds are on {self.device}."
+        )
+
+    def _rows(self) -> Iterator[list[str]]:
+        for place, each in enumerate(self.encoders):
+            points = (100 * value for value in (each.difference, *each.interval))
+            against = "{:+.1f} ({:+.1f} to {:+.1f})".format(*points) if place else ""
+            network = ["", "", ""]
+            if each.parameters is not None:
+                network = [f"{each.parameters / 1e6:.3g}M", f"{each.image_size} px", f"{each.images_per_second:,.0f}"]
+            yield [each.name, f"{each.accuracy:.1%}", against, *network]
+
+
+def _figure(ranked: Sequence[Contender]) -> Figure:
+    figure = Figure(figsize=(9.5, 1.1 + 0.45 * len(ranked)), layout="constrained")
+    axes, best = figure.subplots(), ranked[0].accuracy
+    axes.axvline(best, color="grey", lw=1, ls=":")
+    for place, each in enumerate(ranked):
+        axes.plot([best + end for end in each.interval], [place, place], color=formats.BLUE)
+        axes.plot(each.accuracy, place, "o", color=formats.BLUE)
+    names = [each.name if len(each.name) <= 40 else f"...{each.name[-37:]}" for each in ranked]
+    axes.set_yticks(range(len(ranked)), names, parse_math=False)
+    axes.set(ylim=(len(ranked) - 0.5, -0.5), xlabel="Accuracy. A bar that reaches the dotted line is a tie")
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
