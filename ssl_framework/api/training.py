@@ -10,48 +10,19 @@ from pytorch_lightning import Callback
 
 from ssl_framework.api.inputs import several
 from ssl_framework.backbones import Backbone
-from ssl_framework.callbacks.progress import on_screen
 from ssl_framework.data.sources import Source
 from ssl_framework.encoders import load_encoder
 from ssl_framework.errors import InputError
 from ssl_framework.evaluation import Audit
-from ssl_framework.evaluation.rrm import wording
 from ssl_framework.evaluation.verdict import Verdict
 from ssl_framework.loggers.folder import MetricsFile, read_metrics
-from ssl_framework.reports import formats
-from ssl_framework.reports.audit import page_body, summary
 from ssl_framework.reports.result import Result, writable_folder
+from ssl_framework.reports.run import run_html, run_text, verdict_html
 from ssl_framework.runs.job import Job, short_errors
 from ssl_framework.runs.request import ROOT, SOURCES, Overrides, arrange, in_order
 from ssl_framework.storage.checkpoint import checkpoint_file
 from ssl_framework.storage.locations import Place
 from ssl_framework.training.trainable import Trainable
-
-_TITLES = {
-    "top1": "Top-1",
-    "top5": "Top-5",
-    "chosen_lr": "Learning rate, chosen on held-out training images",
-    "ridge_top1": "Linear classifier (ridge), top-1",
-    "probe_top1": "Online probe, top-1",
-    "probe_top5": "Online probe, top-5",
-    "knn_top1": "kNN, top-1",
-    "rank": "Effective rank (RankMe)",
-    "lidar": "Effective rank of what tells images apart (LiDAR)",
-    "spread": "Spread",
-    "loss": "Loss",
-    "direction": "Loss on the teacher's directions",
-    "similarity": "Loss on the teacher's similarities",
-    "patches": "Loss on the teacher's patches",
-    "return": "Mean return",
-    "human_normalized": "Human-normalised score",
-}
-_PICTURES = {
-    "curves": "Training curves",
-    "views": "Training images and their random views",
-    "neighbours": "Validation images and their nearest neighbours",
-    "embedding": "The features' first two principal components",
-}
-_BRIEF_AUDIT = ("generalization_gap", *wording.GAPS, "memorization_bound", "bound_floor")
 
 
 @dataclass(eq=False, repr=False)
@@ -80,36 +51,11 @@ class Validation(Result):
         else:
             shutil.copytree(self.folder, folder, dirs_exist_ok=True)
 
-    def _table(self) -> tuple[list[str], list[list[str]]]:
-        before, val, after = (
-            {name.removeprefix(prefix): value for name, value in self.metrics.items() if name.startswith(prefix)}
-            for prefix in ("before/", "val/", "after/")
-        )
-        columns = {"Untrained": before, "Trained": val | after} if before and after else {"Score": val | after}
-        rows = [
-            [_TITLES.get(name, name), *(on_screen(name, c[name]) if name in c else "" for c in columns.values())]
-            for name in _TITLES | val | after
-            if name in val | after
-        ]
-        count = f", {self._labelled_images:,} labelled images" if self._labelled_images else ""
-        return [f"Validation split{count}", *columns], rows
-
     def _text(self) -> str:
-        header, rows = self._table()
-        lines = [formats.text_table(header, rows)] if rows else []
-        if self.audit:
-            lines.append(summary("Why it generalises (RRM audit)", self.audit, _BRIEF_AUDIT))
-        if self.folder and (names := sorted(path.name for path in self.folder.glob("[!.]*"))):
-            lines.append(f"Files are in {self.folder}: {', '.join(names)}")
-        return "\n".join(lines)
+        return run_text(self.metrics, self._labelled_images, self.audit, self.folder)
 
     def _html(self) -> Iterator[str]:
-        yield formats.table(*self._table())
-        yield from page_body({"Why it generalises": self.audit}) if self.audit else ()
-        for name, title in _PICTURES.items():
-            if self.folder and (file := self.folder / f"{name}.png").is_file():
-                yield formats.text("h3", title) + formats.image(file, title)
-        yield formats.text("p", f"Files are in {self.folder}" if self.folder else "", "note")
+        return run_html(self.metrics, self._labelled_images, self.audit, self.folder)
 
 
 class Run(Validation):
@@ -148,7 +94,7 @@ class Run(Validation):
 
     def _html(self) -> Iterator[str]:
         if verdict := self.verdict:
-            yield formats.text("h3", "Verdict") + "".join(formats.text("p", line) for line in verdict.sentences())
+            yield verdict_html(verdict)
         yield from super()._html()
 
     @cached_property

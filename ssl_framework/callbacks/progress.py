@@ -14,19 +14,9 @@ from torch import Tensor
 from ssl_framework.callbacks.pace import UNSIZED
 from ssl_framework.lightning.internals import will_log_this_step
 from ssl_framework.lightning.position import steps_per_epoch
+from ssl_framework.reports.run import on_screen
 
 _LABELS = {"probe_top1": "probe", "val/probe_top1": "val probe"}
-
-
-def on_screen(name: str, value: float) -> str:
-    """A metric as people read it: accuracies in percent."""
-    if name.endswith(("top1", "top5")):
-        return f"{value:.1%}"
-    if name.endswith("human_normalized"):
-        return f"{value:.1f}%"
-    if name.endswith("_lr"):
-        return f"{value:g}"
-    return f"{value:.1f}" if name.endswith("rank") else f"{value:.3f}"
 
 
 class ProgressBar(TQDMProgressBar):

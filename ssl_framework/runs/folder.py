@@ -97,7 +97,7 @@ def running(trainer: Trainer, start: Start, config: str) -> Iterator[Path | None
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def edit_config(trainer: Trainer, folder: Path, changes: Mapping[str, Any]) -> None:
+def edit_config(trainer: Trainer, folder: Path, changes: Mapping[str, object]) -> None:
     """Change settings, by their dotted names, in a running job's config.yaml and in its loggers."""
     if trainer.is_global_zero and isinstance(trainer.logger, FolderLogger):
         text = (folder / "config.yaml").read_text(encoding="utf-8")
@@ -114,7 +114,7 @@ def _record_config(trainer: Trainer, folder: Path, config: str) -> None:
         logger.log_hyperparams(_by_flag(yaml.safe_load(config)))
 
 
-def _by_flag(config: Any) -> Any:
+def _by_flag(config: object) -> Any:
     """A config with the names that overrides use: model.lr, and not model.init_args.lr."""
     if not isinstance(config, dict):
         return config

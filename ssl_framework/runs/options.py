@@ -1,26 +1,20 @@
 """The options of `fit` and `validate` that no class brings. The parser and the help share them, without torch."""
 
-from types import UnionType
-from typing import NamedTuple
+from typing import Annotated, TypedDict
+
+from ssl_framework.options import options_of
 
 DEFAULT_ROOT_DIR = "runs"
 
 
-class Option(NamedTuple):
-    type: type | UnionType
-    default: object
-    help: str
+class _Own(TypedDict):
+    seed_everything: Annotated[bool | int, "The seed, or true for a random one.", 0]
+    name: Annotated[str | None, "The run's folder is ROOT/NAME/version_N. By default it is the method's name."]
+    minutes: Annotated[float | None, "Size the run so that it takes about this long."]
+    cpu_bfloat16: Annotated[bool, "If no precision is set, use bf16-mixed on a CPU with bfloat16 instructions.", False]
 
 
-OWN_OPTIONS = {
-    "seed_everything": Option(bool | int, 0, "The seed, or true for a random one."),
-    "name": Option(str | None, None, "The run's folder is ROOT/NAME/version_N. By default it is the method's name."),
-    "minutes": Option(float | None, None, "Size the run so that it takes about this long."),
-    "cpu_bfloat16": Option(
-        bool, False, "If no precision is set, use bf16-mixed on a CPU that has bfloat16 instructions."
-    ),
-}
-
+OWN_OPTIONS = options_of(_Own)
 TRAINER_DEFAULTS = {
     "default_root_dir": DEFAULT_ROOT_DIR,
     "devices": 1,
