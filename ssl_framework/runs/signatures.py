@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from jsonargparse import ArgumentParser, Namespace
 from pytorch_lightning import Trainer
@@ -104,10 +104,11 @@ def _declared(kind: type, section: str = "") -> dict[str, inspect.Parameter]:
     """The parameters of the constructors of `kind` and its parents. A child's replace its parent's."""
     parameters: dict[str, inspect.Parameter] = {}
     for constructor in (vars(parent)["__init__"] for parent in kind.__mro__[-2::-1] if "__init__" in vars(parent)):
-        signature = inspect.signature(constructor)
+        hints = {}
         with suppress(NameError):  # an annotation may name what only a type checker imports
-            signature = inspect.signature(constructor, eval_str=True)
-        parameters |= {section + name: parameter for name, parameter in signature.parameters.items()}
+            hints = get_type_hints(constructor)
+        for name, parameter in inspect.signature(constructor).parameters.items():
+            parameters[section + name] = parameter.replace(annotation=hints.get(name, parameter.annotation))
     return parameters
 
 
