@@ -16,6 +16,7 @@ import ssl_framework as sf
 from ssl_framework.callbacks import LastCheckpoint
 from ssl_framework.evaluation import rrm_audit
 from ssl_framework.evaluation.arrays import ARRAYS
+from ssl_framework.evaluation.rrm import figures
 from tests.helpers import assert_identical, fashion, fit, pixel_features, state, tiny, write_folder
 
 pytestmark = pytest.mark.slow
@@ -161,6 +162,14 @@ def test_audit_takes_features_in_memory_and_several_encoders(run, small_folder):
     both = sf.audit([run, run.encoder, run.encoder], small_folder, trials=2).by_name
     assert list(both) == [os.fspath(run), "small_cnn", "small_cnn (2)"]
     assert len({audit.gaps.train_eta for audit in both.values()}) == 1
+
+
+def test_the_figures_of_an_audit_take_the_result_of_audit():
+    result = sf.audit(features=dict(zip(ARRAYS, pixel_features(), strict=True)), trials=2)
+    (first,) = result.by_name.values()
+    assert (result.as_dict().keys(), result.verdict) == (first.as_dict().keys(), first.verdict)
+    assert result.conditioned is first.conditioned is not None
+    assert figures.gaps_by_encoder({"pixels": result}).axes[0].texts[0].get_text() == "pixels"
 
 
 def test_every_result_shows_in_a_notebook_with_names_as_text(run):

@@ -16,7 +16,9 @@ from ssl_framework.cli.training import training_arguments
 from ssl_framework.runs.signatures import config_signature
 from tests.commands import RUN, checkpoint
 
-FUNCTIONS = {"rrm": "audit"} | {name: name for name in ("embed", "evaluate", "export", "predict", "robustness")}
+FUNCTIONS = {"rrm": "audit"} | {
+    name: name for name in ("compare", "diagnose", "embed", "evaluate", "export", "predict", "robustness")
+}
 
 
 @pytest.mark.parametrize(("command", "function"), FUNCTIONS.items())

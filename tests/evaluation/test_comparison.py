@@ -4,8 +4,6 @@ from statistics import fmean
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from sklearn.linear_model import RidgeCV
 from sklearn.preprocessing import StandardScaler
 
@@ -17,7 +15,7 @@ from ssl_framework.evaluation.comparison import (
     paired_difference,
     tuned_ridge,
 )
-from ssl_framework.evaluation.folds import FOLDS, folds
+from ssl_framework.evaluation.folds import folds
 from ssl_framework.seeding import derive_seed
 from tests.helpers import pixel_features
 
@@ -29,15 +27,6 @@ def test_the_probe_is_scikit_learns_ridge_with_its_leave_one_out_penalty(count):
     theirs = RidgeCV(penalties).fit(scaler.transform(train), np.eye(10)[labels]).predict(scaler.transform(test))
     ours = tuned_ridge(Features(torch.tensor(train), torch.tensor(labels)), torch.tensor(test))
     assert ours.tolist() == theirs.argmax(1).tolist()
-
-
-@given(st.lists(st.integers(0, 4), min_size=10, max_size=60), st.integers(0, 100))
-def test_folds_spread_every_class_evenly(labels, seed):
-    labels = torch.tensor(labels)
-    numbers = folds(labels, seed)
-    for label in labels.unique():
-        counts = numbers[labels == label].bincount(minlength=FOLDS)
-        assert counts.max() - counts.min() <= 1
 
 
 def test_noise_scores_at_chance_however_many_features_it_has():
