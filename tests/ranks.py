@@ -68,8 +68,9 @@ def gradients(variant):
     if hasattr(method, "patch_views"):
         method.patch_views = lambda patches: [patches]
     if variant == "ijepa":
-        masks = [own_rows(indices) for indices in method.masking(torch.empty(8))]
-        method.masking = lambda _: masks
+        size = method.scheduled.phase.switches["target_size"]
+        masks = [own_rows(indices) for indices in method.masking(torch.empty(8), size)]
+        method.masking = lambda *_: masks
     elif hasattr(method, "masking"):
         hidden = torch.cat([own_rows(crop) for crop in method.masking(torch.empty(8 * len(views[:2]))).hidden.split(8)])
         method.masking = lambda _: Mask.of(hidden, int(hidden.sum()))

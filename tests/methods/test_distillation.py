@@ -120,7 +120,7 @@ def test_an_unreadable_image_is_skipped_and_not_tried_again():
 
 KILLER = """
 import os
-from ssl_framework.callbacks import teacher_cache as cache
+from ssl_framework.training import teacher_cache as cache
 
 cache._SAVE_SECONDS, batches = 0, cache.encoded_batches
 
