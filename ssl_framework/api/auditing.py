@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import count, cycle, islice
@@ -76,25 +77,24 @@ def audit(
         checks: Check the data for copies, shift and wrong labels.
     """
     encoders = [each for each in several(encoder) if not is_embedded(each)]
-    stored, recipes = several(features) + list(filter(is_embedded, several(encoder))), several(recipe)
+    stored, recipes = [*several(features), *filter(is_embedded, several(encoder))], several(recipe)
     etas = options["sweep_eta"] = several(options["sweep_eta"])
     copies = options["copies"] = several(options["copies"])
-    inputs = {"encoder": encoders, "features": stored, "recipe": recipes, "overrides": overrides, "data": data}
-    asked = {name: value for name, value in {**inputs, **options, "max_samples": max_samples}.items() if _asks(value)}
-    _require_inputs(asked)
-    noise, experiments = given(asked, NoiseOptions), given(asked, ExperimentOptions)
-    settings = plan(etas, copies, options["margin"] or options["refit"], **noise, **given(asked, ClassifierOptions))
+    asked = _asked(**options, max_samples=max_samples, overrides=overrides)
+    _require_inputs(asked | _asked(encoder=encoders, features=stored, recipe=recipes, data=data))
+    of_any = given(asked, NoiseOptions) | given(asked, ExperimentOptions)
+    of_frozen = of_any | given(asked, ClassifierOptions) | given(asked, FrozenExperimentOptions) | {"checks": checks}
+    needs_ridge = options["margin"] or options["refit"]
+    settings = plan(etas, copies, needs_ridge, **given(asked, NoiseOptions), **given(asked, ClassifierOptions))
     device, folder = choose_device(options.get("device")), writable_folder(out) if out else None
 
     # Every input is checked before the first one is audited.
-    images = Images(data, options, max_samples=max_samples)
-    planned, kept = list[tuple[str, Callable[[], Audit]]](), []
-    frozen = {**experiments, **given(asked, FrozenExperimentOptions), **settings.recorded(), "checks": checks}
+    images, planned, kept = Images(data, options, max_samples=max_samples), [], []
     for source in open_features(encoders, stored, images):
         if isinstance(source, Encoding):
             images = source.images  # so that the recipes hold out the same images
             require_size(len(source.splits.train), len(source.splits.classes), settings, etas, copies)
-        planned.append((source.name, partial(_of_features, source, device=float64_device(device), **frozen)))
+        planned.append((source.name, partial(_of_features, source, settings.seed, device, of_frozen)))
     for name in map(os.fspath, recipes):
         from ssl_framework.runs.retraining import recipe_procedure  # it imports Lightning, which takes seconds
 
@@ -103,23 +103,17 @@ def audit(
         )
         require_size(len(splits.train), len(splits.classes), settings, etas, ())
         kept.append(folder / _TRAININGS / digest() if folder else None)
-        own: dict[str, Any] = {"class_names": splits.classes, "keep": kept[-1], **noise, **experiments}
+        own: dict[str, Any] = of_any | {"class_names": splits.classes, "keep": kept[-1]}
         own["images"] = (splits.train, splits.val) if checks else None
         planned.append((name, partial(rrm_audit_procedure, procedure, splits.train.labels, splits.val.labels, **own)))
-
-    if not (folder and recipes):
+    with _keeping_trainings(folder, kept) if folder and recipes else nullcontext():
         return _run(planned, folder)
-    if (earlier := set((folder / _TRAININGS).glob("*"))) and earlier.isdisjoint(kept):
-        announce("An earlier audit's trainings had another recipe or other images, so they aren't used.")
-    announce(f"Finished trainings are kept. If this stops, repeat it with {setting('out', str(folder))} to go on.")
-    result = _run(planned, folder)
-    shutil.rmtree(folder / _TRAININGS, ignore_errors=True)  # the digest doesn't cover code, so they could go stale
-    return result
 
 
-def _asks(value: object) -> bool:
-    """Whether an argument asks for anything: None, False and an empty list don't."""
-    return value is not None and value is not False and not (isinstance(value, list | tuple | dict) and not value)
+def _asked(**arguments: object) -> dict[str, Any]:
+    """The arguments that ask for something: all but None, False and empty lists."""
+    empty = {name for name, value in arguments.items() if isinstance(value, list | tuple | dict) and not value}
+    return {name: v for name, v in arguments.items() if v is not None and v is not False and name not in empty}
 
 
 def _require_inputs(asked: Mapping[str, Any]) -> None:
@@ -143,6 +137,16 @@ def _require_inputs(asked: Mapping[str, Any]) -> None:
             raise InputError(f"{setting(name)} is for classifiers on frozen features. A recipe has its own settings.")
 
 
+@contextmanager
+def _keeping_trainings(folder: Path, kept: Sequence[Path | None]) -> Iterator[None]:
+    """They are deleted once the audit has finished. Their digest doesn't cover code, so they could go stale."""
+    if (earlier := set((folder / _TRAININGS).glob("*"))) and earlier.isdisjoint(kept):
+        announce("An earlier audit's trainings had another recipe or other images, so they aren't used.")
+    announce(f"Finished trainings are kept. If this stops, repeat it with {setting('out', str(folder))} to go on.")
+    yield
+    shutil.rmtree(folder / _TRAININGS, ignore_errors=True)
+
+
 def _run(planned: Sequence[tuple[str, Callable[[], Audit]]], folder: Path | None) -> Audits:
     done: dict[str, Audit] = {}
     for name, run in planned:
@@ -161,18 +165,15 @@ def _run(planned: Sequence[tuple[str, Callable[[], Audit]]], folder: Path | None
     return Audits(done)
 
 
-def _of_features(source: OfImages | FourArrays, **options: Any) -> Audit:
-    if not isinstance(source, Encoding):
-        return rrm_audit(**source.audit_arguments(), **options)
-    copies, splits = max(options.get("copies", [0])), source.splits
-    total = len(splits.train) * (1 + copies) + len(splits.val)
-    announce(f"Encoding {total:,} images at {source.network.image_size} px with {source.name}.")
-    arguments = source.audit_arguments()
-    if copies:
-        arguments["augmented_features"] = _augmented(
-            source, (copies, *arguments["train_features"].shape), options["seed"]
-        )
-    return rrm_audit(**arguments, **options)
+def _of_features(source: OfImages | FourArrays, seed: int, device: torch.device, options: dict[str, Any]) -> Audit:
+    copies = max(options.get("copies", [0]))
+    if isinstance(source, Encoding):
+        total = len(source.splits.train) * (1 + copies) + len(source.splits.val)
+        announce(f"Encoding {total:,} images at {source.network.image_size} px with {source.name}.")
+    arrays = source.audit_arguments()
+    if isinstance(source, Encoding) and copies:
+        arrays["augmented_features"] = _augmented(source, (copies, *arrays["train_features"].shape), seed)
+    return rrm_audit(**arrays, **options, device=float64_device(device))
 
 
 def _augmented(source: Encoding, shape: tuple[int, ...], seed: int) -> Tensor:

@@ -74,7 +74,7 @@ def compare(
         entries.append((name, cross_validated_hits(pooled.to(float64_device(device)), repeats, seed), facts))
     assert first is not None
     contenders = ranked(entries)
-    result = Comparison(
+    return Comparison(
         contenders,
         *recommend(contenders),
         data=images.title or first.name,
@@ -85,10 +85,7 @@ def compare(
         seed=seed,
         device=str(device),
         cautions=[] if split else _cautions(sources, images),
-    )
-    if folder is not None:
-        result.save(folder)
-    return result
+    )._saved_to(folder)
 
 
 class _Rows(NamedTuple):

@@ -43,14 +43,11 @@ def diagnose(
         fix = "Use an earlier checkpoint, or another encoder."
         raise InputError(f"{source.name} gives NaN or infinite features. {fix}")
     inventory = Inventory(parts)
-    result = Diagnosis(
+    return Diagnosis(
         source.name,
         source.data,
         **inventory.summary(),
         _inventory=inventory,
         _source=data if isinstance(data, str | os.PathLike) else None,
         _drop_suspects=int(drop_suspects),
-    )
-    if folder is not None:
-        result.save(folder)
-    return result
+    )._saved_to(folder)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 import numpy as np
 import torch
@@ -159,16 +159,15 @@ class FourArrays:
     """A file or a dict of the four `ARRAYS`, which have no images. A file is checked at once, and read when needed."""
 
     def __init__(self, source: Stored) -> None:
-        self.source: Any = source
-        self.name = self.data = _title(source)
+        self.source, self.name, self.data = source, _title(source), _title(source)
         if isinstance(source, str | os.PathLike):
             require_features_file(source)
         elif not isinstance(source, Mapping) or set(ARRAYS) - source.keys():
             raise InputError(f"Features in memory are a dict with the keys {', '.join(ARRAYS)}.")
 
     def audit_arguments(self) -> dict[str, Any]:
-        is_dict = isinstance(self.source, Mapping)
-        return {name: self.source[name] for name in ARRAYS} if is_dict else read_features_file(self.source)
+        arrays = read_features_file(self.source) if isinstance(self.source, str | os.PathLike) else self.source
+        return {name: cast(Mapping[str, ArrayLike], arrays)[name] for name in ARRAYS}
 
     def parts(self) -> Parts:
         arrays = Arrays.of(**self.audit_arguments())

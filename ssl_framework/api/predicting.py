@@ -47,10 +47,7 @@ def predict(
         answers.append(of_part)
     names, confidences, probabilities = Answers.join(answers)
     by_class = None if probabilities is None else dict(zip(fitted.classes, probabilities.T, strict=True))
-    result = Predictions(paths, names, confidences, by_class)
-    if file is not None:
-        result.save(file)
-    return result
+    return Predictions(paths, names, confidences, by_class)._saved_to(file)
 
 
 def _answers(fitted: Fitted, images: Split) -> tuple[list[int], Answers]:

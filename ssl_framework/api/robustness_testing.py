@@ -93,14 +93,13 @@ def robustness(
     else:
         sources = classifier, *several(baseline)
         tested, *others = (_of_classifier(source, images, device, cells_for, select) for source in sources)
-    drawn = (
-        corruptions.by_class_name(renditions, tested.classes, images.decoding(tested.encoder)) if renditions else None
-    )
+    decoding = images.decoding(tested.encoder)
+    drawn = corruptions.by_class_name(renditions, tested.classes, decoding) if renditions else None
     errors, chosen, cut = tested.corruption_errors()
     reference, normalised_by = (ALEXNET, "AlexNet") if tested.is_imagenet and corrupted else (None, None)
     if others:
         reference, normalised_by = others[0].corruption_errors()[0], others[0].name
-    result = Robustness(
+    return Robustness(
         encoder=tested.name,
         data=images.title,
         max_samples=max_samples,
@@ -114,10 +113,7 @@ def robustness(
         cut=cut,
         renditions=tested.rendition_error(drawn, chosen) if drawn is not None else None,
         **summarize(errors, reference, is_cut=bool(cut)),
-    )
-    if folder is not None:
-        result.save(folder)
-    return result
+    )._saved_to(folder)
 
 
 def _of_encoder(source: Encoding, cells_for: _CellsFor, select: bool) -> Subject:

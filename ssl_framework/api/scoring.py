@@ -58,7 +58,7 @@ def evaluate(
     task, labelled = task_for(source.splits), source.labelled()
     evaluation = task.assess(labelled, seed, device, checks)
     fitted = _fitted(source, task, evaluation.classifier) if isinstance(source, Encoding) else None
-    result = _OWN_REPORTS.get(type(task), TaskScores)(
+    return _OWN_REPORTS.get(type(task), TaskScores)(
         encoder=source.name,
         data=source.data,
         split=labelled.splits.val_part,
@@ -67,10 +67,7 @@ def evaluate(
         _evaluation=evaluation,
         _fitted=fitted,
         _mistakes=pictured_mistakes(evaluation, labelled.splits),
-    )
-    if folder is not None:
-        result.save(folder)
-    return result
+    )._saved_to(folder)
 
 
 def _fitted(source: Encoding, task: Task, head: Logistic) -> Fitted:

@@ -22,7 +22,7 @@ class Spool:
         self._numbers, self._rows = [np.empty(0, np.int64)], [np.empty((0, width), np.float32)]
 
     def numbers(self) -> np.ndarray:
-        """The images whose rows have come, in the order of their coming."""
+        """The numbers of the images, in the order in which their rows were added."""
         return np.concatenate(self._numbers)
 
     def add(self, numbers: np.ndarray, rows: np.ndarray) -> None:
@@ -35,7 +35,7 @@ class Spool:
 
 
 class DiskSpool(Spool):
-    """The same in two files that only grow. A row counts once both have it, so a kill loses one batch at most."""
+    """A spool in two files that only grow. A row counts once both have it, so a kill loses one batch at most."""
 
     def __init__(self, width: int, folder: Path) -> None:
         self.width, self.folder = width, folder

@@ -19,12 +19,16 @@ Z_95 = 1.959964
 _PENALTIES = [10 ** (exponent / 2) for exponent in range(-8, 6)]  # for each sample, on standardised features
 
 
-class Difference(NamedTuple):
-    """How much more accurate one encoder is than another, with its 95% interval."""
+class Estimate(NamedTuple):
+    """A figure and its 95% interval."""
 
     mean: float
     low: float
     high: float
+
+
+class Difference(Estimate):
+    """How much more accurate one encoder is than another."""
 
     @property
     def outcome(self) -> str:

@@ -78,16 +78,16 @@ def features_key(encoder: Backbone, images: Split, precision: str) -> str:
 
 def encode(backbone: Backbone, batches: Iterable[Batch], view: View | None = None) -> Features:
     """The features of unaugmented images, or of a random `view` of each, in the order of their indices."""
-    return encode_with_indices(backbone, batches, view)[0]
+    return _encode_with_indices(backbone, batches, view)[0]
 
 
 def encode_split(backbone: Backbone, split: Split, batches: Iterable[Batch]) -> tuple[Features, Split]:
     """The features of a split's unaugmented `batches`, and the images that could be read, which are their rows."""
-    features, indices = encode_with_indices(backbone, batches)
+    features, indices = _encode_with_indices(backbone, batches)
     return features, split if len(indices) == len(split) else split.subset(indices)
 
 
-def encode_with_indices(
+def _encode_with_indices(
     backbone: Backbone, batches: Iterable[Batch], view: View | None = None
 ) -> tuple[Features, Tensor]:
     """As `encode`, with each row's index in its split. An image that can't be read has no row."""

@@ -17,8 +17,7 @@ def rankme(features: Tensor) -> float:
         return math.nan
     x = features.double()
     gram = x.T @ x if len(x) > x.shape[1] else x @ x.T
-    singular_values = torch.linalg.eigvalsh(gram).clamp(min=0).sqrt()
-    return torch.special.entr(F.normalize(singular_values, p=1, dim=0)).sum().exp().item()
+    return _effective_rank(torch.linalg.eigvalsh(gram).clamp(min=0).sqrt())
 
 
 def lidar(views: Tensor, delta: float = 1e-4) -> float:
@@ -33,7 +32,11 @@ def lidar(views: Tensor, delta: float = 1e-4) -> float:
     residuals = (x - means[:, None]).flatten(0, 1)
     within = residuals.T @ residuals / (count * (each - 1)) + delta * torch.eye(dim, device=x.device)
     whitened = torch.linalg.solve_triangular(torch.linalg.cholesky(within), (means - means.mean(0)).T, upper=False)
-    return torch.special.entr(F.normalize(torch.linalg.svdvals(whitened).square(), p=1, dim=0)).sum().exp().item()
+    return _effective_rank(torch.linalg.svdvals(whitened).square())
+
+
+def _effective_rank(spectrum: Tensor) -> float:
+    return torch.special.entr(F.normalize(spectrum, p=1, dim=0)).sum().exp().item()
 
 
 def drift(start: Tensor, now: Tensor) -> float:

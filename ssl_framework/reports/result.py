@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ssl_framework.errors import InputError, setting
 from ssl_framework.reports import formats
@@ -18,6 +18,11 @@ class Result:
     def save(self, out: Place) -> None:
         """Write what the command would have written to `out`."""
         raise NotImplementedError
+
+    def _saved_to(self, out: Place | None) -> Self:
+        if out is not None:
+            self.save(out)
+        return self
 
     def _text(self) -> str:
         raise NotImplementedError

@@ -29,7 +29,7 @@ class TableOfImages(TypedDict, total=False):
 
 
 class Table(TableOfImages, total=False):
-    """The same with their labels."""
+    """How to find the images of a table, their splits and their labels."""
 
     label_column: Annotated[
         Column | Sequence[Column] | None,

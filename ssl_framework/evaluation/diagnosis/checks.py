@@ -22,7 +22,7 @@ from ssl_framework.types import UNLABELLED
 
 SAMPLED_TRAIN, SAMPLED_TEST = 10_000, 5_000
 LABELS_PER_DIMENSION = 2
-"""With fewer, a linear classifier can fit nearly any labels (Cover, 1965)."""
+"""With fewer labels for each dimension, a linear classifier can fit nearly any labels (Cover, 1965)."""
 
 NEIGHBOURS = 20
 _PROBE_DIM, _SEARCH_DIM = 512, 128

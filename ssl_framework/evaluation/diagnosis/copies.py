@@ -125,7 +125,7 @@ def copies_by_pixels(sketches: Sketches, proposed: Tensor) -> Tensor:
 
 
 def copies_by_features(values: Tensor, neighbours: Tensor) -> Tensor:
-    """The same without pixels: rows that are far nearer to each other than chance would put any two."""
+    """The groups of copies without images: rows that are far nearer to each other than chance would put any two."""
     distances = distances_to(values, neighbours)
     farthest = distances[:, -1:]
     if neighbours.shape[1] < CANDIDATES or not (spread := distances[:, 1] > 0).any():

@@ -111,7 +111,7 @@ class Inventory:
         }
 
     def _ranked_suspects(self) -> tuple[Tensor, Suspects]:
-        """The labelled training rows and their scores, likeliest wrong first. None if there are too few to judge."""
+        """The labelled training rows and their scores, likeliest wrong first. Empty if there are too few to judge."""
         checked, is_judged = self.checked, self.checked.is_training & (self.labels != UNLABELLED)
         if checked.facts["held_out_accuracy"] is None:
             return torch.empty(0, dtype=torch.long), Suspects(torch.empty(0), torch.empty(0, dtype=torch.long))

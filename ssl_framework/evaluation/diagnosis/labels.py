@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ssl_framework.console import progress
+from ssl_framework.evaluation.comparison import Estimate
 from ssl_framework.evaluation.features import Features
 from ssl_framework.evaluation.folds import held_out
 from ssl_framework.evaluation.logistic import fit_logistic
@@ -22,15 +23,7 @@ _SHARES = torch.arange(0, 0.6, _STEP, dtype=torch.float64)
 _CHI_SQUARED_95 = 3.84
 
 
-class Share(NamedTuple):
-    """An estimate and its 95% interval."""
-
-    mean: float
-    low: float
-    high: float
-
-
-def wrong_share(margins: Tensor, hits: Tensor, classes: int) -> Share:
+def wrong_share(margins: Tensor, hits: Tensor, classes: int) -> Estimate:
     """The share of wrong labels, from how often a classifier agrees with labels that it hasn't seen.
 
     With right labels, agreement rises towards 1 as the classifier's margin grows. With a share of wrong ones, it levels
@@ -46,7 +39,7 @@ def wrong_share(margins: Tensor, hits: Tensor, classes: int) -> Share:
         agreement = (right * (1 - share) + (1 - right) * share / (classes - 1)).clamp(1e-9, 1 - 1e-9)
         likelihoods[place] = (agreed * agreement.log() + (sizes - agreed) * (1 - agreement).log()).sum(2).max()
     plausible = _SHARES[2 * (likelihoods.max() - likelihoods) < _CHI_SQUARED_95]
-    return Share(_SHARES[likelihoods.argmax()].item(), plausible.min().item(), plausible.max().item() + _STEP)
+    return Estimate(_SHARES[likelihoods.argmax()].item(), plausible.min().item(), plausible.max().item() + _STEP)
 
 
 class Suspects(NamedTuple):

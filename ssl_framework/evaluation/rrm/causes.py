@@ -26,7 +26,7 @@ def tries_penalties(audit: Measurements) -> bool:
 
 
 def advice(audit: Measurements) -> str:
-    """What stronger penalties did, if they were tried. With a leak, the test accuracy wouldn't show whether it does."""
+    """Whether a stronger penalty helped. It is left out after a leak, as the test accuracy then can't confirm it."""
     if not audit.checks or not tries_penalties(audit) or "leak" in names_of(findings_of(audit.checks)):
         return ""
     if not audit.better_penalty:
@@ -53,7 +53,7 @@ def _of_gaps(audit: Measurements, found: list[str]) -> Iterator[Finding]:
         (split,) = audit.checks["splits"].values()
         test, new = split["accuracy_without_leaked"], max(1, split["images"] - split["leaked_images"])
         error = math.hypot(error, 0.5 / math.sqrt(new))
-    is_explained = {"shift", "unseen_classes", "copies"} & set(found)  # a copy vouches for a wrongly labelled image
+    is_explained = {"shift", "unseen_classes", "copies"} & set(found)  # a copy passes on an image's true label
     if (gap := gaps.ntrain_eta - test) >= max(MIN_RATIONALITY, 3 * error) and not is_explained:
         text = (
             f"Training images are easier than test images{' that are not copies' * ('leak' in found)}, by {gap:.1%}, "

@@ -68,7 +68,7 @@ class Tally:
         The first labeling of the first call is the clean one, which is no trial.
         """
         predictions, classes = torch.empty_like(labelings), self.classes
-        unswayed = torch.empty_like(labelings)  # the deviation if the sample's own label doesn't win
+        unswayed = torch.empty_like(labelings)  # each sample's deviation when its own label has no say
         swayed = torch.zeros(len(labelings), classes, classes, dtype=torch.int32)
         for rows, scores in score_chunks(scorer, features):
             predictions[:, rows] = scores.argmax(2).T

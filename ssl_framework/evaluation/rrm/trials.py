@@ -181,7 +181,7 @@ class Trials:
         )
 
     def row(self, trials: int | None = None) -> dict[str, Any]:
-        """The same as plain data, with the conditioned estimates if there are any."""
+        """The `gaps` as plain data, with the conditioned estimates if there are any."""
         gaps = self.gaps(trials)
         return asdict(gaps) | (conditioned.keys_of(self.conditioned.gaps(gaps, trials)) if self.conditioned else {})
 
