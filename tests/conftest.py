@@ -56,6 +56,9 @@ def frozen_imports():
 
 
 def pytest_runtest_setup(item):
+    for marker in item.iter_markers("needs"):
+        for module in marker.args:
+            pytest.importorskip(module)
     if marker := item.get_closest_marker("gpu"):
         needed, present = marker.kwargs.get("count", 1), torch.cuda.device_count()
         if present < needed:

@@ -5,8 +5,11 @@ import tarfile
 from functools import cache
 from pathlib import Path
 
+import pytest
 import pytorch_lightning as pl
 import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 from PIL import Image
 
 from ssl_framework import (
@@ -176,6 +179,7 @@ def write_folder(root, per_class, classes="abcdef", split="train", enlarge=False
 
 def write_shards(root, counts, prefix="train"):
     """Tar shards of the bundled images in order, each with its label. Returns their paths."""
+    pytest.importorskip("webdataset")
     root.mkdir(parents=True, exist_ok=True)
     paths, images = [root / f"{prefix}-{n:02}.tar" for n in range(len(counts))], fashion().train
     for path, numbers in zip(paths, torch.arange(sum(counts)).split(counts), strict=True):
@@ -188,6 +192,14 @@ def write_shards(root, counts, prefix="train"):
                     member.size = len(content)
                     shard.addfile(member, io.BytesIO(content))
     return paths
+
+
+def require_hub(repository):
+    """Skip the test if the hub's own client can't reach this model. Our code has no say, so its faults still fail."""
+    try:
+        hf_hub_download(repository, "config.json")
+    except LocalEntryNotFoundError:
+        pytest.skip(f"huggingface.co can't be reached, and {repository} isn't in the cache")
 
 
 def trainer(*callbacks, **options):

@@ -8,9 +8,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import yaml
-from gymnasium.vector import SyncVectorEnv
 from PIL import Image
 from scipy import stats
+
+pytest.importorskip("ale_py")
+pytest.importorskip("gymnasium")
+
+from gymnasium.vector import SyncVectorEnv
 
 from benchmarks import atari, gpu, relic_claim, rrm_figures
 from benchmarks.speed import __main__ as speed

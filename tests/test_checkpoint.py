@@ -7,7 +7,7 @@ import torch
 
 from ssl_framework import BYOL, InputError, load_encoder
 from ssl_framework.callbacks import LastCheckpoint
-from tests.helpers import assert_identical, fit, photos, tiny
+from tests.helpers import assert_identical, fit, photos, require_hub, tiny
 
 
 @pytest.fixture
@@ -73,10 +73,8 @@ def test_a_missing_checkpoint():
 
 @pytest.mark.slow
 def test_a_pretrained_timm_model_gives_timms_features():
-    try:
-        theirs = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
-    except OSError:
-        pytest.skip("huggingface.co can't be reached")
+    require_hub("timm/resnet18.a1_in1k")
+    theirs = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
     images = photos(2, 224, 224) / 255
     mean, std = (torch.tensor(theirs.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
     torch.testing.assert_close(load_encoder("timm/resnet18.a1_in1k")(images), theirs((images - mean) / std))

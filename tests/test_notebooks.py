@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
 
 from tests.helpers import TEACHER
 
+nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
+
 NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
 SMALLER = "EPOCHS = SUPERVISED_EPOCHS = 1; SHARE = 5; IMAGES = SAMPLE = 256; FEW = 100"
-SMALLER += f"; MINUTES = 0.1; ENCODERS = [{TEACHER!r}] * 2"
+SMALLER += f"; MINUTES = 0.03; ENCODERS = [{TEACHER!r}] * 2"
 
 # A fifth of the bundled sample, since encoding all of it would take most of the time.
 FEWER_IMAGES = """
@@ -35,6 +35,8 @@ def pictures(notebook):
 @pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_it_runs_and_draws_as_many_pictures_as_it_was_saved_with(path, tmp_path):
+    if "onnx" in path.stem:
+        pytest.importorskip("onnxruntime")
     notebook = nbformat.read(path, as_version=4)
     saved, cells = pictures(notebook), [nbformat.v4.new_code_cell(FEWER_IMAGES)]
     for cell in notebook.cells:
@@ -44,5 +46,5 @@ def test_it_runs_and_draws_as_many_pictures_as_it_was_saved_with(path, tmp_path)
         if cell.source.startswith(("class ", "@register_backbone")):  # as someone who edits it would
             cells.append(nbformat.v4.new_code_cell(cell.source))
     notebook.cells = cells
-    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     assert pictures(notebook) >= saved > 0

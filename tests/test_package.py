@@ -38,7 +38,8 @@ def test_it_holds_one_top_level_package_with_all_its_files(wheel):
     assert "ssl_framework/py.typed" in names
 
 
-def test_the_quickstart_learns_from_it_beside_a_callbacks_py_and_prints_only_what_matters(wheel, tmp_path):
+def test_the_quickstart_learns_from_it_beside_a_callbacks_py_and_prints_only_what_matters(wheel, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     venv.create("environment", symlinks=True)
     python = tmp_path / "environment/bin/python"
     subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-deps", wheel], check=True)
@@ -51,6 +52,7 @@ def test_the_quickstart_learns_from_it_beside_a_callbacks_py_and_prints_only_wha
     assert "quickstart" in subprocess.check_output([python.with_name("ssl-framework"), "recipes"], text=True)
 
     line = "-m ssl_framework fit -c quickstart --trainer.max_epochs 3"  # check_release.sh runs all eight
+    line += " --trainer.callbacks.max_samples 2000"  # for the audit
     result = subprocess.run([python, *line.split()], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     metrics = logged(RUN)

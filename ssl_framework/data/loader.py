@@ -113,7 +113,8 @@ class Loader(Resumable):
         job = PhotoCrops(store, order, self.batch_size, views, self.seed, epoch, share, keeps_jpegs=device is not None)
         workers = self.workers
         if workers is None or not workers.can_read(store):
-            workers = Workers([store], min(self.num_workers, len(plan)), self.pin_memory)
+            count = min(self.num_workers, len(plan)) if len(plan) > 1 else 0  # a worker can't speed up a single batch
+            workers = Workers([store], count, self.pin_memory)
         for planned, crops in zip(plan, workers.run(job), strict=True):
             crops = crops if device is None else cut_on(device, crops, views)
             self.split.skipped.add(crops.unreadable)

@@ -15,7 +15,7 @@ from tests.agents.tiny import TINY
 from tests.commands import checkpoint, command, logged, rows, signalled
 from tests.helpers import assert_identical, trainer
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.needs("ale_py", "gymnasium")]
 
 RUN = Path("runs/r2d2/version_0")
 
@@ -26,12 +26,21 @@ def line():
     return "fit -c r2d2/recall-cpu -c tiny.yaml --trainer.max_epochs 2"
 
 
+UNTIL_IT_HAS_LEARNT = """
+trainer:
+  callbacks:
+    - class_path: EarlyStopping
+      init_args: {monitor: val/return, mode: max, stopping_threshold: 0.96, patience: 15}
+"""
+
+
 @pytest.mark.parametrize("objective", ["relic", "none"])
 def test_it_learns_a_game_that_needs_memory(cli, objective):
     flags = f"-c r2d2/recall-cpu --model.objective {objective}"
     cli(f"validate {flags}")
     assert logged(Path("runs/r2d2-validate/version_0"))["val/return"] < 0.35
-    cli(f"fit {flags} --trainer.max_epochs 3")
+    Path("until.yaml").write_text(UNTIL_IT_HAS_LEARNT)
+    cli(f"fit {flags} -c until.yaml --model.updates_per_epoch 50 --trainer.max_epochs 15")
     assert logged(RUN)["val/return"] >= 0.95
 
     player = R2D2.load_from_checkpoint(RUN / "last.ckpt")

@@ -2,6 +2,9 @@ import numpy as np
 import pytest
 import torch
 
+pytest.importorskip("ale_py")
+pytest.importorskip("gymnasium")
+
 from ssl_framework import InputError
 from ssl_framework.agents import aggregate_scores, human_normalized
 from ssl_framework.agents.actors import Actors

@@ -1,9 +1,13 @@
 from functools import partial
 
-import gymnasium
 import pytest
 import torch
 from pytorch_lightning.plugins import MixedPrecision
+
+pytest.importorskip("ale_py")
+pytest.importorskip("gymnasium")
+
+import gymnasium
 
 from ssl_framework import R2D2, InputError, load_encoder
 from ssl_framework.agents.actors import stacked

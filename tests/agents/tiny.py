@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from ssl_framework import R2D2
@@ -25,6 +26,8 @@ TINY = {
 
 
 def agent(objective="relic", **changes):
+    pytest.importorskip("ale_py")
+    pytest.importorskip("gymnasium")
     torch.manual_seed(0)
     return R2D2(objective, **TINY | changes)
 

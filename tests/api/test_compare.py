@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 
@@ -103,6 +102,7 @@ def test_patch_features_are_the_encoders_tokens(small_folder):
 
 
 @pytest.mark.parametrize("source", ["evaluate", "finetune"])
+@pytest.mark.needs("onnx", "onnxscript", "onnxruntime")
 def test_a_classifier_exports_to_onnx_with_its_classes(cli, good, small_folder, source):
     if source == "evaluate":
         classifier = "scores"
@@ -113,7 +113,8 @@ def test_a_classifier_exports_to_onnx_with_its_classes(cli, good, small_folder, 
         assert "without its classifier" in cli(f"export --encoder {classifier} --out bare")
     cli(f"export --classifier {classifier} --out model --onnx")
     images = sf.data.open_source(small_folder).val.images / 255
-    (logits,) = onnxruntime.InferenceSession("model/model.onnx").run(["logits"], {"images": images.numpy()})
+    session = pytest.importorskip("onnxruntime").InferenceSession("model/model.onnx")
+    (logits,) = session.run(["logits"], {"images": images.numpy()})
     classes = json.loads(Path("model/config.json").read_text())["classes"]
     sf.predict(classifier, small_folder / "test", out="labels.csv")
     rows = [line.split(",") for line in Path("labels.csv").read_text().splitlines()[1:]]

@@ -150,6 +150,7 @@ def test_a_callback_object_replaces_the_recipes(pretrain):
     assert [callback for callback in run.method.trainer.callbacks if isinstance(callback, KNNMonitor)] == [mine]
 
 
+@pytest.mark.needs("ale_py", "gymnasium")
 def test_an_agent_is_pretrained_the_same_way():
     run = sf.pretrain("r2d2/recall-cpu", overrides={"model": {"init_args": TINY_AGENT}, "trainer.max_epochs": 1})
     assert sf.validate(run).metrics["val/return"] == run.metrics["val/return"]

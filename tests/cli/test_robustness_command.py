@@ -161,6 +161,7 @@ def test_corrupted_images_keep_their_margin(robustness, encoder, monkeypatch):
     assert corrupted_offset < 0.003 < clean_offset
 
 
+@pytest.mark.needs("imagecorruptions")
 def test_generated_corruptions_repeat_under_a_seed_and_are_labelled(robustness, small_folder):
     clean = Split(photos(2), torch.arange(2))
     first, again, other = (

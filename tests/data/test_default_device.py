@@ -22,7 +22,6 @@ CHOICES = {
 def test_images_are_chosen_on_the_cpu_whichever_device_is_the_default(kind, small_folder, photo_folder, tmp_path):
     source = {"small": small_folder, "photos": photo_folder, "shards": tmp_path / "shards"}[kind]
     if kind == "shards":
-        pytest.importorskip("webdataset")
         write_shards(source, [6, 6])
     usual, other = (open_source(source, labelled=small_folder) for _ in range(2))
     with torch.device("meta"):

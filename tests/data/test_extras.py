@@ -3,10 +3,7 @@
 import shutil
 from pathlib import Path
 
-import datasets
 import numpy as np
-import pillow_heif
-import pydicom
 import pytest
 import torch
 from PIL import Image
@@ -17,6 +14,8 @@ from ssl_framework.data import Decoding, Loader, catalog_of, open_source, read_i
 from ssl_framework.data.files import read_pixels
 from ssl_framework.storage.locations import Table
 from tests.helpers import assert_identical, fashion, fit, photos, tiny
+
+datasets, pillow_heif, pydicom = map(pytest.importorskip, ("datasets", "pillow_heif", "pydicom"))
 
 IMAGES = photos(12, 20, 20)
 SAMPLES = Path(pydicom.__file__).parent / "data/test_files"

@@ -19,6 +19,8 @@ from ssl_framework.evaluation import encode
 from tests.helpers import assert_identical, fashion, tiny, write_folder, write_shards
 from tests.methods.test_methods import assert_resumes_exactly
 
+pytestmark = pytest.mark.needs("webdataset")
+
 
 def whole(source):
     return catalog_of(source, root="cache").parts["all"]

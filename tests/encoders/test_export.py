@@ -47,6 +47,7 @@ def trained(name, size, **args):
 
 
 @pytest.mark.slow
+@pytest.mark.needs("onnx", "onnxscript", "onnxruntime")
 def test_each_kind_loads_without_our_package_and_gives_our_features():
     Path("photos").mkdir()
     pixels = photos(1, 171, 240)[0].permute(1, 2, 0).numpy()

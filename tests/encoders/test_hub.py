@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import timm
 import torch
-import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
@@ -18,7 +17,9 @@ from ssl_framework.callbacks import LastCheckpoint
 from ssl_framework.encoders.hub import model_folder
 from ssl_framework.types import Framing
 from tests.commands import command
-from tests.helpers import assert_identical, fit, photos, tiny
+from tests.helpers import assert_identical, fit, photos, require_hub, tiny
+
+transformers = pytest.importorskip("transformers")
 
 VIT = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "image_size": 32, "patch_size": 8}
 MODELS = {
@@ -139,10 +140,8 @@ def test_without_a_network_one_line_says_how_to_give_a_folder(small_folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["facebook/dinov2-small", "google/vit-base-patch16-224", "microsoft/resnet-50"])
 def test_a_published_model_gives_transformers_features(name):
-    try:
-        folder = model_folder(f"hf/{name}")
-    except InputError as error:
-        pytest.skip(str(error))
+    require_hub(name)
+    folder = model_folder(f"hf/{name}")
     encoder, images = load_encoder(f"hf/{name}"), photos(2, 224, 224) / 255
     own = json.loads((folder / "preprocessor_config.json").read_text())
     mean, std = (torch.tensor(own[f"image_{part}"])[:, None, None] for part in ("mean", "std"))

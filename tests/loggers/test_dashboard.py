@@ -42,6 +42,7 @@ def synced_by(printed):
     return [Path(path).absolute() for path in shlex.split(paths)]
 
 
+@pytest.mark.needs("ale_py", "gymnasium")
 def test_an_agents_episode_is_logged_as_a_video(cli):
     Path("tiny.yaml").write_text(yaml.dump({"model": {"init_args": TINY}}))
     cli("fit -c r2d2/recall-cpu -c tiny.yaml -c wandb --trainer.max_epochs 1")

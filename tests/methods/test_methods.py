@@ -52,10 +52,10 @@ def test_every_parameter_learns(variant):
 @every_method
 def test_evaluation_leaves_training_bit_identical_and_repeats(variant):
     watched, alone = tiny(variant), tiny(variant)
-    fitted = fit(watched, *evaluators(), max_epochs=2, num_sanity_val_steps=2)
-    fit(alone, max_epochs=2, limit_val_batches=0)
+    fitted = fit(watched, *evaluators(), datamodule=data(16), max_epochs=2, num_sanity_val_steps=2)
+    fit(alone, datamodule=data(16), max_epochs=2, limit_val_batches=0)
     assert_identical(watched.state_dict(), alone.state_dict())
-    first, second = (fitted.validate(watched, data(), verbose=False) for _ in range(2))
+    first, second = (fitted.validate(watched, data(16), verbose=False) for _ in range(2))
     assert_identical(watched.state_dict(), alone.state_dict())
     assert first == second
     assert {"val/loss", "val/probe_top1", "val/probe_top5", "val/knn_top1", "val/rank", "val/spread"} <= first[0].keys()
@@ -79,7 +79,7 @@ def assert_resumes_exactly(variant, stops, datamodule=data, **options):
 
 @every_method
 def test_resuming_after_two_epochs_and_within_one_is_bit_identical(variant):
-    assert_resumes_exactly(variant, [6, 8], max_epochs=3)
+    assert_resumes_exactly(variant, [3, 4], lambda: data(16), max_epochs=3)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_resuming_is_bit_identical_on_photos(photo_folder):
 @every_method
 def test_checkpoints_are_plain_data_and_rebuild_the_method(variant):
     method, images = tiny(variant), photos(3) / 255
-    fit(method, *evaluators(), LastCheckpoint())
+    fit(method, *evaluators(), LastCheckpoint(), datamodule=data(16))
     assert torch.load("last.ckpt", weights_only=True)["ssl_framework"]["format"] == 2
     assert_identical(type(method).load_from_checkpoint("last.ckpt").state_dict(), method.state_dict())
     assert_identical(load_encoder("last.ckpt")(images), method.eval()(images))

@@ -20,7 +20,7 @@ from ssl_framework.callbacks.monitors import CollapseWarning
 from ssl_framework.evaluation import lidar
 from ssl_framework.loggers import FolderLogger
 from ssl_framework.nn import Queue
-from tests.helpers import REGISTERS, VIT, Hook, assert_identical, data, fit, photos, state, tiny, trainer
+from tests.helpers import REGISTERS, VIT, Hook, assert_identical, data, fit, photos, require_hub, state, tiny, trainer
 
 MODERN = ["simsiam", "barlowtwins", "vicreg", "swav", "nnclr", "dino", "ibot", "dinov2", "mae", "ijepa", "lejepa"]
 
@@ -188,9 +188,9 @@ def test_a_vits_run_has_its_pictures(plots):
 
 @pytest.mark.slow
 def test_mae_has_the_loss_of_transformers_with_its_published_weights(monkeypatch):
-    from transformers import ViTMAEForPreTraining
-
-    theirs = ViTMAEForPreTraining.from_pretrained("facebook/vit-mae-base", norm_pix_loss=True).eval()
+    transformers = pytest.importorskip("transformers")
+    require_hub("facebook/vit-mae-base")
+    theirs = transformers.ViTMAEForPreTraining.from_pretrained("facebook/vit-mae-base", norm_pix_loss=True).eval()
     method = sf.MAE(backbone="hf/facebook/vit-mae-base").eval()
     method.decoder.load_state_dict(decoder_weights(method.decoder))
     for layer in method.decoder.modules():

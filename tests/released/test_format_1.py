@@ -63,6 +63,7 @@ def test_a_memory_bank_opens_and_resumes():
     assert (method.bank.vectors != saved["bank.vectors"]).any(1).sum() == 8  # the last batch's slots
 
 
+@pytest.mark.needs("ale_py", "gymnasium")
 def test_an_agent_opens_and_resumes(cli):
     saved = torch.load(HERE / "agent-1.ckpt", weights_only=True)
     assert_identical(R2D2.load_from_checkpoint(HERE / "agent-1.ckpt").state_dict(), saved["state_dict"])
