@@ -163,6 +163,7 @@ def test_a_flag_that_does_nothing_is_pointed_out(cli, checkpoint, small_folder):
     assert (printed.count("Ignoring"), "Ignoring --trainer.max_time" in printed) == (1, True)
 
 
+@pytest.mark.needs("webdataset")
 def test_nesting_without_end_and_unknown_addresses_get_a_message(refusal, tiny_fit, checkpoint):
     nested = "[" * 2000 + "]" * 2000
     Path("deep.yaml").write_text(f"model: {nested}")

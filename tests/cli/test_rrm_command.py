@@ -182,7 +182,11 @@ def test_a_later_failure_keeps_the_earlier_audit(refusal):
         ("--recipe supervised/cifar10-cpu", "--recipe needs labelled images"),
         ("--recipe supervized/cifar10-cpu --data cifar10", "Did you mean 'supervised/cifar10-cpu'"),
         ("--recipe simclr/cifar10-cpu --data cifar10", "SimCLR doesn't train a network on labels"),
-        ("--recipe r2d2/recall-cpu --data cifar10", "R2D2 doesn't train a network on labels"),
+        pytest.param(
+            "--recipe r2d2/recall-cpu --data cifar10",
+            "R2D2 doesn't train a network on labels",
+            marks=pytest.mark.needs("ale_py", "gymnasium"),
+        ),
         ("--recipe finetune/cifar10-cpu --data cifar10", "Set label_share to 1"),
         ("--recipe supervised/cifar10-cpu --data cifar10 --epochs 3", "A recipe has its own settings"),
         ("--recipe supervised/cifar10-cpu --data cifar10 --copies 2", "--copies goes with --encoder"),

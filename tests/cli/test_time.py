@@ -135,6 +135,7 @@ def test_spaced_validation_still_serves_early_stopping_and_a_time_limit():
     assert [row["step"] for row in rows(limited) if "val/loss" in row][-1] + 1 == checkpoint(limited)["global_step"]
 
 
+@pytest.mark.needs("ale_py", "gymnasium")
 def test_minutes_are_refused_where_they_cant_hold(cli, refusal, tiny_fit):
     assert "--minutes and --trainer.max_epochs both set the length" in refusal(f"{tiny_fit} --minutes 1")
     assert "minutes must be a positive" in refusal("fit -c quickstart --minutes 0")
