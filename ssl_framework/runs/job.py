@@ -202,10 +202,15 @@ def _layout(trainer: Namespace) -> dict[str, Any]:
     return layout | ({"strategy": "ddp"} if trainer.strategy == "auto" and per_node * nodes > 1 else {})
 
 
+def _cpu_has_bfloat16() -> bool:
+    # ONEDNN_MAX_CPU_ISA can keep oneDNN from those instructions, and bfloat16 is then far slower than float32.
+    return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def _precision(trainer: Namespace, cpu_bfloat16: bool) -> dict[str, Any]:
     is_unset = trainer.precision is None and not trainer.plugins
     if not _is_on_cuda(trainer):
-        is_faster = trainer.accelerator in ("auto", "cpu") and torch.cpu._is_avx512_bf16_supported()
+        is_faster = trainer.accelerator in ("auto", "cpu") and _cpu_has_bfloat16()
         return {"precision": "bf16-mixed"} if cpu_bfloat16 and is_unset and is_faster else {}
     has_bf16 = torch.cuda.get_device_capability()[0] >= 8
     if trainer.precision == "bf16-mixed" and not has_bf16:

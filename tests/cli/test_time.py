@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from pytorch_lightning.callbacks import EarlyStopping
 
@@ -163,16 +164,18 @@ def test_durations_read_well():
 
 
 @pytest.mark.parametrize(
-    ("is_native", "overrides", "precision"),
+    ("is_native", "is_allowed", "overrides", "precision"),
     [
-        (True, {}, "bf16-mixed"),
-        (False, {}, "32-true"),
-        (True, {"cpu_bfloat16": False}, "32-true"),
-        (True, {"trainer.precision": "32-true"}, "32-true"),
+        (True, True, {}, "bf16-mixed"),
+        (False, True, {}, "32-true"),
+        (True, False, {}, "32-true"),
+        (True, True, {"cpu_bfloat16": False}, "32-true"),
+        (True, True, {"trainer.precision": "32-true"}, "32-true"),
     ],
 )
-def test_distillation_uses_bfloat16_only_where_the_cpu_has_it(is_native, overrides, precision, monkeypatch):
+def test_distillation_uses_bfloat16_only_where_the_cpu_has_it(is_native, is_allowed, overrides, precision, monkeypatch):
     monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: is_native)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: is_allowed)
     settings = DISTIL | {"trainer.max_steps": 1} | overrides
     run = sf.pretrain("distill/cifar10-cpu", images(32), overrides=settings)
     assert run.method.trainer.precision == precision

@@ -79,7 +79,8 @@ def assert_resumes_exactly(variant, stops, datamodule=data, **options):
 
 @every_method
 def test_resuming_after_two_epochs_and_within_one_is_bit_identical(variant):
-    assert_resumes_exactly(variant, [3, 4], lambda: data(16), max_epochs=3)
+    count = 32 if variant == "linear" else 16  # it holds some images out
+    assert_resumes_exactly(variant, [3, 4], lambda: data(count), max_epochs=3)
 
 
 @pytest.mark.parametrize(
