@@ -67,6 +67,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [scripts/griffe_options.py]
             filters: ["!^_", "!^on_", "!^(setup|teardown|state_dict|load_state_dict)$"]
             heading_level: 2
             merge_init_into_class: true

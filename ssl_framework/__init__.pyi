@@ -9,7 +9,6 @@ from .api.embedding import Embeddings as Embeddings
 from .api.embedding import embed as embed
 from .api.exporting import Export as Export
 from .api.exporting import export as export
-from .api.multi_label import MultiLabelScores as MultiLabelScores
 from .api.predicting import Predictions as Predictions
 from .api.predicting import predict as predict
 from .api.robustness_testing import Robustness as Robustness
@@ -60,6 +59,7 @@ from .methods import SimSiam as SimSiam
 from .methods import Supervised as Supervised
 from .methods import SwAV as SwAV
 from .methods import VICReg as VICReg
+from .reports.multi_label import MultiLabelScores as MultiLabelScores
 from .runs.recipes import list_recipes as list_recipes
 from .runs.retraining import retraining as retraining
 from .runs.sharded import Sharded as Sharded

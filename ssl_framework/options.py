@@ -63,9 +63,8 @@ def takes(*groups: type) -> Callable[[Callable[P, T]], Callable[P, T]]:
             return function(*args, **keywords)
 
         checked.__signature__ = signature  # type: ignore[attr-defined]
-        checked.__doc__ = "\n    ".join(
-            [inspect.getdoc(function) or "", *(f"{n}: {o.help}" for n, o in options.items())]
-        )
+        described = (f"{name}: {option.help}" for name, option in options.items())
+        checked.__doc__ = "\n    ".join([inspect.getdoc(function) or "", *described])
         return checked
 
     return declare

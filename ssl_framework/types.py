@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -65,14 +65,14 @@ class Batch(NamedTuple):
     views: Sequence[Tensor] = ()
 
 
-def as_batch(batch: Any, channels: int = 3, check_range: bool = False) -> Batch:
+def as_batch(batch: object, channels: int = 3, check_range: bool = False) -> Batch:
     """Also accept what a plain `DataLoader` gives: images, (images, labels) or (images, labels, indices).
 
     `check_range` synchronises with the device, so use it only on the first batch.
     """
     if isinstance(batch, Batch):
         return batch
-    images, *rest = batch if isinstance(batch, list | tuple) else [batch]
+    images, *rest = cast(Sequence[Tensor], batch if isinstance(batch, list | tuple) else [batch])
     if not isinstance(images, Tensor) or images.ndim != 4 or images.shape[1] not in (1, channels):
         found = tuple(images.shape) if isinstance(images, Tensor) else type(images).__name__
         raise InputError(f"A loader must give a (B, {channels}, H, W) image tensor and optionally labels, not {found}.")
@@ -104,6 +104,9 @@ class Output:
         return {f"{stage}/{name}": value for name, value in {"loss": self.loss, **self.terms}.items()}
 
 
-def for_callbacks(batch: Batch, features: Tensor) -> dict[str, Tensor]:
-    """What a step returns, for callbacks to read."""
+StepOutputs = dict[str, Tensor]
+"""What a step returns: detached `features`, `labels` and `indices`, and in training the `loss`."""
+
+
+def for_callbacks(batch: Batch, features: Tensor) -> StepOutputs:
     return {"features": features.detach(), "labels": batch.labels, "indices": batch.indices}

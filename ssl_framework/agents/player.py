@@ -184,7 +184,7 @@ class Player(Trainable):
             for _ in progress(range(self.replay.steps_until(least)), "Filling the replay"):
                 self.act()
 
-    def on_train_batch_start(self, *_: Any) -> None:
+    def on_train_batch_start(self, *_: object) -> None:
         number_logs_from(self.trainer, self.global_step)
 
     def act(self) -> None:
@@ -218,7 +218,7 @@ class Player(Trainable):
     def val_dataloader(self) -> Ticks:
         return Ticks(1)
 
-    def validation_step(self, *_: Any) -> None:
+    def validation_step(self, *_: object) -> None:
         if self.trainer.sanity_checking:  # an untrained agent's episodes could take many minutes
             return
         episodes, ranks, game = self.hparams["eval_episodes"], self.trainer.world_size, self.hparams["game"]

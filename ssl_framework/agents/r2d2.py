@@ -136,7 +136,7 @@ class R2D2(Player):
     def _view(self, observations: Tensor) -> Tensor:
         return self.views(observations)[0].to(self.dtype)
 
-    def training_step(self, *_: Any) -> dict[str, Tensor]:
+    def training_step(self, *_: object) -> dict[str, Tensor]:
         exponents = self.hparams["priority_exponent"], self.hparams["importance_exponent"]
         with seeded(self._seed, self.global_rank, self.global_step, device=self.device):
             for _step in range(self.hparams["actor_steps"]):

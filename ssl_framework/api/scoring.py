@@ -4,7 +4,6 @@ from typing import Any, Unpack
 
 from ssl_framework.api.features import Encoding, OfImages, open_one, require_embedded
 from ssl_framework.api.inputs import Encoder, Images, choose_device
-from ssl_framework.api.multi_label import MultiLabelScores
 from ssl_framework.api.options import FeatureOptions
 from ssl_framework.data.sources import Source
 from ssl_framework.errors import require_between
@@ -16,6 +15,7 @@ from ssl_framework.evaluation.tasks.multi_label import MultiLabel
 from ssl_framework.options import takes
 from ssl_framework.reports.embeddings import Embeddings
 from ssl_framework.reports.evaluation import Scores, TaskScores, pictured_mistakes
+from ssl_framework.reports.multi_label import MultiLabelScores
 from ssl_framework.reports.result import writable_folder
 from ssl_framework.storage.locations import Place
 

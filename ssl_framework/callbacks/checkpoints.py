@@ -57,7 +57,7 @@ class StopRequest:
         for number, handler in earlier.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _note(self, number: int, _: Any) -> None:
+    def _note(self, number: int, _: object) -> None:
         if not self.received:
             self.received, self._when = number, time.monotonic()
             _outlive_readers()
@@ -154,7 +154,7 @@ class LastCheckpoint(Checkpoint):
         self._seen_step, self._stopped_by = trainer.global_step, 0
         self._request.listen(filter(None, [signal.SIGINT, signal.SIGTERM, _hang_up(), requeue_signal(trainer)]))
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
         step = trainer.global_step
         stepped, self._seen_step = step != self._seen_step, step
         # A checkpoint has no place for accumulated gradients, so a stop waits for the optimiser step.
@@ -184,7 +184,7 @@ class LastCheckpoint(Checkpoint):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop_if_asked(trainer)
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
         self._stop_if_asked(trainer)
         if pl_module.automatic_optimization:
             number_logs_from(trainer, trainer.global_step)
@@ -237,7 +237,7 @@ class SafeCheckpoints(Callback):
 
 
 class _SafeIO(TorchCheckpointIO):
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: object = None) -> None:
         if _is_remote(path):
             super().save_checkpoint(checkpoint, path, storage_options)
             return
@@ -245,11 +245,13 @@ class _SafeIO(TorchCheckpointIO):
         torch.save(checkpoint, content)
         write_atomically(path, content.getbuffer())
 
-    def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> dict[str, Any]:
+    def load_checkpoint(
+        self, path: str | Path, map_location: Any = "cpu", weights_only: bool | None = None
+    ) -> dict[str, Any]:
         if _is_remote(path) or weights_only is False:
             return super().load_checkpoint(path, map_location, weights_only is not False)
         return read_checkpoint(path)
 
 
-def _is_remote(path: Any) -> bool:
+def _is_remote(path: str | Path) -> bool:
     return "://" in str(path)

@@ -1,5 +1,4 @@
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
@@ -34,12 +33,12 @@ class EMAUpdate(Callback):
         self._decays = dict.fromkeys(targets_of(pl_module) if in_charge else (), 1.0)
         self._skips, self._step = SkippedSteps(trainer), trainer.global_step
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
         share = progress_of(trainer).share
         self._decays = {target: self._decay_of(target, share) for target in self._decays}
         self._on_device.write(self._decays, pl_module.device)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
         has_stepped, self._step = trainer.global_step != self._step, trainer.global_step
         if not has_stepped or self._skips.just_skipped():
             return

@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from ssl_framework.distributed import gather
 from ssl_framework.distributed.sharding import whole
 from ssl_framework.errors import DivergenceError, require_positive
+from ssl_framework.types import StepOutputs
 
 _FIX = "Earlier checkpoints are untouched. Lower the learning rate, or use bf16-mixed or 32-true precision."
 
@@ -29,7 +30,9 @@ class DivergenceGuard(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._streak, self._step = torch.zeros(1, dtype=torch.long, device=pl_module.device), trainer.global_step
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: StepOutputs, *_: object
+    ) -> None:
         self._streak.add_(1).mul_(~outputs["loss"].isfinite())
         has_stepped, self._step = trainer.global_step != self._step, trainer.global_step
         # Reading the count waits for the device, so only logging steps do.
@@ -83,7 +86,7 @@ class OverflowRepair(Callback):
         self._statistics = [value for norm in norms for value in norm.buffers() if value.is_floating_point()]
         self._earlier = [value.clone() for value in self._statistics]
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
         if not self._statistics or trainer.global_step == self._step:
             return
         self._step = trainer.global_step

@@ -75,7 +75,7 @@ class KeepBest(Callback):
             self._check(trainer, pl_module)
             self.reserved_seconds = from_all_ranks(time.monotonic() - began)[0] * self._checks
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: "Method", *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: "Method", *_: object) -> None:
         before, self._seen_step = self._seen_step, trainer.global_step
         total = trainer.estimated_stepping_batches
         if before * self._checks // total < self._seen_step * self._checks // total:

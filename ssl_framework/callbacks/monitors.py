@@ -4,7 +4,7 @@ import math
 import warnings
 from collections import defaultdict
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from pytorch_lightning import Callback, Trainer
@@ -18,6 +18,7 @@ from ssl_framework.evaluation import Features, encode, lidar, rankme, spread
 from ssl_framework.evaluation.chunks import float64_device
 from ssl_framework.lightning.position import is_due, progress_of
 from ssl_framework.seeding import seeded
+from ssl_framework.types import StepOutputs
 
 if TYPE_CHECKING:
     from ssl_framework.methods import Method
@@ -42,7 +43,7 @@ class FeatureMonitor(Callback):
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: "Method") -> None:
         self._parts = []
 
-    def on_validation_batch_end(self, trainer: Trainer, pl_module: "Method", outputs: Any, *_: Any) -> None:
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: "Method", outputs: StepOutputs, *_: object) -> None:
         if self.is_due(trainer):
             self._parts.append(Features.from_all_ranks(outputs["features"], outputs["labels"], outputs["indices"]))
 

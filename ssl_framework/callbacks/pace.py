@@ -59,7 +59,7 @@ class Pace(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._since += time.monotonic() - self._paused
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
         step = trainer.global_step
         stepped, self._seen_step = step != self._seen_step, step
         if not (self._is_timing and stepped):

@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from pytorch_lightning import Callback, Trainer
@@ -18,7 +18,7 @@ from ssl_framework.loggers import publish
 from ssl_framework.loggers.pictures import drawing
 from ssl_framework.reports import pictures
 from ssl_framework.seeding import seeded
-from ssl_framework.types import PADDING, UNLABELLED, Batch, as_batch
+from ssl_framework.types import PADDING, UNLABELLED, Batch, StepOutputs, as_batch
 
 if TYPE_CHECKING:
     from ssl_framework.methods import Method
@@ -48,7 +48,7 @@ class Pictures(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: "Method") -> None:
         self._has_drawn_views = False
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: "Method", batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: "Method", batch: object, batch_idx: int) -> None:
         if self._has_drawn_views or not self._draws(trainer):
             return
         self._has_drawn_views, batch = True, as_batch(batch, pl_module.backbone.channels)
@@ -58,7 +58,9 @@ class Pictures(Callback):
             columns = [drawn[0][0], *(view for _, views in drawn for view in views)]
             publish(trainer, "views", pictures.grid(list(map(pictures.thumbnails, columns)), 1))
 
-    def on_validation_batch_end(self, trainer: Trainer, pl_module: "Method", outputs: Any, batch: Any, *_: Any) -> None:
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: "Method", outputs: StepOutputs, batch: object, *_: object
+    ) -> None:
         room = self.max_samples - sum(len(labels) for _, labels, _ in self._parts)
         if room > 0 and self._draws(trainer) and not trainer.sanity_checking and is_due(trainer, self.every_n_epochs):
             images = as_batch(batch, pl_module.backbone.channels).images

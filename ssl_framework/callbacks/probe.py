@@ -17,7 +17,7 @@ from ssl_framework.errors import require_between, require_positive
 from ssl_framework.lightning.position import progress_of
 from ssl_framework.optim.optimizers import AdamW
 from ssl_framework.optim.schedules import cosine
-from ssl_framework.types import UNLABELLED
+from ssl_framework.types import UNLABELLED, StepOutputs
 
 if TYPE_CHECKING:
     from ssl_framework.methods import Method
@@ -89,13 +89,13 @@ class OnlineProbe(Callback):
             compute_groups=False,
         ).to(device)
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: "Method", *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: "Method", *_: object) -> None:
         if self.head is not None:
             rate = cosine(progress_of(trainer).share, self.lr, self.lr / 10)
             self.optimizer.param_groups[0].update(lr=rate, weight_decay=self.weight_decay)
             self.optimizer.write_rates()
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: "Method", outputs: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: "Method", outputs: StepOutputs, *_: object) -> None:
         if self.head is None or self._refit_on:
             return
         # Every rank takes the same step on the global batch. Features that overflowed are left out.
@@ -130,7 +130,7 @@ class OnlineProbe(Callback):
                 optimizer.step()
             self.head.load_state_dict(head.state_dict())
 
-    def on_validation_batch_end(self, trainer: Trainer, pl_module: "Method", outputs: Any, *_: Any) -> None:
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: "Method", outputs: StepOutputs, *_: object) -> None:
         if self.head is not None and self._is_trained():
             # Each rank scores the global batch, so that none is ever left with an empty share.
             features, labels = gather(outputs["features"]), gather(outputs["labels"])

@@ -15,6 +15,7 @@ from ssl_framework.callbacks.pace import UNSIZED
 from ssl_framework.lightning.internals import will_log_this_step
 from ssl_framework.lightning.position import steps_per_epoch
 from ssl_framework.reports.run import on_screen
+from ssl_framework.types import StepOutputs
 
 _LABELS = {"probe_top1": "probe", "val/probe_top1": "val probe"}
 
@@ -30,11 +31,11 @@ class ProgressBar(TQDMProgressBar):
         shown = (name for name in metrics if name != "val/probe_top5")
         return {_LABELS.get(name, name): on_screen(name, metrics[name]) for name in shown}
 
-    def init_validation_tqdm(self) -> Any:
+    def init_validation_tqdm(self) -> Tqdm:
         # A second line needs cursor movements, which a log file can't follow.
         return Tqdm(position=1, leave=False, file=sys.stdout, dynamic_ncols=True, disable=self.is_disabled or None)
 
-    def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, *_: object) -> None:
         steps = trainer.max_steps if 0 < trainer.max_steps < UNSIZED else 0
         limits = [trainer.max_epochs or 0, math.ceil(steps / steps_per_epoch(trainer))]
         of = f"/{min(limits)}" if (limits := [epochs for epochs in limits if epochs > 0]) else ""
@@ -45,7 +46,7 @@ class ProgressBar(TQDMProgressBar):
         self.get_metrics(trainer, pl_module)  # this may reduce them across ranks, so every rank must take part
         super().on_train_epoch_end(trainer, pl_module)
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
         if self.train_progress_bar.total is None and self.total_train_batches != float("inf"):
             self.on_train_epoch_start(trainer, pl_module)  # Lightning skips it when resuming within an epoch
 
@@ -77,7 +78,9 @@ class Throughput(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._since += perf_counter() - self._paused
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: StepOutputs, *_: object
+    ) -> None:
         self._images += len(outputs["labels"]) * trainer.world_size
         if will_log_this_step(trainer):
             outputs["loss"].item()  # a GPU may be steps behind

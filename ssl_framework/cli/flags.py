@@ -1,8 +1,7 @@
 """Reads a command line into the arguments of a function of `api/`.
 
-The flags and their help come from the function's source and from its group of options, because importing the function
-would make --help wait seconds for torch.
-jsonargparse's `add_function_arguments` needs that import, and takes neither `--encoder A B` nor a bare `--onnx`.
+The flags and their help come from the function's source and from its group of options. jsonargparse's
+`add_function_arguments` would import torch, and takes neither `--encoder A B` nor a bare `--onnx`.
 """
 
 import argparse
@@ -24,6 +23,7 @@ import docstring_parser
 import yaml
 
 from ssl_framework.api import options as groups
+from ssl_framework.cli.definitions import find, parameters_of
 from ssl_framework.errors import InputError, Spelling, did_you_mean, first_line
 from ssl_framework.options import Option, options_of
 from ssl_framework.storage.locations import Table
@@ -94,19 +94,13 @@ def import_users_module(name: str) -> None:
 def _declared(function: str) -> tuple[str | None, dict[str, Option]]:
     """A function's description and its parameters. Each type is given as text, and a missing default as `...`."""
     statements = (statement for file in _API.glob("*.py") for statement in ast.parse(file.read_bytes()).body)
-    definition = next(each for each in statements if isinstance(each, ast.FunctionDef) and each.name == function)
-    docstring, given = docstring_parser.parse(ast.get_docstring(definition) or ""), definition.args
-    helps = {each.arg_name: each.description or "" for each in docstring.params}
-    defaults = [*[None] * (len(given.args) - len(given.defaults)), *given.defaults, *given.kw_defaults]
-    parameters = {}
-    for each, default in zip([*given.args, *given.kwonlyargs], defaults, strict=True):
-        assert each.annotation is not None
-        value = ... if default is None else ast.literal_eval(default)
-        parameters[each.arg] = Option(ast.unparse(each.annotation), helps[each.arg], value)
+    definition = find(ast.FunctionDef, function, statements)
+    docstring = ast.get_docstring(definition) or ""
+    parameters = parameters_of(definition, docstring)
     taken = (group for call in definition.decorator_list if isinstance(call, ast.Call) for group in call.args)
     for name, option in options_of(*(getattr(groups, ast.unparse(group)) for group in taken)).items():
         parameters[name] = option._replace(type=inspect.formatannotation(option.type))
-    return docstring.description, parameters
+    return docstring_parser.parse(docstring).description, parameters
 
 
 def _kind(annotation: str) -> dict[str, Any]:

@@ -5,13 +5,11 @@ import ast
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import docstring_parser
-
+from ssl_framework.cli.definitions import find, parameters_of
 from ssl_framework.errors import InputError
 from ssl_framework.runs.options import OWN_OPTIONS, TRAINER_DEFAULTS
 
@@ -72,14 +70,9 @@ def _source(package: str, file: str) -> Path:
 
 def _arguments(file: Path, name: str) -> Iterator[tuple[str, str, object]]:
     """The name, description and plain default of each argument of the class `name`."""
-    kind = next(x for x in ast.parse(file.read_bytes()).body if isinstance(x, ast.ClassDef) and x.name == name)
-    constructor = next(x for x in kind.body if isinstance(x, ast.FunctionDef) and x.name == "__init__")
-    docstring = docstring_parser.parse(ast.get_docstring(constructor) or ast.get_docstring(kind) or "")
-    texts, given = {each.arg_name: each.description or "" for each in docstring.params}, constructor.args
-    defaults = [*[None] * (len(given.args) - len(given.defaults)), *given.defaults, *given.kw_defaults]
-    for argument, expression in list(zip([*given.args, *given.kwonlyargs], defaults, strict=True))[1:]:
-        default = None
-        with suppress(ValueError):
-            default = expression and ast.literal_eval(expression)
-        text = re.sub(r"\s*Default: ``.*?``\.?", "", texts.get(argument.arg, ""))  # ours may differ from Lightning's
-        yield argument.arg, text.replace("``", ""), default
+    kind = find(ast.ClassDef, name, ast.parse(file.read_bytes()).body)
+    constructor = find(ast.FunctionDef, "__init__", kind.body)
+    docstring = ast.get_docstring(constructor) or ast.get_docstring(kind) or ""
+    for argument, (_, text, default) in parameters_of(constructor, docstring).items():
+        text = re.sub(r"\s*Default: ``.*?``\.?", "", text)  # ours may differ from Lightning's
+        yield argument, text.replace("``", ""), None if default is ... else default

@@ -17,7 +17,7 @@ from ssl_framework.losses.numerics import no_autocast
 from ssl_framework.methods.method import Method
 from ssl_framework.seeding import seeded, share_of_each_class
 from ssl_framework.storage.checkpoint import HEADER, read_header
-from ssl_framework.types import UNLABELLED, Batch, Output, as_batch, for_callbacks
+from ssl_framework.types import UNLABELLED, Batch, Output, StepOutputs, as_batch, for_callbacks
 
 
 class Classifier(Method):
@@ -134,7 +134,7 @@ class Classifier(Method):
         self._sums = torch.zeros(3, len(self.heads), dtype=torch.float64)
         self._labelled = 0
 
-    def validation_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
+    def validation_step(self, batch: object, batch_idx: int) -> StepOutputs:
         batch = as_batch(batch, self.backbone.channels, check_range=batch_idx == 0)
         features = self.predict_step(batch)
         labels = gather(batch.labels)

@@ -1,6 +1,6 @@
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -59,7 +59,7 @@ class CPC(Method):
         self.projector = nn.Conv2d(width, dim, 1, bias=False)
 
     def objective(self, batch: Batch) -> Output:
-        grid: Any = self.backbone.net
+        grid = cast(PatchGrid, self.backbone.net)
         patches = grid.cut(batch.views[0])  # (B, rows, columns, C, P, P)
         (augmented,) = self.patch_views(patches.flatten(0, 2))
         latents = grid.encode(self.backbone.normalize(augmented.to(patches)).unflatten(0, patches.shape[:3]))

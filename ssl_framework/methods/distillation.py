@@ -21,7 +21,7 @@ from ssl_framework.nn.modes import spare_buffers
 from ssl_framework.optim import Optimization
 from ssl_framework.seeding import seeded
 from ssl_framework.training.teacher_cache import cached_features
-from ssl_framework.types import Batch, Output, as_batch, for_callbacks
+from ssl_framework.types import Batch, Output, StepOutputs, as_batch, for_callbacks
 
 _START_IMAGES = 1024
 
@@ -147,7 +147,7 @@ class Distillation(Method):
         self.centre.copy_(taught.mean(0))
         fit_linear(self.head, features, nn.functional.normalize(taught - self.centre))
 
-    def validation_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
+    def validation_step(self, batch: object, batch_idx: int) -> StepOutputs:
         if not self.cache or batch_idx == 0:  # the loss needs the teacher, whose time the cache is there to save
             return super().validation_step(batch, batch_idx)
         return for_callbacks(as_batch(batch, self.backbone.channels), self.predict_step(batch))

@@ -32,7 +32,7 @@ from ssl_framework.training.memories import size_banks, start_memories
 from ssl_framework.training.resuming import require_same_epochs, resume_schedule, schedule_record
 from ssl_framework.training.schedule import Scheduled
 from ssl_framework.training.step import Step
-from ssl_framework.types import PADDING, Batch, Framing, Output, as_batch, for_callbacks
+from ssl_framework.types import PADDING, Batch, Framing, Output, StepOutputs, as_batch, for_callbacks
 
 
 class Method(Step):
@@ -190,13 +190,13 @@ class Method(Step):
         """(B, C, H, W) floats in [0, 1] to (B, dim) features."""
         return self.encoder(images)
 
-    def validation_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
+    def validation_step(self, batch: object, batch_idx: int) -> StepOutputs:
         batch = as_batch(batch, self.backbone.channels, check_range=batch_idx == 0)
         output = self._run_objective(batch, batch_idx)  # the same views each epoch, so that losses compare
         self.log_dict(output.scalars("val"), batch_size=len(batch.labels), sync_dist=True)
         return for_callbacks(batch, self.predict_step(batch))
 
-    def predict_step(self, batch: Any) -> Tensor:
+    def predict_step(self, batch: object) -> Tensor:
         """The features of the unaugmented images."""
         images, _, indices, *_ = as_batch(batch, self.backbone.channels)
         assert images is not None

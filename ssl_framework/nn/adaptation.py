@@ -7,16 +7,21 @@ which checkpoints, targets and exports rely on.
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ssl_framework.errors import InputError, require_between, require_known
 from ssl_framework.nn.batch_norms import FrozenBatchNorm, replace_batch_norms
 
+if TYPE_CHECKING:
+    from ssl_framework.backbones import Backbone
+
 M = TypeVar("M", bound=nn.Module)
+Layer = nn.Linear | nn.Conv2d
 
 _DOWN, _UP = "adapter_down", "adapter_up"
 
@@ -61,7 +66,7 @@ class Adaptation:
             require_known("adaptation setting", name, [field.name for field in fields(cls)])
         return cls(**settings)
 
-    def apply(self, backbone: Any, new_channels: bool = False) -> None:
+    def apply(self, backbone: "Backbone", new_channels: bool = False) -> None:
         """Freeze a `Backbone` and add its adapters. With `new_channels`, or other than 3, its first layer learns."""
         net, blocks = backbone.net, backbone.blocks()
         if self.train_blocks is not None:
@@ -84,7 +89,7 @@ class Adaptation:
             if not any(parameter.requires_grad for parameter in net.parameters()):
                 raise InputError("No weight of the backbone would learn. Raise train_blocks or adapter_rank.")
 
-        def settled(norm: Any) -> nn.Module:
+        def settled(norm: _BatchNorm) -> nn.Module:
             learns = any(parameter.requires_grad for parameter in norm.parameters())
             return norm if learns and not self.frozen_statistics else FrozenBatchNorm(norm)
 
@@ -96,18 +101,18 @@ def frozen_parameters(backbone: nn.Module) -> dict[str, Tensor]:
     return {name: backbone.get_parameter(name) for name in getattr(backbone, "frozen_names", ())}
 
 
-def _layers_that_run(backbone: Any) -> list[Any]:
+def _layers_that_run(backbone: "Backbone") -> list[Layer]:
     """The linear layers and convolutions in the order of their calls. Some attention reads a layer without a call."""
-    called: dict[nn.Module, None] = {}
+    called: dict[Layer, None] = {}
     with ExitStack() as hooks:
         for layer in backbone.modules():
-            if isinstance(layer, nn.Linear | nn.Conv2d):
+            if isinstance(layer, Layer):
                 hooks.enter_context(layer.register_forward_pre_hook(lambda layer, _: called.setdefault(layer)))
         backbone.require_size(backbone.image_size)
     return list(called)
 
 
-def _add_adapter(layer: Any, rank: int) -> None:
+def _add_adapter(layer: Layer, rank: int) -> None:
     # The hook repeats the plain layer's arithmetic, which a subclass may have changed.
     if type(layer).forward not in (nn.Linear.forward, nn.Conv2d.forward):
         return
@@ -118,7 +123,7 @@ def _add_adapter(layer: Any, rank: int) -> None:
     layer.register_forward_hook(_adapted)
 
 
-def _adapted(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+def _adapted(layer: Layer, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
     if not hasattr(layer, _UP):  # it has been merged
         return output
     down, up = getattr(layer, _DOWN), getattr(layer, _UP)

@@ -1,10 +1,14 @@
-from typing import Any, Self
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ssl_framework.types import Tokens
+
+if TYPE_CHECKING:
+    from ssl_framework.backbones import Backbone
 
 
 class Frozen(nn.Module):
@@ -14,12 +18,12 @@ class Frozen(nn.Module):
     It does follow its owner to another device or precision.
     """
 
-    def __init__(self, encoder: nn.Module) -> None:
+    def __init__(self, encoder: "Backbone") -> None:
         super().__init__()
         self._held = (encoder.eval().requires_grad_(False),)
 
     @property
-    def encoder(self) -> Any:
+    def encoder(self) -> "Backbone":
         return self._held[0]
 
     @torch.no_grad()
@@ -37,6 +41,6 @@ class Frozen(nn.Module):
         wide = images.to(torch.promote_types(images.dtype, torch.float32))  # antialiasing has no half-precision kernel
         return F.interpolate(wide, size, mode=mode, antialias=True).clamp(0, 1).to(images.dtype)
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.encoder._apply(fn)
         return self

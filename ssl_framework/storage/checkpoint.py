@@ -76,7 +76,7 @@ def class_path(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def read_header(checkpoint: Any, name: str = "The checkpoint") -> dict[str, Any]:
+def read_header(checkpoint: object, name: str = "The checkpoint") -> dict[str, Any]:
     """Check that the checkpoint is ours, bring it to the newest format in place, and return its header."""
     if not isinstance(checkpoint, dict) or HEADER not in checkpoint:
         raise InputError(f"{name} wasn't written by ssl-framework. Use one that `fit` wrote.")

@@ -26,7 +26,7 @@ from ssl_framework.nn.target import targets_of
 from ssl_framework.optim.optimizers import clip_each
 from ssl_framework.seeding import seeded
 from ssl_framework.training.trainable import Trainable
-from ssl_framework.types import Batch, Output, as_batch, for_callbacks
+from ssl_framework.types import Batch, Output, StepOutputs, as_batch, for_callbacks
 
 if TYPE_CHECKING:
     from ssl_framework.methods import Method
@@ -39,7 +39,7 @@ class Step(Trainable):
     def _memories(self) -> list[Memory]:
         return list(memories_of(self).values())
 
-    def training_step(self: "Method", batch: Any, batch_idx: int) -> dict[str, Tensor]:
+    def training_step(self: "Method", batch: object, batch_idx: int) -> StepOutputs:
         batch = as_batch(batch, self.backbone.channels, check_range=self.global_step == 0)
         if len(batch.labels) < 2:
             raise InputError("Training needs at least 2 images in a batch. Give the loader drop_last=True.")
@@ -76,7 +76,7 @@ class Step(Trainable):
 
     # The optimiser steps here, and then the callbacks run.
 
-    def on_train_batch_end(self: "Method", *_: Any) -> None:
+    def on_train_batch_end(self: "Method", *_: object) -> None:
         taken = self.scheduled.progress
         if self.global_step > taken.step and not find_callback(self.trainer, EMAUpdate):  # the `Tuner` removes it
             for target in targets_of(self):
