@@ -59,19 +59,6 @@ def test_find_callback():
     assert internals.find_callback(quiet, pl.callbacks.Timer) is None
 
 
-def test_set_hyperparameters():
-    class Saves(pl.LightningModule):
-        def __init__(self, widths):
-            super().__init__()
-            self.save_hyperparameters()
-
-    internals.set_hyperparameters(ours := pl.LightningModule(), {"widths": [1, 2]})
-    for module in (ours, Saves([1, 2])):
-        module.hparams.widths.append(3)
-        assert (module.hparams, module.hparams_initial) == ({"widths": [1, 2, 3]}, {"widths": [1, 2]})
-        assert module._hparams_name == "kwargs"
-
-
 def test_is_dev_run():
     assert [internals.is_dev_run(trainer(fast_dev_run=given)) for given in (False, True, 3)] == [False, True, True]
 

@@ -93,6 +93,21 @@ def test_our_optimisers_take_torchs_steps_and_its_saved_state(name, args):
         torch.testing.assert_close(layers[0].state_dict(), layers[1].state_dict(), rtol=1e-10, atol=1e-12)
 
 
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize(
+    "layout", [lambda x: x.to(memory_format=torch.channels_last), lambda x: x.repeat(1, 2, 1, 1)[:, :3]]
+)
+def test_a_step_does_not_depend_on_how_the_weight_lies_in_memory(name, layout):
+    values, gradients, stepped = torch.randn(2, 3, 2, 2), torch.randn(2, 2, 3, 2, 2), []
+    for weight in (nn.Parameter(values.clone()), nn.Parameter(layout(values))):
+        optimizer = OPTIMIZERS[name].build([weight], lr=0.1, weight_decay=0.1)
+        for gradient in gradients:
+            weight.grad = gradient.clone()  # as gradient surgery leaves it
+            optimizer.step()
+        stepped.append(weight)
+    torch.testing.assert_close(*stepped)
+
+
 def test_muons_count_survives_saving_in_half_precision():
     bias = nn.Parameter(torch.zeros(2, dtype=torch.bfloat16))
     bias.grad, first, second = torch.ones_like(bias), Muon([bias], 0.1), Muon([bias], 0.1)

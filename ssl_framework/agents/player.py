@@ -104,6 +104,7 @@ class Player(Trainable):
         saved_replay_gb: float = 4.0,
     ) -> None:
         super().__init__()
+        self._save_arguments()
         require_positive(frame_stack=frame_stack, actors=actors, actor_steps=actor_steps, lstm_width=lstm_width)
         require_positive(sequence_length=sequence_length, n_step=n_step, replay_budget_gb=replay_budget_gb)
         require_positive(updates_per_epoch=updates_per_epoch, eval_episodes=eval_episodes)

@@ -23,6 +23,7 @@ from ssl_framework.encoders.export import HEAD, export_folder
 from ssl_framework.encoders.load import copy_encoder, read_encoder
 from ssl_framework.errors import InputError, require_positive, setting
 from ssl_framework.evaluation.saved_classifier import Fitted, read_classifier, training_source
+from ssl_framework.evaluation.tasks import DEFAULT, task_for
 from ssl_framework.nn import Adaptation
 from ssl_framework.options import given, options_of
 from ssl_framework.reports.evaluation import TaskScores
@@ -197,8 +198,8 @@ class Images:
         if decoding not in self._labelled:
             splits = first_rank_first(lambda: self._open(decoding))
             self.require_classes(splits.classes)
-            if splits.label_sets is not None and not self.any_task:
-                problem = f"The images of {self.title} can have several labels, which only `evaluate` takes."
+            if not self.any_task and (task := task_for(splits)) is not DEFAULT:
+                problem = f"The images of {self.title} {task.labelling}, which only `evaluate` takes."
                 raise InputError(f"{problem} Give each image one label, or choose one column of labels.")
             splits = self.sampled(splits, self.title)
             if self.max_samples is not None:

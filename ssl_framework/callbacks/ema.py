@@ -5,7 +5,6 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 
 from ssl_framework.callbacks.guards import SkippedSteps
 from ssl_framework.lightning.internals import callbacks_of
-from ssl_framework.lightning.position import progress_of
 from ssl_framework.nn import Snapshot, Target
 from ssl_framework.nn.target import targets_of
 from ssl_framework.optim.scalars import Scalars
@@ -34,11 +33,10 @@ class EMAUpdate(Callback):
         self._skips, self._step = SkippedSteps(trainer), trainer.global_step
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
-        share = progress_of(trainer).share
-        self._decays = {target: self._decay_of(target, share) for target in self._decays}
-        self._on_device.write(self._decays, pl_module.device)
+        self._write_decays(trainer, pl_module)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
+        self._write_decays(trainer, pl_module)  # this writes nothing, unless a subclass has replaced the hook above
         has_stepped, self._step = trainer.global_step != self._step, trainer.global_step
         if not has_stepped or self._skips.just_skipped():
             return
@@ -46,6 +44,11 @@ class EMAUpdate(Callback):
             target.update(self._on_device[target])
             if not isinstance(target, Snapshot):
                 pl_module.log("train/ema_decay", torch.tensor(decay))  # a float would be copied to the device
+
+    def _write_decays(self, trainer: Trainer, method: LightningModule) -> None:
+        share = self._step / trainer.estimated_stepping_batches
+        self._decays = {target: self._decay_of(target, share) for target in self._decays}
+        self._on_device.write(self._decays, method.device)
 
     def _decay_of(self, target: Target, share: float) -> float:
         if self.decay is None or isinstance(target, Snapshot):

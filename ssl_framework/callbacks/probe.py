@@ -14,7 +14,6 @@ from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule
 from ssl_framework.distributed import gather
 from ssl_framework.errors import require_between, require_positive
-from ssl_framework.lightning.position import progress_of
 from ssl_framework.optim.optimizers import AdamW
 from ssl_framework.optim.schedules import cosine
 from ssl_framework.types import UNLABELLED, StepOutputs
@@ -91,7 +90,7 @@ class OnlineProbe(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: "Method", *_: object) -> None:
         if self.head is not None:
-            rate = cosine(progress_of(trainer).share, self.lr, self.lr / 10)
+            rate = cosine((trainer.global_step + 1) / trainer.estimated_stepping_batches, self.lr, self.lr / 10)
             self.optimizer.param_groups[0].update(lr=rate, weight_decay=self.weight_decay)
             self.optimizer.write_rates()
 

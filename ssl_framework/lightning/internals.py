@@ -1,8 +1,7 @@
 """Every use of Lightning's private names. Each function has a test, which shows when a new release breaks it."""
 
-import copy
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.plugins import TorchSyncBatchNorm
@@ -22,12 +21,6 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
 
 def find_callback(trainer: Trainer, kind: type[C]) -> C | None:
     return next((callback for callback in callbacks_of(trainer) if isinstance(callback, kind)), None)
-
-
-def set_hyperparameters(module: LightningModule, arguments: dict[str, Any]) -> None:
-    """As `save_hyperparameters`, which can only take the arguments from the constructors' stack frames."""
-    module._set_hparams(copy.deepcopy(arguments))
-    vars(module).update(_hparams_name="kwargs", _hparams_initial=copy.deepcopy(module.hparams))
 
 
 def batches_done(trainer: Trainer) -> int:

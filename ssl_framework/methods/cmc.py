@@ -62,8 +62,8 @@ class CMC(Method):
             "lightness": moco_loss(lightness, *color_keys, self.temperature),
             "color": moco_loss(color, *lightness_keys, self.temperature),
         }
-        self.lightness_bank.update(batch.indices, lightness)
-        self.color_bank.update(batch.indices, color)
+        self.lightness_bank.update(batch.indices, lightness, in_place=True)
+        self.color_bank.update(batch.indices, color, in_place=True)
         return Output(terms["lightness"] + terms["color"], features, terms)
 
     def _embed(self, features: Tensor) -> list[Tensor]:

@@ -56,7 +56,7 @@ class InfoMin(Method):
         queries = self.projector(features), self.jigsaw_head(encode_jigsaw(self.backbone, to_cut))
         keys = shuffled(self.target, key_view)
         image, pieces = (moco_loss(query, keys, self.queue.vectors, self.temperature) for query in queries)
-        self.queue.push(keys)
+        self.queue.push(keys, in_place=True)
         return Output(image.lerp(pieces, self.jigsaw_weight), features, {"image": image, "jigsaw": pieces})
 
     def default_views(self) -> Sequence[View]:

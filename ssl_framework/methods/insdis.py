@@ -50,7 +50,7 @@ class InsDis(Method):
         z = self.projector(features)
         keys = self.bank.contrast(batch.indices, self.negatives, lambda: self.projector(self.predict_step(batch)))
         loss = moco_loss(z, *keys, self.temperature)
-        self.bank.update(batch.indices, z)
+        self.bank.update(batch.indices, z, in_place=True)
         return Output(loss, features)
 
     def default_views(self) -> Sequence[View]:

@@ -25,7 +25,6 @@ from ssl_framework.nn.memory import resize_banks
 from ssl_framework.nn.target import Anchor
 from ssl_framework.optim import Optimization
 from ssl_framework.optim.schedules import Progress
-from ssl_framework.options import takes
 from ssl_framework.seeding import draw_seed
 from ssl_framework.storage.checkpoint import HEADER, as_plain
 from ssl_framework.training.memories import size_banks, start_memories
@@ -54,7 +53,6 @@ class Method(Step):
     _is_prepared = False
     _saved_steps_per_epoch = math.inf
 
-    @takes(Optimization)
     def __init__(
         self,
         backbone: str = "resnet50",
@@ -94,7 +92,8 @@ class Method(Step):
             compile: Run the backbone and the colour jitter through `torch.compile` in training steps.
             checkpoint_activations: Save memory by running the backbone's blocks again in the backward pass.
         """
-        super().__init__()
+        super().__init__(**optimization)
+        self._save_arguments()
         start = [backbone, image_size, backbone_args, channels, init_from, init_from_args, own_statistics]
         self.backbone = starting_backbone(*as_plain(start, "backbone"))
         self.backbone.framing, self._crop_share = self.backbone.framing.with_share(crop_share), crop_share
@@ -114,7 +113,7 @@ class Method(Step):
         self.set_views(edit_views(self.default_views(), as_plain(views)))
         if not (count := len(self.views)) or self.view_count not in (None, count):
             raise InputError(f"{type(self).__name__} takes {self.view_count or 'some'} views, but was given {count}.")
-        self.optimization = self.default_optimization().edit(**as_plain(optimization))
+        self.optimization = self.default_optimization().edit(**self._optimization_edits)
         self.sync_batchnorm = self.sync_batchnorm if sync_batchnorm is None else sync_batchnorm
         self._anchor = Anchor(self.backbone) if self.adaptation and self.adaptation.anchor_weight else None
         self._seed, self._compiles = draw_seed(), compile
@@ -225,10 +224,6 @@ class Method(Step):
 
     def on_train_start(self) -> None:
         self._prepare()
-
-    def on_train_epoch_start(self) -> None:
-        if not self._is_prepared:  # a subclass's `on_train_start` hasn't called ours
-            self._prepare()
 
     def _prepare(self) -> None:
         saved_steps, self._saved_steps_per_epoch = self._saved_steps_per_epoch, math.inf

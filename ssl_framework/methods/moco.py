@@ -63,7 +63,7 @@ class MoCo(Method):
         queries = torch.cat([self.projector(h) for h in features])
         keys = torch.cat([shuffled(self.target, key_view) for _, key_view in pairs])
         loss = len(pairs) * moco_loss(queries, keys, self.queue.vectors, self.temperature)
-        self.queue.push(keys)
+        self.queue.push(keys, in_place=True)
         return Output(loss, features[0])
 
     def default_views(self) -> Sequence[View]:

@@ -46,7 +46,7 @@ class NNCLR(Method):
         ha, hb = (self.backbone(view) for view in batch.views)
         za, zb = self.projector(ha), self.projector(hb)
         na, nb = self.queue.nearest(za), self.queue.nearest(zb)
-        self.queue.push(za)  # after the look-up, or the view would find itself
+        self.queue.push(za, in_place=True)  # after the look-up, or the view would find itself
         first, second = (nnclr_loss(n, self.predictor(z), self.temperature) for n, z in ((na, zb), (nb, za)))
         return Output((first + second) / 2, ha, {"neighbour_spread": embedding_spread(na)})
 

@@ -51,7 +51,7 @@ class PIRL(Method):
         z, z_jigsaw = self.projector(features), self.jigsaw_head(encode_jigsaw(self.backbone, to_cut))
         keys = self.bank.contrast(batch.indices, self.negatives, lambda: self.projector(self.predict_step(batch)))
         image, pieces = (moco_loss(query, *keys, self.temperature) for query in (z, z_jigsaw))
-        self.bank.update(batch.indices, z)
+        self.bank.update(batch.indices, z, in_place=True)
         return Output(image.lerp(pieces, self.jigsaw_weight), features, {"image": image, "jigsaw": pieces})
 
     def default_views(self) -> Sequence[View]:

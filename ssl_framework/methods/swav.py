@@ -64,7 +64,7 @@ class SwAV(Method):
             return sinkhorn(scores, self.epsilon)
         queue = cast(Queue, self.queues[view])
         earlier = self.prototypes(own_rows(queue.vectors))
-        queue.push(z)
+        queue.push(z, in_place=True)
         is_full = self.scheduled["steps_queued"] * len(z) * world_size() >= self.queue_size
         counted = torch.cat([z.new_ones(len(z), dtype=torch.bool), is_full.expand(len(earlier))])
         return sinkhorn(torch.cat([scores, earlier]), self.epsilon, counted=counted)[: len(z)]

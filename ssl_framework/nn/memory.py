@@ -1,10 +1,10 @@
 """Embeddings remembered from earlier batches. Both kinds are equal on all ranks and change only in training.
 
-Updates are made in place, so `vectors` keeps its address. Embeddings that have overflowed are left out.
+In a training step, `vectors` keeps its address. Embeddings that have overflowed are left out.
 """
 
-from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,12 @@ class Memory(nn.Module):
         super().__init__()
         require_positive(size=size, dim=dim)
         self.register_buffer("vectors", F.normalize(torch.randn(size or 0, dim)))
+        self._is_updated_in_place = False
+
+    def _writable(self, in_place: bool) -> Tensor:
+        """Without `in_place`, whoever holds the old `vectors`, such as the backward pass, keeps them unchanged."""
+        self.vectors, self._is_updated_in_place = self.vectors if in_place else self.vectors.clone(), in_place
+        return self.vectors
 
     def _from_all_ranks(self, embeddings: Tensor) -> Tensor:
         return F.normalize(gather(embeddings.to(self.vectors.dtype)))
@@ -30,12 +36,15 @@ class Queue(Memory):
     """The newest `size` unit vectors, oldest first, in `vectors`. They start random."""
 
     @torch.no_grad()
-    def push(self, keys: Tensor) -> None:
-        """Add any number of (B, dim) keys."""
+    def push(self, keys: Tensor, in_place: bool = False) -> None:
+        """Add any number of (B, dim) keys.
+
+        `in_place` saves copies of the queue. It is safe after `nearest` or `moco_loss`, which keep none of `vectors`.
+        """
         if self.training:
             keys = self._from_all_ranks(keys)[-len(self.vectors) :]
             oldest, rest = self.vectors[: len(keys)], self.vectors[len(keys) :]
-            self.vectors.copy_(torch.cat([rest, _finite_or(keys, oldest)]))
+            self._writable(in_place).copy_(torch.cat([rest, _finite_or(keys, oldest)]))
 
     @torch.no_grad()
     def nearest(self, queries: Tensor) -> Tensor:
@@ -76,13 +85,13 @@ class MemoryBank(Memory):
     def update(self, indices: Tensor, embeddings: Tensor, in_place: bool = False) -> None:
         """Move the slots of the images `indices` towards their (B, dim) embeddings.
 
-        The update is in place whatever `in_place` says.
+        `in_place` saves copies of the whole bank. It is safe if the loss used only `contrast` and `sample`.
         """
         if self.training:
             indices = gather(indices)
             old = self.vectors[indices]
             mixed = _finite_or(self._from_all_ranks(embeddings), old).lerp(old, self.momentum)
-            self.vectors.index_copy_(0, indices, F.normalize(mixed).to(self.vectors.dtype))
+            self._writable(in_place).index_copy_(0, indices, F.normalize(mixed).to(self.vectors.dtype))
 
 
 def memories_of(module: nn.Module) -> dict[str, Memory]:
@@ -101,21 +110,17 @@ def resize_banks(module: nn.Module, state: Mapping[str, Tensor]) -> None:
             bank.resize(len(state[key]))
 
 
-def sparing_memories(memories: Collection[Memory]) -> AbstractContextManager[None]:
-    """Within this block, a memory may change after a loss has used its `vectors`: the backward pass keeps a copy."""
-
-    def keep(x: Tensor) -> tuple[Tensor, int]:
-        is_memory = any(memory.vectors is x or memory.vectors is x._base for memory in memories)
-        kept = x.clone() if is_memory else x.detach()
-        return kept, kept._version
-
-    def recall(saved: tuple[Tensor, int]) -> Tensor:
-        kept, version = saved
-        if kept._version != version:  # torch makes this check only without hooks
-            raise RuntimeError("A tensor that the backward pass needs has been modified by an in-place operation.")
-        return kept
-
-    return torch.autograd.graph.saved_tensors_hooks(keep, recall) if memories else nullcontext()
+@contextmanager
+def keeping_addresses(memories: Iterable[Memory]) -> Iterator[None]:
+    """A memory that isn't updated in place works on a copy within this block, and then gets the result in place."""
+    homes = {memory: memory.vectors for memory in memories if not memory._is_updated_in_place}
+    for memory, home in homes.items():
+        memory.vectors = home.clone()
+    try:
+        yield
+    finally:
+        for memory, home in homes.items():
+            memory.vectors = home.copy_(memory.vectors)
 
 
 def _finite_or(new: Tensor, old: Tensor) -> Tensor:

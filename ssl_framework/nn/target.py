@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -47,10 +47,10 @@ class Target(nn.Module):
 
     @torch.no_grad()
     def update(self, decay: float | Tensor) -> None:
-        taken = 1 - decay
-        for own, online in zip(self.network.parameters(), nn.Sequential(*self._online).parameters(), strict=True):
-            if own is not online:
-                own_shard(own).lerp_(own_shard(online), taken)
+        pairs = zip(self.network.parameters(), nn.Sequential(*self._online).parameters(), strict=True)
+        if moving := [(own_shard(own), own_shard(online)) for own, online in pairs if own is not online]:
+            shares: list[Any] = [1 - decay] * len(moving)
+            torch._foreach_lerp_([own for own, _ in moving], [online for _, online in moving], shares)
 
 
 class Teacher(Target):

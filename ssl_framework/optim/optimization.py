@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ssl_framework.errors import InputError, first_line, require_between, require_known, require_positive
-from ssl_framework.optim.optimizers import LARS, SGD, Adam, AdamW, Muon
+from ssl_framework.optim.optimizers import LARS, SGD, Adam, AdamW, Muon, laid_out_like
 from ssl_framework.optim.schedules import warmup_cosine, warmup_staircase
 
 
@@ -182,5 +182,5 @@ def _match_layouts(optimizer: torch.optim.Optimizer) -> None:
     """Give each loaded moment the memory layout of its weight, which a fused optimiser step assumes."""
     for weight, state in optimizer.state.items():
         for name, value in state.items():
-            if isinstance(value, Tensor) and value.shape == weight.shape and value.stride() != weight.stride():
-                state[name] = torch.empty_like(weight).copy_(value)
+            if isinstance(value, Tensor) and value.shape == weight.shape:
+                state[name] = laid_out_like(weight, value)

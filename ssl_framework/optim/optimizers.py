@@ -72,10 +72,13 @@ class Adam(Capturable, torch.optim.Adam):
         states = [self.state[weight] for weight in weights]
         for state in states:  # torch loads a count onto the CPU
             state["step"] = torch.as_tensor(state.get("step", 0), dtype=torch.float32, device=lr.device)
+        # The fused kernel walks through memory, so it needs every tensor laid out as its weight is.
+        gradients = [laid_out_like(weight, gradient) for weight, gradient in zip(own, gradients, strict=True)]
+        is_dense = all(weight.stride() == mean.stride() for weight, mean in zip(own, means, strict=True))
         beta1, beta2 = group["betas"]
         settings = {"beta1": beta1, "beta2": beta2, "eps": group["eps"], "amsgrad": group["amsgrad"], "maximize": False}
         steps = [state["step"] for state in states]
-        adam(own, gradients, means, squares, largest, steps, fused=True, lr=lr, weight_decay=0.0, **settings)
+        adam(own, gradients, means, squares, largest, steps, fused=is_dense, lr=lr, weight_decay=0.0, **settings)
 
 
 class AdamW(Adam, torch.optim.AdamW):
@@ -181,6 +184,10 @@ def orthogonalised(matrix: Tensor, iterations: int = 5) -> Tensor:
         gram = x @ x.T
         x = x.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x
+
+
+def laid_out_like(weight: Tensor, x: Tensor) -> Tensor:
+    return x if x.stride() == weight.stride() else torch.empty_like(weight).copy_(x)
 
 
 def _shards(weights: list[Tensor], maximize: bool = False) -> tuple[list[Tensor], list[Tensor]]:

@@ -1,5 +1,6 @@
 """Gets a method's queues and memory banks ready for its first step."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -52,7 +53,9 @@ def _fill_banks(method: "Method") -> None:
     """Run the objective over the training images without learning, so that it writes their slots."""
     if (data := image_data(trainer := method.trainer)) is None:
         raise InputError("Filling a memory bank needs an ImageDataModule. Leave out warm_bank.")
+    batches = replace(data.train_dataloader(), position=lambda: (0, 0))
     numbers = progress(range(int(trainer.num_training_batches)), "Filling the bank")
-    for number, batch in zip(numbers, data.train_dataloader(), strict=False):
+    for number, batch in zip(numbers, batches, strict=False):
         with trainer.precision_plugin.train_step_context():
             method._run_objective(trainer.strategy.batch_to_device(batch), 0, 0, number)
+    torch.clear_autocast_cache()  # the weights that were cast here have no gradients

@@ -5,14 +5,15 @@
     afterwards       callbacks read the detached outputs, and move the targets
 
 Within one `Phase`, the device's part has fixed shapes and addresses and reads nothing back, as a CUDA graph needs.
-Lightning calls the hooks below from top to bottom, and brings accumulation, precision and DDP.
+Lightning calls the hooks below from top to bottom, and brings accumulation, precision and DDP. A subclass may replace
+any of them without calling ours, so what a run needs in order to be correct is done in two.
 """
 
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 
 from ssl_framework.callbacks import EMAUpdate
@@ -21,10 +22,13 @@ from ssl_framework.errors import InputError
 from ssl_framework.lightning.internals import find_callback
 from ssl_framework.losses import direction_loss
 from ssl_framework.nn.compiling import compiling
-from ssl_framework.nn.memory import Memory, memories_of, sparing_memories
+from ssl_framework.nn.memory import Memory, keeping_addresses, memories_of
 from ssl_framework.nn.target import targets_of
+from ssl_framework.optim import Optimization
 from ssl_framework.optim.optimizers import clip_each
+from ssl_framework.options import options_of, takes
 from ssl_framework.seeding import seeded
+from ssl_framework.storage.checkpoint import as_plain
 from ssl_framework.training.trainable import Trainable
 from ssl_framework.types import Batch, Output, StepOutputs, as_batch, for_callbacks
 
@@ -35,6 +39,16 @@ if TYPE_CHECKING:
 class Step(Trainable):
     """The hooks with which a `Method` trains."""
 
+    @takes(Optimization)
+    def __init__(self, **optimization: Any) -> None:
+        """Takes the method's optimisation settings.
+
+        Args:
+        """
+        super().__init__()
+        self._optimization_edits = as_plain(optimization)
+        self.hparams.update(dict.fromkeys(options_of(Optimization)))
+
     @cached_property
     def _memories(self) -> list[Memory]:
         return list(memories_of(self).values())
@@ -43,11 +57,11 @@ class Step(Trainable):
         batch = as_batch(batch, self.backbone.channels, check_range=self.global_step == 0)
         if len(batch.labels) < 2:
             raise InputError("Training needs at least 2 images in a batch. Give the loader drop_last=True.")
-        with compiling(self.device, self._compiles), sparing_memories(self._memories):
+        if not self._is_prepared:  # a subclass has replaced `on_train_start`
+            self._prepare()
+        with compiling(self.device, self._compiles), keeping_addresses(self._memories):
             output = self._run_objective(batch, self.current_epoch, batch_idx)
         self.log_dict(output.scalars("train"))
-        if self.scheduled.rate is not None:
-            self.log("train/lr", torch.tensor(self.scheduled.rate))  # a float would be copied to the device
         show_in_bar(self, "loss", output.loss)
         return {"loss": output.loss, **for_callbacks(batch, output.features)}
 
@@ -64,17 +78,23 @@ class Step(Trainable):
                 output = Output(loss, output.features, {**output.terms, "anchor": pull})
         return output
 
-    def backward(self: "Method", loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        super().backward(loss, *args, **kwargs)
+    # Lightning runs the backward pass here.
+
+    def on_before_optimizer_step(self: "Method", optimizer: Optimizer) -> None:
+        self.scheduled.follow(self)  # this writes nothing, unless a subclass has replaced `training_step`
+        if self.scheduled.rate is not None:
+            self.log("train/lr", torch.tensor(self.scheduled.rate))  # a float would be copied to the device
         for part in self.scheduled.phase.frozen:
             part.zero_grad()  # without a gradient, it gets no weight decay either
-
-    def configure_gradient_clipping(self: "Method", optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         if self.optimization.clip_per_tensor:
             clip_each(self.parameters(), self.optimization.clip_per_tensor)
+
+    def configure_gradient_clipping(self: "Method", optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        if is_overridden("on_before_optimizer_step", self, Step):
+            Step.on_before_optimizer_step(self, optimizer)
         super().configure_gradient_clipping(optimizer, *args, **kwargs)
 
-    # The optimiser steps here, and then the callbacks run.
+    # The optimiser steps here (optim/optimizers.py), and then the callbacks run.
 
     def on_train_batch_end(self: "Method", *_: object) -> None:
         taken = self.scheduled.progress

@@ -1,8 +1,7 @@
 """What a method and an agent share: plain-data arguments, an encoder, our checkpoint header, and some callbacks."""
 
 import inspect
-from collections.abc import Callable, Iterable
-from functools import wraps
+from collections.abc import Iterable
 from typing import Any, Self
 
 from pytorch_lightning import Callback, LightningModule
@@ -10,7 +9,7 @@ from pytorch_lightning import Callback, LightningModule
 from ssl_framework.backbones import Backbone
 from ssl_framework.callbacks import DivergenceGuard, EMAUpdate, MemoryReuse, OverflowRepair, SafeCheckpoints
 from ssl_framework.errors import InputError
-from ssl_framework.lightning.internals import attached_trainer, find_callback, set_hyperparameters
+from ssl_framework.lightning.internals import attached_trainer, find_callback
 from ssl_framework.nn.target import targets_of
 from ssl_framework.storage.checkpoint import as_plain, read_header, require_fit, write_header
 
@@ -18,22 +17,23 @@ from ssl_framework.storage.checkpoint import as_plain, read_header, require_fit,
 class Trainable(LightningModule):
     """A subclass sets `backbone`, and `_seed`, which seeds every random draw.
 
-    `hparams` holds the arguments of every constructor on the way here. Those of the first call rebuild the object.
+    Its constructor calls `_save_arguments` before it uses `hparams`.
     """
 
     backbone: Backbone
     _seed: int
+    _keywords: list[str]
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if not hasattr(cls.__init__, "records_calls"):
-            cls.__init__ = _recorded(cls.__init__)  # type: ignore[method-assign]
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
+        (module := super().__new__(cls))._keywords = list(kwargs)
+        return module
 
-    def __init__(self) -> None:
-        super().__init__()
-        calls = as_plain(vars(self).pop("_calls", [{}]))
-        self._arguments: dict[str, Any] = calls[0]
-        set_hyperparameters(self, {name: value for call in reversed(calls) for name, value in call.items()})
+    def _save_arguments(self) -> None:
+        """`hparams` gets the arguments of every constructor. Only the caller's, in `_arguments`, rebuild the object."""
+        self.save_hyperparameters()
+        self.hparams.update(as_plain(dict(self.hparams)))
+        names = *inspect.signature(type(self).__init__).parameters, *self._keywords
+        self._arguments = as_plain({name: self.hparams[name] for name in names if name in self.hparams})
 
     @property
     def encoder(self) -> Backbone:
@@ -82,20 +82,3 @@ class Trainable(LightningModule):
 def _can_stand_for(backbone: Backbone, other: object) -> bool:
     sizes = ("dim", "channels", "image_size")
     return isinstance(other, Backbone) and all(getattr(other, size) == getattr(backbone, size) for size in sizes)
-
-
-def _recorded(constructor: Callable[..., None]) -> Callable[..., None]:
-    """Note each call of `constructor` in the new object's `_calls`, by the arguments' names and with the defaults."""
-    signature = inspect.signature(constructor)
-
-    @wraps(constructor)
-    def recording(self: Trainable, *args: Any, **kwargs: Any) -> None:
-        (call := signature.bind_partial(self, *args)).apply_defaults()
-        _, *arguments = call.arguments.items()
-        variadic = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
-        named = {name: value for name, value in arguments if signature.parameters[name].kind not in variadic}
-        vars(self).setdefault("_calls", []).append(named | kwargs)
-        constructor(self, *args, **kwargs)
-
-    vars(recording).update(__signature__=signature, records_calls=True)
-    return recording

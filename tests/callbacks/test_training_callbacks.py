@@ -15,7 +15,8 @@ from tests.helpers import VARIANTS, Hook, assert_identical, data, fit, tiny
 
 
 class MyEMA(EMAUpdate):
-    pass
+    def on_train_batch_start(self, *_):
+        pass
 
 
 def assert_follows(method, decays, *callbacks, **options):

@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from copy import deepcopy
 
 import pytest
@@ -10,7 +11,7 @@ from torch.nn import functional as F
 
 from ssl_framework import InputError
 from ssl_framework.nn import MLP, MapHead, MemoryBank, PatchDecoder, Queue, Target, split_batch_norms
-from ssl_framework.nn.memory import sparing_memories
+from ssl_framework.nn.memory import keeping_addresses
 from tests.helpers import assert_identical, state
 
 
@@ -51,7 +52,7 @@ def test_a_copied_target_follows_the_copied_network():
 @given(size=st.integers(1, 9), batches=st.lists(st.integers(1, 12), min_size=1, max_size=5))
 def test_a_queue_holds_the_newest_keys_for_any_batch_size(size, batches):
     queue = Queue(size, 3)
-    history = list(queue.vectors.clone())
+    history = list(queue.vectors)
     for count in batches:
         keys = torch.randn(count, 3)
         queue.push(keys)
@@ -67,15 +68,16 @@ def test_a_bank_moves_only_the_given_slots():
     torch.testing.assert_close(bank.vectors, expected)
 
 
-def test_memories_can_change_in_place_before_the_backward_pass():
+@pytest.mark.parametrize("block", [nullcontext, keeping_addresses])
+def test_memories_can_change_before_the_backward_pass(block):
     queue, bank, z = Queue(5, 3), MemoryBank(5, 3), torch.randn(2, 3, requires_grad=True)
     expected = (queue.vectors + bank.vectors).sum(0).expand(2, 3)
     held = queue.vectors, bank.vectors
-    with sparing_memories([queue, bank]):  # as in a training step
+    with block([queue, bank]):
         loss = (z @ queue.vectors.T + z @ bank.vectors.T).sum()
         queue.push(z)
         bank.update(torch.tensor([0, 1]), z)
-    assert_identical(held, (queue.vectors, bank.vectors))
+    assert (held[0] is queue.vectors) == (held[1] is bank.vectors) == (block is keeping_addresses)
     torch.testing.assert_close(torch.autograd.grad(loss, z)[0], expected)
 
 

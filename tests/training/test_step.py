@@ -1,9 +1,11 @@
 """The real step, under a real trainer, is fit for a CUDA graph."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from ssl_framework import MoCo, Output, SimCLR
+from ssl_framework import DINO, MoCo, Output, SimCLR
 from ssl_framework.optim.optimization import OPTIMIZERS
 from tests.helpers import TINY, VARIANTS, assert_identical, fit, tiny
 from tests.training.tape import STEPS, Watch
@@ -82,48 +84,88 @@ def test_the_watch_catches_a_python_value_that_changes(fault):
 
 
 class OwnLoss(MoCo):
-    """Its product saves the queue itself for the backward pass."""
-
-    def negatives(self):
-        return self.queue.vectors
+    """It pushes to the queue first, and its product then saves the earlier vectors for the backward pass."""
 
     def objective(self, batch):
         features = self.backbone(batch.views[0])
-        z = self.projector(features)
-        loss = (z @ self.negatives().T).logsumexp(1).mean()
+        z, negatives = self.projector(features), self.negatives()
         self.queue.push(z)
-        return Output(loss, features)
+        return Output((z @ negatives.T).logsumexp(1).mean(), features)
+
+    def negatives(self):
+        return self.queue.vectors.detach()
 
 
-def test_an_objective_may_push_to_a_queue_that_its_backward_pass_needs():
-    class OnACopy(OwnLoss):
-        def negatives(self):
-            return self.queue.vectors.clone()
-
-    trained = []
-    for kind in (OwnLoss, OnACopy):
-        torch.manual_seed(0)
-        fit(method := kind(**TINY | VARIANTS["moco-v1"][1]))
-        trained.append(method.state_dict())
-    assert_identical(*trained)
+class OnACopy(OwnLoss):
+    def negatives(self):
+        return self.queue.vectors.clone()
 
 
-def test_another_tensor_that_the_backward_pass_needs_still_may_not_change():
-    class Overwrites(OwnLoss):
-        def objective(self, batch):
-            output = super().objective(batch)
-            return Output(output.loss + output.features.exp().mul_(2).sum(), output.features)
+def built(kind, variant, **changes):
+    torch.manual_seed(0)
+    return kind(**TINY | {"lr": 0.2} | VARIANTS[variant][1] | changes)
 
-    with pytest.raises(RuntimeError, match="in-place operation"):
-        fit(Overwrites(**TINY | VARIANTS["moco-v1"][1]))
+
+def test_an_objective_keeps_the_vectors_that_it_read_before_a_push():
+    fit(own := built(OwnLoss, "moco-v1"))
+    fit(on_a_copy := built(OnACopy, "moco-v1"))
+    assert_identical(own.state_dict(), on_a_copy.state_dict())
+    assert_fit_for_a_graph(built(OwnLoss, "moco-v1"))
+
+
+HOOKS = [
+    ["configure_callbacks"],
+    ["on_train_start", "on_train_epoch_start", "on_train_batch_start", "on_train_batch_end"],
+    ["on_before_optimizer_step"],
+    ["configure_gradient_clipping"],
+]
 
 
 @pytest.mark.parametrize("variant", ["byol", "dino", "insdis-warm"])
-@pytest.mark.parametrize(
-    "hook", ["configure_callbacks", "on_train_start", "on_train_epoch_start", "on_train_batch_end"]
-)
-def test_a_subclass_that_replaces_one_of_lightnings_hooks_trains_the_same(variant, hook):
-    fit(stock := tiny(variant))
-    setattr(own := tiny(variant), hook, lambda *_: None)
-    fit(own)
-    assert_identical(own.state_dict(), stock.state_dict())
+@pytest.mark.parametrize("hooks", HOOKS, ids=lambda hooks: hooks[0])
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_a_subclass_that_replaces_lightnings_hooks_trains_the_same(variant, hooks, precision):
+    stock = VARIANTS[variant][0]
+    own = type("Own", (stock,), {hook: lambda *_, **__: None for hook in hooks})
+    methods = [built(kind, variant) for kind in (stock, own)]
+    for method in methods:
+        fit(method, precision=precision, limit_val_batches=0)
+    assert_identical(*(method.state_dict() for method in methods))
+
+
+class Clipped(DINO):
+    def default_optimization(self):
+        return replace(super().default_optimization(), clip_per_tensor=0.01)
+
+
+class OwnStep(Clipped):
+    def training_step(self, batch, batch_idx):
+        output = self._run_objective(batch, self.current_epoch, batch_idx)
+        return {"loss": output.loss}
+
+    def backward(self, loss):
+        loss.backward()
+
+    def on_train_batch_end(self, *_):
+        pass
+
+
+class Manual(Clipped):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        outputs = super().training_step(batch, batch_idx)
+        self.zero_grad()
+        self.manual_backward(outputs["loss"])
+        self.optimizers().step()
+        return {"loss": outputs["loss"].detach()}
+
+
+@pytest.mark.parametrize("kind", [OwnStep, Manual])
+def test_a_step_of_ones_own_keeps_the_schedule_the_freezing_and_the_clipping(kind):
+    methods = [built(each, "dino", optimizer="sgd") for each in (Clipped, kind)]
+    rates = [fit(method, limit_val_batches=0).callback_metrics["train/lr"] for method in methods]
+    assert rates[0] == rates[1]
+    assert_identical(*(method.state_dict() for method in methods))

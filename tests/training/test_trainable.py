@@ -13,6 +13,7 @@ from ssl_framework.backbones import build_backbone
 from ssl_framework.callbacks import LastCheckpoint
 from ssl_framework.optim import Optimization
 from ssl_framework.options import options_of
+from ssl_framework.training.step import Step
 from tests.helpers import TINY, assert_identical, fit, photos, tiny
 
 
@@ -43,6 +44,17 @@ def test_positional_arguments_are_recorded_by_name():
     assert Warm(3, 4, **TINY)._arguments == {"width": 3, "scale": 4, **TINY}
 
 
+def test_hparams_has_what_a_constructor_made_of_its_arguments():
+    class Fills(sf.DINO):
+        def __init__(self, side=None, **kwargs):
+            side = side or 3
+            kwargs["local_crops"] = min(2, kwargs["local_crops"])
+            super().__init__(**kwargs)
+
+    method = Fills(**TINY, prototypes=4, hidden_dim=4, local_crops=9)
+    assert (method.hparams["side"], len(method.views)) == (3, 4)
+
+
 def test_a_subclass_may_still_save_its_hyperparameters():
     class Saves(sf.SimCLR):
         def __init__(self, own=1, **kwargs):
@@ -53,11 +65,12 @@ def test_a_subclass_may_still_save_its_hyperparameters():
 
 
 def test_each_described_field_of_optimization_is_a_documented_argument():
-    parameters = inspect.signature(sf.Method).parameters
+    parameters = inspect.signature(Step).parameters
+    assert "temperature" in inspect.signature(sf.SimCLR).parameters
     assert len(options_of(Optimization)) == 12
     for name, option in options_of(Optimization).items():
         assert parameters[name].default is None
-        assert f"{name}: {option.help}" in sf.Method.__init__.__doc__
+        assert f"{name}: {option.help}" in Step.__init__.__doc__
     with pytest.raises(TypeError, match=r"'warmup_epoch'\. Did you mean 'warmup_epochs'"):
         tiny("simclr", warmup_epoch=1)
     with pytest.raises(TypeError, match="clip_per_tensor"):

@@ -21,6 +21,7 @@ RESAMPLES = 200
 class MultiLabel(Task):
     metric, flag = "mean_average_precision", "multi_label"
     logits = "An image has each class whose logit is above 0."
+    labelling = "can have several labels"
 
     def suits(self, splits: Splits) -> bool:
         return splits.label_sets is not None

@@ -79,11 +79,13 @@ class Task(ABC):
         metric: The key of its headline in evaluation.json.
         flag: The key that is true in the metadata and config.json of a saved head. Only the default task has none.
         logits: How to read the head's outputs, as a sentence for an export's README.
+        labelling: What the images have, for the message of a command that takes only one class for each image.
     """
 
     metric: str
     flag: str | None
     logits = ""
+    labelling = "have other labels than classes"
 
     @abstractmethod
     def suits(self, splits: Splits) -> bool:
