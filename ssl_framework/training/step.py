@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from ssl_framework.callbacks import EMAUpdate
 from ssl_framework.callbacks.progress import show_in_bar
 from ssl_framework.errors import InputError
-from ssl_framework.lightning.internals import find_callback
+from ssl_framework.lightning.internals import attached_trainer, find_callback
 from ssl_framework.losses import direction_loss
 from ssl_framework.nn.compiling import compiling
 from ssl_framework.nn.memory import Memory, keeping_addresses, memories_of
@@ -57,7 +57,7 @@ class Step(Trainable):
         batch = as_batch(batch, self.backbone.channels, check_range=self.global_step == 0)
         if len(batch.labels) < 2:
             raise InputError("Training needs at least 2 images in a batch. Give the loader drop_last=True.")
-        if not self._is_prepared:  # a subclass has replaced `on_train_start`
+        if attached_trainer(self) and not self._is_prepared:  # a subclass has replaced `on_train_start`
             self._prepare()
         with compiling(self.device, self._compiles), keeping_addresses(self._memories):
             output = self._run_objective(batch, self.current_epoch, batch_idx)
