@@ -66,7 +66,7 @@ class SwAV(Method):
         earlier = self.prototypes(own_rows(queue.vectors))
         queue.push(z, in_place=True)
         is_full = self.scheduled["steps_queued"] * len(z) * world_size() >= self.queue_size
-        counted = torch.cat([z.new_ones(len(z), dtype=torch.bool), is_full.expand(len(earlier))])
+        counted = (torch.arange(len(z) + len(earlier), device=z.device) < len(z)) | is_full
         return sinkhorn(torch.cat([scores, earlier]), self.epsilon, counted=counted)[: len(z)]
 
     def schedules(self) -> Mapping[str, float]:

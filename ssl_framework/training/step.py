@@ -6,7 +6,7 @@
 
 Within one `Phase`, the device's part has fixed shapes and addresses and reads nothing back, as a CUDA graph needs.
 Lightning calls the hooks below from top to bottom, and brings accumulation, precision and DDP. A subclass may replace
-any of them without calling ours, so what a run needs in order to be correct is done in two.
+one of these hooks without calling ours, so another hook then does its work.
 """
 
 from functools import cached_property
@@ -90,7 +90,7 @@ class Step(Trainable):
             clip_each(self.parameters(), self.optimization.clip_per_tensor)
 
     def configure_gradient_clipping(self: "Method", optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        if is_overridden("on_before_optimizer_step", self, Step):
+        if is_overridden("on_before_optimizer_step", self, Step):  # freezing and clipping twice does no harm
             Step.on_before_optimizer_step(self, optimizer)
         super().configure_gradient_clipping(optimizer, *args, **kwargs)
 
