@@ -68,7 +68,9 @@ def test_a_network_without_blocks_cannot_be_checkpointed():
 
 
 @pytest.mark.slow
-def test_a_compiled_run_is_the_plain_one_under_the_same_keys(monkeypatch):
+def test_a_compiled_run_is_the_plain_one_under_the_same_keys(monkeypatch, tmp_path):
+    # torch's shared cache may hold code that was generated for other vector instructions, which then gives NaN.
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "compiled"))
     # Otherwise torch tries out the processor's instructions in new processes, each of which imports it.
     monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", True)
     settings = {"optimizer": "sgd", "lr": 0.1, "backbone_args": {"widths": [4, 8]}}
