@@ -6,7 +6,7 @@ from ssl_framework.callbacks.measuring import encode_labelled, labelled_data, lo
 from ssl_framework.data import ImageDataModule
 from ssl_framework.errors import require_positive
 from ssl_framework.evaluation import rankme, ridge_accuracy, spread
-from ssl_framework.evaluation.comparison import tuned_ridge
+from ssl_framework.evaluation.comparison import accuracy, tuned_ridge
 
 if TYPE_CHECKING:
     from ssl_framework.methods import Method
@@ -60,7 +60,7 @@ class BeforeAfter(Callback):
         val = encode_labelled(method, splits.val)
         knn = shared_knn(train, val, method.device)
         if len(train.labels) < max(_FEW_LABELS, 10 * train.values.shape[1]):  # a fixed penalty would overfit
-            ridge = (tuned_ridge(train, val.values) == val.labels).double().mean().item()
+            ridge = accuracy(tuned_ridge(train, val.values) == val.labels)
         else:
             ridge = ridge_accuracy(train, val)
         scores = {"ridge_top1": ridge, "knn_top1": knn}

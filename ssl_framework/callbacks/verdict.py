@@ -127,7 +127,7 @@ class VerdictCheck(Callback):
             return images, len(images) - len(held_out)
         is_new = ~are_copies(images.images, data.training_images(method, 1).images)
         if is_new.sum() >= min(limit, _ENOUGH_NEW_IMAGES):
-            return images.subset(is_new.nonzero()[:, 0]), 0
+            return images.subset(is_new), 0
         return images, int((~is_new).sum())
 
 

@@ -23,7 +23,7 @@ from ssl_framework.data.train_val import open_source
 from ssl_framework.data.workers import Workers, default_workers
 from ssl_framework.distributed import is_first_process, waiting_patiently, world_size
 from ssl_framework.errors import InputError, require_between, require_positive, setting
-from ssl_framework.lightning.internals import batches_done, callbacks_of
+from ssl_framework.lightning.internals import batches_done, find_callback
 from ssl_framework.storage.locations import Column, Table
 from ssl_framework.types import USUAL_FRAMING, Framing
 
@@ -158,7 +158,7 @@ class ImageDataModule(LightningDataModule):
         if self.trainer is None:
             return
         self.read_for(_input_spec(self.trainer))
-        self._is_being_tuned = any(isinstance(c, BatchSizeFinder) for c in callbacks_of(self.trainer))
+        self._is_being_tuned = find_callback(self.trainer, BatchSizeFinder) is not None
         # Rank 0 downloads first. Then one process on each node does, and finds the files there if the disk is shared.
         for its_turn in (self.trainer.is_global_zero, self.trainer.local_rank == 0):
             with waiting_patiently():

@@ -90,7 +90,7 @@ class Classifier(Method):
         labelled = splits.for_classifiers.sample(None, labelled=True)
         if self.label_share == 1:
             return labelled
-        return labelled.subset(share_of_each_class(labelled.labels, self.label_share, self.label_seed).nonzero()[:, 0])
+        return labelled.subset(share_of_each_class(labelled.labels, self.label_share, self.label_seed))
 
     def _require_labels(self, splits: Splits) -> Sequence[str]:
         if not splits.classes:

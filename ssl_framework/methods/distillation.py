@@ -112,7 +112,7 @@ class Distillation(Method):
     def training_images(self, splits: Splits) -> Split:
         # A student learns its training images' features by heart, so it would score too well on them.
         copies = splits.copies_of_labelled
-        return splits.train.subset((~copies).nonzero()[:, 0]) if 0 < copies.float().mean() < 0.5 else splits.train
+        return splits.train.subset(~copies) if 0 < copies.float().mean() < 0.5 else splits.train
 
     @property
     def input_spec(self) -> InputSpec:

@@ -25,7 +25,9 @@ class Memory(nn.Module):
 
     def _writable(self, in_place: bool) -> Tensor:
         """Without `in_place`, whoever holds the old `vectors`, such as the backward pass, keeps them unchanged."""
-        self.vectors, self._is_updated_in_place = self.vectors if in_place else self.vectors.clone(), in_place
+        self._is_updated_in_place = in_place
+        if not in_place:
+            self.vectors = self.vectors.clone()
         return self.vectors
 
     def _from_all_ranks(self, embeddings: Tensor) -> Tensor:

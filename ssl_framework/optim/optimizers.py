@@ -147,8 +147,9 @@ class Muon(Capturable):
             size: float | Tensor
             if group["adapt"] and weight.ndim > 1 and len(weight) > 1:
                 ahead = whole(weight.grad.lerp(self.state[weight]["mean"], momentum))  # type: ignore[union-attr]
-                update = orthogonalised(ahead.flatten(1), group["iterations"]).view(weight.shape)
-                update, size = own_shard(sharded_like(update, weight)), 0.2 * math.sqrt(max(ahead.flatten(1).shape))
+                matrix = orthogonalised(ahead.flatten(1), group["iterations"])
+                update = own_shard(sharded_like(matrix.view(weight.shape), weight))
+                size = 0.2 * math.sqrt(max(matrix.shape))
             else:
                 (square,), count = self.moments("square", [weight]), self._count_step(weight)
                 square.lerp_(gradient.square(), 1 - _SQUARE_DECAY)

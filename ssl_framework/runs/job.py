@@ -27,7 +27,7 @@ from ssl_framework.data import summary
 from ssl_framework.distributed import slurm_tasks, waiting_patiently
 from ssl_framework.errors import InputError, Spelling, first_line, setting
 from ssl_framework.evaluation import Audit
-from ssl_framework.lightning.internals import callbacks_of
+from ssl_framework.lightning.internals import callbacks_of, find_callback
 from ssl_framework.loggers import FolderLogger
 from ssl_framework.runs.config import Config
 from ssl_framework.runs.folder import Start, folder_of, running
@@ -94,7 +94,8 @@ class Job:
 
     @property
     def audit(self) -> Audit | None:
-        return next((c.audit for c in callbacks_of(self.trainer) if isinstance(c, RRMGaps)), None)
+        gaps = find_callback(self.trainer, RRMGaps)
+        return gaps.audit if gaps else None
 
     def fit(self) -> Path:
         """Train, and return the run's folder. With `fast_dev_run`, that folder doesn't exist."""
