@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, cast
+from typing import Final, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +12,10 @@ from ssl_framework.errors import InputError, require_between, require_positive
 NO_GROUP = 0
 UNLABELLED = -1
 PADDING = -1
+
+BY_TYPE: Final = "by type"
+ChosenRange = Sequence[float] | Literal["by type"] | None
+"""The (black, white) that was chosen from deep images. Files from before there was a choice have `BY_TYPE`."""
 
 
 class Framing(NamedTuple):

@@ -31,6 +31,7 @@ from ssl_framework.options import given, options_of
 from ssl_framework.reports.evaluation import TaskScores
 from ssl_framework.storage.checkpoint import DATA, HEADER, as_plain
 from ssl_framework.storage.locations import Table
+from ssl_framework.types import ChosenRange
 
 Encoder = str | os.PathLike[str] | nn.Module
 """Whatever `load_encoder` takes, a `Run`, a `Backbone`, or a `Method`."""
@@ -131,6 +132,7 @@ class Images:
         pooled: Whether the job cross-validates a source that has no split.
         any_task: Whether the job takes labels other than one class for each image.
         by_name: Whether to hold images out by name, or else by position.
+        may_choose: As in `Decoding`. A fitted head needs the range that it was fitted with.
     """
 
     data: Source | None
@@ -140,6 +142,8 @@ class Images:
     pooled: bool = False
     any_task: bool = False
     by_name: bool = True
+    may_choose: bool = False
+    _chosen: dict[Decoding, Decoding] = field(default_factory=dict)  # copies share it
     _labelled: dict[Decoding, Splits] = field(default_factory=dict, init=False)
     _unsampled: dict[Decoding, Splits] = field(default_factory=dict, init=False)
 
@@ -173,17 +177,26 @@ class Images:
         return own is other or (isinstance(own, str) and isinstance(other, str) and own == other)
 
     def decoding(self, encoder: Backbone) -> Decoding:
-        value_range = self.options.get("value_range")
-        return Decoding(encoder.channels, encoder.value_range if value_range is None else value_range)
+        """How `encoder` reads images. Once this source is open, that includes the range that was chosen for it."""
+        value_range: Sequence[float] | None = self.options.get("value_range")
+        value_range = encoder.value_range if value_range is None else value_range
+        decoding = Decoding(encoder.channels, value_range, encoder.chosen_range, may_choose=self.may_choose)
+        return self._chosen.get(decoding, decoding)
+
+    def _with_choice(self, decoding: Decoding, chosen: ChosenRange) -> Decoding:
+        self._chosen[decoding] = replace(decoding, chosen_range=chosen or decoding.chosen_range, may_choose=False)
+        return self._chosen[decoding]
 
     def split_as_for(self, encoders: Iterable[OpenEncoder]) -> "Images":
         """Hold images out by position if one of these runs did, or it could be tested on its own training images."""
-        return replace(self, by_name=self.pooled or all(encoder.by_name for encoder in encoders))
+        return replace(self, by_name=self.pooled or all(encoder.by_name for encoder in encoders), may_choose=True)
 
     def catalog(self, decoding: Decoding, known: Sequence[str] = ()) -> Catalog:
         require_table(self.table, self.source)
         labels = self.options.get("labels")
-        return first_rank_first(lambda: catalog_of(self.source, self._root, labels, decoding, known, self.table))
+        catalog = first_rank_first(lambda: catalog_of(self.source, self._root, labels, decoding, known, self.table))
+        self._with_choice(decoding, catalog.decoding.chosen_range)
+        return catalog
 
     def describe(self, catalog: Catalog, used: Mapping[str, Split]) -> None:
         unused = {name: len(split) for name, split in catalog.parts.items() if name not in used}
@@ -198,8 +211,9 @@ class Images:
 
     def labelled(self, decoding: Decoding) -> Splits:
         """The labelled images to train on, and those to test on. Encoders that read images alike share them."""
-        if decoding not in self._labelled:
+        if (decoding := self._chosen.get(decoding, decoding)) not in self._labelled:
             splits = first_rank_first(lambda: self._open(decoding))
+            decoding = self._with_choice(decoding, splits.chosen_range)
             self.require_classes(splits.classes)
             if not self.any_task and (task := task_for(splits)) is not DEFAULT:
                 problem = f"The images of {self.title} {task.labelling}, which only `evaluate` takes."

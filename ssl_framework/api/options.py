@@ -37,7 +37,7 @@ class ImageOptions(TableOfImages, total=False):
 
     value_range: Annotated[
         tuple[float, float] | None,
-        "The values that become black and white in deep images. By default the encoder's own.",
+        "The values that become black and white in deep images. By default the encoder's, or chosen from the data.",
     ]
     data_root: Annotated[Place | None, "Where named datasets are kept. By default ~/.cache/ssl-framework."]
 

@@ -79,6 +79,7 @@ def evaluate(
 
 def _fitted(source: Encoding, task: Task, head: Logistic, splits: Splits) -> Fitted:
     network, images, classes = source.network, source.images, list(source.splits.classes)
-    network.value_range = list(images.decoding(network).value_range or ()) or None  # so that `predict` reads alike
+    decoding = images.decoding(network)  # so that `predict` reads alike
+    network.value_range, network.chosen_range = list(decoding.value_range or ()) or None, decoding.chosen_range
     held_out = record_of_images(splits.val) if splits.val_part == HELD_OUT else None
     return Fitted(network, [head], classes, images.identity, images.by_name, task, held_out)

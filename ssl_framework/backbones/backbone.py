@@ -13,7 +13,7 @@ from ssl_framework.errors import InputError, first_line
 from ssl_framework.nn.blocks import blocks_of
 from ssl_framework.nn.compiling import compilable
 from ssl_framework.nn.modes import evaluating
-from ssl_framework.types import USUAL_FRAMING, Framing, Tokens
+from ssl_framework.types import USUAL_FRAMING, ChosenRange, Framing, Tokens
 
 T = TypeVar("T")
 
@@ -30,6 +30,7 @@ class Backbone(nn.Module):
         image_size: The side of the images that it was built for.
         spec: The `name`, `image_size` and `args` that `build_backbone` was given.
         value_range: The pixel values read as black and white in training images of more than 8 bits, if set.
+        chosen_range: The range that was chosen from those images instead.
         framing: The crop share and interpolation of its unaugmented images. Pretrained weights bring their own.
         trained_on: A digest of each image that our runs have trained it on.
         frozen_names: The parameters that an `Adaptation` has frozen.
@@ -46,6 +47,7 @@ class Backbone(nn.Module):
         self.image_size, self.channels = image_size, channels
         self.spec: dict[str, Any] = {}
         self.value_range: list[float] | None = None
+        self.chosen_range: ChosenRange = None
         self.trained_on = torch.empty(0, dtype=torch.long, device="cpu")
         self.frozen_names: list[str] = []
         self.framing: Framing = getattr(net, "framing", USUAL_FRAMING)

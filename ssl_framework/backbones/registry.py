@@ -162,6 +162,7 @@ def change_channels(backbone: Backbone, channels: int) -> Backbone:
     weights[resized[0]] = torch.einsum("oi...,ij->oj...", weights[resized[0]], inherits / inherits.sum(1, keepdim=True))
     changed.net.load_state_dict(weights)
     changed.value_range, changed.framing = backbone.value_range, backbone.framing
+    changed.chosen_range = backbone.chosen_range
     return changed
 
 

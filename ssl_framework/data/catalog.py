@@ -37,6 +37,11 @@ class Catalog:
     classes: Sequence[str]
     label_sets: Tensor | None = None
 
+    @property
+    def decoding(self) -> Decoding:
+        """How its images are read, with the range that was chosen for them."""
+        return main_part(self.parts).store.decoding
+
     def select(self, part: str | None) -> dict[str, Split]:
         """The part with this name, or all parts if `part` is None."""
         if part is None or part == WHOLE:

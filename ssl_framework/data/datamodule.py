@@ -28,7 +28,7 @@ from ssl_framework.distributed import from_all_ranks, is_first_process, rank, wa
 from ssl_framework.errors import InputError, require_between, require_positive, setting
 from ssl_framework.lightning.internals import batches_done, find_callback
 from ssl_framework.storage.locations import Column, Table
-from ssl_framework.types import USUAL_FRAMING, Framing
+from ssl_framework.types import USUAL_FRAMING, ChosenRange, Framing
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class InputSpec:
         value_range: The values read as black and white in images of more than 8 bits, unless the data sets its own.
         training_images: Chooses the images to train on.
         framing: How the unaugmented images are cut.
+        chosen_range: The range that was chosen from its earlier training images, if any were deep.
     """
 
     views: Sequence[View]
@@ -50,12 +51,13 @@ class InputSpec:
     value_range: Sequence[float] | None
     training_images: Callable[[Splits], Split]
     framing: Framing = USUAL_FRAMING
+    chosen_range: ChosenRange = None
 
     @classmethod
     def of(cls, method: Any) -> "InputSpec":
         backbone, views = method.backbone, tuple(method.views)
         reading = backbone.channels, backbone.value_range
-        return cls(views, method.image_size, *reading, method.training_images, backbone.framing)
+        return cls(views, method.image_size, *reading, method.training_images, backbone.framing, backbone.chosen_range)
 
 
 class ImageDataModule(LightningDataModule):
@@ -72,7 +74,8 @@ class ImageDataModule(LightningDataModule):
         seed: Decides the order of the images. By default it is that of `seed_everything`, or else 0.
         labelled: A small labelled source beside an unlabelled `source`. The probe, kNN and RRM train only on this.
         validation: A source to validate on, in place of the validation split of `source`.
-        value_range: The values that become black and white in images of more than 8 bits, such as [0, 4095].
+        value_range: The values that become black and white in images of more than 8 bits, such as [0, 4095]. By
+            default the encoder's own, or else a range that is chosen from the images.
         channels: The number of channels to read images with. By default the method's.
         max_images: Train on at most this many images, always the same ones.
         path_column: A table's column of images, by title or number. By default its content decides.
@@ -114,6 +117,7 @@ class ImageDataModule(LightningDataModule):
         self.table = Table(path_column=path_column, label_column=label_column, split_column=split_column)
         self.table |= Table(group_column=group_column, image_folder=image_folder, minus_one_is_class=minus_one_is_class)
         self._by_name, self._apart, self.decode_on_device = True, True, decode_on_device
+        self._may_choose = True
         self._held_before: Tensor | None = None
         self._workers: Workers | None = None
         self.num_workers, self.root = num_workers, os.fspath(root)
@@ -126,7 +130,8 @@ class ImageDataModule(LightningDataModule):
         is_grouped = self._apart or self.table.get("group_column") is not None or not has_columns(self._of_labels)
         others |= {"table": self.table if is_grouped else self.table | Table(group_column=0)}
         others |= {"by_name": self._by_name, "for_run": self._apart, "held_before": self._held_before}
-        return open_source(self.source, self.root, self.labels, **others, decoding=self.decoding)
+        decoding = replace(self.decoding, may_choose=self._may_choose)
+        return open_source(self.source, self.root, self.labels, **others, decoding=decoding)
 
     @property
     def _of_labels(self) -> Source:
@@ -163,9 +168,23 @@ class ImageDataModule(LightningDataModule):
                 f"The data has {self.channels} channels and the method {backbone.channels}. "
                 f"Set {setting('model.channels')} too."
             )
-        decoding = Decoding(backbone.channels, self.decoding.value_range or backbone.value_range)
-        if decoding != self.decoding:
-            self.decoding = decoding
+        chosen = (backbone.chosen_range if self._may_choose else None) or self.decoding.chosen_range
+        decoding = Decoding(backbone.channels, self.decoding.value_range or backbone.value_range, chosen)
+        is_same = decoding in (self.decoding, replace(self.decoding, chosen_range=self.chosen_range))
+        self.decoding = decoding
+        if not is_same:
+            self._reopen()
+
+    @property
+    def chosen_range(self) -> ChosenRange:
+        splits = vars(self).get("splits")
+        return (splits and splits.chosen_range) or self.decoding.chosen_range
+
+    def _keep_range(self, chosen: ChosenRange) -> None:
+        before, splits = self.chosen_range, vars(self).get("splits")
+        self.decoding, self._may_choose = replace(self.decoding, chosen_range=chosen), False
+        is_decoded = splits and isinstance(splits.train.origin or splits.train.images, Store)
+        if self.decoding.chosen_range != before and (before or is_decoded):
             self._reopen()
 
     def _reopen(self) -> None:
@@ -223,7 +242,13 @@ class ImageDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         records = {"record": self._record, HELD: self._held_out} if is_first_process() else {"record": {}}
-        return {"seed": self.seed, BY_NAME: self._by_name, APART: self._apart, **records}
+        return {
+            "seed": self.seed,
+            BY_NAME: self._by_name,
+            APART: self._apart,
+            "chosen_range": self.chosen_range,
+            **records,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not self._seed_is_explicit:
@@ -237,7 +262,9 @@ class ImageDataModule(LightningDataModule):
                 self.splits = replace(self.splits, val=new_images(self.splits.val, encoder.trained_on))
 
     def hold_out_as(self, state_dict: dict[str, Any]) -> None:
-        """Split the images by the rule that a checkpoint was trained with."""
+        """Read and split the images as a checkpoint's run did."""
+        if chosen := state_dict.get("chosen_range"):
+            self._keep_range(chosen)
         rule = holds_out_by_name(state_dict), not state_dict or state_dict.get(APART, False)
         is_other, (self._by_name, self._apart) = rule != (self._by_name, self._apart), rule
         self._held_before, splits = state_dict.get(HELD), vars(self).get("splits")

@@ -6,9 +6,11 @@ from typing import IO
 import numpy as np
 import pydicom
 from pydicom import Dataset, pixels, uid
+from pydicom.pixels.utils import get_expected_length
 
 from ssl_framework.data.pixels import MAX_PIXELS, TOO_LARGE, Decoding
 from ssl_framework.errors import InputError
+from ssl_framework.types import BY_TYPE
 
 _WHITE = np.iinfo(np.uint16).max
 _PREAMBLE = 128
@@ -27,8 +29,13 @@ def read_dicom(file: IO[bytes], decoding: Decoding) -> np.ndarray:
     _take_from_functional_groups(data)
     values, shown = _rescaled(stored, data), ~_padding(stored, data)
     shades = _between(values, *decoding.value_range) if decoding.value_range else _windowed(values, data)
+    if shades is None and decoding.chosen_range != BY_TYPE and stored.dtype == np.uint8 and (values == stored).all():
+        shades = values / (2**data.BitsStored - 1)  # a picture of 8 bits or fewer
+    if decoding.measures and (decoding.value_range or (shades is None and decoding.chosen_range != BY_TYPE)):
+        return np.where(shown, values, np.nan)
     if shades is None:
-        shades = _between(values, values.min(where=shown, initial=np.inf), values.max(where=shown, initial=-np.inf))
+        own = values.min(where=shown, initial=np.inf), values.max(where=shown, initial=-np.inf)
+        shades = _between(values, *(decoding.ends or own))
     return _to_range(np.where(shown, 1 - shades if kind == "MONOCHROME1" else shades, 0), 1, decoding)
 
 
@@ -48,6 +55,10 @@ def _dataset(file: IO[bytes]) -> Dataset:
         data.file_meta.TransferSyntaxUID = (
             uid.ExplicitVRLittleEndian if data.original_encoding[1] else uid.ExplicitVRBigEndian
         )
+    data.BitsStored = data.get("BitsStored") or data.BitsAllocated
+    is_plain = "PixelData" in data and not data["PixelData"].is_undefined_length
+    if is_plain and data.get("NumberOfFrames") and len(data.PixelData) < get_expected_length(data):
+        data.NumberOfFrames = 1  # it holds fewer than it declares, and the first is enough
     return data
 
 
@@ -93,23 +104,29 @@ def _rescaled(stored: np.ndarray, data: Dataset) -> np.ndarray:
     if (table := _first(data, "ModalityLUTSequence")).get("LUTData"):
         return _looked_up(stored, table, data, signed=stored.dtype.kind == "i")[0]
     # `apply_modality_lut` fails if either number is empty, and ignores one that comes alone.
-    return stored.astype(float) * float(data.get("RescaleSlope") or 1) + float(data.get("RescaleIntercept") or 0)
+    return stored.astype(float) * (_number(data, "RescaleSlope") or 1) + (_number(data, "RescaleIntercept") or 0)
+
+
+def _number(data: Dataset, name: str) -> float | None:
+    """An element's first value. Some programs write it with their country's decimal comma."""
+    value = np.ravel(data.get(name))[0]
+    return None if value in (None, "") else float(str(value).replace(",", "."))
 
 
 def _windowed(values: np.ndarray, data: Dataset) -> np.ndarray | None:
     """Shades from 0 to 1 by the file's first lookup table or window, or None if it has neither."""
     if (table := _first(data, "VOILUTSequence")).get("LUTData"):
-        signed = data.get("PixelRepresentation") == 1 or (data.get("RescaleIntercept") or 0) < 0
+        signed = data.get("PixelRepresentation") == 1 or (_number(data, "RescaleIntercept") or 0) < 0
         levels, highest = _looked_up(values, table, data, signed)
         return levels / (2 ** highest.bit_length() - 1 or 1)  # the depth that a table declares is often wrong
-    centre, width = (np.ravel(data.get(name))[0] for name in ("WindowCenter", "WindowWidth"))
-    if centre in (None, "") or not width or width < 0:
+    centre, width = _number(data, "WindowCenter"), _number(data, "WindowWidth")
+    if centre is None or not width or width < 0:
         return None
     function = data.get("VOILUTFunction") or "LINEAR"
     # pydicom's result spans the rescaled range of the stored bits. One bit and no rescale make that 0 to 1.
     window = Dataset()
     window.PhotometricInterpretation, window.BitsStored, window.PixelRepresentation = "MONOCHROME2", 1, 0
-    window.WindowCenter, window.WindowWidth = float(centre), float(width)
+    window.WindowCenter, window.WindowWidth = centre, width
     window.VOILUTFunction = "LINEAR_EXACT" if function == "LINEAR" and width < 1 else function  # LINEAR takes 1 off
     with np.errstate(over="ignore"):  # far outside a sigmoid window
         return pixels.apply_windowing(values, window)
@@ -138,6 +155,8 @@ def _to_range(values: np.ndarray, white: float, decoding: Decoding) -> np.ndarra
     """Values from 0 to `white`, in a form that `decoding` reads as running from black to white."""
     if values.dtype == np.uint8 and white == 255:
         return values
-    if decoding.value_range:
-        return np.interp(values, (0, white), decoding.value_range).astype(np.float32)
+    if decoding.measures:
+        return np.empty((0, 0))
+    if decoding.ends:
+        return np.interp(values, (0, white), decoding.ends).astype(np.float32)
     return (values * (_WHITE / white)).round().astype(np.uint16)

@@ -95,7 +95,7 @@ def as_picture(image: Decoded, decoding: Decoding) -> Picture:
         return decoding.picture(image)
     if ENCODED in image.info:
         return [image]
-    if decoding.channels not in (1, 3) or _is_deep(image):
+    if decoding.channels not in (1, 3) or is_deep(image):
         return decoding.picture(np.asarray(image))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -150,16 +150,35 @@ def _decode(file: IO[bytes], decoding: Decoding) -> Decoded:
             return image
     if decoding.min_side and image.format in ("JPEG", "MPO"):
         image.draft(None, (decoding.min_side,) * 2)
-    if image.format == "PNG" and image.tile[0].args in ("RGB;16B", "RGBA;16B"):  # Pillow keeps only the high bytes
-        high = np.asarray(_upright(image), np.uint16)
-        image = _open(file)
-        image.tile = [image.tile[0]._replace(args=f"{image.mode};16L")]
-        values = high << 8 | np.asarray(_upright(image))
-        return _on_white(values, 65535, decoding) if image.mode == "RGBA" and decoding.channels in (1, 3) else values
+    if (values := _deep_bands(file, image)) is not None:
+        has_alpha = values.shape[2] != 3 and decoding.channels in (1, 3)
+        return _on_white(values, 65535, decoding) if has_alpha else values
     upright = _upright(image)
-    if not _is_deep(upright):
+    if not is_deep(upright):
         return upright
     return np.asarray(upright, np.uint16 if (image.format, image.mode) == ("PPM", "I") else None)
+
+
+def _deep_bands(file: IO[bytes], image: ImageFile.ImageFile) -> np.ndarray | None:
+    """The 16-bit bands of a PNG or PPM file, of which Pillow would keep only the high bytes. None for other files."""
+
+    def unpacked_as(layout: str) -> np.ndarray:
+        again = _open(file)
+        again.tile = [again.tile[0]._replace(args=layout)]
+        return np.asarray(_upright(again), np.uint16)
+
+    if image.format not in ("PNG", "PPM"):
+        return None
+    codec, _, start, args = image.tile[0]
+    if args in ("RGB;16B", "RGBA;16B"):
+        return unpacked_as(f"{image.mode};16B") << 8 | unpacked_as(f"{image.mode};16L")
+    if args == "LA;16B":
+        return (halves := unpacked_as("RGBA"))[..., ::2] << 8 | halves[..., 1::2]
+    if (codec, image.mode) == ("ppm", "RGB") and isinstance(args, tuple) and (white := args[-1]) > 255:
+        file.seek(start)
+        values = np.frombuffer(file.read(), ">u2", 3 * image.width * image.height).reshape(image.height, -1, 3)
+        return (values * (65535 / white)).round().clip(0, 65535).astype(np.uint16)
+    return None
 
 
 def _open(file: IO[bytes]) -> ImageFile.ImageFile:
@@ -188,8 +207,10 @@ def _upright(image: Image.Image) -> Image.Image:
     return image
 
 
-def _is_deep(image: Image.Image) -> bool:
+def is_deep(image: Decoded) -> bool:
     """Whether the image has more than 8 bits, so that Pillow's conversion would clip it at 255."""
+    if isinstance(image, np.ndarray):
+        return image.dtype not in (np.uint8, bool)
     return image.mode.startswith("I") or image.mode == "F"
 
 
@@ -198,11 +219,11 @@ def _tiff_bands(file: IO[bytes], decoding: Decoding) -> np.ndarray | None:
     with tifffile.TiffFile(file) as tiff:
         page, as_seen = tiff.pages.first, decoding.channels in (1, 3)
         has_alpha = as_seen and page.samplesperpixel in (2, 4) and any(kind in _ALPHAS for kind in page.extrasamples)
-        is_deep = isinstance(page.bitspersample, int) and page.bitspersample > 8
+        has_depth = isinstance(page.bitspersample, int) and page.bitspersample > 8
         is_picture = page.samplesperpixel == 1 or has_alpha or page.photometric == _RGB
         # A microscope writes a page for each channel.
         is_stack = page.samplesperpixel == 1 and (not as_seen or _has_channel_pages(tiff, decoding.channels))
-        suits_pillow = page.photometric not in (_MIN_IS_WHITE, _MIN_IS_BLACK, _RGB) or (is_picture and not is_deep)
+        suits_pillow = page.photometric not in (_MIN_IS_WHITE, _MIN_IS_BLACK, _RGB) or (is_picture and not has_depth)
         stored = tiff.series[0] if is_stack else page
         if page.imagewidth * page.imagelength > MAX_PIXELS or stored.size > 4 * MAX_PIXELS:
             raise InputError(TOO_LARGE)
@@ -214,9 +235,16 @@ def _tiff_bands(file: IO[bytes], decoding: Decoding) -> np.ndarray | None:
                 return None
             raise InputError(_NEEDS_CODEC)
         values = _upright_bands(stored, page)
-        if page.photometric == _MIN_IS_WHITE and values.dtype.kind == "u":
+        if page.photometric == _MIN_IS_WHITE and values.dtype.kind == "u" and not decoding.measures:
             black, white = decoding.range_of(values)
-            values = (black + white - values.clip(black, white)).astype(values.dtype)
+            values = _as_type(black + white - values.clip(black, white), values.dtype)
+        if (
+            as_seen
+            and not has_alpha
+            and (page.photometric, values.shape[2]) == (_RGB, 4)
+            and not np.ptp(values[..., 3])
+        ):
+            return values[..., :3]  # the fourth band is only padding
         is_mask = has_alpha and _ends_in_a_mask(values)
         return _on_white(values, values[..., -1].max() or 1, decoding) if is_mask else values
 
@@ -267,7 +295,14 @@ def _ends_in_a_mask(values: np.ndarray) -> bool:
 
 def _on_white(values: np.ndarray, opaque: float, decoding: Decoding) -> np.ndarray:
     colour, opacity = values[..., :-1], values[..., -1:] / opaque
-    return (colour * opacity + decoding.range_of(colour)[1] * (1 - opacity)).astype(values.dtype)
+    if decoding.measures:
+        return colour
+    return _as_type(colour * opacity + decoding.range_of(colour)[1] * (1 - opacity), values.dtype)
+
+
+def _as_type(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A range may reach past the type's limits, where integers would wrap around."""
+    return (values if dtype.kind == "f" else values.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)).astype(dtype)
 
 
 def _turned(values: np.ndarray, orientation: int) -> np.ndarray:

@@ -1,45 +1,17 @@
 """A first look at a split's images, before any work is spent on them."""
 
-from contextlib import suppress
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ssl_framework.augment.spatial import to_float
-from ssl_framework.console import announce
-from ssl_framework.data.catalog import Catalog, main_part
 from ssl_framework.data.files import UnreadableImage
-from ssl_framework.data.pixels import usual_white
 from ssl_framework.data.splits import MIN_COUNT, Skipped, Split
 from ssl_framework.data.stores import MAX_SMALL_SIDE, Array
 from ssl_framework.errors import InputError
 
 MAX_CACHED_BYTES = 2 * 1024**3
-_SAMPLED_VALUES = 50_000
-
-
-def on_one_scale(catalog: Catalog) -> Catalog:
-    """Estimate one white level for a source's images of more than 8 bits, and warn if they would lose contrast."""
-    first = main_part(catalog.parts)
-    if isinstance(first.images, Tensor):
-        return catalog
-    sample = first.sample(MIN_COUNT).store
-    decode, deep = sample.decoder(sample.rows), []
-    for row in sample.rows.tolist():
-        with suppress(InputError):  # an unreadable image is reported later, when it is needed
-            image = decode(row)
-            if not isinstance(image, np.ndarray) or image.dtype == np.uint8:
-                break
-            deep.append(image.ravel()[:: 1 + image.size // _SAMPLED_VALUES])
-    if not deep:
-        return catalog
-    values = np.concatenate(deep)
-    decoding = replace(sample.decoding, white=usual_white(values))
-    if advice := decoding.advice(values):
-        announce(f"{sample.name(0)} and similar images have {advice}")
-    return catalog.with_decoding(decoding)
 
 
 def looked_over(splits: dict[str, Split]) -> dict[str, Split]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ssl_framework.augment.spatial import center_box
 from ssl_framework.errors import InputError, require_positive, setting
-from ssl_framework.types import Framing
+from ssl_framework.types import BY_TYPE, ChosenRange, Framing
 
 MAX_PIXELS = 2**27
 TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels. Cut it into tiles, or shrink it"
@@ -26,30 +26,49 @@ class Decoding:
     Attributes:
         channels: 3 reads an image as RGB, and 1 as grey. Any other number takes that many bands unchanged.
         value_range: The values that become black and white, in images of more than 8 bits.
-        white: The white level of floats and wide integers if `value_range` is None. By default it is set per image.
+        chosen_range: It serves without a `value_range`, and leaves a DICOM its window. If it is None, opening a source
+            chooses it.
+        white: The white level of floats and wide integers if there is no range. By default it is set per image.
         min_side: A JPEG may be decoded at a half, a quarter or an eighth of its size, if both sides stay this long.
         keeps_jpegs: Only the header of an ordinary JPEG is read. The image's `info` has its bytes, to decode later.
+        measures: Decoding gives the stored values that a range would apply to, and none if a file has its own scale.
+        may_choose: Opening a source may also replace a `chosen_range` that would leave its images black or white.
     """
 
     channels: int = 3
     value_range: Sequence[float] | None = None
+    chosen_range: ChosenRange = None
     white: float | None = None
     min_side: int | None = None
     keeps_jpegs: bool = field(default=False, repr=False)  # it doesn't change the pixels, and cache keys hash the repr
+    measures: bool = field(default=False, repr=False)
+    may_choose: bool = field(default=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         require_positive(channels=self.channels)
         ends = self.value_range
         if ends is not None and not (np.shape(ends) == (2,) and np.isfinite(ends).all() and ends[0] < ends[1]):
             raise InputError(f"value_range is [black, white], such as [0, 4095] for 12 bits, but is {ends!r}.")
-        hashable = None if ends is None else tuple(map(float, ends))
-        object.__setattr__(self, "value_range", hashable)
+        for name in ("value_range", "chosen_range"):  # as tuples, which are hashable
+            if (given := getattr(self, name)) is not None and not isinstance(given, str):
+                object.__setattr__(self, name, tuple(map(float, given)))
+
+    @property
+    def ends(self) -> Sequence[float] | None:
+        """The range that was set or chosen, if there is one."""
+        return self.value_range or (None if self.chosen_range == BY_TYPE else self.chosen_range)
+
+    @property
+    def takes_negatives(self) -> bool:
+        """Whether values below zero are meant, and no sign of images that were normalised already."""
+        return bool(self.value_range or (self.ends and self.ends[0] < 0))
 
     def to_pixels(self, values: np.ndarray) -> np.ndarray:
         """Convert (..., bands) numbers to (..., channels): uint8 if that loses nothing, or else float32 in [0, 1]."""
         if values.dtype != np.uint8:
             black, white = self.range_of(values)
-            values = np.nan_to_num((values.astype(np.float32) - black) / np.float32(white - black)).clip(0, 1)
+            with np.errstate(over="ignore"):  # no data is often the lowest float
+                values = np.nan_to_num((values.astype(np.float32) - black) / np.float32(white - black)).clip(0, 1)
             # A sparse sample shows quickly that most deep images don't fit.
             values = _as_bytes(values) if _fit_bytes(values.flat[::101]) and _fit_bytes(values) else values
         return self._with_channels(values)
@@ -58,28 +77,11 @@ class Decoding:
         """The values that become (black, white)."""
         if values.dtype in (bool, np.uint8):
             return 0, 1 if values.dtype == bool else 255
-        if self.value_range:
-            return self.value_range
+        if self.ends:
+            return self.ends
         if values.dtype.kind in "ui" and values.dtype.itemsize <= 2:
             return 0, np.iinfo(values.dtype).max
         return 0, self.white or usual_white(values)
-
-    def advice(self, values: np.ndarray) -> str | None:
-        """A warning if `values` would look nearly black or white, or else None."""
-        if values.dtype in (np.uint8, bool) or not (finite := values[np.isfinite(values)]).size:
-            return None
-        (low, high), (black, white) = np.quantile(finite.astype(float), [0.001, 0.999]), self.range_of(values)
-        start, end = (low - black) / (white - black), (high - black) / (white - black)
-        if self.value_range:  # the user may want to clip, so only a nearly black image is suspect
-            is_fine = end > 1 / 50
-        else:
-            is_fine = start > -0.05 and 1 / 4 < end <= 1.5 and not 0 < end - start < 1 / 20
-        if is_fine:
-            return None
-        return (
-            f"values from {low:.4g} to {high:.4g}, where {black:g} is black and {white:g} white. To keep their "
-            "contrast, set value_range, such as 0 to 4095 for 12 bits."
-        )
 
     def picture(self, values: np.ndarray) -> Picture:
         """Convert (H, W) or (H, W, bands) numbers to a `Picture`."""

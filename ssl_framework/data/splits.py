@@ -17,7 +17,7 @@ from ssl_framework.distributed import from_all_ranks
 from ssl_framework.errors import InputError
 from ssl_framework.seeding import seeded_permutation, turns_in_class
 from ssl_framework.storage.atomic import write_atomically
-from ssl_framework.types import NO_GROUP, UNLABELLED
+from ssl_framework.types import NO_GROUP, UNLABELLED, ChosenRange
 
 MAX_SHARE = 0.05
 MIN_COUNT = 20
@@ -185,6 +185,7 @@ class Splits:
         label_sets: As in `Catalog`.
         class_sizes: In a `sample` that favours rare classes, how many images of each class there were.
         is_apart: Whether `train` has been cleared of the images that score a run, as far as it can be.
+        chosen_range: As in `Decoding`. All splits share it.
     """
 
     train: Split
@@ -196,6 +197,7 @@ class Splits:
     label_sets: Tensor | None = None
     class_sizes: Tensor | None = None
     is_apart: bool = False
+    chosen_range: ChosenRange = None
 
     @property
     def for_classifiers(self) -> Split:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -52,9 +52,13 @@ def open_source(
         for_run: An encoder will train on `train`, so keep it apart from the images that will score that encoder.
         held_before: The record of the images that the run has held out so far. They stay so, whatever else changed.
     """
+    shared = decoding or Decoding()
 
     def read(source: Source, labels: bool | None, known: Sequence[str] = ()) -> Catalog:
-        return catalog_of(source, root, labels, decoding, known, table, multi_label=needs_labels)
+        nonlocal shared  # the first source with deep images chooses the range for all
+        found = catalog_of(source, root, labels, shared, known, table, multi_label=needs_labels)
+        shared = found.decoding if found.decoding.chosen_range else shared
+        return found
 
     require_table(table or Table(), source, labelled, validation)
     catalog = read(source, False if labelled is not None else labels)
@@ -71,6 +75,7 @@ def open_source(
     found = looked_over({name: split for name, split in (("train", train), ("val", val), ("pool", pool)) if split})
     found = {name: in_memory(split) if preload else split for name, split in found.items()}
     train, val, pool = found["train"], found.get("val"), found.get("pool")
+    splits = partial(Splits, is_apart=for_run, chosen_range=shared.chosen_range)
 
     if not _has_classes(train):
         if (
@@ -84,7 +89,7 @@ def open_source(
             raise InputError(f"{title} has fewer than two classes to train on. Add labels, or leave it unlabelled.")
         train = without_copies(train, [val]) if for_run and val else train
         val, val_part = (val, val_part) if val else (train.sample(UNLABELLED_VALIDATION_IMAGES), "train")
-        return Splits(train.without_labels(), val.without_labels(), [], None, val_part, unused, is_apart=for_run)
+        return splits(train.without_labels(), val.without_labels(), [], None, val_part, unused)
     if val is None:
         is_optional = labels is None and not pool and not needs_labels
         hint = f" If those aren't classes, train with {setting('data.labels', 'False')}." if is_optional else ""
@@ -102,11 +107,11 @@ def open_source(
         val = val if val_part == HELD_OUT else of_new_groups(val, train)
         pool, train = (None, train) if pool is None else apart_from_labelled(pool, train, scoring)
     if pool is None:
-        return Splits(train, val, with_labels.classes, None, val_part, unused, with_labels.label_sets, is_apart=for_run)
+        return splits(train, val, with_labels.classes, None, val_part, unused, with_labels.label_sets)
     # A small validation set would cap the measured rank and make the loss noisy, so unlabelled images fill it up.
     extra = pool.sample(max(0, UNLABELLED_VALIDATION_IMAGES - len(val)))
     val = in_memory(val.followed_by(extra)) if extra else val
-    return Splits(pool, val, with_labels.classes, train, val_part, unused, is_apart=for_run)
+    return splits(pool, val, with_labels.classes, train, val_part, unused)
 
 
 def train_and_test(catalog: Catalog, title: str, part: str | None, base: str | None = None) -> Splits:

@@ -27,9 +27,9 @@ from ssl_framework.errors import InputError, first_line, require_format
 from ssl_framework.nn.adaptation import merge_adapters
 from ssl_framework.storage.atomic import writing
 from ssl_framework.storage.user_files import discard, put
-from ssl_framework.types import Framing
+from ssl_framework.types import BY_TYPE, Framing
 
-FORMAT = 1
+FORMAT = 2
 FILES = (
     "config.json",
     "model.safetensors",
@@ -134,6 +134,7 @@ def read_export(folder: Path) -> Trained:
     weights = read_plain_data(folder / WEIGHTS)
     framing = Framing(config["crop_share"] if config["own_crop_share"] else None, config["interpolation"])
     trained = Trained(config["backbone"], config["image_size"], args, weights, config["value_range"], framing)
+    trained.chosen_range = config["chosen_range"]
     if (file := folder / RECORD).is_file():
         try:
             trained.trained_on = torch.from_numpy(np.load(file))
@@ -143,8 +144,8 @@ def read_export(folder: Path) -> Trained:
 
 
 def _migrated(config: dict[str, Any]) -> dict[str, Any]:
-    """An export's config as this release writes it. The first exports always had the usual crop share."""
-    return {"own_crop_share": False} | config
+    """An export's config as this release writes it. Format 1 chose no range, and at first had the usual crop share."""
+    return {"own_crop_share": False, "chosen_range": BY_TYPE} | config if config[_MARK] == 1 else config
 
 
 def _config(encoder: Backbone) -> dict[str, Any]:
@@ -156,6 +157,7 @@ def _config(encoder: Backbone) -> dict[str, Any]:
         "dim": encoder.dim,
         "channels": encoder.channels,
         "value_range": encoder.value_range,
+        "chosen_range": encoder.chosen_range,
         "crop_share": encoder.framing.crop_share or center_share(encoder.image_size),
         "own_crop_share": encoder.framing.crop_share is not None,
         "image_size": encoder.image_size,
@@ -202,13 +204,8 @@ def instructions(config: dict[str, Any], head: Head | None, constructor: str | N
         "## Preprocessing",
         f"Take the central square with {config['crop_share']:.1%} of the shorter side, and resize it "
         f"with {config['interpolation']} interpolation. An image that has the size already is taken whole.",
+        *_preprocessing(config),
     ]
-    if config["value_range"]:
-        parts.append("In images of more than 8 bits, {:g} becomes 0 and {:g} becomes 1.".format(*config["value_range"]))
-    elif mode := {1: "L", 3: "RGB"}.get(config["channels"]):
-        parts.append(
-            _code(_SNIPPETS["preprocessing"].format(mode=mode, kernel=config["interpolation"].upper(), **config))
-        )
     if constructor:
         pooling = ".mean((2, 3))" * ("global_pool=''" in constructor)
         snippet = _SNIPPETS["from_weights"].format(constructor=constructor, pooling=pooling, **config)
@@ -218,6 +215,20 @@ def instructions(config: dict[str, Any], head: Head | None, constructor: str | N
     if onnx:
         parts += ["## With ONNX", _code(_SNIPPETS["from_onnx"].replace("OUTPUT", output))]
     return "\n\n".join(parts) + "\n"
+
+
+def _preprocessing(config: dict[str, Any]) -> list[str]:
+    is_by_type = config["chosen_range"] == BY_TYPE
+    ends = config["value_range"] or (None if is_by_type else config["chosen_range"])
+    settings = _SNIPPETS["settings"].format(
+        ends=ends and tuple(ends),
+        windows=not config["value_range"],
+        keeps_bytes=not is_by_type,
+        kernel=config["interpolation"].upper(),
+        **config,
+    )
+    depth = _SNIPPETS["with_range"].format(*ends) if ends else _SNIPPETS["without_range"]
+    return [f"{depth} {_SNIPPETS['takes']}", _code(settings + _SNIPPETS["preprocessing"])]
 
 
 def plain_constructor(encoder: Backbone) -> str | None:

@@ -110,7 +110,7 @@ def _from_checkpoint(checkpoint: dict[str, Any], name: str = "The checkpoint") -
     header = read_header(checkpoint, name)
     framing = Framing(**header["framing"])
     trained = _from_state(header["encoder"], encoder_state(checkpoint), header["value_range"], framing)
-    return replace(trained, trained_on=header.get("trained_on"))
+    return replace(trained, trained_on=header.get("trained_on"), chosen_range=header["chosen_range"])
 
 
 def _build(trained: Trained, image_size: int | None) -> Backbone:
@@ -126,6 +126,7 @@ def copy_encoder(
     else:
         trained = _from_state(encoder.spec, encoder.state_dict(), encoder.value_range, encoder.framing)
         trained.args, trained.trained_on = trained.args | backbone_args, encoder.trained_on
+        trained.chosen_range = encoder.chosen_range
         copy = trained.build(image_size, "Keep the image size and the arguments that it was built with.")
     copy.framing = copy.framing.with_share(crop_share)
     return copy

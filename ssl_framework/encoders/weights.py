@@ -20,7 +20,7 @@ from ssl_framework.console import announce
 from ssl_framework.errors import InputError
 from ssl_framework.storage.archives import require_intact
 from ssl_framework.storage.checkpoint import DAMAGED, require_fit
-from ssl_framework.types import USUAL_FRAMING, Framing
+from ssl_framework.types import USUAL_FRAMING, ChosenRange, Framing
 
 FEATURES_FILE = "To audit any other model, save its features in an .npz file and audit that."
 _MAX_KINDS = 50
@@ -48,6 +48,7 @@ class Trained:
     antialias: bool = True
     is_foreign: bool = False
     trained_on: Tensor | None = None
+    chosen_range: ChosenRange = None
 
     def build(self, image_size: int | None, fix: str) -> Backbone:
         encoder = build_backbone(self.name, image_size or self.image_size, **self.args)
@@ -66,6 +67,7 @@ class Trained:
             announce(f"Leaving out {parts}, which the encoder doesn't use.")
         encoder.net.load_state_dict(weights)
         encoder.value_range, encoder.framing = self.value_range, self.framing
+        encoder.chosen_range = self.chosen_range
         encoder.trained_on = encoder.trained_on if self.trained_on is None else self.trained_on
         return encoder.eval()
 

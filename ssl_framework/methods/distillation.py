@@ -85,6 +85,7 @@ class Distillation(Method):
         self.teacher, self.cache, self.temperature = Frozen(encoder), cache, temperature
         self.similarity_weight, self.patch_weight, self.cache_gb = similarity_weight, patch_weight, cache_gb
         self._signature = _signature_of(encoder)
+        self.backbone.chosen_range = encoder.chosen_range or self.backbone.chosen_range  # both see the same pixels
         self.head = nn.Linear(self.backbone.dim, encoder.dim)
         if patch_weight:
             self.patch_head = nn.Linear(self.backbone.patch_shape(self.views[0].size)[2], encoder.patch_shape()[2])

@@ -230,6 +230,8 @@ class Method(Step):
         require_same_epochs(self, saved_steps)
         if (data := image_data(self.trainer)) and data.decoding.value_range:  # for checkpoints and exports
             self.backbone.value_range = self.encoder.value_range = list(data.decoding.value_range)
+        if data and data.chosen_range:
+            self.backbone.chosen_range = self.encoder.chosen_range = data.chosen_range
         if data and any(parameter.requires_grad for parameter in self.backbone.parameters()):
             record = torch.cat([self.encoder.trained_on, data.record_of_training(self)]).unique()
             self.backbone.trained_on = self.encoder.trained_on = record

@@ -15,8 +15,9 @@ from ssl_framework.augment import View
 from ssl_framework.backbones import Backbone
 from ssl_framework.errors import InputError, require_format
 from ssl_framework.storage.archives import require_intact
+from ssl_framework.types import BY_TYPE
 
-FORMAT = 2
+FORMAT = 3
 
 HEADER = "ssl_framework"
 RUN = "ssl_framework_run"  # what `pretrain` adds, to check a resumed run's settings
@@ -60,6 +61,7 @@ def write_header(
         "encoder": encoder.spec,
         "encoder_module": module,
         "value_range": encoder.value_range,
+        "chosen_range": encoder.chosen_range,
         "framing": encoder.framing._asdict(),
         "trained_on": encoder.trained_on,
     }
@@ -84,6 +86,8 @@ def read_header(checkpoint: object, name: str = "The checkpoint") -> dict[str, A
     require_format(name, checkpoint[HEADER]["format"], FORMAT)
     if checkpoint[HEADER]["format"] == 1:
         _migrate_format_1(checkpoint)
+    if checkpoint[HEADER]["format"] == 2:
+        _migrate_format_2(checkpoint)
     return checkpoint[HEADER]
 
 
@@ -93,6 +97,13 @@ def _migrate_format_1(checkpoint: dict[str, Any]) -> None:
     checkpoint[HEADER] = implied | checkpoint[HEADER] | {"format": 2}
     if DATA in checkpoint:
         checkpoint[DATA] = {"held_out_by_name": False, "record": {}} | checkpoint[DATA]
+
+
+def _migrate_format_2(checkpoint: dict[str, Any]) -> None:
+    """Its runs chose no range from their images."""
+    checkpoint[HEADER] |= {"format": 3, "chosen_range": BY_TYPE}
+    if DATA in checkpoint:
+        checkpoint[DATA]["chosen_range"] = BY_TYPE
 
 
 def require_fit(module: nn.Module, weights: Mapping[str, Tensor], fix: str) -> None:

@@ -77,6 +77,7 @@ class Trainable(LightningModule):
             require_fit(self, checkpoint["state_dict"], "Use the method and sizes that it was trained with.")
         self._seed = header["seed"]
         self.backbone.value_range = self.encoder.value_range = self.backbone.value_range or header["value_range"]
+        self.backbone.chosen_range = self.encoder.chosen_range = header["chosen_range"] or self.backbone.chosen_range
         self.backbone.trained_on = self.encoder.trained_on = header.get("trained_on", self.encoder.trained_on).cpu()
 
 

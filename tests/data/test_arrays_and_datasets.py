@@ -65,10 +65,10 @@ def test_splits_and_labels_by_their_usual_names(keys):
 def test_one_scale_serves_a_whole_array_and_lost_contrast_is_pointed_out(capsys):
     np.save("a.npy", np.repeat([1.0, 255.0], 400).reshape(2, 20, 20))
     assert pixels("a.npy")[:, 0, 0, 0].tolist() == [1, 255]
-    assert "value_range" not in capsys.readouterr().err
+    assert "0 as black and 255 as white" in capsys.readouterr().err
     np.save("b.npy", LAST.astype("u2") * 16)
-    pixels("b.npy")
-    assert "set value_range" in capsys.readouterr().err
+    torch.testing.assert_close(pixels("b.npy"), IMAGES * (16 / 4095))
+    assert "0 as black and 4095 as white" in capsys.readouterr().err
     assert_identical(pixels("b.npy", value_range=[0, 4080]), IMAGES)
     assert "value_range" not in capsys.readouterr().err
     np.save("c.npy", LAST / 255)

@@ -66,6 +66,10 @@ HOUNSFIELD = {"RescaleSlope": 1, "RescaleIntercept": -1024}
         ({"RescaleSlope": 1e-4, "WindowCenter": 0.2, "WindowWidth": 0.1}, (STORED / 1e4 - 0.2) / 0.1 + 0.5),
         ({"WindowCenter": 0, "WindowWidth": 400}, linear(STORED, 0, 400)),
         ({"WindowCenter": 0, "WindowWidth": 0}, RAMP),
+        ({"NumberOfFrames": 0}, RAMP),
+        ({"NumberOfFrames": 16}, RAMP),
+        ({"BitsStored": None}, RAMP),
+        ({"PhotometricInterpretation": "MONOCHROME1", "PresentationLUTShape": "INVERSE"}, 1 - RAMP),
         ({"WindowCenter": None, "WindowWidth": 400, "VOILUTSequence": []}, RAMP),
         (WINDOW | {"ModalityLUTSequence": table(np.arange(4096)[::-1], bits=12)}, linear(4095 - STORED, 40, 400)),
     ],
@@ -125,6 +129,21 @@ def test_a_padding_value_among_real_values_and_an_image_of_padding_alone():
         assert_shows(data, expected)
 
 
+def test_decimal_commas():
+    scan(RescaleSlope=0.25, WindowCenter=[400.5, 7], WindowWidth=800).save_as("a.dcm", enforce_file_format=True)
+    content = Path("a.dcm").read_bytes().replace(b"0.25", b"0,25").replace(b"400.5", b"400,5")
+    np.testing.assert_allclose(
+        read_pixels(content, Decoding(1))[0], linear(STORED / 4, 400.5, 800).clip(0, 1), atol=2e-5
+    )
+
+
+@pytest.mark.parametrize(("bits", "stored"), [(8, STORED // 32), (1, STORED // 4 % 2)])
+def test_a_picture_of_few_bits_is_taken_as_it_is(bits, stored):
+    data = scan(BitsAllocated=bits, BitsStored=bits, HighBit=bits - 1)
+    data.PixelData = stored.astype("u1").tobytes() if bits == 8 else pydicom.pixels.pack_bits(stored)
+    assert_shows(data, stored / (2**bits - 1))
+
+
 def test_a_palette_of_bytes_that_are_kept_in_words():
     data = scan(STORED // 16, PhotometricInterpretation="PALETTE COLOR")
     for colour in ("Red", "Green", "Blue"):
@@ -141,7 +160,7 @@ def test_files_without_a_preamble_a_header_or_an_extension(syntax):
         Path(f"scans/{start}").write_bytes(Path("whole").read_bytes()[start:])
     del data.file_meta
     data.save_as("scans/bare", implicit_vr=syntax.is_implicit_VR, little_endian=syntax.is_little_endian)
-    np.testing.assert_allclose(to_float(open_source("scans").train.images)[:, 0], [RAMP] * 3, atol=2e-5)
+    np.testing.assert_allclose(to_float(open_source("scans").train.images)[:, 0], [STORED / 4095] * 3, atol=2e-5)
 
 
 def test_other_files_that_start_alike_are_not_taken_for_dicom():

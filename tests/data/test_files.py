@@ -82,9 +82,13 @@ def write_deep_png(name, values):
     def chunk(kind, body):
         return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
 
-    header = struct.pack(">IIBBBBB", values.shape[1], len(values), 16, {3: 2, 4: 6}[values.shape[2]], 0, 0, 0)
+    header = struct.pack(">IIBBBBB", values.shape[1], len(values), 16, {2: 4, 3: 2, 4: 6}[values.shape[2]], 0, 0, 0)
     rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
     Path(name).write_bytes(b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b""))
+
+
+def write_deep_ppm(name, values):
+    Path(name).write_bytes(b"P6 %d %d 65535 " % values.shape[1::-1] + values.astype(">u2").tobytes())
 
 
 @pytest.mark.parametrize(
@@ -108,6 +112,9 @@ def write_deep_png(name, values):
             ),
         ),
         (4, write_deep_png),
+        (1, lambda name, values: write_deep_png(name, np.dstack([values, np.full_like(values, 65535)]))),
+        (3, write_deep_ppm),
+        (3, lambda name, v: tifffile.imwrite(name, np.dstack([v, 0 * v[..., 0]]), photometric="rgb", extrasamples=[0])),
         (3, lambda name, values: tifffile.imwrite(name, values, photometric="rgb")),
         (5, lambda name, values: tifffile.imwrite(name, values, photometric="minisblack", planarconfig="contig")),
         (
@@ -143,8 +150,10 @@ def test_deep_images_turn_as_others_do(orientation):
 
 def test_a_folder_of_floats_has_one_scale():
     for number in range(8):
-        Image.fromarray(np.where(np.eye(8) * (number == 5), 3, 0.2).astype("f4")).save(f"{number}.tif")
-    assert open_source(".").train.images[:, 0, 0, 1].tolist() == [51] * 8
+        Image.fromarray(np.where(np.eye(8) * (number == 5), 255, 51 if number else 1).astype("f4")).save(
+            f"{number}.tif"
+        )
+    assert open_source(".").train.images[:, 0, 0, 1].tolist() == [1] + [51] * 7
 
 
 def test_a_dark_16_bit_pgm_stays_dark():

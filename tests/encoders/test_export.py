@@ -116,8 +116,8 @@ def test_it_replaces_an_earlier_export_and_nothing_else():
 def test_a_newer_format_and_a_missing_extra(monkeypatch):
     encoder = trained("timm/test_resnet", 32)
     config, *_ = export_encoder(encoder, "out")
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"ssl_framework_export": 2}))
-    with pytest.raises(InputError, match=r"format 2.*Upgrade"):
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"ssl_framework_export": 3}))
+    with pytest.raises(InputError, match=r"format 3.*Upgrade"):
         load_encoder("out")
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(InputError, match="pip install onnx onnxscript"):

@@ -110,7 +110,7 @@ def test_adapters_are_merged_wherever_the_encoder_leaves_the_method(network):
         torch.testing.assert_close(encoder(images), expected, atol=1e-4, rtol=1e-4)
     assert_identical(method(images), expected)  # exporting left the method as it was
     assert_identical(type(method).load_from_checkpoint("last.ckpt").state_dict(), method.state_dict())
-    assert torch.load("last.ckpt")["ssl_framework"]["format"] == 2
+    assert torch.load("last.ckpt")["ssl_framework"]["format"] == 3
 
 
 def test_an_adapted_vit_loads_strictly_in_timm():

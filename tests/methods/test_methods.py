@@ -112,7 +112,7 @@ def test_resuming_is_bit_identical_on_photos(photo_folder):
 def test_checkpoints_are_plain_data_and_rebuild_the_method(variant):
     method, images = tiny(variant), photos(3) / 255
     fit(method, *evaluators(), LastCheckpoint(), datamodule=data(16))
-    assert torch.load("last.ckpt", weights_only=True)["ssl_framework"]["format"] == 2
+    assert torch.load("last.ckpt", weights_only=True)["ssl_framework"]["format"] == 3
     assert_identical(type(method).load_from_checkpoint("last.ckpt").state_dict(), method.state_dict())
     assert_identical(load_encoder("last.ckpt")(images), method.eval()(images))
 

@@ -50,4 +50,4 @@ def test_it_resumes_to_where_the_unbroken_run_ended(cli, name, loss, expected, v
 def test_every_released_checkpoint_is_read_as_the_newest_format(file):
     header = read_checkpoint(file)[HEADER]
     assert header["format"] == FORMAT
-    assert header.keys() >= {"framing", "value_range", "grouping", "found_lr"}
+    assert header.keys() >= {"framing", "value_range", "chosen_range", "grouping", "found_lr"}

@@ -14,8 +14,8 @@ from torch.utils.data import Dataset
 from ssl_framework.console import announce
 from ssl_framework.data.catalog import Catalog
 from ssl_framework.data.files import is_image
-from ssl_framework.data.inspection import on_one_scale
 from ssl_framework.data.pixels import Decoding
+from ssl_framework.data.ranges import on_one_scale
 from ssl_framework.data.sources import cvat, hugging_face, manifests
 from ssl_framework.data.sources.arrays import named_arrays, open_arrays, open_arrays_in_memory
 from ssl_framework.data.sources.columns import column_options

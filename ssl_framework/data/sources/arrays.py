@@ -55,7 +55,7 @@ def open_arrays_in_memory(
         key: each.numpy(force=True) if torch.is_tensor(each) else np.asarray(each) for key, each in arrays.items()
     }
     floats = (each for each in values.values() if each.ndim > 2 and each.size and each.dtype.kind == "f")
-    if decoding.value_range is None and (lowest := min((each[:64].min() for each in floats), default=0)) < -0.1:
+    if not decoding.takes_negatives and (lowest := min((each[:64].min() for each in floats), default=0)) < -0.1:
         raise InputError(f"The images have values down to {lowest:.3g}. Remove any Normalize, or set value_range.")
     loads: dict[str, Load] = {key: partial(np.asarray, each) for key, each in values.items()}
     return _catalog(loads, title, decoding, with_labels, minus_one_is_class)

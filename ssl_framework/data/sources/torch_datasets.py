@@ -48,7 +48,7 @@ class Items(Store):
         values = np.asarray(image)
         if values.ndim == 3 and (isinstance(image, torch.Tensor) or values.shape[0] < min(values.shape[1:]) > 4):
             values = np.moveaxis(values, 0, 2) if values.shape[0] <= values.shape[2] else values
-        if values.dtype.kind == "f" and self.decoding.value_range is None and values.min() < -0.1:
+        if values.dtype.kind == "f" and not self.decoding.takes_negatives and values.min() < -0.1:
             raise SourceError(
                 f"{self.title} gives values down to {values.min():.3g}. Remove any Normalize, or set value_range."
             )
