@@ -9,6 +9,8 @@ from .api.embedding import Embeddings as Embeddings
 from .api.embedding import embed as embed
 from .api.exporting import Export as Export
 from .api.exporting import export as export
+from .api.learning import Model as Model
+from .api.learning import learn as learn
 from .api.predicting import Predictions as Predictions
 from .api.predicting import predict as predict
 from .api.robustness_testing import Robustness as Robustness

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Final, Literal, NamedTuple, cast
 
 import torch
@@ -18,26 +19,59 @@ ChosenRange = Sequence[float] | Literal["by type"] | None
 """The (black, white) that was chosen from deep images. Files from before there was a choice have `BY_TYPE`."""
 
 
+Size = int | Sequence[int]
+"""The side of a square image, or a height and a width."""
+
+
+def shape_of(size: Size) -> tuple[int, int]:
+    sides = list(size) if isinstance(size, list | tuple) else [size]
+    if len(sides) not in (1, 2) or not all(isinstance(side, Integral) for side in sides):
+        raise InputError(f"image_size is a side in pixels, or a height and a width, but is {size!r}.")
+    require_positive(image_size=min(sides))
+    return int(sides[0]), int(sides[-1])
+
+
+def in_pixels(size: Size) -> str:
+    height, width = shape_of(size)
+    return f"{height} px" if height == width else f"{height} x {width} px"
+
+
 class Framing(NamedTuple):
-    """How an image is cut and resized for an encoder, when it isn't augmented.
+    """How an image is cut and resized for an encoder.
 
     Attributes:
-        crop_share: The central square's share of the shorter side. None is 0.875 above 96 px, and otherwise 1.
+        crop_share: The central crop's share of the shorter side. None is 0.875 above 96 px, and otherwise 1.
         interpolation: "bicubic" or "bilinear".
+        whole: Stretch the whole image to the encoder's shape, and crop nothing.
+        oblong: The encoder's height and width, if they differ.
     """
 
     crop_share: float | None = None
     interpolation: str = "bicubic"
+    whole: bool = False
+    oblong: tuple[int, int] | None = None
 
     @classmethod
     def published(cls, crop_share: float, interpolation: str) -> "Framing":
         """The nearest that we can do to what a pretrained model's configuration asks for."""
         return cls(min(1.0, float(crop_share)), "bilinear" if interpolation == "bilinear" else "bicubic")
 
-    def with_share(self, crop_share: float | None) -> "Framing":
+    def with_share(self, crop_share: float | None, whole_image: bool | None = None) -> "Framing":
+        """With what the user has chosen. A `crop_share` asks for a crop, whatever `whole_image` says."""
         require_positive(crop_share=crop_share)
         require_between(0, 1, crop_share=crop_share)
-        return self if crop_share is None else self._replace(crop_share=float(crop_share))
+        if crop_share is not None:
+            return self._replace(crop_share=float(crop_share), whole=False)
+        return self if whole_image is None else self._replace(whole=whole_image)
+
+    def shape(self, size: int) -> tuple[int, int]:
+        """The height and width of a view of this `size`. A view of another size than the encoder's is square."""
+        return self.oblong if self.oblong and min(self.oblong) == size else (size, size)
+
+    def ratios(self, ratios: Sequence[float], height: int, width: int, size: int) -> tuple[float, float]:
+        """The range of a random crop's width over its height, at which it is stretched as the unaugmented view is."""
+        height, width = (height, width) if self.whole else self.shape(size)
+        return ratios[0] * (width / height), ratios[1] * (width / height)
 
 
 USUAL_FRAMING = Framing()

@@ -7,7 +7,7 @@ model:
   init_args:
     backbone: hf/facebook/dinov2-small
     image_size: 112
-    crop_share: 1.0
+    whole_image: true
     adaptation: {train_blocks: 2}
     views: {preset: photo}
     temperature: 0.2

@@ -5,6 +5,7 @@ model:
   init_args:
     backbone: resnet18
     image_size: 160
+    whole_image: true
     dim: 256
     optimizer: adamw
     lr: 0.002

@@ -6,9 +6,9 @@ model:
   init_args:
     teacher: hf/facebook/dinov2-small
     teacher_size: 140
-    teacher_args: {crop_share: 1.0}
     backbone: hf/timm/resnet18.a1_in1k
     image_size: 112
+    whole_image: true
     lr: 0.003
 data:
   batch_size: 32

@@ -5,6 +5,7 @@ model:
   init_args:
     backbone: timm/vit_tiny_patch16_224
     image_size: 160
+    whole_image: true
     prototypes: 4096
     local_crops: 4
     hidden_dim: 1024

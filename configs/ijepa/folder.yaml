@@ -5,6 +5,7 @@ model:
   init_args:
     backbone: timm/vit_tiny_patch16_224
     image_size: 160
+    whole_image: true
     backbone_args: {class_token: false, global_pool: avg, fc_norm: false}
     predictor_dim: 96
     predictor_depth: 4

@@ -5,6 +5,7 @@ model:
   init_args:
     backbone: resnet18
     image_size: 160
+    whole_image: true
     local_crops: 4
     hidden_dim: 1024
     dim: 64

@@ -4,6 +4,7 @@ model:
   class_path: ssl_framework.LinearEval
   init_args:
     backbone: resnet18
+    whole_image: true
     views: {crop_scale: [0.35, 1.0]}
 data:
   batch_size: 64

@@ -5,6 +5,7 @@ model:
   init_args:
     backbone: timm/vit_tiny_patch16_224
     image_size: 160
+    whole_image: true
     backbone_args: {global_pool: avg, fc_norm: false}
     decoder_dim: 192
     decoder_depth: 2

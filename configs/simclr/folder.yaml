@@ -5,6 +5,7 @@ model:
   init_args:
     backbone: resnet18
     image_size: 160
+    whole_image: true
     views: {crop_scale: [0.2, 1.0], jitter_strength: [0.4, 0.4, 0.2, 0.1]}
     temperature: 0.2
     optimizer: adamw

@@ -5,6 +5,7 @@ model:
   init_args:
     backbone: resnet18
     image_size: 160
+    whole_image: true
     prototypes: 300
     local_crops: 4
     hidden_dim: 1024

@@ -5,6 +5,7 @@ model:
   init_args:
     backbone: resnet18
     image_size: 160
+    whole_image: true
     views: {crop_scale: [0.2, 1.0]}
     hidden_dim: 2048
     dim: 2048

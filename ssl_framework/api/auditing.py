@@ -29,7 +29,7 @@ from ssl_framework.data import Split
 from ssl_framework.data.loader import loader_for
 from ssl_framework.data.sources import Source
 from ssl_framework.distributed import world_size
-from ssl_framework.errors import InputError, require_positive, setting
+from ssl_framework.errors import InputError, setting
 from ssl_framework.evaluation import Audit, encode, rrm_audit, rrm_audit_procedure
 from ssl_framework.evaluation.arrays import ARRAYS
 from ssl_framework.evaluation.chunks import float64_device
@@ -40,6 +40,7 @@ from ssl_framework.reports.audit import Audits
 from ssl_framework.reports.result import writable_folder
 from ssl_framework.seeding import derive_seed, seeded
 from ssl_framework.storage.locations import Place, Table
+from ssl_framework.types import in_pixels
 
 _TRAININGS = ".partial.trainings"
 # Arguments, and the kinds of input of which they need at least one.
@@ -120,7 +121,6 @@ def _asked(**arguments: object) -> dict[str, Any]:
 
 def _require_inputs(asked: Mapping[str, Any]) -> None:
     """Refuse a call with nothing to audit, or with an argument that would do nothing."""
-    require_positive(image_size=asked.get("image_size"))
     if not asked.keys() & {"encoder", "features", "recipe"}:
         sources = f"{setting('data', 'D')} with {setting('encoder', 'E')} or {setting('recipe', 'R')}"
         raise InputError(f"There is nothing to audit. Give {setting('features', 'F.npz')}, or {sources}.")
@@ -171,7 +171,7 @@ def _of_features(source: OfImages | FourArrays, seed: int, device: torch.device,
     copies = max(options.get("copies", [0]))
     if isinstance(source, Encoding):
         total = len(source.splits.train) * (1 + copies) + len(source.splits.val)
-        announce(f"Encoding {total:,} images at {source.network.image_size} px with {source.name}.")
+        announce(f"Encoding {total:,} images at {in_pixels(source.network.size)} with {source.name}.")
     if isinstance(source, FourArrays):
         return rrm_audit(**source.arrays(), **options, device=float64_device(device))
     train, test, splits, rows = labelled = source.labelled().with_new_tests()

@@ -28,6 +28,7 @@ from ssl_framework.reports.embeddings import Embeddings
 from ssl_framework.reports.groups import pictured_groups
 from ssl_framework.reports.result import writable_folder
 from ssl_framework.storage.locations import Place
+from ssl_framework.types import in_pixels
 
 __all__ = ["Comparison", "Contender", "compare"]
 
@@ -121,7 +122,7 @@ def _by_name(sources: Sequence[OfImages]) -> dict[str, OfImages]:
 def _encoded(name: str, source: OfImages, only_test: bool) -> _Encoded:
     facts, splits = {}, source.splits
     if isinstance(source, Encoding):
-        announce(f"Encoding with {name}, at {source.network.image_size} px.")
+        announce(f"Encoding with {name}, at {in_pixels(source.network.size)}.")
         with source.on_device() as network:
             facts = size_and_speed(network)
     if only_test:  # it is cross-validated on its own, as if it were a source without a split

@@ -58,7 +58,7 @@ def export(
     Args:
         encoder: A run, checkpoint or export, hf/OWNER/NAME, a pretrained timm/NAME, or another project's checkpoint.
         out: The folder to write.
-        classifier: In place of an encoder: the result of `evaluate` or its folder, or a linear or finetune run.
+        classifier: In place of an encoder: a result or folder of `learn` or `evaluate`, or a linear or finetune run.
         onnx: Also write model.onnx, which takes any batch size.
         program: Write model.pt2 even if timm or torchvision has the network.
     """

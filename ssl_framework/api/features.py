@@ -36,7 +36,7 @@ from ssl_framework.evaluation.features import Features, Labelled, encode_split, 
 from ssl_framework.options import given
 from ssl_framework.reports.embeddings import Embeddings
 from ssl_framework.storage.locations import Place
-from ssl_framework.types import NO_GROUP
+from ssl_framework.types import NO_GROUP, in_pixels
 
 Stored = Place | Embeddings | Mapping[str, ArrayLike]
 """Features that were computed earlier: what `embed` gave, or the four `ARRAYS` in a file or a dict."""
@@ -115,7 +115,7 @@ class Encoding(OfImages):
     def parts(self) -> Parts:
         splits, classes = self.images.parts(self.network)
         require_size((split.labels for split in splits.values()), classes)
-        announce(f"Encoding {sum(map(len, splits.values())):,} images at {self.network.image_size} px.")
+        announce(f"Encoding {sum(map(len, splits.values())):,} images at {in_pixels(self.network.size)}.")
         encoded = {name: self.features_of(split) for name, split in splits.items()}
         names = {name: _names(split, name) for name, (_, split) in encoded.items()}
         return Parts({name: Part(*each) for name, each in encoded.items()}, names, list(classes))

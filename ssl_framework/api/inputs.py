@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any, cast
 
 import torch
@@ -13,7 +14,7 @@ from ssl_framework.augment import View
 from ssl_framework.backbones import Backbone
 from ssl_framework.console import announce
 from ssl_framework.data import Decoding, Split, Splits, catalog_of, open_source, summary
-from ssl_framework.data.catalog import Catalog
+from ssl_framework.data.catalog import TRAINING_PARTS, Catalog
 from ssl_framework.data.holding_out import holds_out_by_name
 from ssl_framework.data.inspection import in_memory, looked_over
 from ssl_framework.data.seen import are_in
@@ -31,7 +32,7 @@ from ssl_framework.options import given, options_of
 from ssl_framework.reports.evaluation import TaskScores
 from ssl_framework.storage.checkpoint import DATA, HEADER, as_plain
 from ssl_framework.storage.locations import Table
-from ssl_framework.types import ChosenRange
+from ssl_framework.types import UNLABELLED, ChosenRange
 
 Encoder = str | os.PathLike[str] | nn.Module
 """Whatever `load_encoder` takes, a `Run`, a `Backbone`, or a `Method`."""
@@ -117,7 +118,9 @@ def open_classifier(source: object, options: EncoderOptions) -> Fitted:
     elif isinstance(source, str | os.PathLike):
         fitted = read_classifier(source)
     else:
-        raise InputError(f"A classifier is the result of `evaluate`, a run or a path, not a {type(source).__name__}.")
+        raise InputError(
+            f"A classifier is the result of `learn` or `evaluate`, a run or a path, not a {type(source).__name__}."
+        )
     return fitted._replace(encoder=open_encoder(fitted.encoder, options).network)
 
 
@@ -216,13 +219,27 @@ class Images:
             decoding = self._with_choice(decoding, splits.chosen_range)
             self.require_classes(splits.classes)
             if not self.any_task and (task := task_for(splits)) is not DEFAULT:
-                problem = f"The images of {self.title} {task.labelling}, which only `evaluate` takes."
+                problem = f"The images of {self.title} {task.labelling}, which only `evaluate` and `learn` take."
                 raise InputError(f"{problem} Give each image one label, or choose one column of labels.")
             self._unsampled[decoding], splits = splits, self.sampled(splits, self.title)
             if self.max_samples is not None:
                 splits = replace(splits, train=in_memory(splits.train), val=in_memory(splits.val))
             self._labelled[decoding] = splits
         return self._labelled[decoding]
+
+    def unlabelled(self, decoding: Decoding, other: Source | None) -> Split:
+        """The training images that have no label, and those of an `other` source, which is read in the same way."""
+        train = self._unsampled[decoding].train
+        own = train.subset(train.labels == UNLABELLED)
+        if other is None:
+            return own
+        table = self.table if has_columns(other) else Table()
+        catalog = catalog_of(other, self._root, False, decoding, table=table)
+        parts = {name: part for name, part in catalog.parts.items() if name in TRAINING_PARTS} or catalog.parts
+        unused = {name: len(part) for name, part in catalog.parts.items() if name not in parts}
+        announce(summary.of_parts(title_of(other), parts, None, unused))
+        more = reduce(Split.followed_by, looked_over(parts).values())
+        return more.followed_by(own) if own else more
 
     def groups_in(self, record: Tensor, decoding: Decoding) -> Tensor:
         """The given groups that have an image in the `record`, even one that has no label or isn't sampled."""

@@ -15,12 +15,17 @@ class FramingOptions(TypedDict, total=False):
     crop_share: Annotated[
         float | None, "The share of an image's shorter side to keep, up to 1. By default the encoder's own."
     ]
+    whole_image: Annotated[
+        bool | None, "Stretch the whole image to the encoder's size, and crop nothing. By default as the encoder does."
+    ]
 
 
 class NetworkOptions(TypedDict, total=False):
     """How to build an encoder's network. `inputs.open_encoder` uses them."""
 
-    image_size: Annotated[int | None, "The side of the images. By default the encoder's own."]
+    image_size: Annotated[
+        int | Sequence[int] | None, "The side of the images, or their height and width. By default the encoder's own."
+    ]
     backbone: Annotated[str | None, "The network of another project's checkpoint, if its weights don't reveal it."]
     backbone_args: Annotated[
         dict[str, Any] | None,

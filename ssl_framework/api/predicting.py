@@ -2,6 +2,7 @@
 
 from typing import Unpack
 
+import numpy as np
 import torch
 
 from ssl_framework.api.inputs import Images, choose_device, open_classifier
@@ -31,7 +32,7 @@ def predict(
     """Label images with a classifier.
 
     Args:
-        classifier: The result of `evaluate` or its folder, or a run of a linear or finetune recipe.
+        classifier: The result of `learn` or `evaluate` or its folder, or a run of a linear or finetune recipe.
         data: A dataset's name, a folder, a manifest, an array file, tar shards, an image or a list of images.
         out: A .csv file for each image's path, class and confidence.
         split: Only this part of the data, such as train or test. By default all parts.
@@ -40,21 +41,24 @@ def predict(
     images = Images(data, FeatureOptions(**options, labels=False), split)
     fitted = open_classifier(classifier, images.options)
     parts, _ = images.parts(fitted.encoder.to(choose_device(options.get("device"))))
-    paths, answers = list[str](), []
+    paths, answers, marks = list[str](), [], list[bool]()
     for title, part in parts.items():
-        positions, of_part = _answers(fitted, part)
+        positions, of_part, are_strange = _answers(fitted, part)
         paths += map(part.namer(title), positions)
         answers.append(of_part)
+        marks += are_strange
     names, confidences, probabilities = Answers.join(answers)
     by_class = None if probabilities is None else dict(zip(fitted.classes, probabilities.T, strict=True))
-    return Predictions(paths, names, confidences, by_class)._saved_to(file)
+    unfamiliar = np.array(marks) if fitted.familiar else None
+    return Predictions(paths, names, confidences, by_class, unfamiliar)._saved_to(file)
 
 
-def _answers(fitted: Fitted, images: Split) -> tuple[list[int], Answers]:
-    """The positions of the images that can be read, in order, and the answers for them."""
-    batches, indices = [], []
+def _answers(fitted: Fitted, images: Split) -> tuple[list[int], Answers, list[bool]]:
+    """The positions of the images that can be read, in order, the answers for them, and which are unfamiliar."""
+    batches, indices, marks = [], [], []
     for features, own in encoded_batches(fitted.encoder, loader_for(fitted.encoder, images)):
         batches.append(fitted.task.answers(fitted.heads[0](features.values), fitted.classes))
         indices.append(own)
+        marks.append(fitted.familiar.are_strange(features.values) if fitted.familiar else own < 0)
     positions, order = torch.cat(indices).sort()
-    return positions.tolist(), Answers.join(batches).rows(order.tolist())
+    return positions.tolist(), Answers.join(batches).rows(order.tolist()), torch.cat(marks)[order].tolist()

@@ -5,6 +5,7 @@ from typing import Any, Unpack
 from ssl_framework.api.features import Encoding, OfImages, open_one, require_embedded
 from ssl_framework.api.inputs import Encoder, Images, choose_device
 from ssl_framework.api.options import FeatureOptions
+from ssl_framework.backbones import Backbone
 from ssl_framework.data import Splits
 from ssl_framework.data.seen import record_of_images
 from ssl_framework.data.sources import Source
@@ -61,12 +62,14 @@ def evaluate(
     require_classes(len(source.splits.classes))
     task, labelled = task_for(source.splits), source.labelled()
     evaluation, splits = task.assess(labelled, seed, device, checks), labelled.splits
-    fitted = _fitted(source, task, evaluation.classifier, splits) if isinstance(source, Encoding) else None
+    fitted = None
+    if isinstance(source, Encoding):
+        fitted = fitted_from(source, source.network, task, evaluation.classifier, splits)
     return _OWN_REPORTS.get(type(task), TaskScores)(
         encoder=source.name,
         data=source.data,
         split=splits.val_part,
-        image_size=fitted and fitted.encoder.image_size,
+        image_size=fitted and fitted.encoder.size,
         **evaluation.scores,
         _evaluation=evaluation,
         _fitted=fitted,
@@ -77,9 +80,11 @@ def evaluate(
     )._saved_to(folder)
 
 
-def _fitted(source: Encoding, task: Task, head: Logistic, splits: Splits) -> Fitted:
-    network, images, classes = source.network, source.images, list(source.splits.classes)
-    decoding = images.decoding(network)  # so that `predict` reads alike
+def fitted_from(
+    source: Encoding, network: Backbone, task: Task, head: Logistic, splits: Splits | None = None
+) -> Fitted:
+    """A classifier that reads images as `source` did. It records the images that `splits` held out."""
+    images, decoding = source.images, source.images.decoding(source.network)
     network.value_range, network.chosen_range = list(decoding.value_range or ()) or None, decoding.chosen_range
-    held_out = record_of_images(splits.val) if splits.val_part == HELD_OUT else None
-    return Fitted(network, [head], classes, images.identity, images.by_name, task, held_out)
+    held_out = record_of_images(splits.val) if splits and splits.val_part == HELD_OUT else None
+    return Fitted(network, [head], list(source.splits.classes), images.identity, images.by_name, task, held_out)

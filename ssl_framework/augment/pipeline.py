@@ -83,7 +83,7 @@ class _Chain:
         assert view.size is not None
         self.view, self.size, self.framing, self.device = view, view.size, framing, torch.device("cpu")
         scale = view.crop_scale
-        self.crop = ResizedCrop(view.size, scale, view.crop_ratio, view.interpolation) if scale else None
+        self.crop = ResizedCrop(view.size, scale, view.crop_ratio, view.interpolation, framing) if scale else None
         self.flip = Flip(p=view.flip)
         self.operations = list(_operations(view))
         self.extra = list(map(_kornia_operation, view.extra))
@@ -96,7 +96,7 @@ class _Chain:
                     step.to(device)
 
     def __call__(self, images: Tensor, shared_coins: Tensor, is_cut: bool) -> Tensor:
-        shape = (len(images), images.shape[1], self.size, self.size)
+        shape = (len(images), images.shape[1], *self.framing.shape(self.size))
         at_once = max(1, CPU_CHUNK // math.prod(shape[1:]))
         if operation.may_branch(images) and len(images) > at_once:
             views = images.new_empty(shape, dtype=torch.float32)
@@ -163,10 +163,10 @@ def _kornia_operation(description: Mapping[str, Any] | str) -> nn.Module:
 
 
 def center_view(images: Tensor, size: int, framing: Framing = USUAL_FRAMING) -> Tensor:
-    """The unaugmented (B, C, size, size) view that evaluation uses."""
+    """The unaugmented view that evaluation uses. It is (B, C, size, size), unless the `framing` is oblong."""
     images = to_float(images)
-    if images.shape[2:] == (size, size):
+    if images.shape[2:] == framing.shape(size):
         return images
-    top, left, height, width = center_box(images.shape[2], images.shape[3], size, framing.crop_share)
+    top, left, height, width = center_box(images.shape[2], images.shape[3], size, framing)
     center = images[:, :, top : top + height, left : left + width]
-    return F.interpolate(center, (size, size), mode=framing.interpolation, antialias=True).clamp(0, 1)
+    return F.interpolate(center, framing.shape(size), mode=framing.interpolation, antialias=True).clamp(0, 1)

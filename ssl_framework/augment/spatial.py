@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from ssl_framework.augment import operation
 from ssl_framework.augment.operation import Operation, Params
+from ssl_framework.types import USUAL_FRAMING, Framing
 
 Box = tuple[int, int, int, int]  # top, left, height and width, in whole pixels
 
@@ -63,12 +64,13 @@ def _pair(first: int, second: int, device: torch.device | None) -> Tensor:
     return torch.linspace(first, second, 2, device=device, dtype=torch.float32)
 
 
-def center_box(height: int, width: int, size: int, share: float | None = None) -> Box:
-    """The square that evaluation sees. An image that is already `size` px square is taken whole."""
-    if height == width == size:
-        return 0, 0, size, size
-    side = max(1, round(min(height, width) * (share or center_share(size))))
-    return (height - side) // 2, (width - side) // 2, side, side
+def center_box(height: int, width: int, size: int, framing: Framing) -> Box:
+    """The part that evaluation sees. An image that has the view's shape already is taken whole."""
+    if framing.whole or (height, width) == (shape := framing.shape(size)):
+        return 0, 0, height, width
+    tall, wide, share = shape[0] / size, shape[1] / size, framing.crop_share or center_share(size)
+    h, w = (max(1, round(min(height / tall, width / wide) * share * side)) for side in (tall, wide))
+    return (height - h) // 2, (width - w) // 2, h, w
 
 
 def center_share(size: int) -> float:
@@ -81,10 +83,11 @@ def to_float(images: Tensor) -> Tensor:
     return images.float() if images.is_floating_point() else images.float().div_(255)
 
 
-def resized_crop(image: Tensor, box: Sequence[int], size: int, interpolation: str) -> Tensor:
+def resized_crop(image: Tensor, box: Sequence[int], shape: tuple[int, int], interpolation: str) -> Tensor:
     """Crop and resize one (1, C, H, W) image, keeping its dtype."""
     top, left, height, width = box
-    return F.interpolate(image[:, :, top : top + height, left : left + width], size, mode=interpolation, antialias=True)
+    inside = image[:, :, top : top + height, left : left + width]
+    return F.interpolate(inside, shape, mode=interpolation, antialias=True)
 
 
 def _triangle(distance: Tensor) -> Tensor:
@@ -109,13 +112,16 @@ class ResizedCrop(Operation):
         scale: Sequence[float] = (0.08, 1.0),
         ratio: Sequence[float] = (3 / 4, 4 / 3),
         interpolation: str = "bicubic",
+        framing: Framing = USUAL_FRAMING,
     ) -> None:
         super().__init__(p=1.0)
         self.size, self.scale, self.ratio, self.interpolation = size, scale, ratio, interpolation
+        self.framing, self.shape = framing, framing.shape(size)
 
     def generate_parameters(self, batch_shape: tuple[int, ...]) -> Params:
         batch, _, height, width = batch_shape
-        boxes = random_boxes(1 if self.same_on_batch else batch, height, width, self.scale, self.ratio, self.device)
+        ratio = self.framing.ratios(self.ratio, height, width, self.size)
+        boxes = random_boxes(1 if self.same_on_batch else batch, height, width, self.scale, ratio, self.device)
         return {"boxes": boxes.expand(batch, 4) if self.same_on_batch else boxes}
 
     def transform(self, images: Tensor, params: Params) -> Tensor:
@@ -124,17 +130,19 @@ class ResizedCrop(Operation):
         if operation.may_branch(images) and max(height, width) > _MAX_MATRIX_SIDE:
             images = images if images.dtype == torch.uint8 else to_float(images)
             pairs = zip(images.split(1), params["boxes"].int().tolist(), strict=True)
-            crops = [resized_crop(image, box, self.size, self.interpolation) for image, box in pairs]
+            crops = [resized_crop(image, box, self.shape, self.interpolation) for image, box in pairs]
             return to_float(torch.cat(crops).contiguous()).clamp_(0, 1)
         starts, lengths = params["boxes"].view(-1, 2, 2, 1, 1).unbind(1)
         rows, columns = self._weights(starts, lengths, max(height, width)).unbind(1)
-        return _mix(rows.narrow(2, 0, height), to_float(images), columns.narrow(2, 0, width)).clamp_(0, 1)
+        rows, columns = rows[:, : self.shape[0], :height], columns[:, : self.shape[1], :width]
+        return _mix(rows, to_float(images), columns).clamp_(0, 1)
 
     def _weights(self, start: Tensor, length: Tensor, side: int) -> Tensor:
-        """(B, 2, size, side): how much each input pixel adds to each output pixel, along each axis."""
+        """(B, 2, outputs, side): how much each input pixel adds to each output pixel, along each axis."""
         inputs = torch.arange(0.5, side, device=start.device, dtype=start.dtype) - start
-        step = length / self.size
-        outputs = torch.arange(0.5, self.size, device=start.device, dtype=start.dtype).view(-1, 1) * step
+        is_square = self.shape[0] == self.shape[1]
+        step = length / (self.size if is_square else _pair(*self.shape, start.device).view(2, 1, 1))
+        outputs = torch.arange(0.5, max(self.shape), device=start.device, dtype=start.dtype).view(-1, 1) * step
         reach = step.clamp(min=1)  # widening the kernel when the image shrinks is what antialiases
         inputs = inputs.where((inputs > 0) & (inputs < length), -4.0 * side)  # out of reach of any output
         weights = KERNELS[self.interpolation]((inputs / reach - outputs / reach).abs_())
@@ -149,7 +157,7 @@ class Flip(Operation):
 
 
 class Rotation(Operation):
-    """Turns each square image by a random multiple of `step` degrees, or by any angle, and reflects at the edges."""
+    """Turns each image by a random multiple of `step` degrees, or by any angle, and reflects at the edges."""
 
     def __init__(self, step: float = 0.0, p: float = 1.0) -> None:
         super().__init__(p=p)
@@ -161,9 +169,9 @@ class Rotation(Operation):
 
     def transform(self, images: Tensor, params: Params) -> Tensor:
         angles = params["degrees"].deg2rad()[:, None, None]
-        x = torch.arange(0.5, side := images.shape[3], device=images.device) * (2 / side) - 1
-        y, cos, sin = x[:, None], angles.cos(), angles.sin()
-        grid = torch.stack([cos * x - sin * y, sin * x + cos * y], 3)
+        y, x = (torch.arange(0.5, side, device=images.device) * (2 / side) - 1 for side in images.shape[2:])
+        y, cos, sin, aspect = y[:, None], angles.cos(), angles.sin(), images.shape[3] / images.shape[2]
+        grid = torch.stack([cos * x - sin / aspect * y, sin * aspect * x + cos * y], 3)
         return F.grid_sample(images, grid, padding_mode="reflection", align_corners=False).clamp_(0, 1)
 
 

@@ -13,7 +13,7 @@ from ssl_framework.errors import InputError, first_line
 from ssl_framework.nn.blocks import blocks_of
 from ssl_framework.nn.compiling import compilable
 from ssl_framework.nn.modes import evaluating
-from ssl_framework.types import USUAL_FRAMING, ChosenRange, Framing, Tokens
+from ssl_framework.types import USUAL_FRAMING, ChosenRange, Framing, Size, Tokens, shape_of
 
 T = TypeVar("T")
 
@@ -27,11 +27,11 @@ class Backbone(nn.Module):
     Attributes:
         net: The bare network, with the keys that its own library gives it.
         dim: The width of the features, measured on a real forward pass.
-        image_size: The side of the images that it was built for.
+        shape: The height and width of the images that it was built for.
+        image_size: The shorter of those sides.
         spec: The `name`, `image_size` and `args` that `build_backbone` was given.
         value_range: The pixel values read as black and white in training images of more than 8 bits, if set.
         chosen_range: The range that was chosen from those images instead.
-        framing: The crop share and interpolation of its unaugmented images. Pretrained weights bring their own.
         trained_on: A digest of each image that our runs have trained it on.
         frozen_names: The parameters that an `Adaptation` has frozen.
     """
@@ -40,20 +40,35 @@ class Backbone(nn.Module):
     std: Tensor
 
     def __init__(
-        self, net: nn.Module, image_size: int, mean: Sequence[float], std: Sequence[float], channels: int = 3
+        self, net: nn.Module, image_size: Size, mean: Sequence[float], std: Sequence[float], channels: int = 3
     ) -> None:
         super().__init__()
         self.net = net
-        self.image_size, self.channels = image_size, channels
+        self.shape, self.channels = shape_of(image_size), channels
+        self.image_size = min(self.shape)
         self.spec: dict[str, Any] = {}
         self.value_range: list[float] | None = None
         self.chosen_range: ChosenRange = None
         self.trained_on = torch.empty(0, dtype=torch.long, device="cpu")
         self.frozen_names: list[str] = []
-        self.framing: Framing = getattr(net, "framing", USUAL_FRAMING)
+        self.framing = getattr(net, "framing", USUAL_FRAMING)
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).expand(channels).reshape(-1, 1, 1).clone())
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).expand(channels).reshape(-1, 1, 1).clone())
         self.dim: int = self._dry_run(self.forward).shape[1]
+
+    @property
+    def size(self) -> int | list[int]:
+        """The `image_size` argument that builds it: one side, or its height and width."""
+        return self.image_size if self.shape[0] == self.shape[1] else list(self.shape)
+
+    @property
+    def framing(self) -> Framing:
+        """How its images are cut and resized. Pretrained weights bring their own."""
+        return self._framing._replace(oblong=None if self.shape[0] == self.shape[1] else self.shape)
+
+    @framing.setter
+    def framing(self, framing: Framing) -> None:
+        self._framing = framing
 
     def forward(self, images: Tensor) -> Tensor:
         return _features(self.net, self.normalize(images))
@@ -64,14 +79,7 @@ class Backbone(nn.Module):
         A network may define `forward_maps` itself. Otherwise these are timm's intermediates, or else the last
         output at each resolution among the network's stages.
         """
-        x, net = self.normalize(images), self.net
-        if hasattr(net, "forward_maps"):
-            output, maps = _own_maps(net, x)
-        elif hasattr(net, "forward_intermediates"):
-            output, maps = _timm_maps(net, x)
-        else:
-            output, maps = _stage_maps(net, x)
-        return pool(output), [m for m in maps if m.ndim == 4 and m.shape[2:] != (1, 1)]
+        return maps_of(self.net, self.normalize(images))
 
     def forward_views(self, views: Sequence[Tensor]) -> list[Tensor]:
         """The features of each view. Neighbouring views of one size share a pass, and so their batch statistics."""
@@ -117,7 +125,7 @@ class Backbone(nn.Module):
         if not vit.is_plain_vit(net):
             name, example = self.spec.get("name", "this backbone"), "timm/vit_small_patch16_224"
             raise InputError(f"Hiding patches needs a plain timm ViT, which {name} isn't. Use one such as {example}.")
-        return net.patch_embed.dynamic_feat_size((size or self.image_size,) * 2)
+        return net.patch_embed.dynamic_feat_size(self.framing.shape(size or self.image_size))
 
     def blocks(self) -> list[nn.Module]:
         """The network's repeated blocks, such as a ViT's or a ResNet's, from first to last."""
@@ -147,7 +155,7 @@ class Backbone(nn.Module):
         """The names of the trainable parameters that the last feature map doesn't depend on."""
         named = {name: parameter for name, parameter in self.net.named_parameters() if parameter.requires_grad}
         with torch.enable_grad(), self.evaluating():
-            _, maps = self.forward_maps(self.mean.new_zeros(1, self.channels, self.image_size, self.image_size))
+            _, maps = self.forward_maps(self.mean.new_zeros(1, self.channels, *self.shape))
             gradients = torch.autograd.grad(maps[-1].sum(), list(named.values()), allow_unused=True)
         return [name for name, gradient in zip(named, gradients, strict=True) if gradient is None]
 
@@ -168,9 +176,9 @@ class Backbone(nn.Module):
         return (images - self.mean) / self.std
 
     def _dry_run(self, forward: Callable[[Tensor], T], size: int | None = None) -> T:
-        side = size or self.image_size
+        shape = self.framing.shape(size or self.image_size)
         with torch.no_grad(), self.evaluating():
-            return forward(self.mean.new_zeros(2, self.channels, side, side))
+            return forward(self.mean.new_zeros(2, self.channels, *shape))
 
 
 @compilable()
@@ -185,23 +193,35 @@ def pool(output: Tensor) -> Tensor:
     return output.mean((2, 3)) if output.ndim == 4 else output
 
 
+def maps_of(net: nn.Module, x: Tensor, normalized: bool = False) -> tuple[Tensor, list[Tensor]]:
+    """`Backbone.forward_maps` of a bare network. If `normalized`, a timm ViT's maps go through its final norm layer."""
+    if hasattr(net, "forward_maps"):
+        output, maps = _own_maps(net, x)
+    elif hasattr(net, "forward_intermediates"):
+        output, maps = _timm_maps(net, x, normalized and vit.has_tokens(net))
+    else:
+        output, maps = _stage_maps(net, x)
+    return pool(output), [m for m in maps if m.ndim == 4 and m.shape[2:] != (1, 1)]
+
+
 @compilable()
 def _own_maps(net: Any, x: Tensor) -> tuple[Tensor, list[Tensor]]:
     return net.forward_maps(x)
 
 
 @compilable()
-def _timm_maps(net: Any, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-    last, maps = net.forward_intermediates(x)
+def _timm_maps(net: Any, x: Tensor, norm: bool) -> tuple[Tensor, list[Tensor]]:
+    last, maps = net.forward_intermediates(x, norm=norm)
     return net.forward_head(last), maps
 
 
 def _stage_maps(net: nn.Module, x: Tensor) -> tuple[Tensor, list[Tensor]]:
     by_side: dict[int, Tensor] = {}
 
-    def record(module: nn.Module, inputs: object, output: object) -> None:
-        # Views are square, so this also leaves out maps laid out as (B, H, W, C).
-        if isinstance(output, Tensor) and output.ndim == 4 and output.shape[2] == output.shape[3]:
+    def record(module: nn.Module, inputs: object, output: Any) -> None:
+        # A map has the image's proportions, so this also leaves out those laid out as (B, H, W, C).
+        is_map = isinstance(output, Tensor) and output.ndim == 4
+        if is_map and abs(output.shape[2] * x.shape[3] - output.shape[3] * x.shape[2]) < max(x.shape[2:]):
             by_side[output.shape[2]] = output
 
     with ExitStack() as hooks:

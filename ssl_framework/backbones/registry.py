@@ -1,4 +1,4 @@
-"""Backbones by name: ours, the user's, `timm/NAME` and `torchvision/NAME`, and any of those behind `cmc/` or `cpc/`."""
+"""Backbones by name: ours, the user's, `timm/NAME` and `torchvision/NAME`, and those behind a wrapper's prefix."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -10,9 +10,11 @@ from torch import nn
 
 from ssl_framework.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD, Backbone
 from ssl_framework.backbones.libraries import is_timm_model, timm_network, torchvision_network, without_download
+from ssl_framework.backbones.readout import Readout
 from ssl_framework.backbones.transformers_models import TransformersNetwork
 from ssl_framework.backbones.wrappers import PatchGrid, TwoEncoders
 from ssl_framework.errors import InputError, Spelling, did_you_mean, first_line, require_known, require_positive
+from ssl_framework.types import Size, in_pixels, shape_of
 
 Builder = TypeVar("Builder", bound=Callable[..., nn.Module])
 
@@ -23,6 +25,7 @@ class _Entry(NamedTuple):
     mean: Sequence[float] = IMAGENET_MEAN
     std: Sequence[float] = IMAGENET_STD
     built_in: bool = True
+    takes_shape: bool = False  # or else its builder gets the shorter side
 
 
 _REGISTRY: dict[str, _Entry] = {}
@@ -72,7 +75,7 @@ def backbone_names() -> list[str]:
 
 def build_backbone(
     name: str,
-    image_size: int | None = None,
+    image_size: Size | None = None,
     *,
     channels: int = 3,
     mean: Sequence[float] | None = None,
@@ -83,7 +86,7 @@ def build_backbone(
 
     If `channels` isn't 3, images are not normalised unless `mean` and `std` are given.
     """
-    require_positive(image_size=image_size, channels=channels)
+    require_positive(channels=channels)
     given = {key: list(values) for key, values in (("mean", mean), ("std", std)) if isinstance(values, list | tuple)}
     for key, values in (("mean", mean), ("std", std)):
         if values is not None and len(given.get(key, ())) not in (1, channels):
@@ -93,7 +96,9 @@ def build_backbone(
     for value in std or ():
         require_positive(std=value)
     entry = _find(name)
-    image_size = image_size or entry.image_size
+    height, width = shape_of(entry.image_size if image_size is None else image_size)
+    image_size = height if height == width else [height, width]
+    built_for = image_size if entry.takes_shape else min(height, width)
     spec_args = args | given | ({} if channels == 3 else {"channels": channels})
     if channels != 3:
         entry = entry._replace(mean=[0.0], std=[1.0])
@@ -101,7 +106,7 @@ def build_backbone(
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for key in args:
             require_known(f"argument of {name}", key, [*parameters, "mean", "std"])
-    args |= {key: value for key, value in (("image_size", image_size), ("channels", channels)) if key in parameters}
+    args |= {key: value for key, value in (("image_size", built_for), ("channels", channels)) if key in parameters}
     try:
         net = entry.build(**args)
         if channels != 3 and "channels" not in parameters:
@@ -115,7 +120,7 @@ def build_backbone(
         raise InputError(f"Can't build {name!r} with {args}: {first_line(error)}. Check backbone_args.") from error
     except (AssertionError, RuntimeError, ValueError) as error:
         raise InputError(
-            f"The backbone {name!r} doesn't work on {image_size} px images: {first_line(error)}. "
+            f"The backbone {name!r} doesn't work on {in_pixels(image_size)} images: {first_line(error)}. "
             "Check image_size and backbone_args."
         ) from error
     backbone.spec = {"name": name, "image_size": image_size, "args": spec_args}
@@ -153,7 +158,7 @@ def change_channels(backbone: Backbone, channels: int) -> Backbone:
     spec, weights = backbone.spec, backbone.net.state_dict()
     args: dict[str, Any] = without_download(spec["name"], spec["args"]) | {"channels": channels}
     args |= {"mean": [backbone.mean.mean().item()], "std": [backbone.std.mean().item()]}
-    changed = build_backbone(spec["name"], backbone.image_size, **args)
+    changed = build_backbone(spec["name"], backbone.size, **args)
     resized = [key for key, value in changed.net.state_dict().items() if value.shape != weights[key].shape]
     if len(resized) != 1 or weights[resized[0]].shape[1:2] != (backbone.channels,):
         raise InputError(f"{spec['name']} has no single first layer to give {channels} channels. Leave out channels.")
@@ -166,7 +171,7 @@ def change_channels(backbone: Backbone, channels: int) -> Backbone:
     return changed
 
 
-def _bare(name: str, image_size: int, **args: Any) -> nn.Module:
+def _bare(name: str, image_size: Size, **args: Any) -> nn.Module:
     return build_backbone(name, image_size, **args).net
 
 
@@ -177,9 +182,11 @@ def _find(name: str) -> _Entry:
     if library == "cmc":  # the colour conversion needs unnormalised images
         return _find(model)._replace(build=partial(TwoEncoders, partial(_bare, model)), mean=[0.0], std=[1.0])
     if library == "cpc":
-        return _find(model)._replace(build=partial(PatchGrid, partial(_bare, model)))
+        return _find(model)._replace(build=partial(PatchGrid, partial(_bare, model)), takes_shape=False)
+    if library == "readout":
+        return _find(model)._replace(build=partial(Readout.built, partial(_bare, model)), takes_shape=True)
     if library == "timm":
-        return _Entry(*timm_network(model))
+        return _Entry(*timm_network(model), takes_shape=True)
     if library == "torchvision":
         return _Entry(partial(torchvision_network, model), image_size=299 if model == "inception_v3" else 224)
     if library == "transformers":

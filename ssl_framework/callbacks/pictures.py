@@ -98,7 +98,8 @@ def _with_views(trainer: Trainer, method: "Method", batch: Batch, draw: int) -> 
     assert trainer.train_dataloader is not None
     few = trainer.train_dataloader.split.sample(_IMAGES)
     views = [View(size=method.image_size, crop_scale=None), *method.views]
-    (crops,) = PhotoCrops(few.store, torch.arange(len(few)), _IMAGES, views, seed=0, epoch=draw, crop_share=1.0)
+    framing = method.backbone.framing._replace(crop_share=1.0)
+    (crops,) = PhotoCrops(few.store, torch.arange(len(few)), _IMAGES, views, seed=0, epoch=draw, framing=framing)
     whole, *cut = (view.to(method.device) for view in crops.views)
     return whole, method.views(None, cut)
 

@@ -5,18 +5,19 @@ import io
 import sys
 from collections.abc import Sequence
 
-from ssl_framework import __version__
+from ssl_framework import __version__, clock
 from ssl_framework.cli import commands, training
 from ssl_framework.cli.flags import as_flags
 from ssl_framework.errors import InputError, require_known
 
 # name: (the function that carries it out, its line in the help)
 COMMANDS = {
+    "learn": (commands.learn, "Make a classifier from a few labels and many unlabelled images."),
     "fit": (training.train, "Train an encoder, a classifier or an agent from a recipe."),
     "validate": (training.train, "Measure a checkpoint on the validation split."),
     "evaluate": (commands.evaluate, "Score a frozen encoder: linear, kNN, few labels, geometry."),
     "compare": (commands.compare, "Rank several encoders on your labelled images."),
-    "predict": (commands.predict, "Label images with a classifier from evaluate or fit."),
+    "predict": (commands.predict, "Label images with a classifier from learn, evaluate or fit."),
     "robustness": (commands.robustness, "Measure errors on corrupted images and renditions."),
     "diagnose": (commands.diagnose, "Find copies, leaks, shift and wrong labels in your images."),
     "rrm": (commands.audit, "Audit why an encoder's classifier generalises."),
@@ -40,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.parse_args([command])
     try:
         require_known("command", command, COMMANDS)
-        with as_flags(command, args):
+        with as_flags(command, args), clock.counting():
             COMMANDS[command][0](command, args)
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -19,6 +19,15 @@ from ssl_framework.storage.atomic import writing
 from ssl_framework.storage.locations import require_source
 
 
+def learn(command: str, args: Sequence[str]) -> None:
+    result, out, modules = _call("learn", command, args, needs_out=False)
+    print(f"{result}\nWrote the model to {out}. {out / 'learning.html'} describes it.")
+    if result.label_next:
+        print(f"{out / 'label_next.csv'} lists the {len(result.label_next)} images that are most worth labelling next.")
+    export = command_line(["export", "--classifier", out, "--onnx", "--out", "exported"], modules)
+    print(f"To label new images, or to export it:\n  {labelling_command(out, modules)}\n  {export}")
+
+
 def evaluate(command: str, args: Sequence[str]) -> None:
     result, out, modules = _call("evaluate", command, args, needs_out=False)
     labelling = f" To label new images:\n  {labelling_command(out, modules)}"
@@ -82,8 +91,8 @@ def list_recipes(command: str, args: Sequence[str]) -> None:
 def _call(function: str, command: str, args: Sequence[str], needs_out: bool = True) -> tuple[Any, Path, list[str]]:
     """The function's result, where it has written it, and the modules after --import."""
     arguments, modules = arguments_for(function, command, args, needs_out)
-    if "data" in arguments:
-        require_source(arguments["data"])
+    for name in arguments.keys() & {"data", "unlabelled"}:
+        require_source(arguments[name])
     with importing():
         call = getattr(ssl_framework, function)
     for module in modules:

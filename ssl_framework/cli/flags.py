@@ -71,7 +71,7 @@ def arguments_for(
             own.append(word)
     flags = Counter(word.partition("=")[0] for word in own)
     for action in parser._actions:
-        if action.nargs != "+" and flags[flag := action.option_strings[-1]] > 1:
+        if not isinstance(action, argparse._ExtendAction) and flags[flag := action.option_strings[-1]] > 1:
             print(f"{flag} is given {flags[flag]} times, and takes one value. The last is used.", file=sys.stderr)
     given = {name: value for name, value in vars(parser.parse_args(own)).items() if value is not None}
     modules = given.pop("import", [])
@@ -107,6 +107,7 @@ def _kind(annotation: str) -> dict[str, Any]:
     """How argparse reads a value of this type."""
     kind = next((each for each in (str, int, float) if re.search(rf"\b{each.__name__}\b", annotation)), str)
     special: dict[str, dict[str, Any]] = {
+        "int | collections.abc.Sequence": {"type": int, "nargs": "+", "metavar": "PIXELS"},
         "bool": {"action": "store_true"},
         "bool | None": {"type": _truth, "metavar": "{true,false}"},
         "dict": {"type": _mapping, "metavar": "'{NAME: VALUE}'"},

@@ -61,7 +61,7 @@ def training_arguments(args: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
             raise InputError(f"Unknown option {word!r}. A recipe goes after -c.")
         if not equals and words and not re.match(r"--|-[ch]$", words[0]) and name not in ("--help", "--print_config"):
             equals, value = "=", words.pop(0)
-        name = re.sub("^crop_share$", "model.crop_share", name.removeprefix("--"))  # as the other commands spell it
+        name = re.sub("^(crop_share|whole_image)$", r"model.\1", name.removeprefix("--"))  # as in the other commands
         if name not in ("config", "import"):
             found["overrides"].append(name + equals + value)
         elif not value:

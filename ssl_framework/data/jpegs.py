@@ -14,12 +14,13 @@ from ssl_framework.data.files import UnreadableImage, read_pixels
 from ssl_framework.data.photos import Crops, Uncut
 from ssl_framework.data.pixels import Decoding
 from ssl_framework.errors import InputError, first_line
+from ssl_framework.types import Framing
 
 _AT_ONCE = 16  # a decoded photo of 12 megapixels takes 36 MB
 _MAX_SHRINKING = 32  # CUDA's antialiasing keeps its kernel in shared memory, and fails from about 47 times
 
 
-def cut_on(device: torch.device, crops: Crops, views: Sequence[View]) -> Crops:
+def cut_on(device: torch.device, crops: Crops, views: Sequence[View], framing: Framing) -> Crops:
     """`crops` on `device`, with its `uncut` photos decoded and cut there. They come after the others."""
     # A stream of its own, so that the host waits for the decoding alone and not for the last training step.
     stream = _stream_of(device) if device.type == "cuda" else None
@@ -32,7 +33,7 @@ def cut_on(device: torch.device, crops: Crops, views: Sequence[View]) -> Crops:
                 if isinstance(pixels, UnreadableImage):
                     unreadable.append(pixels)
                     continue
-                new.append([_cut(pixels, box, view) for box, view in zip(photo.boxes, views, strict=True)])
+                new.append([_cut(pixels, box, view, framing) for box, view in zip(photo.boxes, views, strict=True)])
                 indices += [photo.index] if crops.stand_in is None else []
             if stream:  # the decoder has a stream too, and would write over photos that are still being cut
                 stream.synchronize()
@@ -48,7 +49,7 @@ def cut_on(device: torch.device, crops: Crops, views: Sequence[View]) -> Crops:
     return Crops(batches, torch.tensor(indices, dtype=torch.long), unreadable, crops.stand_in)
 
 
-def _cut(pixels: Tensor, box: Box, view: View) -> Tensor:
+def _cut(pixels: Tensor, box: Box, view: View, framing: Framing) -> Tensor:
     """Cut before converting to floats, which are all that a GPU resizes."""
     assert view.size is not None
     top, left, height, width = box
@@ -56,7 +57,7 @@ def _cut(pixels: Tensor, box: Box, view: View) -> Tensor:
     while max(height, width) > (longest := _MAX_SHRINKING * view.size):
         height, width = (min(side, max(longest, side // _MAX_SHRINKING)) for side in (height, width))
         inside = torch.nn.functional.interpolate(inside, (height, width), mode="bilinear", antialias=True)
-    return resized_crop(inside, (0, 0, height, width), view.size, view.interpolation)
+    return resized_crop(inside, (0, 0, height, width), framing.shape(view.size), view.interpolation)
 
 
 @cache

@@ -44,7 +44,7 @@ class Loader(Resumable):
             across ranks with repeats marked `PADDING`.
         shuffle: Whether the order is drawn from the seed and the epoch.
         position: Returns the epoch and the number of its batches already done. It is called at the first batch.
-        framing: How unaugmented images are cut from photos.
+        framing: How images are cut from photos.
         workers: Processes to share with other loaders. Otherwise each pass starts `num_workers` of its own.
         jpeg_device: Where to decode JPEGs for training, in place of the workers.
     """
@@ -109,14 +109,14 @@ class Loader(Resumable):
         centre = View(size=self.image_size, crop_scale=None, interpolation=self.framing.interpolation)
         whole = [] if self.training and self.views else [centre]
         device = None if whole or any(view.crop_scale is None for view in self.views) else self.jpeg_device
-        views, share = [*whole, *self.views], self.framing.crop_share
-        job = PhotoCrops(store, order, self.batch_size, views, self.seed, epoch, share, keeps_jpegs=device is not None)
+        views = [*whole, *self.views]
+        job = PhotoCrops(store, order, self.batch_size, views, self.seed, epoch, self.framing, device is not None)
         workers = self.workers
         if workers is None or not workers.can_read(store):
             count = min(self.num_workers, len(plan)) if len(plan) > 1 else 0  # a worker can't speed up a single batch
             workers = Workers([store], count, self.pin_memory)
         for planned, crops in zip(plan, workers.run(job), strict=True):
-            crops = crops if device is None else cut_on(device, crops, views)
+            crops = crops if device is None else cut_on(device, crops, views, self.framing)
             self.split.skipped.add(crops.unreadable)
             indices, cut = self._filled(crops, len(planned))
             yield self._batch(indices, cut[0], cut[1:]) if whole else self._batch(indices, None, cut)
@@ -144,7 +144,7 @@ def loader_for(encoder: Backbone, split: Split, **options: Any) -> Loader:
 
 def batch_size_for(encoder: Backbone) -> int:
     """A CPU is fastest on batches that fit its cache."""
-    return 256 if encoder.mean.is_cuda else max(4, min(128, 2**18 // encoder.image_size**2))
+    return 256 if encoder.mean.is_cuda else max(4, min(128, 2**18 // math.prod(encoder.shape)))
 
 
 def shuffled_shards(shard_of: Tensor, *position: int) -> Tensor:

@@ -18,7 +18,7 @@ from ssl_framework.data.pixels import Picture, center_crop, to_tensor
 from ssl_framework.data.stores import Reader, Store
 from ssl_framework.errors import InputError
 from ssl_framework.seeding import derive_seed
-from ssl_framework.types import PADDING, Framing
+from ssl_framework.types import PADDING, USUAL_FRAMING, Framing
 
 
 @dataclass
@@ -54,7 +54,7 @@ class PhotoCrops:
     views: Sequence[View]
     seed: int
     epoch: int
-    crop_share: float | None = None
+    framing: Framing = USUAL_FRAMING
     keeps_jpegs: bool = False
 
     def without_images(self) -> Callable[[Store, Tensor], "PhotoCrops"]:
@@ -66,7 +66,9 @@ class PhotoCrops:
         batches = self.order.split(self.batch_size)
         if worker:
             batches = batches[worker.id :: worker.num_workers]
-        read = self.store.shrinkable_to(_side_needed(self.views), self.keeps_jpegs).reader(torch.cat(batches))
+        read = self.store.shrinkable_to(_side_needed(self.views, self.framing), self.keeps_jpegs).reader(
+            torch.cat(batches)
+        )
         for batch in batches:
             yield self._batch([index for index in batch.tolist() if index != PADDING], read)
 
@@ -79,10 +81,10 @@ class PhotoCrops:
                 return False
             draws = Random(derive_seed(self.seed, self.epoch, index))  # the same whichever worker or rank cuts them
             if content := photo[0].info.get(ENCODED):
-                boxes = [_box(view, photo[0].size, draws) for view in self.views]
+                boxes = [_box(view, photo[0].size, draws, self.framing) for view in self.views]
                 uncut.append(Uncut(index, self.store.name(index), content, boxes))
             else:
-                views.add(list(_cut(photo, self.views, draws, self.crop_share)))
+                views.add(list(_cut(photo, self.views, draws, self.framing)))
                 cut.append(index)
             return True
 
@@ -114,29 +116,32 @@ class _Batches:
         return [view[: self.count] for view in self.views]
 
 
-def _side_needed(views: Sequence[View]) -> int | None:
+def _side_needed(views: Sequence[View], framing: Framing) -> int | None:
     """The smallest photo side at which no crop is enlarged. None, for a centre crop, asks for full resolution."""
     sides = []
     for view in views:
         if view.crop_scale is None or view.size is None:
             return None
         narrowest = min(1, view.crop_ratio[0], 1 / view.crop_ratio[1])
-        sides.append(view.size / math.sqrt(view.crop_scale[0] * narrowest))
+        sides.append(max(framing.shape(view.size)) / math.sqrt(view.crop_scale[0] * narrowest))
     return math.ceil(max(sides))
 
 
-def _cut(photo: Picture, views: Sequence[View], draws: Random, crop_share: float | None) -> Iterator[Tensor]:
+def _cut(photo: Picture, views: Sequence[View], draws: Random, framing: Framing) -> Iterator[Tensor]:
     """A (1, C, S, S) crop for each view."""
     pixels = None
     for view in views:
         assert view.size is not None
         if view.crop_scale is None:
-            yield to_tensor(center_crop(photo, view.size, Framing(crop_share, view.interpolation)))
+            yield to_tensor(center_crop(photo, view.size, framing._replace(interpolation=view.interpolation)))
         else:  # resize with torch, which is several times faster than Pillow
             pixels = to_tensor(photo) if pixels is None else pixels
-            yield resized_crop(pixels, _box(view, photo[0].size, draws), view.size, view.interpolation)
+            box = _box(view, photo[0].size, draws, framing)
+            yield resized_crop(pixels, box, framing.shape(view.size), view.interpolation)
 
 
-def _box(view: View, size: tuple[int, int], draws: Random) -> Box:
+def _box(view: View, size: tuple[int, int], draws: Random, framing: Framing) -> Box:
     assert view.crop_scale is not None
-    return random_box(draws, size[1], size[0], view.crop_scale, view.crop_ratio)
+    assert view.size is not None
+    width, height = size
+    return random_box(draws, height, width, view.crop_scale, framing.ratios(view.crop_ratio, height, width, view.size))

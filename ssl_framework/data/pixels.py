@@ -134,7 +134,8 @@ def to_tensor(picture: Picture) -> Tensor:
 
 
 def center_crop(picture: Picture, size: int, framing: Framing, side: int | None = None) -> Picture:
-    """What evaluation at `size` px sees, resized to `side` or `size`. Pillow does it, as in an export's README."""
-    top, left, height, width = center_box(picture[0].height, picture[0].width, size, framing.crop_share)
+    """What evaluation at `size` px sees, with a shorter side of `side` or `size`. Pillow does it, as in exports."""
+    top, left, height, width = center_box(picture[0].height, picture[0].width, size, framing)
     box, resampling = (left, top, left + width, top + height), Image.Resampling[framing.interpolation.upper()]
-    return [plane.crop(box).resize((side or size,) * 2, resampling) for plane in picture]
+    shape = [round(each * (side or size) / size) for each in framing.shape(size)]
+    return [plane.crop(box).resize((shape[1], shape[0]), resampling) for plane in picture]

@@ -27,7 +27,7 @@ from ssl_framework.errors import InputError, first_line, require_format
 from ssl_framework.nn.adaptation import merge_adapters
 from ssl_framework.storage.atomic import writing
 from ssl_framework.storage.user_files import discard, put
-from ssl_framework.types import BY_TYPE, Framing
+from ssl_framework.types import BY_TYPE, Framing, shape_of
 
 FORMAT = 2
 FILES = (
@@ -133,6 +133,7 @@ def read_export(folder: Path) -> Trained:
     args = config["backbone_args"] | {name: config[name] for name in ("mean", "std")}
     weights = read_plain_data(folder / WEIGHTS)
     framing = Framing(config["crop_share"] if config["own_crop_share"] else None, config["interpolation"])
+    framing = framing.with_share(None, config["whole_image"])
     trained = Trained(config["backbone"], config["image_size"], args, weights, config["value_range"], framing)
     trained.chosen_range = config["chosen_range"]
     if (file := folder / RECORD).is_file():
@@ -145,7 +146,8 @@ def read_export(folder: Path) -> Trained:
 
 def _migrated(config: dict[str, Any]) -> dict[str, Any]:
     """An export's config as this release writes it. Format 1 chose no range, and at first had the usual crop share."""
-    return {"own_crop_share": False, "chosen_range": BY_TYPE} | config if config[_MARK] == 1 else config
+    implied = {"own_crop_share": False, "whole_image": False, "chosen_range": BY_TYPE}
+    return implied | config if config[_MARK] == 1 else config
 
 
 def _config(encoder: Backbone) -> dict[str, Any]:
@@ -160,7 +162,8 @@ def _config(encoder: Backbone) -> dict[str, Any]:
         "chosen_range": encoder.chosen_range,
         "crop_share": encoder.framing.crop_share or center_share(encoder.image_size),
         "own_crop_share": encoder.framing.crop_share is not None,
-        "image_size": encoder.image_size,
+        "whole_image": encoder.framing.whole,
+        "image_size": encoder.size,
         "interpolation": encoder.framing.interpolation,
         **{name: [float(str(value)) for value in getattr(encoder, name).flatten().numpy()] for name in ("mean", "std")},
     }
@@ -172,7 +175,7 @@ def _write_graphs(encoder: Backbone, head: Head | None, folder: Path, onnx: bool
         linear = nn.utils.skip_init(nn.Linear, encoder.dim, len(head.bias))
         linear.load_state_dict({"weight": head.weight, "bias": head.bias})
         network = nn.Sequential(encoder, linear).eval()
-    images = torch.rand(2, encoder.channels, encoder.image_size, encoder.image_size, generator=torch.Generator())
+    images = torch.rand(2, encoder.channels, *encoder.shape, generator=torch.Generator())
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -195,15 +198,14 @@ def _write_graphs(encoder: Backbone, head: Head | None, folder: Path, onnx: bool
 
 
 def instructions(config: dict[str, Any], head: Head | None, constructor: str | None, program: bool, onnx: bool) -> str:
-    shape = "(B, {channels}, {image_size}, {image_size})".format_map(config)
+    shape = "(B, {}, {}, {})".format(config["channels"], *shape_of(config["image_size"]))
     output, width = ("logits", len(head.bias)) if head else ("features", config["dim"])
     order = f" The logits are in the order of `classes` in config.json. {head.logits}".rstrip() if head else ""
     parts = [
         f"# {config['backbone']}",
         f"Each `encode` below normalises {shape} floats in [0, 1], and maps them to (B, {width}) {output}.{order}",
         "## Preprocessing",
-        f"Take the central square with {config['crop_share']:.1%} of the shorter side, and resize it "
-        f"with {config['interpolation']} interpolation. An image that has the size already is taken whole.",
+        _SNIPPETS["whole" if config["whole_image"] else "cropped"].format_map(config),
         *_preprocessing(config),
     ]
     if constructor:
@@ -224,6 +226,8 @@ def _preprocessing(config: dict[str, Any]) -> list[str]:
         ends=ends and tuple(ends),
         windows=not config["value_range"],
         keeps_bytes=not is_by_type,
+        shape=shape_of(config["image_size"]),
+        share=None if config["whole_image"] else config["crop_share"],
         kernel=config["interpolation"].upper(),
         **config,
     )

@@ -89,7 +89,7 @@ def _tuned(values: Tensor, rows: Rows) -> tuple[float, Callable[[Tensor], Tensor
     basis = axes if dim > count else (z @ axes).div_(variances.sqrt())  # the left singular vectors of z
     codes = _codes(len(classes)).to(z)
     targets = (codes[labels] - priors @ codes) * roots
-    projected, batches = basis.T @ targets, _batches_of_groups(rows.groups)
+    projected, batches = basis.T @ targets, batches_of_groups(rows.groups)
 
     def left_out_error(penalty: float) -> float:
         shrinkage, error = variances / (variances + penalty * count), 0.0
@@ -119,7 +119,7 @@ def _codes(classes: int) -> Tensor:
     return torch.randn(classes, _CODE_WIDTH, generator=torch.Generator().manual_seed(0)) / _CODE_WIDTH**0.5
 
 
-def _batches_of_groups(groups: Tensor) -> list[Tensor]:
+def batches_of_groups(groups: Tensor) -> list[Tensor]:
     """The rows of the groups of each size. If there is just one group, its rows are left out one by one."""
     _, owners, sizes = groups.unique(return_inverse=True, return_counts=True)
     if len(sizes) == 1:

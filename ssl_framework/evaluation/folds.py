@@ -232,7 +232,7 @@ class Folds:
         )
 
 
-def folds(rows: Rows, seed: int = 0, repeats: int | None = 1, may_pool: bool = True) -> Folds:
+def folds(rows: Rows, seed: int = 0, repeats: int | None = 1, may_pool: bool = True, parts: int = FOLDS) -> Folds:
     """Cross-validation if the split is ours and `may_pool`, and otherwise the split, mended where it cuts groups.
 
     If `repeats` is None, there are enough for 2,000 predictions, and at most 10.
@@ -243,7 +243,10 @@ def folds(rows: Rows, seed: int = 0, repeats: int | None = 1, may_pool: bool = T
     can_be_learnt = groups_in_class(rows.labels, rows.groups) > 1
     count = repeats or min(10, math.ceil(2000 / len(rows)))
     seeds = [seed] if repeats == 1 else [derive_seed(seed, repeat) for repeat in range(count)]
-    each = [[Fold(~held, held) for held in held_out(rows.labels, own, rows.groups) if not held.all()] for own in seeds]
+    each = [
+        [Fold(~held, held) for held in held_out(rows.labels, own, rows.groups, parts) if not held.all()]
+        for own in seeds
+    ]
     return Folds(rows, each, rows.new_among(can_be_learnt), CROSS_VALIDATED, int((~can_be_learnt).sum()))
 
 
@@ -262,15 +265,15 @@ def _of_split(rows: Rows) -> Folds:
     return Folds(rows, [each], scored, NEW_GROUPS if is_cut.any() else TEST_SPLIT)
 
 
-def fold_numbers(labels: Tensor, seed: int = 0, groups: Tensor | None = None) -> Tensor:
+def fold_numbers(labels: Tensor, seed: int = 0, groups: Tensor | None = None, parts: int = FOLDS) -> Tensor:
     """Each row's fold. Every class is spread evenly, and small classes don't all start in the same fold."""
     turns, classes = _turns(labels, seed, groups)
-    return (turns + classes) % FOLDS
+    return (turns + classes) % parts
 
 
-def held_out(labels: Tensor, seed: int = 0, groups: Tensor | None = None) -> list[Tensor]:
+def held_out(labels: Tensor, seed: int = 0, groups: Tensor | None = None, parts: int = FOLDS) -> list[Tensor]:
     """A mask of the rows of each fold that has any."""
-    numbers = fold_numbers(labels, seed, groups)
+    numbers = fold_numbers(labels, seed, groups, parts)
     return [numbers == fold for fold in numbers.unique()]
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from ssl_framework.backbones import Backbone
 from ssl_framework.data.loader import batch_size_for
 from ssl_framework.evaluation.folds import Folds
+from ssl_framework.types import Size
 
 _WORTH_SWITCHING = 1.5  # times as fast; smaller differences may be the noise of the timing
 _TIMING_SECONDS = 0.5
@@ -34,7 +35,7 @@ class Contender:
     interval: list[float]
     dim: int
     parameters: int | None = None
-    image_size: int | None = None
+    image_size: Size | None = None
     images_per_second: float | None = None
     balanced_accuracy: float | None = None
 
@@ -45,14 +46,13 @@ class Contender:
 @torch.no_grad()
 def size_and_speed(encoder: Backbone) -> dict[str, Any]:
     """The fields of a `Contender` that describe its network, timed on the device that it is on."""
-    size = encoder.image_size
-    images = encoder.mean.new_full((batch_size_for(encoder), encoder.channels, size, size), 0.5)
+    images = encoder.mean.new_full((batch_size_for(encoder), encoder.channels, *encoder.shape), 0.5)
     encoder(images)  # the first pass is slower
     start, count = time.perf_counter(), 0
     while (seconds := time.perf_counter() - start) < _TIMING_SECONDS:
         count += len(encoder(images).cpu())
     parameters = sum(parameter.numel() for parameter in encoder.parameters())
-    return {"parameters": parameters, "image_size": size, "images_per_second": count / seconds}
+    return {"parameters": parameters, "image_size": encoder.size, "images_per_second": count / seconds}
 
 
 def ranked(entries: Sequence[tuple[str, Tensor, dict[str, Any]]], folds: Folds) -> list[Contender]:

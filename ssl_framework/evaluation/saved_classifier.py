@@ -1,4 +1,4 @@
-"""Saved classifiers. `evaluate` saves an export with head.safetensors beside it, and a run keeps its checkpoint."""
+"""Saved classifiers. `evaluate` and `learn` save an export with head.safetensors beside it, and a run keeps its checkpoint."""
 
 import json
 import os
@@ -14,6 +14,7 @@ from ssl_framework.data.holding_out import BY_NAME, HELD, holds_out_by_name
 from ssl_framework.encoders.export import HEAD, Head, write_export
 from ssl_framework.encoders.load import encoder_in, load_encoder
 from ssl_framework.errors import InputError, require_format, setting
+from ssl_framework.evaluation.familiar import Familiar
 from ssl_framework.evaluation.logistic import Logistic
 from ssl_framework.evaluation.tasks import DEFAULT, Task, other_tasks
 from ssl_framework.storage.checkpoint import DATA, HEADER, RUN, checkpoint_file, read_checkpoint
@@ -31,6 +32,7 @@ class Fitted(NamedTuple):
         data: The source that they were fitted to.
         by_name: Whether images of that source were held out by name, or else by position.
         held_out: The record of the images that were held out, if the source had no split.
+        familiar: From `learn`: what the images that it was fitted on are like.
     """
 
     encoder: Backbone
@@ -40,6 +42,7 @@ class Fitted(NamedTuple):
     by_name: bool = True
     task: Task = DEFAULT
     held_out: Tensor | None = None
+    familiar: Familiar | None = None
 
 
 def save_classifier(folder: Path, fitted: Fitted, onnx: bool = False, program: bool | None = False) -> list[Path]:
@@ -51,6 +54,7 @@ def save_classifier(folder: Path, fitted: Fitted, onnx: bool = False, program: b
     config = {"classes": fitted.classes} | ({task.flag: True} if task.flag else {})
     metadata = {name: json.dumps(value) for name, value in about.items()}
     more = {} if fitted.held_out is None else {HELD: fitted.held_out}
+    more |= fitted.familiar._asdict() if fitted.familiar else {}
     return write_export(fitted.encoder, folder, onnx, program, Head(*head[:2], config, metadata, task.logits, more))
 
 
@@ -63,12 +67,13 @@ def read_classifier(given: Place) -> Fitted:
         with safe_open(folder / HEAD, "pt") as file:
             about = _in_newest_format(file.metadata(), folder)
             head = Logistic(file.get_tensor("weight"), file.get_tensor("bias"), about["penalty"] or None)
-            held_out = file.get_tensor(HELD) if HELD in file.keys() else None  # noqa: SIM118  # it is no dict
+            more = {name: file.get_tensor(name) for name in {HELD, *Familiar._fields}.intersection(file.keys())}
+        held_out, familiar = more.pop(HELD, None), Familiar(**more) if more else None
         classes, data, by_name = about["classes"], about["data"], about[BY_NAME]
     except (OSError, SafetensorError, LookupError, TypeError, json.JSONDecodeError) as error:
         raise InputError(f"There is no whole classifier in {os.fspath(given)}. {_fix()}") from error
     task = next((task for task in other_tasks() if about.get(str(task.flag))), DEFAULT)
-    return Fitted(load_encoder(folder), [head], classes, data, by_name, task, held_out)
+    return Fitted(load_encoder(folder), [head], classes, data, by_name, task, held_out, familiar)
 
 
 def training_source(checkpoint: Mapping[str, Any]) -> str | None:
@@ -98,4 +103,4 @@ def _read_run(file: Path) -> Fitted:
 
 
 def _fix() -> str:
-    return f"Give the {setting('out')} folder of `evaluate`, or a run of a linear or finetune recipe."
+    return f"Give the {setting('out')} folder of `learn` or `evaluate`, or a run of a linear or finetune recipe."

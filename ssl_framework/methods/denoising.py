@@ -30,7 +30,9 @@ class Denoising(Method):
         require_between(0, 1, noise=noise, drop_share=drop_share)
         super().__init__(**kwargs)
         self.noise, self.drop_share, net, size = noise, drop_share, self.backbone, self.views[0].size
-        self.decoder = PixelDecoder(net.dim, net.patch_shape(size), decoder_widths, net.channels, size)
+        self.decoder = PixelDecoder(
+            net.dim, net.patch_shape(size), decoder_widths, net.channels, net.framing.shape(size)
+        )
 
     def objective(self, batch: Batch) -> Output:
         (images,) = batch.views
@@ -43,7 +45,7 @@ class Denoising(Method):
         return noisy * (torch.rand_like(images) >= self.drop_share) if self.drop_share else noisy
 
     def own_pictures(self, images: Tensor) -> Mapping[str, Sequence[Tensor]]:
-        if images.shape[2] != self.views[0].size:
+        if min(images.shape[2:]) != self.views[0].size:
             return {}
         restored = self.decoder(self.backbone.forward_tokens(corrupted := self.corrupt(images)))
         return {"reconstructions": [corrupted, restored * self.backbone.std + self.backbone.mean]}

@@ -25,7 +25,7 @@ from ssl_framework.optim import Optimization
 from ssl_framework.seeding import seeded
 from ssl_framework.storage.checkpoint import HEADER
 from ssl_framework.training.teacher_cache import cached_features
-from ssl_framework.types import Batch, Output, StepOutputs, as_batch, for_callbacks
+from ssl_framework.types import Batch, Output, StepOutputs, as_batch, for_callbacks, in_pixels
 
 _START_IMAGES = 1024
 _ROUNDING = 1e-3  # how far one teacher's features may differ between machines, as a share of their length
@@ -39,7 +39,7 @@ class Distillation(Method):
 
     Args:
         teacher: Any encoder, as `load_encoder` takes it.
-        teacher_size: The side of the teacher's images. By default its own.
+        teacher_size: The side of the teacher's images, or [height, width]. By default its own.
         teacher_args: Further arguments of `load_encoder` for the teacher, such as `crop_share`.
         cache: Run the teacher once over the unaugmented images, and keep its features on disk under the data's
             `root`. With False, the teacher sees each view at every step.
@@ -60,7 +60,7 @@ class Distillation(Method):
     def __init__(
         self,
         teacher: str = "hf/facebook/dinov2-small",
-        teacher_size: int | None = None,
+        teacher_size: int | list[int] | None = None,
         teacher_args: dict[str, Any] | None = None,
         cache: bool = True,
         similarity_weight: float = 0.0,
@@ -69,7 +69,7 @@ class Distillation(Method):
         cache_gb: float = 10.0,
         **kwargs: Any,
     ) -> None:
-        require_positive(temperature=temperature, teacher_size=teacher_size)
+        require_positive(temperature=temperature)
         require_between(0, similarity_weight=similarity_weight, patch_weight=patch_weight, cache_gb=cache_gb)
         if cache and patch_weight:
             raise InputError(f"The cache has no patches. With patch_weight, set {setting('model.cache', 'False')}.")
@@ -77,6 +77,8 @@ class Distillation(Method):
         options: dict[str, Any] = {"image_size": teacher_size, **(teacher_args or {})}
         with seeded(0):  # building the teacher mustn't change the heads' first weights
             encoder = load_encoder(teacher, **options)
+        if self.backbone.framing.whole and not options.keys() & {"crop_share", "whole_image"}:
+            encoder.framing = encoder.framing.with_share(None, whole_image=True)  # it sees all that the student does
         if self.backbone.channels not in (1, encoder.channels):
             raise InputError(
                 f"The teacher takes {encoder.channels} channels and the student {self.backbone.channels}. "
@@ -136,7 +138,7 @@ class Distillation(Method):
     def on_fit_start(self) -> None:
         super().on_fit_start()
         teacher = self.teacher.encoder
-        sizes = f"at {teacher.image_size} px into {self.backbone.spec['name']} at {self.image_size} px"
+        sizes = f"at {in_pixels(teacher.size)} into {self.backbone.spec['name']} at {in_pixels(self.backbone.size)}"
         announce(f"Distilling {self.hparams['teacher']} {sizes}.")
         self._cached, self.affordable_images = (
             cached_features(self, teacher, self.cache_gb) if self.cache else (None, None)
@@ -189,6 +191,6 @@ def _has_features(taught: Tensor) -> Tensor:
 @torch.no_grad()
 def _signature_of(teacher: Backbone) -> list[float]:
     """Its features of a fixed pattern. A digest of its weights would change with a machine's rounding on loading."""
-    shape = 1, teacher.channels, teacher.image_size, teacher.image_size
+    shape = 1, teacher.channels, *teacher.shape
     pattern = torch.arange(math.prod(shape)).view(shape) * 37 % 101 / 100
     return teacher(pattern.to(teacher.mean))[0].tolist()

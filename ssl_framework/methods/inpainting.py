@@ -33,7 +33,9 @@ class Inpainting(Method):
         self.cells, net, size = cells, self.backbone, self.views[0].size
         require_between(2, size, cells=cells)
         self.masking = BlockMasking((cells, cells), (mask_share, mask_share), probability=1.0)
-        self.decoder = PixelDecoder(net.dim, net.patch_shape(size), decoder_widths, net.channels, size)
+        self.decoder = PixelDecoder(
+            net.dim, net.patch_shape(size), decoder_widths, net.channels, net.framing.shape(size)
+        )
 
     def objective(self, batch: Batch) -> Output:
         (images,) = batch.views
@@ -49,7 +51,7 @@ class Inpainting(Method):
         return images.where(~hidden, self.backbone.mean), hidden
 
     def own_pictures(self, images: Tensor) -> Mapping[str, Sequence[Tensor]]:
-        if images.shape[2] != self.views[0].size:
+        if min(images.shape[2:]) != self.views[0].size:
             return {}
         holed, hidden = self.cut_holes(images)
         painted = self.decoder(self.backbone.forward_tokens(holed)) * self.backbone.std + self.backbone.mean

@@ -48,6 +48,7 @@ class Method(Step):
     learns_from_labels = False
     """Whether the objective reads labels. If so, the verdict uses only the validation split."""
     _expects_trained_encoder = False
+    _needs_squares = False
     _ends_with_puzzle = False  # the backbone sees only the pieces of the last view
 
     _is_prepared = False
@@ -56,7 +57,7 @@ class Method(Step):
     def __init__(
         self,
         backbone: str = "resnet50",
-        image_size: int | None = None,
+        image_size: int | list[int] | None = None,
         backbone_args: dict[str, Any] | None = None,
         views: dict[str, Any] | list[dict[str, Any]] | str | None = None,
         *,
@@ -66,6 +67,7 @@ class Method(Step):
         init_from: str | None = None,
         init_from_args: dict[str, Any] | None = None,
         crop_share: float | None = None,
+        whole_image: bool | None = None,
         adaptation: dict[str, Any] | None = None,
         compile: bool = False,
         checkpoint_activations: bool = False,
@@ -77,7 +79,7 @@ class Method(Step):
 
         Args:
             backbone: A registered name, timm/NAME or torchvision/NAME, or a pretrained hf/OWNER/NAME or its folder.
-            image_size: The side of the views. By default the backbone's own.
+            image_size: The side of the views, or [height, width]. By default the backbone's own.
             backbone_args: Passed to the backbone's builder; `mean` and `std` replace its normalisation.
             views: A dict that edits every view, as in {"blur": 0.0}, or a list with a dict for each view, or the name
                 of a preset: photo, medical, industrial, overhead or microscope.
@@ -87,6 +89,7 @@ class Method(Step):
             init_from: A trained encoder to start from, as `load_encoder` takes it. It decides the backbone.
             init_from_args: Further arguments of `load_encoder` for `init_from`, such as `num_heads`, `mean` and `std`.
             crop_share: The share of the shorter side that an unaugmented image keeps. By default the backbone's own.
+            whole_image: Stretch images to `image_size` in place of a central crop, unless `crop_share` is set.
             adaptation: Protects a pretrained encoder while it trains, and keeps the best one. A dict with any of
                 `train_blocks`, `adapter_rank`, `heads_first`, `frozen_statistics`, `anchor_weight` and `checks`.
             compile: Run the backbone and the colour jitter through `torch.compile` in training steps.
@@ -96,7 +99,10 @@ class Method(Step):
         self._save_arguments()
         start = [backbone, image_size, backbone_args, channels, init_from, init_from_args, own_statistics]
         self.backbone = starting_backbone(*as_plain(start, "backbone"))
-        self.backbone.framing, self._crop_share = self.backbone.framing.with_share(crop_share), crop_share
+        self._chosen_framing = crop_share, whole_image
+        self.backbone.framing = self.backbone.framing.with_share(crop_share, whole_image)
+        if self._needs_squares and self.backbone.framing.oblong:
+            raise InputError(f"{type(self).__name__} needs square images. Give image_size as one number.")
         if (init_from is not None or is_pretrained_backbone(backbone)) and "init_from" in self._arguments:
             self._arguments |= rebuilding_arguments(self.backbone)
         is_downloaded = any(map((backbone_args or {}).get, ("pretrained", "weights")))
@@ -268,6 +274,6 @@ class Method(Step):
         if is_fitting and "optimizer_states" in checkpoint:
             resume_schedule(self, header)
             self._saved_steps_per_epoch, self._is_prepared = header["steps_per_epoch"], False
-        if (framing := Framing(**header["framing"]).with_share(self._crop_share)) != self.backbone.framing:
+        if (framing := Framing(**header["framing"]).with_share(*self._chosen_framing)) != self.backbone.framing:
             self.backbone.framing = self.encoder.framing = framing
             self.set_views(list(self.views))

@@ -23,6 +23,7 @@ class RotNet(Method):
     """
 
     view_count = 1
+    _needs_squares = True
 
     def __init__(self, head_widths: Sequence[int] = (192, 192), **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -35,7 +35,7 @@ class Frozen(nn.Module):
         return self.encoder.forward_tokens(self._resized(images))
 
     def _resized(self, images: Tensor) -> Tensor:
-        size, mode = (self.encoder.image_size,) * 2, self.encoder.framing.interpolation
+        size, mode = self.encoder.shape, self.encoder.framing.interpolation
         if images.shape[2:] == size:
             return images
         wide = images.to(torch.promote_types(images.dtype, torch.float32))  # antialiasing has no half-precision kernel

@@ -6,11 +6,11 @@ from itertools import pairwise
 from torch import Tensor, nn
 
 from ssl_framework.errors import InputError
-from ssl_framework.types import Tokens
+from ssl_framework.types import Size, Tokens, shape_of
 
 
 class PixelDecoder(nn.Module):
-    """Maps a backbone's `Tokens` to (B, outputs, size, size). No skip connection lets it bypass them.
+    """Maps a backbone's `Tokens` to (B, outputs, height, width). No skip connection lets it bypass them.
 
     Args:
         dim: The width of the pooled features, which are added to every patch.
@@ -19,15 +19,17 @@ class PixelDecoder(nn.Module):
     """
 
     def __init__(
-        self, dim: int, patch_shape: tuple[int, int, int], widths: Sequence[int], outputs: int, size: int
+        self, dim: int, patch_shape: tuple[int, int, int], widths: Sequence[int], outputs: int, size: Size
     ) -> None:
         if not widths or min(widths) < 1:
             raise InputError(f"decoder_widths needs positive widths, such as [128, 64], but is {list(widths)}.")
         super().__init__()
-        rows, _, width = patch_shape
+        *grid, width = patch_shape
         self.context, self.layers = nn.Linear(dim, width, bias=False), nn.Sequential()
         for depth, (a, b) in enumerate(pairwise([width, *widths]), start=1):
-            grow = nn.Upsample(round(rows * (size / rows) ** (depth / len(widths))), mode="bilinear")
+            pairs = zip(grid, shape_of(size), strict=True)
+            rows, columns = (round(cells * (side / cells) ** (depth / len(widths))) for cells, side in pairs)
+            grow = nn.Upsample((rows, columns), mode="bilinear")
             self.layers.extend([nn.Conv2d(a, b, 3, padding=1, bias=False), nn.BatchNorm2d(b), nn.ReLU(), grow])
         self.layers.append(nn.Conv2d(widths[-1], outputs, 1))
 

@@ -14,6 +14,7 @@ from ssl_framework.reports import formats
 from ssl_framework.reports.groups import Group, groups_html
 from ssl_framework.reports.result import Document, writable_folder
 from ssl_framework.storage.locations import Place
+from ssl_framework.types import in_pixels
 
 COLUMNS = ("Accuracy", "Against the first", "Parameters", "Size", "Images/s")
 
@@ -89,7 +90,11 @@ class Comparison(Document):
             against = "{:+.1f} ({:+.1f} to {:+.1f})".format(*points) if place else ""
             network = ["", "", ""]
             if each.parameters is not None:
-                network = [f"{each.parameters / 1e6:.3g}M", f"{each.image_size} px", f"{each.images_per_second:,.0f}"]
+                network = [
+                    f"{each.parameters / 1e6:.3g}M",
+                    in_pixels(each.image_size or 0),
+                    f"{each.images_per_second:,.0f}",
+                ]
             yield [each.name, *self._accuracies(each.balanced_accuracy or 0, each.accuracy), against, *network]
         yield ["Ignoring the image", *self._accuracies(self.balanced_baseline, self.baseline), "", "", "", ""]
 

@@ -24,6 +24,7 @@ from ssl_framework.reports.pictures import printable, thumbnail_of
 from ssl_framework.reports.result import Document, writable_folder
 from ssl_framework.storage.locations import Place
 from ssl_framework.storage.user_files import discard
+from ssl_framework.types import Size
 
 HEADER = ("Measure", "Protocol", "Value")
 _MAX_NAMED = 40
@@ -49,12 +50,16 @@ class TaskScores(Document):
 
     def save(self, out: Place) -> None:
         """Write evaluation.json, evaluation.html and, if there was an encoder, classifier/ to a folder."""
+        self._write_with_classifier(out, "evaluation", "Evaluation")
+
+    def _write_with_classifier(self, out: Place, stem: str, title: str) -> Path:
         folder = writable_folder(out)
         if export_folder(folder / FOLDER):  # first, or an earlier classifier could pass for that of the new scores
             discard(folder / FOLDER / HEAD)
-        self._write(folder, "evaluation", "Evaluation")
+        self._write(folder, stem, title)
         if self._fitted:
             save_classifier(folder / FOLDER, self._fitted)
+        return folder
 
     def _table(self) -> tuple[Sequence[str], Sequence[Sequence[str]]]:
         figures = ((name, value) for name, value in vars(self).items() if isinstance(value, float))
@@ -78,7 +83,7 @@ class Scores(TaskScores):
     encoder: str
     data: str
     split: str
-    image_size: int | None
+    image_size: Size | None
     headline: dict[str, Any]
     linear_top1: float
     linear_top1_interval: list[float]

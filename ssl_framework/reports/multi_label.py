@@ -12,6 +12,7 @@ from ssl_framework.evaluation.saved_classifier import Fitted
 from ssl_framework.reports import formats
 from ssl_framework.reports.evaluation import Mistake, TaskScores
 from ssl_framework.reports.groups import Group, groups_html
+from ssl_framework.types import Size
 
 HEADER = ("Class", "Training images", "Test images", "Chance", "Average precision")
 _PRINTED = 20
@@ -24,7 +25,7 @@ class MultiLabelScores(TaskScores):
     encoder: str
     data: str
     split: str
-    image_size: int
+    image_size: Size
     headline: dict[str, Any]
     mean_average_precision: float
     mean_average_precision_interval: list[float]

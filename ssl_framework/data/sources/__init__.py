@@ -59,7 +59,7 @@ def catalog_of(
     if table.get("split_column") is None:
         catalog = by_folder_names(catalog, base_of(source, table))
     if is_dropped := catalog.label_sets is not None and not multi_label:
-        problem = f"The images of {title_of(source)} can have several labels, which only `evaluate` takes."
+        problem = f"The images of {title_of(source)} can have several labels, which only `evaluate` and `learn` take."
         if labels:
             raise InputError(f"{problem} Choose one column of labels, or go without.")
         announce(f"{problem} Here they count as unlabelled.")

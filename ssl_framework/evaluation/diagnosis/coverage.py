@@ -22,8 +22,13 @@ def outliers(values: Tensor, neighbours: Tensor, groups: Tensor) -> Tensor:
     return order[scores[order] > _FAR]
 
 
-def label_next(values: Tensor, unlabelled: Tensor, labelled: Tensor, count: int) -> Tensor:
-    """Some `unlabelled` rows, each chosen to bring the most images close to a labelled one."""
+def label_next(
+    values: Tensor, unlabelled: Tensor, labelled: Tensor, count: int, doubts: Tensor | None = None
+) -> Tensor:
+    """Some `unlabelled` rows, each chosen to bring the most images close to a labelled one.
+
+    With a classifier's `doubts` of every row, an image counts by those.
+    """
     if not len(rows := unlabelled[seeded_permutation(len(unlabelled), 0)[:_CANDIDATES]]):
         return rows
     pool, known = values[rows], values[labelled[seeded_permutation(len(labelled), 0)[:_LABELLED]]]
@@ -32,9 +37,9 @@ def label_next(values: Tensor, unlabelled: Tensor, labelled: Tensor, count: int)
     closeness, covered = squares.div_(-width).exp_(), torch.zeros(len(pool))
     if len(known):
         covered = ((pool - known[nearest_among(pool, known, 1)[:, 0]]).square().sum(1) / -width).exp()
-    chosen: list[int] = []
+    chosen, weights = list[int](), torch.ones(len(pool)) if doubts is None else doubts[rows].float()
     for _ in range(min(count, len(pool))):
-        gains = torch.cat([(chunk - covered).relu_().sum(1) for chunk in closeness.split(256)])
+        gains = torch.cat([(chunk - covered).relu_() @ weights for chunk in closeness.split(256)])
         gains[chosen] = -1
         chosen.append(int(gains.argmax()))
         covered = covered.maximum(closeness[chosen[-1]])

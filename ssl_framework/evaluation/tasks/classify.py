@@ -27,12 +27,11 @@ from ssl_framework.types import UNLABELLED
 
 LABEL_SHARES = (0.01, 0.1)
 KNN_K, KNN_TEMPERATURE = 200, 0.1
-_ROWS_AT_ONCE = 4096
 _MAX_MISTAKES = 48
 
 
 class Classify(Task):
-    metric, flag = "linear_top1", None
+    name, metric, flag = "classify", "linear_top1", None
 
     def suits(self, splits: Splits) -> bool:
         return splits.label_sets is None
@@ -40,10 +39,10 @@ class Classify(Task):
     def targets(self, split: Split, splits: Splits) -> Tensor:
         return split.labels
 
-    def predict(self, head: Logistic, values: Tensor) -> Tensor:
+    def summary(self, outputs: Tensor) -> Tensor:
         """Each image's top five classes. One that the head never saw is `UNLABELLED`."""
-        tops = [head(chunk).topk(min(5, len(head.bias))) for chunk in values.split(_ROWS_AT_ONCE)]
-        return torch.cat([top.indices.where(top.values > -math.inf, UNLABELLED) for top in tops]).cpu()
+        top = outputs.topk(min(5, outputs.shape[1]))
+        return top.indices.where(top.values > -math.inf, UNLABELLED)
 
     def score(self, predicted: Tensor, targets: Tensor, folds: Folds, seed: int) -> Score:
         more = folds.accuracy(predicted[:, 0] == targets)._asdict()

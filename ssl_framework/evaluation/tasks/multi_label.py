@@ -21,7 +21,7 @@ RESAMPLES = 200
 
 
 class MultiLabel(Task):
-    metric, flag = "mean_average_precision", "multi_label"
+    name, metric, flag = "multi-label", "mean_average_precision", "multi_label"
     logits = "An image has each class whose logit is above 0."
     labelling = "can have several labels"
 

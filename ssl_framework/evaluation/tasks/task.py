@@ -23,6 +23,8 @@ from ssl_framework.evaluation.logistic import Logistic, fit_logistic
 from ssl_framework.storage.plain_files import as_json
 from ssl_framework.types import UNLABELLED
 
+_ROWS_AT_ONCE = 4096
+
 
 class Score(NamedTuple):
     """A task's headline figure and its 95% interval.
@@ -76,15 +78,17 @@ class Evaluation:
 
 
 class Task(ABC):
-    """One kind of thing to predict from features. `evaluate`, `predict` and `export` know a task only by this.
+    """One kind of thing to predict from features. `evaluate`, `learn`, `predict` and `export` know a task only by this.
 
     Attributes:
+        name: As `learn` takes and prints it.
         metric: The key of its headline in evaluation.json.
         flag: The key that is true in the metadata and config.json of a saved head. Only the default task has none.
         logits: How to read the head's outputs, as a sentence for an export's README.
         labelling: What the images have, for the message of a command that takes only one class for each image.
     """
 
+    name: str
     metric: str
     flag: str | None
     logits = ""
@@ -105,8 +109,12 @@ class Task(ABC):
         return fit_logistic(train, classes, penalty, device, rows.groups, rows.uneven)
 
     def predict(self, head: Logistic, values: Tensor) -> Tensor:
-        """What `score` needs to know of the head's outputs for each row."""
-        return head(values).cpu()
+        chunks = values.split(_ROWS_AT_ONCE)
+        return torch.cat([self.summary(head(chunk)).cpu() for chunk in chunks])
+
+    def summary(self, outputs: Tensor) -> Tensor:
+        """What `score` needs to know of a head's outputs for each row."""
+        return outputs
 
     @abstractmethod
     def score(self, predicted: Tensor, targets: Tensor, folds: Folds, seed: int) -> Score:
@@ -133,19 +141,11 @@ class Task(ABC):
         predicted = self.predict(head, test.values)
         score = self.score(predicted, test.labels.cpu(), Folds.as_split(rows), seed)
         chosen = folds(rows, seed, may_pool=rows.has_few_tests())
-        each, places = [], []
-        for fold in progress(chosen.repeats[0], "Testing on new groups"):
-            own = head
-            if not torch.equal(fold.train, ~rows.is_test):
-                penalty = None if chosen.protocol == CROSS_VALIDATED else head.penalty
-                own = self.fit(
-                    _rows_of(train, test, fold.train), rows.subset(fold.train), len(classes), device, penalty
-                )
-            places.append((fold.test & chosen.scored).nonzero()[:, 0])
-            each.append(self.predict(own, _rows_of(train, test, fold.test & chosen.scored).values))
-        targets = torch.cat([train.labels, test.labels]).cpu()[chosen.scored]
         value, interval, baseline, more = self.score(
-            torch.cat(each)[torch.cat(places).argsort()], targets, chosen, seed
+            self.out_of_fold(train, test, chosen, len(classes), device, head),
+            torch.cat([train.labels, test.labels]).cpu()[chosen.scored],
+            chosen,
+            seed,
         )
         scores = {
             "headline": {self.metric: value, "interval": interval, "baseline": baseline, **more, **chosen.about()},
@@ -160,6 +160,20 @@ class Task(ABC):
             "classes": list(classes),
         }
         return self.details(Evaluation(scores, head), score, train, test, rows)
+
+    def out_of_fold(
+        self, train: Features, test: Features, chosen: Folds, classes: int, device: torch.device, head: Logistic | None
+    ) -> Tensor:
+        """What `predict` gives for each scored row in its fold. `head` is that of `train`, if it has been fitted."""
+        rows, each, places = chosen.rows, [], []
+        penalty = None if chosen.protocol == CROSS_VALIDATED or head is None else head.penalty
+        for fold in progress(chosen.repeats[0], "Testing on new groups"):
+            own = head
+            if own is None or not torch.equal(fold.train, ~rows.is_test):
+                own = self.fit(_rows_of(train, test, fold.train), rows.subset(fold.train), classes, device, penalty)
+            places.append((fold.test & chosen.scored).nonzero()[:, 0])
+            each.append(self.predict(own, _rows_of(train, test, fold.test & chosen.scored).values))
+        return torch.cat(each)[torch.cat(places).argsort()]
 
     def assess(self, labelled: Labelled, seed: int, device: torch.device, checks: bool) -> Evaluation:
         """`evaluate` on a source's features, with the findings of the checks of its data."""
