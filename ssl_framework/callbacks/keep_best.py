@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 
+from ssl_framework.backbones.renaming import with_present_names
 from ssl_framework.callbacks.measuring import encode_in_run, log_now
 from ssl_framework.callbacks.verdict import VerdictCheck
 from ssl_framework.console import announce
@@ -63,7 +64,8 @@ class KeepBest(Callback):
             announce("The run keeps its last encoder: choosing the best needs an ImageDataModule.")
             return
         if self._scheduled:  # the unbroken run wouldn't have made that check
-            (self.choice, self._kept), self._scheduled = self._scheduled, None
+            (self.choice, kept), self._scheduled = self._scheduled, None
+            self._kept = with_present_names(kept, pl_module.encoder)
         starts_watching = trainer.global_step == 0 or (self._verdict is None and self.choice is not None)
         if self._verdict is None:
             since = " from here on" if starts_watching and trainer.global_step else ""
@@ -94,7 +96,7 @@ class KeepBest(Callback):
         checkpoint[KEPT] = self._kept
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: "Method", checkpoint: dict[str, Any]) -> None:
-        self._kept = checkpoint.get(KEPT, {})
+        self._kept = with_present_names(checkpoint.get(KEPT, {}), pl_module.encoder)
 
     def state_dict(self) -> dict[str, Any]:
         state = {"choice": self.choice and tuple(self.choice), "start": self._start, "step": self._checked_step}

@@ -12,6 +12,7 @@ from ssl_framework.errors import InputError
 from ssl_framework.lightning.internals import attached_trainer, find_callback
 from ssl_framework.nn.target import targets_of
 from ssl_framework.storage.checkpoint import as_plain, read_header, require_fit, write_header
+from ssl_framework.training.renamed import follow_renaming
 
 
 class Trainable(LightningModule):
@@ -73,6 +74,7 @@ class Trainable(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         header = read_header(checkpoint)
+        follow_renaming(self, checkpoint)
         if self.strict_loading:
             require_fit(self, checkpoint["state_dict"], "Use the method and sizes that it was trained with.")
         self._seed = header["seed"]
