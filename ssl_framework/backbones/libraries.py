@@ -7,10 +7,12 @@ from typing import Any
 from torch import nn
 from torchvision import models
 
-from ssl_framework.errors import InputError, first_line, require_known
+from ssl_framework.backbones.downloads import download_problem
+from ssl_framework.errors import InputError, require_known
 from ssl_framework.types import Framing
 
 _WITH_SIDE_HEADS = ("googlenet", "inception_v3")
+RESAMPLINGS = ("antialiased", "plain", "dino")  # of a position embedding: as in timm, in transformers and in DINO
 
 
 def is_timm_model(name: str) -> bool:
@@ -29,8 +31,14 @@ def timm_network(name: str) -> tuple[Callable[..., nn.Module], int, Sequence[flo
     config = timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
 
     def build(
-        image_size: int, channels: int = 3, pretrained: bool = False, norm_eps: float | None = None, **args: Any
+        image_size: int,
+        channels: int = 3,
+        pretrained: bool = False,
+        norm_eps: float | None = None,
+        resampling: str = RESAMPLINGS[0],
+        **args: Any,
     ) -> nn.Module:
+        require_known("resampling", resampling, RESAMPLINGS)
         if pretrained and not config.has_weights:
             raise InputError(f"timm has no pretrained weights for {name!r}. timm.list_pretrained() names those it has.")
         # Transformers need the image size. Some also accept other sizes with dynamic_img_size, which small crops need.
@@ -47,10 +55,10 @@ def timm_network(name: str) -> tuple[Callable[..., nn.Module], int, Sequence[flo
                 if not sizings or "img_size" not in str(error):
                     raise
             except OSError as error:
-                raise InputError(
-                    f"Couldn't download the weights of timm/{name}: {first_line(error)}. "
-                    "Check the connection to huggingface.co, or fill its cache (HF_HOME) on a machine that has one."
-                ) from error
+                repository = config.hf_hub_id or f"timm/{name}"
+                problem = download_problem(error, repository, "Fill its cache (HF_HOME) on a machine that can.")
+                raise InputError(f"Couldn't download the weights of timm/{name}: {problem}") from error
+        net.resampling = resampling  # for loading weights that were saved at another size
         net.built_by = "timm", name, options  # for an export's instructions
         for layer in net.modules():
             if norm_eps and isinstance(layer, nn.LayerNorm):  # timm has no plain argument for it

@@ -14,6 +14,7 @@ from ssl_framework.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD
 from ssl_framework.backbones.libraries import timm_framing
 from ssl_framework.backbones.scaled_resnet import STAGES
 from ssl_framework.console import announce
+from ssl_framework.encoders.dinov3 import read_dinov3
 from ssl_framework.encoders.vits import Weights, has_fixed_positions, recognise_vit, with_timms_names
 from ssl_framework.encoders.weights import FEATURES_FILE, Trained
 from ssl_framework.errors import InputError, setting
@@ -36,6 +37,7 @@ _PREFIXES = {
     "": "bare",
 }
 _NARROW_VITS = ("timm/vit_tiny_patch16", "timm/vit_small_patch16")
+_WIDE_VITS = ("timm/vit_base_patch16", "timm/vit_large_patch16")
 _MAX_DEPTH = 4
 _SOLO_LEARN_CIFAR = {  # solo-learn's mean and standard deviation, by the number of classes
     10: {"mean": [0.4914, 0.4822, 0.4465], "std": [0.2470, 0.2435, 0.2616]},
@@ -62,6 +64,10 @@ _STATISTICS = {  # AMDIM's normalisation by image size: CIFAR's, STL-10's and Im
 _UNIT = {"residual.0": "conv1", "residual.1": "bn1.bn", "residual.3": "conv2"}
 
 
+class UndeterminedError(InputError):
+    """A checkpoint fits several networks, and the user has to say which it is."""
+
+
 def read_foreign(content: dict[str, Any], title: str, backbone: str | None, given: Mapping[str, Any]) -> Trained:
     """Read another project's checkpoint, and say how. `given` are the user's arguments of the backbone."""
     place, state = _state(content, title)
@@ -72,29 +78,77 @@ def read_foreign(content: dict[str, Any], title: str, backbone: str | None, give
     else:
         prefix = next(prefix for prefix in _PREFIXES if _under(prefix, state))
         layout, weights = _PREFIXES[prefix], _under(prefix, state)
-        trained = recognise(weights if backbone else _with_resnet_names(weights), title, backbone)
+        dinov3 = read_dinov3(weights, title, backbone)
+        trained = dinov3 or recognise(weights if backbone else _with_resnet_names(weights), title, backbone)
         # Set what changes the features but can't be told from the weights' shapes.
         if trained.name.startswith("timm/") and "." in trained.name:  # a tag names weights, and so their statistics
             trained.framing = timm_framing(trained.name.removeprefix("timm/"))
         elif "channels" not in trained.args:  # timm's default statistics for this network may not be ImageNet's
             trained.args |= {"mean": list(IMAGENET_MEAN), "std": list(IMAGENET_STD)}
-        is_moco = layout == "MoCo v3" or str(content.get("arch")) == "vit_small"
-        is_like_moco = layout != "lightly" and has_fixed_positions(weights)  # lightly adds them to timm's ViTs
-        if trained.name.startswith(_NARROW_VITS) and (is_moco or is_like_moco):
-            trained.args["num_heads"] = 12  # in MoCo v3, and in solo-learn's MoCo v3 and MAE
-        if not backbone and "solo-learn" in layout and "state_dict" in content:
-            _apply_solo_learns_stem(trained, state)
+        layout = "DINOv3" if dinov3 else _project(layout, place, content, state)
+        if "num_heads" not in given and "." not in trained.name and trained.name.startswith(_NARROW_VITS):
+            trained.args |= _heads(trained, layout, has_fixed_positions(weights), bool(backbone), title)
+        if not backbone and trained.name.endswith("_cifar") and "stem_padding" not in given:
+            trained.args |= _stem(trained.name, layout, state, title)
+        is_dino = "_dinov2" in trained.name or (layout == "DINO" and trained.name.startswith("timm/vit_"))
+        if is_dino and "reg_token" not in trained.weights:  # with registers, DINOv2 resamples as timm does
+            trained.args["resampling"] = "dino"
     trained.args |= given
     trained.is_foreign = True
     shown = {name: np.round(v, 3).tolist() if name in ("mean", "std") else v for name, v in trained.args.items()}
     source = f"{place!r} of {title}" if place else title
     announce(f"Reading {source} ({layout} layout) as {trained.name}{f' with {shown}' if shown else ''}.")
-    knows_heads = "num_heads" in given or "." in trained.name or layout == "MoCo v3"
-    if trained.name.startswith(_NARROW_VITS) and not knows_heads:
-        guess = "MoCo v3's 12" if "num_heads" in trained.args else "one for each 64 features"
+    if trained.name.startswith(_WIDE_VITS) and not backbone and "num_heads" not in given:
         fix = f"If it has another number, set num_heads in {setting('backbone_args')}."
-        announce(f"Weights don't reveal a ViT's attention heads, so it gets {guess}. {fix}")
+        announce(f"It gets one attention head for each 64 features, as in every project's ViT of this size. {fix}")
     return trained
+
+
+def _project(layout: str, place: str, content: Mapping[str, Any], state: Weights) -> str:
+    """The project that wrote a checkpoint, if more than its prefix shows it. Otherwise `layout`."""
+    parts = {key.partition(".")[0] for key in state}
+    optimisers = content.get("optimizer_states") or [{}]
+    groups = {group.get("name") for group in optimisers[0].get("param_groups", ())}
+    if place in ("teacher", "student"):
+        return "DINO"
+    if str(content.get("arch")) == "vit_small":
+        return "MoCo v3"
+    if parts & {"projection_head", "online_classifier"} or any(key.startswith("backbone.0.") for key in state):
+        return "lightly"
+    if "solo-learn" in layout and "state_dict" in content:
+        has_momentum = bool(parts & {"momentum_backbone", "momentum_encoder"})
+        is_solo = "classifier" in parts and (has_momentum or {"backbone", "classifier"} <= groups)
+        return "solo-learn" if is_solo else "Lightning"
+    return "PyContrast" if layout.startswith("PyContrast") and place == "model" else layout
+
+
+def _heads(trained: Trained, layout: str, has_fixed_positions: bool, is_named: bool, title: str) -> dict[str, int]:
+    """A tiny or small ViT has 12 heads in MoCo v3 and in solo-learn's MAE, and one for each 64 features elsewhere."""
+    if layout == "MoCo v3" or (layout == "solo-learn" and has_fixed_positions):
+        return {"num_heads": 12}
+    if layout in ("DINO", "lightly") or (is_named and not has_fixed_positions):
+        return {}
+    usual = 3 if "tiny" in trained.name else 6
+    raise UndeterminedError(
+        f"The weights of {title} don't show how many attention heads its ViT has. {_answer('num_heads')}: {usual} "
+        "for timm, DINO and DeiT, or 12 for MoCo v3 and for solo-learn's MAE."
+    )
+
+
+def _stem(name: str, layout: str, state: Weights, title: str) -> dict[str, Any]:
+    """A ResNet's 3x3 stem has a padding of 2 in solo-learn, and of 1 elsewhere."""
+    if layout == "solo-learn":
+        return {"stem_padding": 2, **_SOLO_LEARN_CIFAR.get(len(state.get("classifier.weight", ())), {})}
+    if layout in ("bare", "Lightning") or "solo-learn" in layout:
+        raise UndeterminedError(
+            f"{title} fits {name}, but doesn't show the padding of its 3x3 stem. {_answer('stem_padding')}: 2 for "
+            "solo-learn, and 1 for most other projects."
+        )
+    return {}
+
+
+def _answer(argument: str) -> str:
+    return f"Set {argument} in {setting('backbone_args')} (for a run, in init_from_args or teacher_args)"
 
 
 def _state(content: dict[str, Any], title: str) -> tuple[str, Weights]:
@@ -135,12 +189,6 @@ def _with_resnet_names(weights: Weights) -> Weights:
         return weights
     names = dict(zip(sorted(firsts, key=int), ("conv1", "bn1", "layer1", "layer2", "layer3", "layer4"), strict=True))
     return {re.sub(r"^\d+", lambda number: names[number[0]], key): value for key, value in weights.items()}
-
-
-def _apply_solo_learns_stem(trained: Trained, state: Weights) -> None:
-    is_lightly = any(key.startswith(("projection_head.", "online_classifier.", "backbone.0.")) for key in state)
-    if trained.name.endswith("_cifar") and not is_lightly:
-        trained.args |= {"stem_padding": 2, **_SOLO_LEARN_CIFAR.get(len(state.get("classifier.weight", ())), {})}
 
 
 def recognise(weights: Weights, title: str, backbone: str | None) -> Trained:

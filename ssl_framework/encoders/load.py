@@ -14,7 +14,7 @@ from ssl_framework.backbones.libraries import without_download
 from ssl_framework.backbones.registry import change_channels
 from ssl_framework.console import announce
 from ssl_framework.encoders.export import export_folder, read_export
-from ssl_framework.encoders.foreign import read_foreign
+from ssl_framework.encoders.foreign import UndeterminedError, read_foreign
 from ssl_framework.encoders.hub import is_hub_name, is_pretrained_backbone, model_folder, read_model
 from ssl_framework.encoders.weights import Trained, read_plain_data
 from ssl_framework.errors import InputError
@@ -36,8 +36,9 @@ def load_encoder(
     """A trained backbone in evaluation mode. It maps float images in [0, 1] to (B, dim) features.
 
     Args:
-        source: One of our checkpoints, run folders or exports; `hf/OWNER/NAME` or a folder with such a model's files;
-            a pretrained `timm/NAME`; or a checkpoint of another project. The method's class needn't exist any more.
+        source: One of our checkpoints, run folders or exports; `hf/OWNER/NAME[@REVISION]`, or a folder with the
+            files of such a model or of a PEFT adapter; a pretrained `timm/NAME`; or a checkpoint of another project.
+            The method's class needn't exist any more.
         image_size: The side of its input images. By default the size that it was trained at.
         backbone: The architecture of another project's checkpoint, if it can't be recognised from the weights.
         crop_share: The share of an image's shorter side that its central crop keeps. By default the encoder's own.
@@ -100,7 +101,7 @@ def _read(source: str | os.PathLike[str], backbone: str | None, args: dict[str, 
 
 
 def _file_of(source: str | os.PathLike[str]) -> Path:
-    found = re.fullmatch(r"(https://huggingface\.co/)?(\w[\w.-]*/[\w.-]+)/?", text := os.fspath(source))
+    found = re.fullmatch(r"(https://huggingface\.co/)?(\w[\w.-]*/[\w.-]+(@[\w./-]+)?)/?", text := os.fspath(source))
     if found and not Path(text).parent.exists() and not text.endswith(_FILE_ENDINGS):
         raise InputError(f"There is no checkpoint {text}. For the Hugging Face model, write hf/{found[2]}.")
     return checkpoint_file(source)
@@ -161,7 +162,7 @@ def starting_backbone(
     try:
         backbone = load_encoder(source, **options)
     except InputError as error:
-        if is_published(source):
+        if is_published(source) or isinstance(error, UndeterminedError):
             raise
         try:  # the recipe's backbone counts only if the weights don't reveal their network
             backbone = load_encoder(source, **options | {"backbone": options.get("backbone", name)})

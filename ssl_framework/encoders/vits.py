@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ssl_framework.backbones.renaming import with_gates_as_in
 from ssl_framework.encoders.weights import Trained
 
 Weights = dict[str, Tensor]
@@ -27,7 +28,7 @@ _FROM_TRANSFORMERS = {
     r"\.attention\.(output\.dense|o_proj)\.": ".attn.proj.",
     r"\.attention\.(?:attention\.)?([qkv])(?:uery|ey|alue|_proj)\.": r".attn.\1.",
     r"\.(intermediate\.dense|mlp\.weights_in)\.": ".mlp.fc1.",
-    r"\.(output\.dense|mlp\.weights_out)\.": ".mlp.fc2.",
+    r"\.(output\.dense|mlp\.weights_out|mlp\.down_proj)\.": ".mlp.fc2.",
     r"\.layer_scale(\d)\.lambda1": r".ls\1.gamma",
 }
 _FROM_DINOV2 = {r"^blocks\.\d+\.(?=\d)": "blocks.", r"\.mlp\.w12\.": ".mlp.fc1.", r"\.mlp\.w3\.": ".mlp.fc2."}
@@ -35,7 +36,7 @@ _FROM_DINOV2 = {r"^blocks\.\d+\.(?=\d)": "blocks.", r"\.mlp\.w12\.": ".mlp.fc1."
 
 def from_transformers(config: Mapping[str, Any], theirs: Weights, image_size: int) -> Trained:
     """A model of one of the `HF_TYPES`. Its features are the class token after the last norm."""
-    weights = _renamed(theirs, _FROM_TRANSFORMERS)
+    weights = _renamed(with_gates_as_in([".weights_in."], theirs), _FROM_TRANSFORMERS)
     for key in [key for key in weights if key.startswith("blocks.") and ".attn.q." in key]:
         parts = [key.replace(".q.", f".{role}.") for role in "qkv"]
         if all(part in weights for part in parts):
@@ -46,7 +47,9 @@ def from_transformers(config: Mapping[str, Any], theirs: Weights, image_size: in
     name, args = _network(weights, config.get("num_hidden_layers", 12), heads, is_gated)
     if (eps := config.get("layer_norm_eps", _TIMM_EPS if "dinov2" in name else 1e-12)) != _TIMM_EPS:
         args["norm_eps"] = eps
-    return Trained(name, image_size, args, weights, antialias="reg_token" in weights)  # as transformers resamples
+    if "reg_token" not in weights:  # transformers antialiases only DINOv2 with registers
+        args["resampling"] = "plain"
+    return Trained(name, image_size, args, weights)
 
 
 def recognise_vit(theirs: Weights) -> Trained | None:

@@ -14,8 +14,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
+from torch.nn import functional as F
 
 from ssl_framework.backbones import Backbone, build_backbone
+from ssl_framework.backbones.renaming import with_present_names
 from ssl_framework.console import announce
 from ssl_framework.errors import InputError
 from ssl_framework.storage.archives import require_intact
@@ -35,7 +37,6 @@ class Trained:
     """What rebuilds an encoder: the arguments of `build_backbone`, and the weights by the bare network's keys.
 
     Attributes:
-        antialias: How a position embedding is resampled for another image size.
         is_foreign: Whether the weights may include another project's heads and tokens, which are then dropped.
     """
 
@@ -45,7 +46,6 @@ class Trained:
     weights: dict[str, Tensor]
     value_range: list[float] | None = None
     framing: Framing = USUAL_FRAMING
-    antialias: bool = True
     is_foreign: bool = False
     trained_on: Tensor | None = None
 
@@ -53,7 +53,8 @@ class Trained:
         encoder = build_backbone(self.name, image_size or self.image_size, **self.args)
         own = encoder.net.state_dict()
         # Old checkpoints lack batch norm's step counters.
-        weights = {key: value for key, value in own.items() if key.endswith("num_batches_tracked")} | self.weights
+        weights = {key: value for key, value in own.items() if key.endswith("num_batches_tracked")}
+        weights |= with_present_names(self.weights, encoder.net)
         spare = [key for key in weights if self.is_foreign and key not in own and _FOR_TRAINING_ONLY.match(key)]
         for key in spare:
             del weights[key]
@@ -71,7 +72,7 @@ class Trained:
 
     def _resized(self, key: str, saved: Tensor, net: Any) -> Tensor:
         """Resample a timm transformer's table of positions for another image size. Other tensors stay as they are."""
-        from timm.layers import resample_abs_pos_embed, resize_rel_pos_bias_table
+        from timm.layers import resize_rel_pos_bias_table
 
         owner, _, name = key.rpartition(".")
         module = net.get_submodule(owner)
@@ -81,9 +82,20 @@ class Trained:
         elif key == "pos_embed" and hasattr(net, "num_prefix_tokens") and saved.ndim == 3:
             prefix = 0 if getattr(net, "no_embed_class", False) else net.num_prefix_tokens
             if not math.sqrt(max(0, saved.shape[1] - prefix)) % 1:
-                grid = list(net.patch_embed.grid_size)
-                return resample_abs_pos_embed(saved, grid, num_prefix_tokens=prefix, antialias=self.antialias)
+                way = getattr(net, "resampling", "antialiased")
+                return torch.cat([saved[:, :prefix], _resampled(saved[:, prefix:], net.patch_embed.grid_size, way)], 1)
         return saved
+
+
+def _resampled(positions: Tensor, grid: tuple[int, int], way: str) -> Tensor:
+    """The (1, patches, width) positions of a square grid, for another grid. `way` is one of `RESAMPLINGS`."""
+    side = math.isqrt(positions.shape[1])
+    square = positions.float().mT.unflatten(2, (side, side))
+    if way == "dino":  # it asks for a tenth of a patch more, which shifts every sample
+        resized = F.interpolate(square, scale_factor=[(count + 0.1) / side for count in grid], mode="bicubic")
+    else:
+        resized = F.interpolate(square, grid, mode="bicubic", antialias=way == "antialiased")
+    return resized.flatten(2).mT.to(positions.dtype)
 
 
 class _Inert:

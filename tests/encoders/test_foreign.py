@@ -131,6 +131,18 @@ def test_solo_learns_cifar_stem_and_statistics_are_not_lightlys():
         assert_gives(resnet(1))
 
 
+def test_a_small_stem_of_an_unknown_project_is_asked_about():
+    state = under("backbone.", resnet(2)) | under("classifier.", {"weight": torch.ones(7, 4)})
+    for content in ({"state_dict": state}, {"state_dict": under("model.", resnet(2))}, resnet(2).state_dict()):
+        torch.save(content, "theirs.pth")
+        with pytest.raises(InputError, match="Set stem_padding"):
+            SimCLR(init_from="theirs.pth", backbone="resnet18_cifar")
+        assert_gives(resnet(2), stem_padding=2)
+    groups = [{"name": name} for name in ("backbone", "classifier", "projector")]  # solo-learn names them
+    torch.save({"state_dict": state, "optimizer_states": [{"param_groups": groups}]}, "theirs.pth")
+    assert_gives(resnet(2))
+
+
 @pytest.mark.parametrize(("layout", "patch", "heads"), [("dino", 8, 6), ("moco v3", 16, 12)])
 def test_small_transformers_have_their_projects_heads(layout, patch, heads):
     net = timm.models.VisionTransformer(32, patch, num_classes=0, embed_dim=384, num_heads=heads).eval()
@@ -245,18 +257,22 @@ def test_what_does_not_fit_is_an_error(content, message):
         load_encoder("theirs.pth")
 
 
-def test_solo_learns_small_vit_gets_twelve_heads_from_its_fixed_positions_and_others_a_note(capsys):
+def test_a_small_vits_heads_come_from_its_project_or_from_the_user():
     net = timm.models.VisionTransformer(32, 16, num_classes=0, embed_dim=384, num_heads=12).eval()
     torch.save(LAYOUTS["solo-learn"](net), "learnt.pth")
     assert_gives(net, "learnt.pth", num_heads=12)
-    assert "attention heads" not in capsys.readouterr().err
-    load_encoder("learnt.pth")
-    assert "Weights don't reveal a ViT's attention heads" in capsys.readouterr().err
+    with pytest.raises(InputError, match="how many attention heads"):
+        load_encoder("learnt.pth")
+    with pytest.raises(InputError, match="how many attention heads"):  # a recipe's backbone is no answer
+        SimCLR(init_from="learnt.pth", backbone="timm/vit_small_patch16_224")
+    assert load_encoder("learnt.pth", backbone="timm/vit_small_patch16_224").net.blocks[0].attn.num_heads == 6
     angles = torch.cartesian_prod(torch.arange(2.0), torch.arange(2.0))[..., None] / 1e4 ** (torch.arange(96) / 96)
     net.pos_embed.data = F.pad(torch.cat([angles.sin(), angles.cos()], 2).flatten(1), (0, 0, 1, 0))[None]
     torch.save(LAYOUTS["solo-learn"](net), "theirs.pth")
     assert_gives(net)
-    assert "so it gets MoCo v3's 12" in capsys.readouterr().err
+    torch.save(net.state_dict(), "bare.pth")
+    with pytest.raises(InputError, match="how many attention heads"):
+        load_encoder("bare.pth")
     torch.save({"state_dict": under("backbone.vit.", net)}, "lightly.pth")
     assert load_encoder("lightly.pth").net.blocks[0].attn.num_heads == 6
 

@@ -32,6 +32,7 @@ MODELS = {
 }
 PROCESSOR = {"size": {"shortest_edge": 40}, "do_center_crop": True, "crop_size": {"height": 32, "width": 32}}
 PROCESSOR |= {"resample": 2, "image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.2, 0.25]}
+PROCESSOR |= {"image_processor_type": "BitImageProcessor"}
 
 
 def saved(name):
