@@ -42,7 +42,7 @@ class Framing(NamedTuple):
     Attributes:
         crop_share: The central crop's share of the shorter side. None is 0.875 above 96 px, and otherwise 1.
         interpolation: "bicubic" or "bilinear".
-        whole: Stretch the whole image to the encoder's shape, and crop nothing.
+        whole: Stretch the image to the encoder's shape. A published model may still keep only `crop_share` of it.
         oblong: The encoder's height and width, if they differ.
     """
 
@@ -62,7 +62,9 @@ class Framing(NamedTuple):
         require_between(0, 1, crop_share=crop_share)
         if crop_share is not None:
             return self._replace(crop_share=float(crop_share), whole=False)
-        return self if whole_image is None else self._replace(whole=whole_image)
+        if whole_image:
+            return self._replace(crop_share=1.0, whole=True)
+        return self if whole_image is None else self._replace(whole=False)
 
     def shape(self, size: int) -> tuple[int, int]:
         """The height and width of a view of this `size`. A view of another size than the encoder's is square."""

@@ -66,9 +66,10 @@ def _pair(first: int, second: int, device: torch.device | None) -> Tensor:
 
 def center_box(height: int, width: int, size: int, framing: Framing) -> Box:
     """The part that evaluation sees. An image that has the view's shape already is taken whole."""
-    if framing.whole or (height, width) == (shape := framing.shape(size)):
+    if (height, width) == (shape := framing.shape(size)):
         return 0, 0, height, width
-    tall, wide, share = shape[0] / size, shape[1] / size, framing.crop_share or center_share(size)
+    tall, wide = (height, width) if framing.whole else (shape[0] / size, shape[1] / size)
+    share = framing.crop_share or center_share(size)
     h, w = (max(1, round(min(height / tall, width / wide) * share * side)) for side in (tall, wide))
     return (height - h) // 2, (width - w) // 2, h, w
 

@@ -49,11 +49,12 @@ class TransformersNetwork(nn.Module):
     def forward_maps(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
         output = self.model(**inputs_for(self.model, self._inputs, x))
         last = grid = output.last_hidden_state
-        if last.ndim == 3:  # tokens, of which the last ones form a square
-            side = math.isqrt(last.shape[1])
-            if isinstance(patch := getattr(self.model.config, "patch_size", None), int):
-                side = min(side, x.shape[-1] // patch)
-            grid = last[:, -(side**2) :].mT.unflatten(2, (side, side))
+        if last.ndim == 3:  # tokens, of which the last ones form a grid with the image's proportions
+            (height, width), patch = x.shape[2:], getattr(self.model.config, "patch_size", None)
+            rows, columns = (math.isqrt(last.shape[1] * a // b) for a, b in ((height, width), (width, height)))
+            if isinstance(patch, int) and (height // patch) * (width // patch) <= last.shape[1]:
+                rows, columns = height // patch, width // patch
+            grid = last[:, -(rows * columns) :].mT.unflatten(2, (rows, columns))
         if (pooled := getattr(output, self._output, None)) is None:
             pooled = last[:, 0] if self._has_class_token else grid.mean((2, 3))
         if self.training:  # DDP fails on a parameter without a gradient. Freezing it would change a saved optimiser

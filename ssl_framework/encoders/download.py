@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ssl_framework import clock
 from ssl_framework.backbones.downloads import download_problem
 from ssl_framework.errors import InputError, first_line
 
@@ -42,7 +43,8 @@ def download(name: str) -> Path:
 
     repository, _, revision = name.partition("@")
     try:
-        return _Snapshot(repository, revision or None).fill()
+        with clock.stopped():
+            return _Snapshot(repository, revision or None).fill()
     except InputError:
         raise
     except errors.HFValidationError as error:

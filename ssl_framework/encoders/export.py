@@ -133,7 +133,7 @@ def read_export(folder: Path) -> Trained:
     args = config["backbone_args"] | {name: config[name] for name in ("mean", "std")}
     weights = read_plain_data(folder / WEIGHTS)
     framing = Framing(config["crop_share"] if config["own_crop_share"] else None, config["interpolation"])
-    framing = framing.with_share(None, config["whole_image"])
+    framing = framing._replace(whole=config["whole_image"])
     trained = Trained(config["backbone"], config["image_size"], args, weights, config["value_range"], framing)
     trained.chosen_range = config["chosen_range"]
     if (file := folder / RECORD).is_file():
@@ -205,7 +205,7 @@ def instructions(config: dict[str, Any], head: Head | None, constructor: str | N
         f"# {config['backbone']}",
         f"Each `encode` below normalises {shape} floats in [0, 1], and maps them to (B, {width}) {output}.{order}",
         "## Preprocessing",
-        _SNIPPETS["whole" if config["whole_image"] else "cropped"].format_map(config),
+        _SNIPPETS[_framing_of(config)].format_map(config),
         *_preprocessing(config),
     ]
     if constructor:
@@ -219,6 +219,10 @@ def instructions(config: dict[str, Any], head: Head | None, constructor: str | N
     return "\n\n".join(parts) + "\n"
 
 
+def _framing_of(config: dict[str, Any]) -> str:
+    return "cropped" if not config["whole_image"] else "whole" if config["crop_share"] == 1 else "stretched"
+
+
 def _preprocessing(config: dict[str, Any]) -> list[str]:
     is_by_type = config["chosen_range"] == BY_TYPE
     ends = config["value_range"] or (None if is_by_type else config["chosen_range"])
@@ -227,7 +231,6 @@ def _preprocessing(config: dict[str, Any]) -> list[str]:
         windows=not config["value_range"],
         keeps_bytes=not is_by_type,
         shape=shape_of(config["image_size"]),
-        share=None if config["whole_image"] else config["crop_share"],
         kernel=config["interpolation"].upper(),
         **config,
     )

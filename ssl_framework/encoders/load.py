@@ -20,7 +20,7 @@ from ssl_framework.encoders.weights import Trained, read_plain_data
 from ssl_framework.errors import InputError
 from ssl_framework.nn.adaptation import merge_adapters, merged
 from ssl_framework.storage.checkpoint import HEADER, checkpoint_file, encoder_state, read_header
-from ssl_framework.types import Framing
+from ssl_framework.types import Framing, Size, in_pixels, shape_of
 
 REBUILDING = ("backbone", "backbone_args", "image_size", "init_from", "init_from_args")
 _FILE_ENDINGS = (".ckpt", ".pt", ".pth", ".tar", ".bin", ".safetensors")
@@ -28,9 +28,10 @@ _FILE_ENDINGS = (".ckpt", ".pt", ".pth", ".tar", ".bin", ".safetensors")
 
 def load_encoder(
     source: str | os.PathLike[str],
-    image_size: int | None = None,
+    image_size: Size | None = None,
     backbone: str | None = None,
     crop_share: float | None = None,
+    whole_image: bool | None = None,
     **backbone_args: Any,
 ) -> Backbone:
     """A trained backbone in evaluation mode. It maps float images in [0, 1] to (B, dim) features.
@@ -39,19 +40,21 @@ def load_encoder(
         source: One of our checkpoints, run folders or exports; `hf/OWNER/NAME[@REVISION]`, or a folder with the
             files of such a model or of a PEFT adapter; a pretrained `timm/NAME`; or a checkpoint of another project.
             The method's class needn't exist any more.
-        image_size: The side of its input images. By default the size that it was trained at.
+        image_size: The side of its input images, or their height and width. By default the size that it was trained at.
         backbone: The architecture of another project's checkpoint, if it can't be recognised from the weights.
         crop_share: The share of an image's shorter side that its central crop keeps. By default the encoder's own.
+        whole_image: Stretch whole images to its size, unless `crop_share` is given. By default as the encoder does.
         backbone_args: Arguments of the network, such as `num_heads`. `mean` and `std` replace its normalisation.
     """
-    return read_encoder(source, image_size, backbone, crop_share, **backbone_args)[0]
+    return read_encoder(source, image_size, backbone, crop_share, whole_image, **backbone_args)[0]
 
 
 def read_encoder(
     source: str | os.PathLike[str],
-    image_size: int | None = None,
+    image_size: Size | None = None,
     backbone: str | None = None,
     crop_share: float | None = None,
+    whole_image: bool | None = None,
     **backbone_args: Any,
 ) -> tuple[Backbone, dict[str, Any]]:
     """As `load_encoder`, with the content of the file if it is one of our checkpoints, and otherwise an empty dict."""
@@ -64,7 +67,7 @@ def read_encoder(
         trained, checkpoint = _read(source, backbone, backbone_args)
         trained.args |= backbone_args
         encoder = _build(trained, image_size)
-    encoder.framing = encoder.framing.with_share(crop_share)
+    encoder.framing = encoder.framing.with_share(crop_share, whole_image)
     return encoder, checkpoint
 
 
@@ -114,22 +117,26 @@ def _from_checkpoint(checkpoint: dict[str, Any], name: str = "The checkpoint") -
     return replace(trained, trained_on=header.get("trained_on"), chosen_range=header["chosen_range"])
 
 
-def _build(trained: Trained, image_size: int | None) -> Backbone:
+def _build(trained: Trained, image_size: Size | None) -> Backbone:
     return trained.build(image_size, f"It was read as {trained.name!r}, and none of its weights may be missing.")
 
 
 def copy_encoder(
-    encoder: Backbone, image_size: int | None = None, crop_share: float | None = None, **backbone_args: Any
+    encoder: Backbone,
+    image_size: Size | None = None,
+    crop_share: float | None = None,
+    whole_image: bool | None = None,
+    **backbone_args: Any,
 ) -> Backbone:
     """A copy in evaluation mode, on the CPU. With another size or arguments it is rebuilt, as `load_encoder` would."""
-    if image_size in (None, encoder.image_size) and not backbone_args:
+    if (image_size is None or shape_of(image_size) == encoder.shape) and not backbone_args:
         copy = merge_adapters(deepcopy(encoder)).to("cpu", torch.float32).eval()
     else:
         trained = _from_state(encoder.spec, encoder.state_dict(), encoder.value_range, encoder.framing)
         trained.args, trained.trained_on = trained.args | backbone_args, encoder.trained_on
         trained.chosen_range = encoder.chosen_range
         copy = trained.build(image_size, "Keep the image size and the arguments that it was built with.")
-    copy.framing = copy.framing.with_share(crop_share)
+    copy.framing = copy.framing.with_share(crop_share, whole_image)
     return copy
 
 
@@ -144,7 +151,7 @@ def _from_state(
 
 def starting_backbone(
     name: str,
-    size: int | None,
+    size: Size | None,
     args: dict[str, Any] | None,
     channels: int | None,
     source: str | None,
@@ -169,7 +176,7 @@ def starting_backbone(
             backbone = load_encoder(source, **options | {"backbone": options.get("backbone", name)})
         except InputError:
             raise error from None
-    announce(f"Starting from {source}: {backbone.spec['name']} at {backbone.image_size} px, with new heads.")
+    announce(f"Starting from {source}: {backbone.spec['name']} at {in_pixels(backbone.size)}, with new heads.")
     if channels is not None and channels != backbone.channels:
         announce(f"Its first layer took {backbone.channels} channels. Their filters are shared out among {channels}.")
         backbone, measured = change_channels(backbone, channels), measured is not False
@@ -181,5 +188,5 @@ def starting_backbone(
 
 def rebuilding_arguments(backbone: Backbone) -> dict[str, Any]:
     """The arguments with which a method builds this network again, without the file that it came from."""
-    values = backbone.spec["name"], backbone.spec["args"], backbone.image_size, None, None
+    values = backbone.spec["name"], backbone.spec["args"], backbone.size, None, None
     return dict(zip(REBUILDING, values, strict=True))

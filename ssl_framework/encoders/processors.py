@@ -17,7 +17,7 @@ from ssl_framework.backbones.transformers_models import transformers_for
 from ssl_framework.console import announce
 from ssl_framework.encoders.download import CONFIG, PROCESSORS, read_json
 from ssl_framework.errors import InputError, first_line, setting
-from ssl_framework.types import USUAL_FRAMING, Framing
+from ssl_framework.types import USUAL_FRAMING, Framing, Size
 
 Process = Callable[[np.ndarray], np.ndarray]  # (H, W, C) uint8 to (C, h, w) floats
 
@@ -30,7 +30,7 @@ _KIND = "image_processor_type"
 class Processing(NamedTuple):
     """How a model's images are prepared. `mean` and `std` are in RGB order, even if the network takes BGR."""
 
-    size: int
+    size: Size
     mean: list[float]
     std: list[float]
     framing: Framing = USUAL_FRAMING
@@ -39,7 +39,7 @@ class Processing(NamedTuple):
 
 def size_and_framing(
     shape: tuple[int, int], share: float, kernel: str, squashes: bool, title: str
-) -> tuple[int, Framing]:
+) -> tuple[Size, Framing]:
     """The nearest that we can do to a published model's resizing.
 
     Args:
@@ -50,9 +50,7 @@ def size_and_framing(
     framing = Framing.published(share, kernel)
     if framing.interpolation != kernel:
         announce(f"{title} resizes with {kernel} interpolation, and gets {framing.interpolation} here.")
-    if shape[0] != shape[1]:
-        announce(f"{title} takes images of {shape[0]} x {shape[1]} px, and gets squares of {shape[0]} px here.")
-    return shape[0], framing
+    return shape[0] if shape[0] == shape[1] else list(shape), framing._replace(whole=bool(squashes))
 
 
 def processor_settings(folder: Path) -> dict[str, Any] | None:
@@ -107,14 +105,14 @@ def _measured(processor: Any, channels: int, usual_size: int, title: str) -> Pro
     square, wide = (process(_ramp(width, channels))[first] * std[0] + mean[0] for width in (_SIDE, 2 * _SIDE))
     height, width = square.shape
     if not getattr(processor, "do_resize", True) or width == _SIDE:
-        size = usual_size if width == _SIDE else height
-        announce(f"The processor of {title} leaves an image's scale as it is. Here images are resized to {size} px.")
-        return Processing(size, mean, std, Framing(1.0), is_bgr)
+        side = usual_size if width == _SIDE else height
+        announce(f"The processor of {title} leaves an image's scale as it is. Here images are resized to {side} px.")
+        return Processing(side, mean, std, Framing(1.0), is_bgr)
     share = width / round(width / _shown(square))  # it was resized to a whole number of pixels
     keeps_proportions = wide.shape != square.shape or np.ptp(wide, axis=0).max() > 0.05  # or pads
     if keeps_proportions:
-        announce(f"The processor of {title} keeps all of an oblong image, in its proportions. Here it is made square.")
-    squashes = not keeps_proportions and _shown(wide) > 0.75 * share
+        announce(f"The processor of {title} keeps all of an oblong image, in its proportions. Here it is stretched.")
+    squashes = keeps_proportions or _shown(wide) > 0.75 * share
     kernel = getattr(processor, "resample", 2)
     kernel = _KERNELS[kernel] if isinstance(kernel, int) else str(getattr(kernel, "value", kernel))
     size, framing = size_and_framing((height, width), share, kernel, squashes, title)

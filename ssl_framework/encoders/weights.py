@@ -22,7 +22,7 @@ from ssl_framework.console import announce
 from ssl_framework.errors import InputError
 from ssl_framework.storage.archives import require_intact
 from ssl_framework.storage.checkpoint import DAMAGED, require_fit
-from ssl_framework.types import USUAL_FRAMING, ChosenRange, Framing
+from ssl_framework.types import USUAL_FRAMING, ChosenRange, Framing, Size, shape_of
 
 FEATURES_FILE = "To audit any other model, save its features in an .npz file and audit that."
 _MAX_KINDS = 50
@@ -41,7 +41,7 @@ class Trained:
     """
 
     name: str
-    image_size: int | None
+    image_size: Size | None
     args: dict[str, Any]
     weights: dict[str, Tensor]
     value_range: list[float] | None = None
@@ -50,7 +50,7 @@ class Trained:
     trained_on: Tensor | None = None
     chosen_range: ChosenRange = None
 
-    def build(self, image_size: int | None, fix: str) -> Backbone:
+    def build(self, image_size: Size | None, fix: str) -> Backbone:
         encoder = build_backbone(self.name, image_size or self.image_size, **self.args)
         own = encoder.net.state_dict()
         # Old checkpoints lack batch norm's step counters.
@@ -60,7 +60,7 @@ class Trained:
         for key in spare:
             del weights[key]
         for key in own.keys() & weights.keys():
-            if weights[key].shape != own[key].shape:
+            if weights[key].shape != own[key].shape or key == "pos_embed":  # 2 x 8 patches are as many as 4 x 4
                 weights[key] = self._resized(key, weights[key], encoder.net)
         require_fit(encoder.net, weights, fix)
         if spare:
@@ -83,20 +83,26 @@ class Trained:
                 return resize_rel_pos_bias_table(saved, module.window_size, wanted)
         elif key == "pos_embed" and hasattr(net, "num_prefix_tokens") and saved.ndim == 3:
             prefix = 0 if getattr(net, "no_embed_class", False) else net.num_prefix_tokens
-            if not math.sqrt(max(0, saved.shape[1] - prefix)) % 1:
-                way = getattr(net, "resampling", "antialiased")
-                return torch.cat([saved[:, :prefix], _resampled(saved[:, prefix:], net.patch_embed.grid_size, way)], 1)
+            if (old := self._saved_grid(saved.shape[1] - prefix, net)) and old != tuple(net.patch_embed.grid_size):
+                way, positions = getattr(net, "resampling", "antialiased"), saved[:, prefix:].unflatten(1, old)
+                return torch.cat([saved[:, :prefix], _resampled(positions, net.patch_embed.grid_size, way)], 1)
         return saved
+
+    def _saved_grid(self, patches: int, net: Any) -> tuple[int, int] | None:
+        """The rows and columns of a saved table of positions: those of the saved size, or else a square."""
+        side, (height, width) = math.isqrt(max(0, patches)), shape_of(self.image_size or 1)
+        own = height // net.patch_embed.patch_size[0], width // net.patch_embed.patch_size[1]
+        return next((grid for grid in (own, (side, side)) if math.prod(grid) == patches > 0), None)
 
 
 def _resampled(positions: Tensor, grid: tuple[int, int], way: str) -> Tensor:
-    """The (1, patches, width) positions of a square grid, for another grid. `way` is one of `RESAMPLINGS`."""
-    side = math.isqrt(positions.shape[1])
-    square = positions.float().mT.unflatten(2, (side, side))
+    """(1, rows, columns, width) positions as (1, patches, width), for another grid. `way` is one of `RESAMPLINGS`."""
+    maps = positions.float().movedim(3, 1)
     if way == "dino":  # it asks for a tenth of a patch more, which shifts every sample
-        resized = F.interpolate(square, scale_factor=[(count + 0.1) / side for count in grid], mode="bicubic")
+        factors = [(count + 0.1) / side for count, side in zip(grid, maps.shape[2:], strict=True)]
+        resized = F.interpolate(maps, scale_factor=factors, mode="bicubic")
     else:
-        resized = F.interpolate(square, grid, mode="bicubic", antialias=way == "antialiased")
+        resized = F.interpolate(maps, grid, mode="bicubic", antialias=way == "antialiased")
     return resized.flatten(2).mT.to(positions.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Saved classifiers. `evaluate` and `learn` save an export with head.safetensors beside it, and a run keeps its checkpoint."""
+"""Saved classifiers. `evaluate` and `learn` save an export with head.safetensors, and a run has its checkpoint."""
 
 import json
 import os

@@ -105,7 +105,7 @@ class Model(TaskScores):
         if self.interval[0] <= self.baseline:
             yield "It isn't clearly better than ignoring the image. Label more images, or try a larger size."
         if self.scored["trained_on"]:
-            yield f"The encoder was trained on {self.scored['trained_on']:,} scored images, so new ones may score lower."
+            yield f"The encoder was trained on {self.scored['trained_on']:,} scored images, which flatters it."
 
     def _setup(self) -> str:
         learnt = f"{self.labelled_images:,} labelled images in {len(self.classes):,} classes"

@@ -84,5 +84,5 @@ class Trainable(LightningModule):
 
 
 def _can_stand_for(backbone: Backbone, other: object) -> bool:
-    sizes = ("dim", "channels", "image_size")
+    sizes = ("dim", "channels", "shape")
     return isinstance(other, Backbone) and all(getattr(other, size) == getattr(backbone, size) for size in sizes)

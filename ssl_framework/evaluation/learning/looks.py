@@ -103,7 +103,7 @@ class Search:
             self._try(encoder, framing, TWO_VIEWS)
 
     def try_larger(self, encoder: Backbone, unlabelled: int) -> None:
-        """Spend the budget on larger images, and then on more views. The labels have no say in which sizes are tried."""
+        """Spend the budget on larger images, and then on more views. No label decides which sizes are tried."""
         count, last = len(self.images) + min(unlabelled, _ENOUGH_UNLABELLED), self.looks[-1]
         framing = self.chosen.network.framing if isinstance(self.chosen.network.net, Readout) else last.network.framing
         encoders = {encoder.shape: encoder}
