@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Final, Literal, NamedTuple, cast
+from typing import Any, Final, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ Size = int | Sequence[int]
 
 
 def shape_of(size: Size) -> tuple[int, int]:
-    sides = list(size) if isinstance(size, list | tuple) else [size]
+    sides: list[Any] = list(size) if isinstance(size, list | tuple) else [size]
     if len(sides) not in (1, 2) or not all(isinstance(side, Integral) for side in sides):
         raise InputError(f"image_size is a side in pixels, or a height and a width, but is {size!r}.")
     require_positive(image_size=min(sides))

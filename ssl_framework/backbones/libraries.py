@@ -1,15 +1,17 @@
 """The classifiers of timm and torchvision, without their last layer."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import Any
 
 from torch import nn
 from torchvision import models
 
+from ssl_framework import clock
 from ssl_framework.backbones.downloads import download_problem
 from ssl_framework.errors import InputError, require_known
-from ssl_framework.types import Framing
+from ssl_framework.types import Framing, Size
 
 _WITH_SIDE_HEADS = ("googlenet", "inception_v3")
 RESAMPLINGS = ("antialiased", "plain", "dino")  # of a position embedding: as in timm, in transformers and in DINO
@@ -31,7 +33,7 @@ def timm_network(name: str) -> tuple[Callable[..., nn.Module], int, Sequence[flo
     config = timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
 
     def build(
-        image_size: int,
+        image_size: Size,
         channels: int = 3,
         pretrained: bool = False,
         norm_eps: float | None = None,
@@ -49,7 +51,8 @@ def timm_network(name: str) -> tuple[Callable[..., nn.Module], int, Sequence[flo
             options: dict[str, Any] = {"num_classes": 0, **sizings.pop(0), **args}
             options |= {} if channels == 3 else {"in_chans": channels}
             try:
-                net: Any = timm.create_model(name, pretrained=pretrained, **options)
+                with clock.stopped() if pretrained else nullcontext():
+                    net: Any = timm.create_model(name, pretrained=pretrained, **options)
                 break
             except TypeError as error:
                 if not sizings or "img_size" not in str(error):
@@ -74,7 +77,7 @@ def timm_framing(name: str) -> Framing:
     import timm
 
     config = timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
-    return Framing.published(config.crop_pct, config.interpolation)
+    return Framing.published(config.crop_pct, config.interpolation)._replace(whole=config.crop_mode == "squash")
 
 
 def without_download(name: str, args: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from ssl_framework.backbones.backbone import Backbone, maps_of
 from ssl_framework.types import Size, shape_of
 
 OUTPUT = "output"
-POOLINGS = {"mean": torch.mean, "maximum": torch.amax, "minimum": torch.amin}
+POOLINGS: dict[str, Callable[..., Tensor]] = {"mean": torch.mean, "maximum": torch.amax, "minimum": torch.amin}
 _LAYERS = 4
 
 Crops = Sequence[Sequence[float]]

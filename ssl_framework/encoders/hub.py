@@ -18,6 +18,7 @@ from ssl_framework.encoders.processors import processing_of, processor_settings,
 from ssl_framework.encoders.vits import HF_TYPES, Weights, from_transformers
 from ssl_framework.encoders.weights import FEATURES_FILE, Trained, read_plain_data
 from ssl_framework.errors import InputError, first_line
+from ssl_framework.types import Size
 
 PREFIX = "hf/"
 _NOT_THE_NETWORK = ("model_type", "id2label", "label2id", "architectures", "dtype", "torch_dtype")
@@ -130,7 +131,7 @@ def _from_timm(config: Mapping[str, Any], weights: Weights, title: str) -> Train
     return Trained(f"timm/{config['architecture']}", size, args, weights, framing=framing, is_foreign=True)
 
 
-def _through_transformers(folder: Path, model_type: str, weights: Weights, size: int, title: str) -> Trained:
+def _through_transformers(folder: Path, model_type: str, weights: Weights, size: Size, title: str) -> Trained:
     with transformers_for(model_type) as library:
         if model_type not in library.CONFIG_MAPPING:
             raise InputError(

@@ -6,7 +6,6 @@ Each of transformers' processors has settings and defaults of its own, so we run
 import json
 import tempfile
 from collections.abc import Callable, Mapping
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,7 +67,7 @@ def processing_of(settings: dict[str, Any] | None, config: Mapping[str, Any], ti
         return Processing(size, list(IMAGENET_MEAN), list(IMAGENET_STD))
     if config["model_type"] in _USUAL and not (settings.get(_KIND) or settings.get("feature_extractor_type")):
         settings = settings | {_KIND: f"{_USUAL[config['model_type']]}ImageProcessor"}
-    if not find_spec("transformers") and (plain := _without_transformers(settings, title)):
+    if plain := _without_transformers(settings, title):  # which takes seconds to import
         return plain
     with transformers_for(config["model_type"]) as library:
         try:

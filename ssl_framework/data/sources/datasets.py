@@ -14,6 +14,7 @@ from torch import Tensor
 from torchvision import datasets
 from torchvision.datasets import imagenet
 
+from ssl_framework import clock
 from ssl_framework.console import announce
 from ssl_framework.data.catalog import Catalog
 from ssl_framework.data.pixels import Decoding
@@ -111,7 +112,8 @@ def open_dataset(name: str, root: Path, decoding: Decoding) -> Catalog:
     timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT_SECONDS)
     try:
-        catalog = DATASETS[name](root)
+        with clock.stopped():
+            catalog = DATASETS[name](root)
     except (OSError, RuntimeError, HTTPException) as error:
         raise InputError(
             f"Couldn't download {name} into {root}: {first_line(error)}. Check the connection, point "

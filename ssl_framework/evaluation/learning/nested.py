@@ -52,7 +52,7 @@ class Trial:
         count = len(fold.test)
         tested = torch.cat([fold.test, fold.test.new_zeros(len(self.groups) - count)])
         usable = ~with_their_groups(tested, self.groups)[count:][: len(learner.unlabelled)]
-        return learner.fit(fold.train, usable, teacher and teacher.fit(fold.train, usable).pseudo_labels)
+        return learner.fit(fold.train, usable, teacher.fit(fold.train, usable).pseudo_labels if teacher else None)
 
 
 def learning_rows(folds: Folds) -> Tensor:

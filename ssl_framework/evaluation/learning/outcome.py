@@ -21,8 +21,8 @@ TO_LABEL = 100
 def gain(task: Task, ours: Tensor, theirs: Tensor, targets: Tensor, folds: Folds, seed: int) -> Difference:
     """By how much one `Task.summary` of the scored rows beats another."""
     if targets.ndim == 1:
-        hits = (each[:, 0] == targets for each in (ours, theirs))
-        return paired_difference(*hits, folds.tested.groups, None, folds.widening(of_difference=True))
+        hits, others = ours[:, 0] == targets, theirs[:, 0] == targets
+        return paired_difference(hits, others, folds.tested.groups, None, folds.widening(of_difference=True))
     # Without a figure for each image, the two scores count as independent, which errs on the wide side.
     a, b = (task.score(each, targets, folds, seed) for each in (ours, theirs))
     half = sum((high - low) ** 2 for low, high in (a.interval, b.interval)) ** 0.5 / 2
