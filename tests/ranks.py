@@ -202,8 +202,8 @@ def teacher(root, **options):
 def sized(**options):
     """The second rank's clock runs three times as fast."""
     clock = Clock(step_seconds=1 + 2 * rank())
-    with patch("ssl_framework.callbacks.pace.time", clock):
-        pace, check = Pace(minutes=0.3), VerdictCheck()
+    with patch("ssl_framework.clock.time", clock):
+        pace, check = Pace(minutes=0.6), VerdictCheck()
         length = {"max_epochs": -1, "max_steps": UNSIZED}
         fitted = fit(tiny("byol"), clock, pace, check, datamodule=data(53, 41, batch_size=4), **length, **options)
     chosen = pace.chosen["trainer.max_steps"]

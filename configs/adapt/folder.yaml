@@ -1,12 +1,13 @@
 # Adapt a pretrained encoder to your own images, and keep the best. Add --data.source FOLDER --minutes N.
 # --model.init_from names another encoder than DINOv2-small, and --model.views a preset for your kind of images.
-# On a GPU, raise --model.image_size and --data.batch_size.
+# The run chooses the size and the batch.
+name: adapt
+plan: true
 cpu_bfloat16: true
 model:
   class_path: ssl_framework.SimCLR
   init_args:
     backbone: hf/facebook/dinov2-small
-    image_size: 112
     whole_image: true
     adaptation: {train_blocks: 2}
     views: {preset: photo}
@@ -17,8 +18,6 @@ model:
     lr_scaling: none
     weight_decay: 0.0
     warmup_steps: 20
-data:
-  batch_size: 32
 trainer:
   max_epochs: 10
   check_val_every_n_epoch: null

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from pytorch_lightning import Callback
 
+from ssl_framework import clock
 from ssl_framework.api.inputs import several
 from ssl_framework.backbones import Backbone
 from ssl_framework.data.sources import Source
 from ssl_framework.encoders import load_encoder
-from ssl_framework.errors import InputError
+from ssl_framework.errors import InputError, setting
 from ssl_framework.evaluation import Audit
 from ssl_framework.evaluation.verdict import FILE, Verdict
 from ssl_framework.loggers.folder import MetricsFile, read_metrics
@@ -144,13 +145,13 @@ def pretrain(
         name: The run's folder is OUT/NAME/version_N. By default it is the method's name.
         ckpt_path: A run or checkpoint to resume. "last" resumes the newest run of this `name`, or starts one.
         out: The folder that holds all runs. By default ./runs.
-        minutes: Size the run so that it takes about this long, in place of the recipe's length.
+        minutes: Size the run so that the whole call takes this long, in place of the recipe's length.
     """
     if isinstance(recipe, Trainable) or not isinstance(method, Trainable | None):
         raise InputError("A recipe is a name or a file. Give a built method, such as SimCLR(), as `method=`.")
     in_memory = ckpt_path._sources if isinstance(ckpt_path, Run) else {}
     given = {"data.source": data, "data.labelled": labelled, "name": name, "ckpt_path": ckpt_path, ROOT: out}
-    with short_errors():
+    with short_errors(), clock.counting():
         settings = in_order(in_memory, overrides, given | {"minutes": minutes})
         job = Job("fit", arrange(several(recipe), settings, method), several(callbacks))
         return Run(job.fit(), job)
@@ -181,6 +182,9 @@ def validate(
     given = {"data.source": data, "name": name, "ckpt_path": ckpt_path, ROOT: None if isinstance(out, bool) else out}
     with short_errors():
         settings = in_order(in_memory if data is None else dict.fromkeys(SOURCES), overrides, given)
+        if dict(settings).get("minutes") not in (None, "null"):
+            fix = f"To measure fewer images, set {setting('trainer.limit_val_batches')}."
+            raise InputError(f"{setting('minutes')} sizes a training run, and validate trains nothing. {fix}")
         request = arrange(several(recipe), settings, may_start_afresh=False)
         job = Job("validate", request, several(callbacks), keeps_files=bool(out))
         folder = job.validate()

@@ -1,10 +1,10 @@
-import time
 import warnings
 from typing import TYPE_CHECKING, Any
 
 from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 
+from ssl_framework import clock
 from ssl_framework.backbones.renaming import with_present_names
 from ssl_framework.callbacks.measuring import encode_in_run, log_now
 from ssl_framework.callbacks.verdict import VerdictCheck
@@ -46,7 +46,7 @@ class KeepBest(Callback):
 
     def __init__(self) -> None:
         self.choice: Choice | None = None
-        self.reserved_seconds = 0.0
+        self.reserved_seconds = self._check_seconds = 0.0
         self._kept: dict[str, Tensor] = {}
         self._scheduled: tuple[Choice | None, dict[str, Tensor]] | None = None  # before a check that a stop added
         self._start: Tensor | None = None
@@ -74,15 +74,17 @@ class KeepBest(Callback):
             self.choice, self._kept = None, {}
         self._images = self._verdict.images if self._verdict else data.splits.val.sample(_UNLABELLED_IMAGES)
         if starts_watching:
-            self._start, began = None, time.monotonic()
+            self._start, began = None, clock.now()
             self._check(trainer, pl_module)
-            self.reserved_seconds = from_all_ranks(time.monotonic() - began)[0] * self._checks
+            self._check_seconds = clock.now() - began
+            self.reserved_seconds = self._check_seconds * self._checks
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: "Method", *_: object) -> None:
         before, self._seen_step = self._seen_step, trainer.global_step
         total = trainer.estimated_stepping_batches
-        if before * self._checks // total < self._seen_step * self._checks // total:
+        if before * self._checks // total < (done := self._seen_step * self._checks // total):
             self._check(trainer, pl_module)
+            self.reserved_seconds = self._check_seconds * (self._checks - done)
         elif before != self._seen_step:
             self._check_if_stopping(trainer, pl_module)
 

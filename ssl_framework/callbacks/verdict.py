@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from pytorch_lightning import Callback, Trainer
 
+from ssl_framework import clock
+from ssl_framework.backbones import Backbone
 from ssl_framework.callbacks.measuring import encode_in_run, log_now
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule, Split, Splits
@@ -16,9 +18,11 @@ from ssl_framework.errors import require_between, setting
 from ssl_framework.evaluation import Features
 from ssl_framework.evaluation.comparison import MIN_IMAGES, Choice, probe_hits
 from ssl_framework.evaluation.folds import Folds, Rows, folds
+from ssl_framework.evaluation.rivals import SHRUNK, STUDENT, rivals_of
 from ssl_framework.evaluation.verdict import FILE, Verdict
 from ssl_framework.lightning.internals import callbacks_of, is_dev_run
 from ssl_framework.nn import Frozen
+from ssl_framework.types import UNLABELLED
 
 if TYPE_CHECKING:
     from ssl_framework.methods import Method
@@ -43,6 +47,8 @@ class VerdictCheck(Callback):
         verdict: The result, once the run has ended.
         images: The labelled images that the probes learn from and are tested on, once the run has started.
         folds: Which of them are which.
+        affordable: In a run that is sized by `minutes`, the default `max_samples` that there is time for.
+        reserved_seconds: How long the verdict will take at the end.
     """
 
     def __init__(self, max_samples: int | None = None, enabled: bool = True) -> None:
@@ -53,6 +59,7 @@ class VerdictCheck(Callback):
         self.images: Split | None = None
         self.folds: Folds | None = None
         self._latest: tuple[int, Features] | None = None
+        self.affordable, self.reserved_seconds = _MOST_IMAGES, 0.0
 
     def on_train_start(self, trainer: Trainer, pl_module: "Method") -> None:
         self.verdict = self.images = self.folds = self._latest = None
@@ -88,7 +95,12 @@ class VerdictCheck(Callback):
             kept = {"kept_step": choice.step, "last": self.folds.accuracy(end).leading}
             end = choice.hits if choice.step else start
         verdict = Verdict.of(start, end, self._before.get("teacher"), self.folds, trainer.global_step)
-        self.verdict = verdict = replace(verdict, **kept)
+        hits = self._before | {STUDENT: end}
+        rivals = {
+            name: speed | {"score": self.folds.accuracy(hits[name]).leading}
+            for name, speed in self._before.get("speeds", {}).items()
+        }
+        self.verdict = verdict = replace(verdict, **kept, rivals=rivals or None)
         gain = {"gain": verdict.end - verdict.start, "gain_low": verdict.interval[0], "gain_high": verdict.interval[1]}
         log_now(trainer, "verdict", {"top1": verdict.end, "teacher_top1": verdict.teacher, **gain})
         if folder := _folder(trainer):
@@ -106,25 +118,33 @@ class VerdictCheck(Callback):
         return dict(self._before)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._before = dict(state_dict)
+        self._before, self.affordable = dict(state_dict), state_dict.get("affordable", _MOST_IMAGES)
+
+    def image_count(self, data: ImageDataModule) -> int:
+        sides = data.splits.for_classifiers, data.splits.val
+        return sum(min(self._limit(data), int((side.labels != UNLABELLED).sum())) for side in sides)
 
     def _limit(self, data: ImageDataModule) -> int:
-        return self.max_samples or min(_MOST_IMAGES, max(_USUAL_IMAGES, _IMAGES_PER_CLASS * len(data.classes)))
+        return self.max_samples or min(
+            _MOST_IMAGES, max(min(_USUAL_IMAGES, self.affordable), _IMAGES_PER_CLASS * len(data.classes))
+        )
 
     def _score_the_start(self, method: "Method", splits: Splits) -> None:
         trainer, images = method.trainer, splits.train.followed_by(splits.val)
-        teachers = (part.encoder for part in method.modules() if isinstance(part, Frozen))
-        encoders = dict(zip(("start", "teacher"), (method.encoder, *teachers), strict=False))
-        features = {}
+        (encoders, speeds), features, seconds = _start_and_rivals(method), {}, {}
         for name, encoder in encoders.items():
+            began = clock.now()
             (train, of_train), (val, of_val) = (encode_in_run(trainer, encoder, s) for s in (splits.train, splits.val))
             features[name] = _for_probes(Features.join([train, val]), method)
+            seconds[name] = clock.now() - began
         with waiting_patiently():  # all ranks must have the same folds
             rows = None
             if trainer.is_global_zero:
                 record = torch.cat([encoder.trained_on for encoder in encoders.values()])
                 readable = replace(splits, train=marked(of_train, record), val=marked(of_val, record))
-                found = Rows.of(readable, [[each.values] for each in features.values()], pooled=True)
+                found = Rows.of(
+                    readable, [[each.values] for name, each in features.items() if name != SHRUNK], pooled=True
+                )
                 rows = asdict(replace(found, sketches=None))
         rows = from_all_ranks(rows)[0]
         assert rows is not None
@@ -133,8 +153,14 @@ class VerdictCheck(Callback):
             announce("There will be no verdict, as too few labelled images are left to test on. Label more.")
             return
         self.images, self.folds, self._latest = images, chosen, (0, features["start"])
-        hits = {name: probe_hits(each.values, chosen) for name, each in features.items()}
-        self._before = hits | {"images": _described(images), "rows": rows}
+        began, hits = clock.now(), {name: probe_hits(each.values, chosen) for name, each in features.items()}
+        self.reserved_seconds = seconds["start"] + (clock.now() - began) / len(hits)
+        self._before = hits | {
+            "images": _described(images),
+            "rows": rows,
+            "speeds": speeds,
+            "affordable": self.affordable,
+        }
         scores = {name: chosen.accuracy(each).leading for name, each in hits.items()}
         teacher = f", and the teacher {scores['teacher']:.1%}" if "teacher" in scores else ""
         tested = f"{len(chosen.tested):,} labelled images" + " (balanced accuracy)" * chosen.rows.uneven
@@ -160,6 +186,16 @@ class VerdictCheck(Callback):
                 rows = replace(plain.rows, seen=(torch.arange(count) >= len(first)) & (data.labelled is None))
                 return images, replace(plain, rows=rows, scored=torch.ones_like(rows.seen), unscorable=0)
         return None
+
+
+def _start_and_rivals(method: "Method") -> tuple[dict[str, Backbone], dict[str, dict[str, Any]]]:
+    """The encoders to score before training. If there is a teacher, also the size and the speed of each rival."""
+    teacher = next((part for part in method.modules() if isinstance(part, Frozen)), None)
+    if teacher is None:
+        return {"start": method.encoder}, {}
+    with method.trainer.precision_plugin.forward_context():
+        rivals, speeds = rivals_of(method.encoder, teacher.encoder, teacher.at_size)
+    return {"start": method.encoder} | rivals, speeds
 
 
 def _folder(trainer: Trainer) -> Path | None:

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from ssl_framework.backbones import Backbone
 from ssl_framework.data.loader import batch_size_for
+from ssl_framework.distributed import from_all_ranks
 from ssl_framework.evaluation.folds import Folds
 from ssl_framework.types import Size
 
 _WORTH_SWITCHING = 1.5  # times as fast; smaller differences may be the noise of the timing
-_TIMING_SECONDS = 0.5
+_TIMING_SECONDS, _MOST_PASSES = 0.5, 10
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,10 @@ def size_and_speed(encoder: Backbone) -> dict[str, Any]:
     """The fields of a `Contender` that describe its network, timed on the device that it is on."""
     images = encoder.mean.new_full((batch_size_for(encoder), encoder.channels, *encoder.shape), 0.5)
     encoder(images)  # the first pass is slower
-    start, count = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - start) < _TIMING_SECONDS:
+    start, count, seconds = time.perf_counter(), 0, 0.0
+    while seconds < _TIMING_SECONDS and count < _MOST_PASSES * len(images):
         count += len(encoder(images).cpu())
+        seconds = from_all_ranks(time.perf_counter() - start)[0]  # a sharded network needs as many passes on each rank
     parameters = sum(parameter.numel() for parameter in encoder.parameters())
     return {"parameters": parameters, "image_size": encoder.size, "images_per_second": count / seconds}
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ssl_framework.backbones import Backbone
+from ssl_framework.distributed import from_all_ranks
 from ssl_framework.errors import InputError
 from ssl_framework.evaluation.intervals import Difference
 from ssl_framework.evaluation.ranking import size_and_speed
@@ -21,26 +22,32 @@ def scaled(encoder: Backbone, factor: float) -> list[int]:
     return [unit * max(1, round(side * factor / unit)) for side in encoder.shape]
 
 
-def shrunk_size(teacher: Backbone, speeds: Mapping[str, Mapping[str, Any]]) -> list[int] | None:
-    """The size at which it takes about twice the student's time. None if it takes no more than that already."""
+def rivals_of(
+    student: Backbone, teacher: Backbone, teacher_at: Callable[[Size], Backbone] | None
+) -> tuple[dict[str, Backbone], dict[str, dict[str, Any]]]:
+    """The teacher, and its form that takes about twice the student's time if that is smaller. Then all their speeds.
+
+    Every rank must call this.
+    """
+    speeds, rivals = {STUDENT: _speed_of(student), TEACHER: _speed_of(teacher)}, {TEACHER: teacher}
     lead = speeds[STUDENT]["images_per_second"] / speeds[TEACHER]["images_per_second"]
     size = scaled(teacher, math.sqrt(_SLOWER / lead))
-    return size if min(size) < teacher.image_size else None
+    if teacher_at and min(size) < teacher.image_size and (shrunk := opened_at(size, teacher_at)):
+        shrunk.framing = teacher.framing
+        rivals[SHRUNK], speeds[SHRUNK] = shrunk, _speed_of(shrunk.to(teacher.mean))
+    return rivals, speeds
 
 
-def opened_at(size: Size | None, encoder_at: Callable[[Size], Backbone]) -> Backbone | None:
+def opened_at(size: Size, encoder_at: Callable[[Size], Backbone]) -> Backbone | None:
     try:
-        return None if size is None else encoder_at(size)
+        return encoder_at(size)
     except InputError:  # some networks have one size
         return None
 
 
-def speeds_of(encoders: Mapping[str, Backbone]) -> dict[str, dict[str, Any]]:
-    speeds = {}
-    for name, encoder in encoders.items():
-        with encoder.evaluating():
-            speeds[name] = size_and_speed(encoder)
-    return speeds
+def _speed_of(encoder: Backbone) -> dict[str, Any]:
+    with encoder.evaluating():
+        return from_all_ranks(size_and_speed(encoder))[0]
 
 
 def choice_among(rivals: Mapping[str, Mapping[str, Any]], against_teacher: Difference) -> str:

@@ -1,13 +1,14 @@
 """Whether training improved an encoder, as verdict.json records it."""
 
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from ssl_framework.errors import InputError, first_line
+from ssl_framework.evaluation import rivals
 from ssl_framework.evaluation.folds import CROSS_VALIDATED, Folds
 from ssl_framework.evaluation.intervals import Difference
 from ssl_framework.evaluation.protocols import in_words
@@ -44,6 +45,7 @@ class Verdict:
         plain: With uneven classes, the plain accuracies of the start, of the end, and of ignoring the image.
         beats_baseline: Whether `end` is clearly above `baseline`.
         scored: The protocol and the groups, with the keys of the `headline` in evaluation.json.
+        rivals: With a teacher: the size, speed and score of the student, of the teacher and of the shrunk teacher.
     """
 
     start: float
@@ -62,6 +64,7 @@ class Verdict:
     plain: tuple[float, float, float] | None = None
     beats_baseline: bool | None = None
     scored: dict[str, Any] | None = None
+    rivals: dict[str, dict[str, Any]] | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, start: Tensor, end: Tensor, teacher: Tensor | None, folds: Folds, step: int) -> "Verdict":
@@ -99,7 +102,7 @@ class Verdict:
         if not (file := folder / FILE).is_file():
             return None
         try:
-            saved, names = json.loads(file.read_bytes()), {field.name for field in fields(cls)}
+            saved, names = json.loads(file.read_bytes()), {each.name for each in fields(cls)}
             values: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in saved.items()}
             return cls(**{name: values[name] for name in values.keys() & names})
         except (ValueError, TypeError, AttributeError) as error:
@@ -119,7 +122,8 @@ class Verdict:
         if self.teacher is not None and self.teacher_interval:
             gap = Difference(self.end - self.teacher, *self.teacher_interval)
             advice = " If its size and speed suit you, use the teacher." if gap.outcome == "worse" else ""
-            lines.append(f"The teacher has {self.teacher:.1%}. Against it, the trained encoder has {gap}.{advice}")
+            plain = f"The teacher has {self.teacher:.1%}. Against it, the trained encoder has {gap}.{advice}"
+            lines += rivals.in_words(self.rivals, gap) if self.rivals else [plain]
         if self.baseline is not None:
             doubt = "" if self.beats_baseline else ", and the run's encoder isn't clearly above that"
             lines.append(f"Ignoring the image scores {self.baseline:.1%}{doubt}.")

@@ -1,6 +1,7 @@
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -25,7 +26,7 @@ from ssl_framework.optim import Optimization
 from ssl_framework.seeding import seeded
 from ssl_framework.storage.checkpoint import HEADER
 from ssl_framework.training.teacher_cache import cached_features
-from ssl_framework.types import Batch, Output, StepOutputs, as_batch, for_callbacks, in_pixels
+from ssl_framework.types import Batch, Output, Size, StepOutputs, as_batch, for_callbacks, in_pixels
 
 _START_IMAGES = 1024
 _ROUNDING = 1e-3  # how far one teacher's features may differ between machines, as a share of their length
@@ -75,8 +76,7 @@ class Distillation(Method):
             raise InputError(f"The cache has no patches. With patch_weight, set {setting('model.cache', 'False')}.")
         super().__init__(**kwargs)
         options: dict[str, Any] = {"image_size": teacher_size, **(teacher_args or {})}
-        with seeded(0):  # building the teacher mustn't change the heads' first weights
-            encoder = load_encoder(teacher, **options)
+        encoder = _opened(teacher, options, options["image_size"])
         if self.backbone.framing.whole and not options.keys() & {"crop_share", "whole_image"}:
             encoder.framing = encoder.framing.with_share(None, whole_image=True)  # it sees all that the student does
         if self.backbone.channels not in (1, encoder.channels):
@@ -84,7 +84,11 @@ class Distillation(Method):
                 f"The teacher takes {encoder.channels} channels and the student {self.backbone.channels}. "
                 "Choose a teacher for such images."
             )
-        self.teacher, self.cache, self.temperature = Frozen(encoder), cache, temperature
+        self.teacher, self.cache, self.temperature = (
+            Frozen(encoder, partial(_opened, teacher, options)),
+            cache,
+            temperature,
+        )
         self.similarity_weight, self.patch_weight, self.cache_gb = similarity_weight, patch_weight, cache_gb
         self._signature = _signature_of(encoder)
         self.backbone.chosen_range = encoder.chosen_range or self.backbone.chosen_range  # both see the same pixels
@@ -182,6 +186,11 @@ class Distillation(Method):
                 fix = f"start a new run from this student with {setting('model.init_from')}"
                 raise InputError(f"{problem}. Restore the earlier teacher and its settings, or {fix}.")
             announce(f"{problem}, so the student's loss isn't that of its run.")
+
+
+def _opened(teacher: str, options: Mapping[str, Any], size: Size | None) -> Backbone:
+    with seeded(0):  # building the teacher mustn't change the run's random numbers
+        return load_encoder(teacher, **{**options, "image_size": size})
 
 
 def _has_features(taught: Tensor) -> Tensor:

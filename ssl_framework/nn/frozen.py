@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ssl_framework.types import Tokens
+from ssl_framework.types import Size, Tokens
 
 if TYPE_CHECKING:
     from ssl_framework.backbones import Backbone
@@ -16,10 +16,14 @@ class Frozen(nn.Module):
 
     The backbone isn't a submodule, so it stays in evaluation mode, and out of checkpoints, optimisers and DDP.
     It does follow its owner to another device or precision.
+
+    Args:
+        at_size: Opens it again for images of another size, so that the verdict can try it as a rival of its student.
     """
 
-    def __init__(self, encoder: "Backbone") -> None:
+    def __init__(self, encoder: "Backbone", at_size: "Callable[[Size], Backbone] | None" = None) -> None:
         super().__init__()
+        self.at_size = at_size
         self._held = (encoder.eval().requires_grad_(False),)
 
     @property

@@ -1,5 +1,7 @@
 """A request's settings, parsed and completed with their defaults, and the objects that they describe."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 import pytorch_lightning as pl
@@ -14,6 +16,7 @@ from ssl_framework.errors import InputError, Spelling, first_line, require_betwe
 from ssl_framework.methods import Method
 from ssl_framework.runs.folder import require_name
 from ssl_framework.runs.merging import as_list, copied
+from ssl_framework.runs.planning import Machine, plan
 from ssl_framework.runs.request import IN_MEMORY, SOURCES, Request, is_local
 from ssl_framework.runs.signatures import config_signature, find_class, signature_of
 from ssl_framework.storage.checkpoint import as_plain, class_path
@@ -47,6 +50,7 @@ class Config:
     Attributes:
         settings: The parsed settings.
         trainer: The `trainer` section, with an object in place of each class's description.
+        planned: The settings that were chosen because the recipe has `plan`.
         text: What config.yaml holds.
     """
 
@@ -57,6 +61,8 @@ class Config:
             raise _no_method(request)
         _check(settings)
         _tidy(settings)
+        self._data: ImageDataModule | None = None
+        self.planned = self._plan() if settings.plan else {}
         if settings.seed_everything is not False:
             seed = None if settings.seed_everything is True else settings.seed_everything
             settings.seed_everything = pl.seed_everything(seed, workers=True)
@@ -80,15 +86,40 @@ class Config:
         """The images to train on, or None for an agent."""
         if not isinstance(self.model, Method):
             return None
+        data = self._data or self._unopened_data()
+        data.read_for(self.model.input_spec)
+        return data
+
+    def _plan(self) -> dict[str, Any]:
+        """Fill in what nobody has set. A resumed run keeps the plan that it started with."""
+        settings, request = self.settings, self.request
+        model = {} if request.method else vars(settings.model.init_args)
+        if request.saved:
+            chosen = request.saved.planned
+        elif "whole_image" not in model:  # an agent, or a method that is built already
+            chosen = {}
+        else:
+            self._data = self._unopened_data()
+            self._data.decoding = replace(
+                self._data.decoding, channels=model["channels"] or self._data.decoding.channels
+            )
+            images = min(len(self._data.splits.train), settings.data.max_images or math.inf)
+            chosen = plan(model, Machine.of(settings.trainer), int(images), settings.minutes)
+        unset = {f"model.{name}" for name, value in model.items() if value is None}
+        for name in chosen.keys() & (unset | {"data.batch_size"} - request.settings.keys()):
+            settings[name.replace("model.", "model.init_args.")] = chosen[name]
+        if self._data:
+            self._data.batch_size = settings.data.batch_size
+        return {name: v for name, v in chosen.items() if settings.get(name.replace("model.", "model.init_args.")) == v}
+
+    def _unopened_data(self) -> ImageDataModule:
         arguments = _built_section(self.settings, "data")
         arguments |= {name.removeprefix("data."): images for name, images in self.request.sources.items()}
         if arguments["source"] is None:
             raise InputError(f"No images were named. Add {setting('data', 'FOLDER')}, or a file or a dataset's name.")
         if lost := next((key for key, v in arguments.items() if isinstance(v, str) and v == IN_MEMORY), None):
             raise InputError(f"The run's {setting(f'data.{lost}')} was in memory, so it wasn't saved. Give it again.")
-        data = ImageDataModule(**arguments)
-        data.read_for(self.model.input_spec)
-        return data
+        return ImageDataModule(**arguments)
 
 
 def _require_arguments(name: str, description: dict[str, Any]) -> None:

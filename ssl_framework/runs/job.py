@@ -32,6 +32,7 @@ from ssl_framework.loggers import FolderLogger
 from ssl_framework.runs.config import Config
 from ssl_framework.runs.folder import Start, folder_of, running
 from ssl_framework.runs.merging import as_list
+from ssl_framework.runs.planning import is_on_cuda
 from ssl_framework.runs.request import ROOT, Request
 from ssl_framework.runs.resuming import RunRecord, defining_settings, plan_start
 from ssl_framework.types import UNLABELLED
@@ -107,12 +108,16 @@ class Job:
         self._warn_of_idle_settings()
         self.record.settings = defining_settings(self.config.plain(), type(self.model), self.trainer.world_size)
         start = plan_start(self.request, self.record.settings, Path(self.logger.root_dir))
+        self.record.planned = self.config.planned
         self.record.wandb_id, saved = start.wandb_id, self.request.saved
         if saved:
             self.record.sized = saved.sized
         elif self.config.settings.minutes is not None:
             self.record.sized = {}
         self._open_data()
+        if (planned := self.config.planned) and self.trainer.is_global_zero and not saved:
+            chosen = (setting(name, str(value)) for name, value in planned.items())
+            announce(f"Chosen for this device and these images: {' '.join(chosen)}")
         if self.data and self.trainer.is_global_zero:  # refuse bad data before a folder is made or a process started
             self.data.training_images(self.model, self.trainer.world_size)
         savers = [saver for saver in self.trainer.checkpoint_callbacks if isinstance(saver, LastCheckpoint)]
@@ -184,12 +189,8 @@ def short_errors() -> Iterator[None]:
 
 def settings_for_here(trainer: Namespace, cpu_bfloat16: bool = False) -> dict[str, Any]:
     """What to change in the `trainer` section of a config. config.yaml keeps the section as it was given."""
-    tunes = _is_on_cuda(trainer) and trainer.benchmark is None and not trainer.deterministic
+    tunes = is_on_cuda(trainer) and trainer.benchmark is None and not trainer.deterministic
     return _layout(trainer) | _precision(trainer, cpu_bfloat16) | ({"benchmark": True} if tunes else {})
-
-
-def _is_on_cuda(trainer: Namespace) -> bool:
-    return trainer.accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available()
 
 
 def _layout(trainer: Namespace) -> dict[str, Any]:
@@ -215,7 +216,7 @@ def _cpu_has_bfloat16() -> bool:
 
 def _precision(trainer: Namespace, cpu_bfloat16: bool) -> dict[str, Any]:
     is_unset = trainer.precision is None and not trainer.plugins
-    if not _is_on_cuda(trainer):
+    if not is_on_cuda(trainer):
         is_faster = trainer.accelerator in ("auto", "cpu") and _cpu_has_bfloat16()
         return {"precision": "bf16-mixed"} if cpu_bfloat16 and is_unset and is_faster else {}
     has_bf16 = torch.cuda.get_device_capability()[0] >= 8

@@ -10,7 +10,8 @@ DEFAULT_ROOT_DIR = "runs"
 class _Own(TypedDict):
     seed_everything: Annotated[bool | int, "The seed, or true for a random one.", 0]
     name: Annotated[str | None, "The run's folder is ROOT/NAME/version_N. By default it is the method's name."]
-    minutes: Annotated[float | None, "Size the run so that it takes about this long."]
+    minutes: Annotated[float | None, "Size the run so that the whole command takes this long."]
+    plan: Annotated[bool, "Choose the sizes, batch and rate that aren't set, from the device and the data.", False]
     cpu_bfloat16: Annotated[bool, "If no precision is set, use bf16-mixed on a CPU with bfloat16 instructions.", False]
 
 

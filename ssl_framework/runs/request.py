@@ -46,13 +46,14 @@ class Saved:
     sized: dict[str, Any] | None = None
     """If the run was started with `minutes`, the settings that have been chosen to suit them."""
     data: dict[str, Any] = field(default_factory=dict)
+    planned: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def read(cls, file: Path) -> "Saved":
         checkpoint = read_checkpoint(file)
         header, run = checkpoint[HEADER], checkpoint.get(RUN, {})
         arguments = checkpoint["hyper_parameters"]
-        known = {name: run[name] for name in ("settings", "wandb_id", "sized") if name in run}
+        known = {name: run[name] for name in ("settings", "wandb_id", "sized", "planned") if name in run}
         known["data"] = checkpoint.get(DATA, {})
         return cls(file, checkpoint["global_step"], header["method"], arguments, header["global_seed"], **known)
 

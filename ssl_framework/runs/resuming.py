@@ -93,6 +93,7 @@ class RunRecord(Callback):
         settings: What `defining_settings` gives for the run.
         wandb_id: The W&B run. It is kept even if the run is resumed without W&B for a while.
         sized: If the run was started with `minutes`, the settings that have been chosen to suit them.
+        planned: The settings that its recipe left to the device and the data.
         folder: The run's folder, as every rank learns it from the first.
     """
 
@@ -100,6 +101,7 @@ class RunRecord(Callback):
         self.settings: dict[str, Any] = {}
         self.wandb_id: str | None = None
         self.sized: dict[str, Any] | None = None
+        self.planned: dict[str, Any] = {}
         self.has_trained, self.folder = False, Path()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -134,6 +136,6 @@ class RunRecord(Callback):
         # max_time limits each job. With the timer's state saved, a resumed job would stop at once.
         checkpoint.get("callbacks", {}).pop("Timer", None)
         ids = (logger.version for logger in trainer.loggers if isinstance(logger, WandbLogger))
-        checkpoint[RUN] = {"settings": self.settings, "wandb_id": next(ids, self.wandb_id)}
+        checkpoint[RUN] = {"settings": self.settings, "wandb_id": next(ids, self.wandb_id), "planned": self.planned}
         if self.sized is not None:  # the length is as it stands now, since an override may have changed it
-            checkpoint[RUN]["sized"] = {name: self.settings[name] for name in self.sized}
+            checkpoint[RUN]["sized"] = {name: self.settings.get(name, value) for name, value in self.sized.items()}

@@ -6,7 +6,6 @@ All ranks share the encoding, and only the first reads and writes the files.
 """
 
 import math
-import time
 from collections.abc import Callable, Iterable
 from itertools import islice, takewhile
 from pathlib import Path
@@ -16,8 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ssl_framework import clock
 from ssl_framework.backbones import Backbone
-from ssl_framework.callbacks.pace import Pace, in_words
+from ssl_framework.callbacks.pace import FEWEST_TAUGHT, Pace
 from ssl_framework.console import announce
 from ssl_framework.data import Split
 from ssl_framework.data.datamodule import image_data
@@ -36,7 +36,6 @@ TIME_SHARE = 0.45
 """The teacher's share of the time that is left, in a run that is sized by `minutes`."""
 
 _SAVE_SECONDS = 10.0
-_TIMED_IMAGES = 256
 
 _Batches = Iterable[tuple[Features, Tensor]]
 
@@ -82,14 +81,14 @@ class _Collection:
 
     def fill(self, keys: list[int], batches: _Batches) -> None:
         """Keep the features of the images `keys`. They are saved every few seconds, so that a kill loses little."""
-        saved_at, unsaved = time.monotonic(), dict[int, np.ndarray]()
+        saved_at, unsaved = clock.now(), dict[int, np.ndarray]()
         for features, positions in batches:
             rows = {keys[n]: row for n, row in zip(positions.tolist(), features.values.numpy(), strict=True)}
             self.rows |= rows
             unsaved |= {key: row for key, row in rows.items() if key > 0}
-            if time.monotonic() - saved_at >= _SAVE_SECONDS:
+            if clock.now() - saved_at >= _SAVE_SECONDS:
                 self.cache.add(unsaved)
-                saved_at, unsaved = time.monotonic(), {}
+                saved_at, unsaved = clock.now(), {}
         self.cache.add(unsaved)
 
     def features(self, dim: int) -> Tensor:
@@ -125,8 +124,8 @@ def cached_features(method: "Method", teacher: Backbone, limit_gb: float) -> tup
     if trainer.is_global_zero:
         key = encoder_key(teacher, trainer.precision, decodings(images.store))
         collection = _Collection(FeatureCache(Path(data.root).expanduser() / "teachers" / key), images, wanted)
-        share = TIME_SHARE * pace.seconds_left() if (pace := find_callback(trainer, Pace)) else math.inf
-        _collect_in_time(collection, encoded, share, max(_TIMED_IMAGES, data.batch_size * trainer.world_size))
+        share = TIME_SHARE * pace.budget.left if (pace := find_callback(trainer, Pace)) else math.inf
+        _collect_in_time(collection, encoded, share, max(FEWEST_TAUGHT, data.batch_size * trainer.world_size))
         features = collection.features(teacher.dim)
         collection.cache.evict(limit_gb * 1e9)
     else:
@@ -146,14 +145,14 @@ def _collect_in_time(
     collection: _Collection, encoded: Callable[[Iterable[int]], _Batches], seconds: float, timed: int
 ) -> None:
     """Encode `timed` of the missing images to learn the speed, and then as many as there is time for."""
-    deadline, speed, folder = time.monotonic() + seconds, 0.0, collection.cache.folder
+    deadline, speed, folder = clock.now() + seconds, 0.0, collection.cache.folder
 
     def affordable() -> int:
-        left, rest = deadline - time.monotonic(), len(collection.missing) + collection.unread
+        left, rest = deadline - clock.now(), len(collection.missing) + collection.unread
         return timed if not speed else rest if left * speed >= rest else int(left * speed) * (left > 0.05 * seconds)
 
     def has_time() -> bool:
-        is_late = len(collection.keys) >= timed and time.monotonic() > deadline
+        is_late = len(collection.keys) >= timed and clock.now() > deadline
         return math.isinf(seconds) or (len(collection.missing) < affordable() and not is_late)
 
     def choose() -> dict[int, int]:
@@ -169,10 +168,12 @@ def _collect_in_time(
 
     while taken := _agreed_on(choose):
         if speed and (duration := len(taken) / speed) > _SAVE_SECONDS:
-            announce(f"It encodes {speed:,.0f} images a second, so the next {len(taken):,} take {in_words(duration)}.")
-        started = time.monotonic()
+            announce(
+                f"It encodes {speed:,.0f} images a second, so the next {len(taken):,} take {clock.in_words(duration)}."
+            )
+        started = clock.now()
         collection.fill(list(taken.values()), encoded(taken))
-        speed = len(taken) / max(time.monotonic() - started, 1e-6)
+        speed = len(taken) / max(clock.now() - started, 1e-6)
     if not speed:
         announce(f"Using the teacher's features in {folder}.")
 

@@ -11,7 +11,7 @@ from pytorch_lightning.callbacks import EarlyStopping
 import ssl_framework as sf
 from ssl_framework.callbacks import KNNMonitor, Stopped
 from ssl_framework.callbacks.checkpoints import LastCheckpoint
-from ssl_framework.callbacks.pace import in_words
+from ssl_framework.clock import in_words
 from ssl_framework.training import teacher_cache
 from tests.commands import checkpoint, history, rows, trained_state
 from tests.helpers import TEACHER, TINY, Clock, Hook, assert_identical, fashion
@@ -31,8 +31,7 @@ def clock(monkeypatch):
             yield features, indices
 
     clock = Clock()
-    monkeypatch.setattr("ssl_framework.callbacks.pace.time", clock)
-    monkeypatch.setattr(teacher_cache, "time", clock)
+    monkeypatch.setattr("ssl_framework.clock.time", clock)
     monkeypatch.setattr(teacher_cache, "encoded_batches", timed)
     return clock
 

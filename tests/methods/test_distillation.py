@@ -144,7 +144,7 @@ def test_only_new_content_is_encoded_after_photos_are_moved_copied_removed_or_ed
 
 
 def test_a_run_that_is_short_of_time_reads_no_more_images_than_it_encodes(monkeypatch):
-    monkeypatch.setattr("ssl_framework.training.teacher_cache._TIMED_IMAGES", 8)
+    monkeypatch.setattr("ssl_framework.training.teacher_cache.FEWEST_TAUGHT", 8)
     with patch("ssl_framework.data.identity.digest_of", side_effect=digest_of) as read:
         method = tiny("distill")
         fit(method, Pace(minutes=1e-9), datamodule=data(batch_size=4), max_steps=1, limit_val_batches=0)

@@ -1,0 +1,95 @@
+"""The sizes, the batch and the rate that a recipe with `plan: true` leaves to the device and the data.
+
+The plan goes by counts of operations and not by a clock, so that all ranks of a run make the same one.
+"""
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from ssl_framework.backbones import Backbone
+from ssl_framework.encoders import load_encoder
+from ssl_framework.encoders.hub import is_pretrained_backbone
+from ssl_framework.evaluation.rivals import scaled
+
+_TEACHER_SHARE, _USUAL_MINUTES = 0.2, 20
+_TEACHER_SIDES = (224, 196, 168, 140, 112)
+
+
+class Machine(NamedTuple):
+    """What suits a kind of device.
+
+    Attributes:
+        side: Of the images that an encoder is trained on.
+        shrunk_side: The same for a pretrained transformer that is a student. It is then about as fast as a ResNet-18.
+    """
+
+    operations_per_second: float
+    side: int
+    shrunk_side: int
+    batch_size: int
+
+    @classmethod
+    def of(cls, trainer: Any) -> "Machine":
+        """The one that the `trainer` section of a config asks for."""
+        cores = min(16, torch.get_num_threads()) if _is_alone(trainer) else 2
+        return cls(2e13, 224, 112, 256) if is_on_cuda(trainer) else cls(6e10 * cores, 112, 70, 32)
+
+
+def plan(model: Mapping[str, Any], machine: Machine, images: int, minutes: float | None) -> dict[str, Any]:
+    """Values for the settings that it chooses, by their dotted names. `model` has the method's arguments."""
+    # An epoch needs several steps, and a small set learns more from small batches.
+    batch = max(2, min(machine.batch_size, images // 2, max(16, 2 ** int(math.log2(max(1, images / 16))))))
+    start, chosen = _pretrained_start(model), dict[str, Any]()
+    is_shrunk = "teacher" in model and start is not None and start.patch_size > 1
+    side = machine.shrunk_side if is_shrunk else machine.side
+    chosen["model.image_size"] = _side_near(start, side) if start else side
+    if "teacher" in model:
+        if model["teacher_size"] is None:
+            seconds = _TEACHER_SHARE * 60 * (minutes or _USUAL_MINUTES)
+            teacher = load_encoder(model["teacher"], **model["teacher_args"] or {})
+            chosen["model.teacher_size"] = _teacher_side(teacher, seconds * machine.operations_per_second / images)
+        batch = min(batch, machine.batch_size // 2) if is_shrunk else batch
+        if model["optimizer"] is None:  # a pretrained transformer forgets what it knew at any higher rate
+            chosen["model.lr"] = float(f"{3e-5 * math.sqrt(max(1, batch / 16)):.1g}") if is_shrunk else 3e-3
+    if start and "resampling" in start.spec["args"] and model["init_from"] is None:
+        chosen["model.backbone_args"] = {"resampling": "antialiased"}  # several points better at small sizes
+    return chosen | {"data.batch_size": batch}
+
+
+def _pretrained_start(model: Mapping[str, Any]) -> Backbone | None:
+    if model["init_from"] is not None:
+        return load_encoder(model["init_from"], **model["init_from_args"] or {})
+    return (
+        load_encoder(model["backbone"], **model["backbone_args"] or {})
+        if is_pretrained_backbone(model["backbone"])
+        else None
+    )
+
+
+def _side_near(encoder: Backbone, side: int) -> int:
+    """In whole patches, and no larger than the encoder's own."""
+    return min(encoder.image_size, *scaled(encoder, side / encoder.image_size))
+
+
+def _teacher_side(teacher: Backbone, operations: float) -> int:
+    """The largest side at which it takes no more than so many operations for an image."""
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        teacher(teacher.mean.new_zeros(1, teacher.channels, *teacher.shape))
+    per_pixel = counter.get_total_flops() / math.prod(teacher.shape)
+    side = next((side for side in _TEACHER_SIDES if per_pixel * side**2 <= operations), _TEACHER_SIDES[-1])
+    return _side_near(teacher, side)
+
+
+def is_on_cuda(trainer: Any) -> bool:
+    return trainer.accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available()
+
+
+def _is_alone(trainer: Any) -> bool:
+    """Whether the `trainer` section, and any launcher, ask for one process."""
+    is_launched = int(os.environ.get("WORLD_SIZE", 1)) > 1 or int(os.environ.get("SLURM_NTASKS", 1)) > 1
+    return trainer.devices in (1, "1") and trainer.num_nodes == 1 and not is_launched
