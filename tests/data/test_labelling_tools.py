@@ -10,6 +10,7 @@ from PIL import Image
 
 from ssl_framework import InputError
 from ssl_framework.data import catalog_of
+from ssl_framework.storage.locations import Table
 from tests.data.test_published_tables import read, write
 
 UPLOADS = [f"/data/upload/7/0a1b2c3{n}-{name}" for n, name in enumerate(["3.jpg", "1.jpg", "my_photo_2.jpg"])]
@@ -48,6 +49,10 @@ def parts(source):
             ["a/1.jpg", "b/1.jpg", "é.jpg"],
         ),
         (
+            [f"/data/local-files/?d=Users{name}" for name in (r"\a\1.jpg", "%5Cb%5C1.jpg", "%5Cc%20d.jpg")],
+            ["a/1.jpg", "b/1.jpg", "c d.jpg"],
+        ),
+        (
             ["s3://bucket/a/1.jpg", "gs://bucket/b/1.jpg", "https://example.org/2.jpg?key=1"],
             ["a/1.jpg", "b/1.jpg", "2.jpg"],
         ),
@@ -72,6 +77,7 @@ def test_a_namesake_is_no_copy_of_a_served_image_and_the_advice_is_not_the_optio
         ('{"choices": ["cat", "a\\/b"]}', {"cat", "a/b"}),
         ("{'choices': ['cat', 'fox']}", {"cat", "fox"}),
         ('[{"taxonomy": [["pet", "cat"], ["fox"]]}]', {"pet/cat", "fox"}),
+        ('[{"taxonomy": [["pet"], ["pet", "cat"], ["fox"]]}]', {"pet/cat", "fox"}),
     ],
 )
 def test_several_choices_are_several_labels(cell, classes):
@@ -99,6 +105,13 @@ def test_annotators_who_disagree_are_refused_unless_all_labels_are_kept():
     with pytest.raises(InputError, match="entry 1 with another label"):
         read(text, "export.json")
     assert list(read(text, "export.json", label_separator="|").values()) == [{"cat", "dog"}, {"cat", "dog", "fox"}]
+
+
+def test_an_empty_annotation_contradicts_no_other_and_early_exports_have_completions():
+    text = tasks([annotation("cat"), {"result": []}], [{"result": []}, annotation("dog")])
+    table = label_studio_csv(["0.jpg", "0.jpg", "1.jpg", "1.jpg"], ["cat", "", "", "dog"])
+    for found in (read(text, "a.json"), read(text.replace("annotations", "completions"), "a.json"), read(None, table)):
+        assert found == {"0.jpg": "cat", "1.jpg": "dog"}
 
 
 def test_json_min_is_a_table():
@@ -138,6 +151,41 @@ def test_cvats_tags_are_labels_and_its_subsets_are_splits(source):
     assert parts(source) == {"train": 2, "val": 1}
 
 
+def groups(source, **options):
+    """The stems of the images that share each group."""
+    found = {}
+    for split in catalog_of(source, table=Table(**options)).parts.values():
+        for path, group in zip(split.store.all_names(), split.column("groups").tolist(), strict=True):
+            found.setdefault(group, set()).add(Path(path).stem)
+    return sorted(sorted(stems) for group, stems in found.items() if group)
+
+
+def test_cvats_frames_have_no_extension_and_those_of_one_video_are_a_group():
+    tasks_of = {"frame_000000": 1, "frame_000001": 1, "frame_000000_1": 2, "a.jpg": 3}
+    write(*(files := [f"x/images/default/{name}" + ".PNG" * ("." not in name) for name in tasks_of]))
+    elements = (
+        f'<image name="{k}" subset="default" task_id="{v}"><tag label="c{v}"/></image>' for k, v in tasks_of.items()
+    )
+    Path("x/annotations.xml").write_text(f"<annotations>{''.join(elements)}</annotations>")
+    assert read(None, "x") == dict(zip(files, ["c1", "c1", "c2", "c3"], strict=True))
+    assert groups("x") == [["frame_000000", "frame_000001"], ["frame_000000_1"]]
+
+
+def test_cvats_lists_number_the_classes_of_synsets_txt():
+    write(*(files := ["photos/a.jpg", "photos/b c.jpg", "photos/d.jpg", "photos/e.jpg"]))
+    Path("x").mkdir()
+    Path("x/synsets.txt").write_text("red fox\ncat\n")
+    Path("x/Train.txt").write_text('a.jpg 0\n"b c".jpg 1\nd.jpg \n')
+    Path("x/notes.txt").write_text("Checked in 2024")
+    expected = dict(zip(files, ["red fox", "cat", None], strict=False))
+    assert read(None, "x/Train.txt", image_folder="photos") == read(None, "x", image_folder="photos") == expected
+    shutil.move("photos", "x/images")
+    Path("x/Test.txt").write_text("e.jpg 0 1")
+    assert (read(None, "x")["x/images/e.jpg"], parts("x")) == ({"red fox", "cat"}, {"train": 3, "test": 1})
+    with pytest.raises(InputError, match=r"class 2, but synsets\.txt names only 0 to 1"):
+        read("e.jpg 2", "x/Test.txt")
+
+
 def test_cvats_no_label_folder_is_no_class_unless_it_is_one_of_two():
     write(*(f"x/{name}/{n}.jpg" for name in ("cat", "dog", "no_label") for n in range(2)))
     assert list(read(None, "x").values()) == ["cat", "cat", "dog", "dog", None, None]
@@ -152,6 +200,23 @@ def test_roboflows_classes_are_matched_by_name_across_its_splits():
     assert list(read(None, "zip").values()) == [{"person", "target"}, None, {"set"}]
     assert parts("zip") == {"train": 2, "val": 1}
     assert list(read(None, "zip/x/train/_classes.csv", label_column="person").values()) == ["1", "0"]
+
+
+def test_roboflows_copies_of_a_photo_are_a_group():
+    photos = ["cat/1", "cat/1", "cat/1", "dog/1", "dog/1", "dog/2", "Unlabeled/3"]
+    write(*(paths := [f"x/train/{photo}_jpg.rf.{n:032x}.jpg" for n, photo in enumerate(photos)]))
+    stems = [Path(path).stem for path in paths]
+    assert (groups("x"), catalog_of("x").classes) == ([stems[:3], stems[3:5]], ["cat", "dog"])
+    Path("a.csv").write_text("\n".join(["path,label", *(f"{path},{Path(path).parent.name}" for path in paths)]))
+    assert (groups("a.csv"), groups("a.csv", group_column=0)) == (groups("x"), [])
+
+
+@pytest.mark.parametrize("folders", [["", ""], ["cat/", "dog/"]])
+def test_a_metadata_file_gives_groups_without_giving_labels(folders):
+    rows = {f"{folders[n // 2]}{n}.jpg": patient for n, patient in enumerate("pqpq")}
+    write(*(f"x/{name}" for name in rows))
+    Path("x/metadata.csv").write_text("\n".join(["file_name,patient_id", *map(",".join, rows.items())]))
+    assert groups("x") == [["0", "2"], ["1", "3"]]
 
 
 def test_unused_labels_are_pointed_out(capsys):

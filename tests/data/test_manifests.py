@@ -7,7 +7,7 @@ from PIL import Image
 
 from ssl_framework import InputError
 from ssl_framework.data import catalog_of, open_source
-from ssl_framework.data.sources.tables import decode
+from ssl_framework.data.sources.text import decode
 
 CLEAN = "path,label,split\nim/1.png,cat,train\nim/2.png,dög,train\nim/é 3.png,,train\nim/4.png,cat,val\n"
 

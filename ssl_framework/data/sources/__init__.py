@@ -23,6 +23,7 @@ from ssl_framework.data.sources.datasets import DATASETS, open_dataset
 from ssl_framework.data.sources.folders import by_folder_names, open_folder
 from ssl_framework.data.sources.loose import loose_images, open_loose
 from ssl_framework.data.sources.metadata import metadata_in, with_metadata
+from ssl_framework.data.sources.roboflow import with_copies_grouped
 from ssl_framework.data.sources.shards import SUFFIXES, open_shards
 from ssl_framework.data.sources.torch_datasets import open_torch_dataset
 from ssl_framework.data.sources.walking import files_ending, has_image_name
@@ -58,6 +59,8 @@ def catalog_of(
     catalog = _open(source, Path(root).expanduser(), labels, decoding or Decoding(), known, table, multi_label)
     if table.get("split_column") is None:
         catalog = by_folder_names(catalog, base_of(source, table))
+    if labels is not False and table.get("group_column") is None:
+        catalog = with_copies_grouped(catalog)
     if is_dropped := catalog.label_sets is not None and not multi_label:
         problem = f"The images of {title_of(source)} can have several labels, which only `evaluate` takes."
         if labels:

@@ -22,10 +22,11 @@ def bookkeeping(header: Sequence[str]) -> list[int]:
 
 def records_of(task: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """A record for each annotation that counts, or one without a label. A model's `predictions` aren't labels."""
-    if not (isinstance(task.get("data"), dict) and "annotations" in task):  # it is a record already
+    annotations = task.get("annotations", task.get("completions"))  # as versions before 1.0 call them
+    if annotations is None or not isinstance(task.get("data"), dict):  # it is a record already
         yield task
         return
-    made = [each for each in task["annotations"] if not (each.get("was_cancelled") or each.get("skipped"))]
+    made = [each for each in annotations if not (each.get("was_cancelled") or each.get("skipped"))]
     for annotation in [each for each in made if each.get("ground_truth")] or made or [{}]:
         answers: dict[str, list[Any]] = {}
         for result in annotation.get("result") or ():
@@ -41,8 +42,10 @@ def choices_in(cell: str, where: str) -> list[str] | None:
     if not all(answer.keys() in ({"choices"}, {"taxonomy"}) for answer in answers):
         fix = f"Name another column with {setting('data.label_column')}, or set {setting('data.labels', 'False')}."
         raise InputError(f"{where} has the label {cell[:60]!r}, which isn't a class of the whole image. {fix}")
-    chosen = [each for answer in answers for values in answer.values() for each in _as_list(values)]
-    return sorted({"/".join(map(str, _as_list(each))) for each in chosen})  # a taxonomy gives the way to each class
+    # A taxonomy gives the way to each class. A class on the way to another chosen one adds nothing.
+    ways = [_as_list(each) for answer in answers for values in answer.values() for each in _as_list(values)]
+    passed = [way[:end] for way in ways for end in range(1, len(way))]
+    return sorted({"/".join(map(str, way)) for way in ways if way not in passed})
 
 
 def upload_names(address: str) -> tuple[str, str] | None:

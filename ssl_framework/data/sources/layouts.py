@@ -63,7 +63,7 @@ class Layout:
     def first_names(self) -> list[str]:
         return [_at(cells, self.path) for _, cells in self.top]
 
-    def roles(self, table: Table, with_labels: bool) -> tuple[list[int], list[int], list[int]]:
+    def roles(self, table: Table, with_labels: bool, with_groups: bool) -> tuple[list[int], list[int], list[int]]:
         """The places of the label, the split and the group. Whatever was guessed is announced."""
         header, fix = self.header, setting("data.label_column")
         if not any(table.get(f"{kind}_column") for kind in ("label", "split", "group")) and (
@@ -76,7 +76,7 @@ class Layout:
         if table.get("split_column") is None:
             splits = splits or [n for n in others if self._holds_splits(n)][:1]
         taken = [self.path, *labels, *splits]
-        groups = group_places(table, header, taken, str(self.manifest), self._cells) if with_labels else []
+        groups = group_places(table, header, taken, str(self.manifest), self._cells) if with_groups else []
         others = [n for n in others if n not in (*splits, *groups)]
         if self.titles is None:
             labels = labels or [n for n in others if n > self.path][:1]

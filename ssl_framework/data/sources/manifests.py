@@ -14,7 +14,7 @@ from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.sources.columns import part_in
 from ssl_framework.data.sources.finding import Finder, is_image_name
 from ssl_framework.data.sources.folders import part_in_path
-from ssl_framework.data.sources.label_studio import choices_in
+from ssl_framework.data.sources.label_studio import bookkeeping, choices_in
 from ssl_framework.data.sources.layouts import layout_of
 from ssl_framework.data.sources.tables import LIST_SEPARATOR, row_name
 from ssl_framework.data.splits import Split
@@ -39,13 +39,15 @@ def open_manifest(manifest: Path, decoding: Decoding, table: Table, with_labels:
     return by_part(images, parts, classes, label_sets)
 
 
-def read_entries(manifest: Path, table: Table, with_labels: bool) -> tuple[Entries, list[str]]:
-    """The images, and the titles of the label's columns."""
+def read_entries(
+    manifest: Path, table: Table, with_labels: bool, with_groups: bool = False
+) -> tuple[Entries, list[str]]:
+    """The images, and the titles of the label's columns. Groups come `with_labels` too."""
     folder = Path(table.get("image_folder") or manifest.parent).expanduser().absolute()
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}. Check {setting('data.image_folder')}.")
     layout = layout_of(manifest, table, finder := Finder(folder, manifest))
-    label_places, split_places, group_places = layout.roles(table, with_labels)
+    label_places, split_places, group_places = layout.roles(table, with_labels, with_labels or with_groups)
     entries: Entries = {}
     are_paths = any(map(finder.exists, layout.first_names()))  # then the other rows' files needn't be checked
     repeats, searched, missing = 0, "", list[str]()
@@ -64,6 +66,8 @@ def read_entries(manifest: Path, table: Table, with_labels: bool) -> tuple[Entri
         earlier, known, its_part, _ = entries.setdefault(path, (line, label, part, group))
         if (known, its_part) == (label, part):
             repeats += earlier != line
+        elif its_part == part and not (any(known) and any(label)) and bookkeeping(layout.header):
+            known[:] = known if any(known) else label  # an annotation without a choice contradicts no other
         elif its_part == part and (separator := table.get("label_separator")):  # a row for each of an image's labels
             known[0] += (LIST_SEPARATOR if LIST_SEPARATOR in known[0] + label[0] else separator) + label[0]
         else:

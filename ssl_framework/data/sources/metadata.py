@@ -13,6 +13,7 @@ from ssl_framework.data.sources.columns import column_options
 from ssl_framework.data.sources.layouts import ROBOFLOW
 from ssl_framework.data.sources.manifests import labels_of, read_entries
 from ssl_framework.data.sources.walking import children, with_wrapped
+from ssl_framework.data.splits import Split
 from ssl_framework.errors import InputError
 from ssl_framework.storage.locations import Table
 from ssl_framework.types import UNLABELLED
@@ -28,39 +29,43 @@ def metadata_in(root: Path) -> list[Path]:
 
 
 def with_metadata(catalog: Catalog, root: Path, table: Table) -> Catalog:
-    """Label a folder's images from its metadata files. Class folders win, unless a label column is named."""
-    files = metadata_in(root)
-    if catalog.classes and table.get("label_column") is None:
-        if files:
-            announce(f"The classes are the subfolders of {root}. To use {files[0].name}, name its label column.")
-        return catalog
-    if not files and (tables := [file for file in children(root)[1] if file.lower().endswith((".csv", ".tsv"))]):
-        announce(f"If {tables[0]} has the labels of these images, give that file as the data.")
+    """Give a folder's images the labels and groups of its metadata. Class folders win, unless a column is named."""
+    files, with_labels = metadata_in(root), not catalog.classes or table.get("label_column") is not None
+    if files and not with_labels:
+        announce(f"The classes are the subfolders of {root}. To use {files[0].name}, name its label column.")
+    tables = (file for file in children(root)[1] if file.lower().endswith((".csv", ".tsv")))
+    if with_labels and not files and (other := next(tables, None)):
+        announce(f"If {other} has the labels of these images, give that file as the data.")
     cells: dict[str, dict[str, str]] = {}
     groups: dict[str, str] = {}
     parts_of: dict[str, str] = {}
     for file in files:
         try:
-            entries, found = read_entries(file, table, with_labels=True)
+            entries, found = read_entries(file, table, with_labels, with_groups=True)
         except InputError as error:
             if column_options(table):
                 raise
-            announce(f"Taking no labels from {file}: {error}")
+            announce(f"Taking no {'labels' if with_labels else 'groups'} from {file}: {error}")
             continue
-        groups |= {os.path.normpath(path): group for path, (*_, group) in entries.items()}
+        groups |= {os.path.normpath(path): group for path, (*_, group) in entries.items() if group}
         if found:
             cells |= {os.path.normpath(path): dict(zip(found, row[1], strict=True)) for path, row in entries.items()}
             parts_of |= dict.fromkeys(map(os.path.normpath, entries), str(file))  # each split has its own file
             announce(f"Reading the labels of {len(entries):,} images from {file}.")
+    if groups:
+        catalog = replace(catalog, parts={name: _grouped(split, groups) for name, split in catalog.parts.items()})
     if not cells:
         return catalog
     numbers, classes, label_sets = labels_of(*_aligned(list(cells.values())), files[0], table, list(parts_of.values()))
     number_of, parts = dict(zip(cells, numbers.tolist(), strict=True)), {}
     for name, split in catalog.parts.items():
-        paths = list(map(os.path.normpath, split.store.all_names()))
-        labels = torch.tensor([number_of.get(path, UNLABELLED) for path in paths])
-        parts[name] = replace(split, labels=labels, groups=named_groups(map(groups.get, paths)))
+        paths = map(os.path.normpath, split.store.all_names())
+        parts[name] = replace(split, labels=torch.tensor([number_of.get(path, UNLABELLED) for path in paths]))
     return Catalog(parts, classes, label_sets)
+
+
+def _grouped(images: Split, groups: dict[str, str]) -> Split:
+    return replace(images, groups=named_groups(groups.get(os.path.normpath(path)) for path in images.store.all_names()))
 
 
 def _aligned(rows: list[dict[str, str]]) -> tuple[list[list[str]], list[str]]:

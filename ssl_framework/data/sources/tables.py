@@ -2,7 +2,6 @@
 
 import csv
 import json
-import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -11,21 +10,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
-
-from ssl_framework.console import announce
 from ssl_framework.data.sources import cvat, label_studio
+from ssl_framework.data.sources.text import decode
 from ssl_framework.errors import InputError
 from ssl_framework.storage.plain_files import unquoted
 
-MAX_BYTES = 1024**3
 LIST_SEPARATOR = "\x1f"
 """Joins the items of a JSON list within a cell."""
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _DELIMITERS = "\t;,|"
 _TOP_LINES = 60
-_WITHOUT_LINES = (".json", ".xml")
+_WITHOUT_LINES = (".json", ".xml", cvat.SYNSETS)
 
 _Record = tuple[int, dict[str, Any]]
 
@@ -38,8 +33,8 @@ Reading = Callable[[], Iterator[Row]]
 
 def readings(path: Path) -> Sequence[Reading]:
     """Each way to split the file into cells. Splitting at spaces comes last."""
-    if (suffix := path.suffix.lower()) == ".xml":
-        return [partial(_record_rows, list(enumerate(cvat.records_in(path), start=1)).copy)]
+    if records := cvat.records_in(path) if (suffix := path.suffix.lower()) == ".xml" else cvat.lists_in(path):
+        return [partial(_record_rows, list(enumerate(records, start=1)).copy)]
     text = decode(path)
     if suffix == ".json":
         return [partial(_record_rows, _json_list(text, path).copy)]
@@ -121,16 +116,3 @@ def _cell(value: object) -> str:
 def _lines(text: str) -> Iterator[str]:
     """Lazily, since a `StringIO` would copy the whole text for each reading."""
     return (match[0] for match in re.finditer(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text))
-
-
-def decode(path: Path) -> str:
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is over 1 GiB, the limit for a manifest. Use folders or shards for so many images.")
-    # charset_normalizer ranks short files wrongly, so it only lists the encodings that fit, and we prefer Unicode.
-    fitting = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
-    found = min(fitting, key=lambda match: match.encoding == "cp1252", default=None)
-    if found is None or "\0" in (text := str(found).rstrip("\0")):
-        raise InputError(f"{path} isn't plain text in a known encoding. Save it as CSV (UTF-8).")
-    if found.encoding == "cp1252":
-        announce(f"{path} isn't UTF-8, so it is read as Windows-1252. If names come out wrong, save it as UTF-8.")
-    return re.sub("[\x1a\ufeff\u200b]", "", text)  # invisible leftovers of old tools, and of joining files
