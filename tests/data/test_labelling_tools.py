@@ -44,6 +44,7 @@ def parts(source):
     [
         (UPLOADS, [link.replace("/data", "media") for link in UPLOADS]),
         (UPLOADS, ["3.jpg", "1.jpg", "my photo (2).jpg"]),
+        ([UPLOADS[0], "1.jpg", "s3://bucket/2.jpg"], ["3.jpg", "1.jpg", "2.jpg"]),
         (
             [f"/data/local-files/?d=all/{name}" for name in ("a/1.jpg", "b/1.jpg", "%C3%A9.jpg")],
             ["a/1.jpg", "b/1.jpg", "é.jpg"],
@@ -182,7 +183,7 @@ def test_cvats_lists_number_the_classes_of_synsets_txt():
     shutil.move("photos", "x/images")
     Path("x/Test.txt").write_text("e.jpg 0 1")
     assert (read(None, "x")["x/images/e.jpg"], parts("x")) == ({"red fox", "cat"}, {"train": 3, "test": 1})
-    with pytest.raises(InputError, match=r"class 2, but synsets\.txt names only 0 to 1"):
+    with pytest.raises(InputError, match=r"class 2, but synsets\.txt has only 2 names"):
         read("e.jpg 2", "x/Test.txt")
 
 
@@ -196,7 +197,7 @@ def test_cvats_no_label_folder_is_no_class_unless_it_is_one_of_two():
 def test_roboflows_classes_are_matched_by_name_across_its_splits():
     write("zip/x/train/a.jpg", "zip/x/train/b.jpg", "zip/x/valid/c.jpg")
     Path("zip/x/train/_classes.csv").write_text("filename, Unlabeled, person, target\na.jpg, 0, 1, 1\nb.jpg, 1, 0, 0")
-    Path("zip/x/valid/_classes.csv").write_text("filename, set, person\nc.jpg, 1, 0")
+    Path("zip/x/valid/_classes.csv").write_text("filename, set, person, notes\nc.jpg, 1, 0, blurry")
     assert list(read(None, "zip").values()) == [{"person", "target"}, None, {"set"}]
     assert parts("zip") == {"train": 2, "val": 1}
     assert list(read(None, "zip/x/train/_classes.csv", label_column="person").values()) == ["1", "0"]

@@ -36,7 +36,7 @@ def lists_in(file: Path) -> list[dict[str, Any]]:
         if len(rows) < len(lines) or not any(numbers or has_image_name(name) for name, numbers in rows):
             continue  # some other text
         if (highest := max(max(numbers, default=0) for _, numbers in rows)) >= len(classes):
-            problem = f"{subset} has the class {highest}, but {SYNSETS} names only 0 to {len(classes) - 1}."
+            problem = f"{subset} has the class {highest}, but {SYNSETS} has only {len(classes)} names, counted from 0."
             raise InputError(f"{problem} Export both again, or remove {SYNSETS} to keep the numbers.")
         split = subset.stem if file == synsets and subset.stem != "default" else ""
         for name, numbers in rows:

@@ -23,6 +23,11 @@ def is_image_name(cell: str) -> bool:
     return cell.lower().endswith(_IMAGE_ENDINGS)
 
 
+def is_address(cell: str) -> bool:
+    """Whether a cell names a file on a labelling tool's server, or in a cloud."""
+    return "://" in cell or cell.startswith(("/data/upload/", "/data/local-files"))
+
+
 class Finder:
     """Finds images in `folder` or below it. It runs for millions of rows, for which pathlib would be too slow."""
 

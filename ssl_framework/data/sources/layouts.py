@@ -109,11 +109,17 @@ class Layout:
         return (_at(row, place) for _, row in self._rows())
 
     def _roboflow_classes(self) -> list[int]:
-        """In Roboflow's table, every column but the first is a class."""
+        """In Roboflow's table, every column but the first is a class. A user may have added others."""
         if self.manifest.name.lower() != ROBOFLOW or not self.titles:
             return []
         places = [n for n, title in enumerate(self.titles) if title and n != self.path]
-        return places if all(whole(_at(cells, n)) in ("0", "1", "") for _, cells in self.top for n in places) else []
+        flags = [n for n in places if all(whole(_at(cells, n)) in ("0", "1", "") for _, cells in self.top)]
+        others = [self.titles[n] for n in places if n not in flags]
+        if not flags or count_usual_titles(others):
+            return []
+        if others:
+            announce(f"{self.manifest}: ignoring {listed(others)}, as the column of a class holds only 0 and 1.")
+        return flags
 
     def _holds_splits(self, place: int) -> bool:
         parts = (part_of(cell, "") for cell in self._cells(place) if cell)

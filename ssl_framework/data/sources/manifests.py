@@ -12,7 +12,7 @@ from ssl_framework.data.groups import named_groups
 from ssl_framework.data.labels import PRESENT, Labels, class_names, numbered, of_cells, of_flags, whole
 from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.sources.columns import part_in
-from ssl_framework.data.sources.finding import Finder, is_image_name
+from ssl_framework.data.sources.finding import Finder, is_address, is_image_name
 from ssl_framework.data.sources.folders import part_in_path
 from ssl_framework.data.sources.label_studio import bookkeeping, choices_in
 from ssl_framework.data.sources.layouts import layout_of
@@ -54,9 +54,10 @@ def read_entries(
     for line, cells in progress(layout.data_rows(), f"Reading {manifest.name}"):
         where, name = f"{manifest}, {row_name(manifest, line)}", cells[layout.path]
         part, path = "".join(part_in(cells[n], layout.header[n], where) for n in split_places), finder.as_given(name)
-        if not (is_image_name(name) and are_paths) and not finder.exists(name):
+        is_path = are_paths and not is_address(name)
+        if not (is_path and is_image_name(name)) and not finder.exists(name):
             if not (found := name and finder.search(name, part)):
-                if are_paths or not name:
+                if is_path or not name:
                     raise InputError(f"{where}: {name[:80]!r} isn't the path of an image. Correct or remove the row.")
                 missing.append(path)
                 continue
