@@ -30,7 +30,7 @@ def test_a_runs_folder_stands_for_its_last_checkpoint(checkpoint):
             r"1\.0\.weight, which is absent in the checkpoint",
         ),
         (lambda c: c["state_dict"].update({"backbone.net.more": torch.ones(1)}), "absent in the model"),
-        (lambda c: c["ssl_framework"].update(format=3), "format 3.*Upgrade"),
+        (lambda c: c["ssl_framework"].update(format=4), "format 4.*Upgrade"),
         (lambda c: c["ssl_framework"]["encoder"].update(name="my_net"), "Unknown backbone 'my_net'.*import the module"),
         (lambda c: c.pop("ssl_framework"), "aren't those of a whole ResNet or ViT"),
         (lambda c: c.clear(), "wasn't written by ssl-framework"),

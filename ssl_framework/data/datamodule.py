@@ -170,19 +170,20 @@ class ImageDataModule(LightningDataModule):
             )
         chosen = (backbone.chosen_range if self._may_choose else None) or self.decoding.chosen_range
         decoding = Decoding(backbone.channels, self.decoding.value_range or backbone.value_range, chosen)
-        is_same = decoding in (self.decoding, replace(self.decoding, chosen_range=self.chosen_range))
-        self.decoding = decoding
-        if not is_same:
+        if replace(decoding, chosen_range=self.decoding.chosen_range) != self.decoding:
+            self.decoding = decoding
             self._reopen()
+        elif decoding != self.decoding:
+            self._take_range(chosen)
 
     @property
     def chosen_range(self) -> ChosenRange:
         splits = vars(self).get("splits")
         return (splits and splits.chosen_range) or self.decoding.chosen_range
 
-    def _keep_range(self, chosen: ChosenRange) -> None:
+    def _take_range(self, chosen: ChosenRange) -> None:
         before, splits = self.chosen_range, vars(self).get("splits")
-        self.decoding, self._may_choose = replace(self.decoding, chosen_range=chosen), False
+        self.decoding = replace(self.decoding, chosen_range=chosen)
         is_decoded = splits and isinstance(splits.train.origin or splits.train.images, Store)
         if self.decoding.chosen_range != before and (before or is_decoded):
             self._reopen()
@@ -264,7 +265,8 @@ class ImageDataModule(LightningDataModule):
     def hold_out_as(self, state_dict: dict[str, Any]) -> None:
         """Read and split the images as a checkpoint's run did."""
         if chosen := state_dict.get("chosen_range"):
-            self._keep_range(chosen)
+            self._may_choose = False
+            self._take_range(chosen)
         rule = holds_out_by_name(state_dict), not state_dict or state_dict.get(APART, False)
         is_other, (self._by_name, self._apart) = rule != (self._by_name, self._apart), rule
         self._held_before, splits = state_dict.get(HELD), vars(self).get("splits")
