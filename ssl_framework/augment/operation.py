@@ -43,7 +43,7 @@ class Operation(AugmentationBase2D):
     def apply_transform(
         self, input: Tensor, params: Params, flags: dict[str, Any], transform: Tensor | None = None
     ) -> Tensor:
-        moved = {name: value.to(input.device) for name, value in params.items()}
+        moved = {name: value.to(input.device) for name, value in params.items() if isinstance(value, Tensor)}
         return self.transform(input.float(), moved).to(input.dtype)
 
     def run(self, images: Tensor, coins: Tensor | None = None) -> Tensor:

@@ -41,7 +41,7 @@ ENCODED = "ssl_framework.jpeg"
 
 Decoded = Image.Image | np.ndarray
 _TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_MIN_IS_WHITE, _MIN_IS_BLACK, _RGB = 0, 1, 2
+_MIN_IS_WHITE, _MIN_IS_BLACK, _RGB, _YCBCR = 0, 1, 2, 6
 _PREMULTIPLIED, _ALPHAS = 1, (1, 2)
 _NEEDS_CODEC = "its compression needs another package. Run: pip install imagecodecs"
 _DAMAGED_METADATA = (SyntaxError, TypeError, ValueError, struct.error)
@@ -227,6 +227,9 @@ def _tiff_bands(file: IO[bytes], decoding: Decoding) -> np.ndarray | None:
         stored = tiff.series[0] if is_stack else page
         if page.imagewidth * page.imagelength > MAX_PIXELS or stored.size > 4 * MAX_PIXELS:
             raise InputError(TOO_LARGE)
+        if as_seen and (page.photometric, page.compression, page.subsampling, page.dtype) == (_YCBCR, 1, (1, 1), "u1"):
+            bands = np.moveaxis(_upright_bands(page, page), 2, 0)  # Pillow reads such files only from version 13
+            return np.asarray(Image.merge("YCbCr", list(map(Image.fromarray, bands))).convert("RGB"))
         if as_seen and not is_stack and suits_pillow:
             return _without_other_bands(file, page)
         if not _has_codec(page):
