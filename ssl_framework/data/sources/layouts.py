@@ -63,7 +63,7 @@ class Layout:
     def first_names(self) -> list[str]:
         return [_at(cells, self.path) for _, cells in self.top]
 
-    def roles(self, table: Table, with_labels: bool) -> tuple[list[int], list[int], list[int]]:
+    def roles(self, table: Table, with_labels: bool, with_groups: bool) -> tuple[list[int], list[int], list[int]]:
         """The places of the label, the split and the group. Whatever was guessed is announced."""
         header, fix = self.header, setting("data.label_column")
         if not any(table.get(f"{kind}_column") for kind in ("label", "split", "group")) and (
@@ -76,7 +76,7 @@ class Layout:
         if table.get("split_column") is None:
             splits = splits or [n for n in others if self._holds_splits(n)][:1]
         taken = [self.path, *labels, *splits]
-        groups = group_places(table, header, taken, str(self.manifest), self._cells) if with_labels else []
+        groups = group_places(table, header, taken, str(self.manifest), self._cells) if with_groups else []
         others = [n for n in others if n not in (*splits, *groups)]
         if self.titles is None:
             labels = labels or [n for n in others if n > self.path][:1]
@@ -109,11 +109,17 @@ class Layout:
         return (_at(row, place) for _, row in self._rows())
 
     def _roboflow_classes(self) -> list[int]:
-        """In Roboflow's table, every column but the first is a class."""
+        """In Roboflow's table, every column but the first is a class. A user may have added others."""
         if self.manifest.name.lower() != ROBOFLOW or not self.titles:
             return []
         places = [n for n, title in enumerate(self.titles) if title and n != self.path]
-        return places if all(whole(_at(cells, n)) in ("0", "1", "") for _, cells in self.top for n in places) else []
+        flags = [n for n in places if all(whole(_at(cells, n)) in ("0", "1", "") for _, cells in self.top)]
+        others = [self.titles[n] for n in places if n not in flags]
+        if not flags or count_usual_titles(others):
+            return []
+        if others:
+            announce(f"{self.manifest}: ignoring {listed(others)}, as the column of a class holds only 0 and 1.")
+        return flags
 
     def _holds_splits(self, place: int) -> bool:
         parts = (part_of(cell, "") for cell in self._cells(place) if cell)

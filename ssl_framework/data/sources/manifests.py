@@ -12,9 +12,9 @@ from ssl_framework.data.groups import named_groups
 from ssl_framework.data.labels import PRESENT, Labels, class_names, numbered, of_cells, of_flags, whole
 from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.sources.columns import part_in
-from ssl_framework.data.sources.finding import Finder, is_image_name
+from ssl_framework.data.sources.finding import Finder, is_address, is_image_name
 from ssl_framework.data.sources.folders import part_in_path
-from ssl_framework.data.sources.label_studio import choices_in
+from ssl_framework.data.sources.label_studio import bookkeeping, choices_in
 from ssl_framework.data.sources.layouts import layout_of
 from ssl_framework.data.sources.tables import LIST_SEPARATOR, row_name
 from ssl_framework.data.splits import Split
@@ -39,22 +39,25 @@ def open_manifest(manifest: Path, decoding: Decoding, table: Table, with_labels:
     return by_part(images, parts, classes, label_sets)
 
 
-def read_entries(manifest: Path, table: Table, with_labels: bool) -> tuple[Entries, list[str]]:
-    """The images, and the titles of the label's columns."""
+def read_entries(
+    manifest: Path, table: Table, with_labels: bool, with_groups: bool = False
+) -> tuple[Entries, list[str]]:
+    """The images, and the titles of the label's columns. Groups come `with_labels` too."""
     folder = Path(table.get("image_folder") or manifest.parent).expanduser().absolute()
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}. Check {setting('data.image_folder')}.")
     layout = layout_of(manifest, table, finder := Finder(folder, manifest))
-    label_places, split_places, group_places = layout.roles(table, with_labels)
+    label_places, split_places, group_places = layout.roles(table, with_labels, with_labels or with_groups)
     entries: Entries = {}
     are_paths = any(map(finder.exists, layout.first_names()))  # then the other rows' files needn't be checked
     repeats, searched, missing = 0, "", list[str]()
     for line, cells in progress(layout.data_rows(), f"Reading {manifest.name}"):
         where, name = f"{manifest}, {row_name(manifest, line)}", cells[layout.path]
         part, path = "".join(part_in(cells[n], layout.header[n], where) for n in split_places), finder.as_given(name)
-        if not (is_image_name(name) and are_paths) and not finder.exists(name):
+        is_path = are_paths and not is_address(name)
+        if not (is_path and is_image_name(name)) and not finder.exists(name):
             if not (found := name and finder.search(name, part)):
-                if are_paths or not name:
+                if is_path or not name:
                     raise InputError(f"{where}: {name[:80]!r} isn't the path of an image. Correct or remove the row.")
                 missing.append(path)
                 continue
@@ -64,6 +67,8 @@ def read_entries(manifest: Path, table: Table, with_labels: bool) -> tuple[Entri
         earlier, known, its_part, _ = entries.setdefault(path, (line, label, part, group))
         if (known, its_part) == (label, part):
             repeats += earlier != line
+        elif its_part == part and not (any(known) and any(label)) and bookkeeping(layout.header):
+            known[:] = known if any(known) else label  # an annotation without a choice contradicts no other
         elif its_part == part and (separator := table.get("label_separator")):  # a row for each of an image's labels
             known[0] += (LIST_SEPARATOR if LIST_SEPARATOR in known[0] + label[0] else separator) + label[0]
         else:
