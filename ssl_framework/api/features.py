@@ -108,6 +108,12 @@ class Encoding(OfImages):
             of_train = replace(of_train, seen=torch.ones(len(of_train), dtype=torch.bool))
         return train, test, replace(splits, train=of_train, val=of_test)
 
+    def reading_alike(self, network: Backbone) -> Backbone:
+        """Give a network the range of values that these images were read with, so that it goes on reading them so."""
+        decoding = self.images.decoding(self.network)
+        network.value_range, network.chosen_range = list(decoding.value_range or ()) or None, decoding.chosen_range
+        return network
+
     def features_of(self, split: Split) -> tuple[Features, Split]:
         with self.on_device() as network:
             return encode_split(network, split, loader_for(network, split))

@@ -27,8 +27,9 @@ from ssl_framework.types import in_pixels
 
 _PASSES = 5  # over the labelled images: the plain probe's, and two views of two framings
 _SHARE_OF_BUDGET = 0.4  # for those passes
-_SMALLEST = 96
-_FIXED_SECONDS = 10.0
+_TEACHING_SHARE, _WELL_TAUGHT = 0.25, 3000
+_SMALLEST = 112
+_GRACE_SECONDS = 5.0
 
 
 @takes(FeatureOptions)
@@ -64,19 +65,23 @@ def learn(
     require_positive(minutes=minutes)
     if world_size() > 1:
         raise InputError("learn runs in one process. Start it without a launcher.")
-    budget, folder = clock.Budget(minutes), None if out is None else writable_folder(out)
-    (source,) = open_encodings([encoder], Images(data, options, split, max_samples, any_task=True))
-    kind = _task_of(source, task)
-    pool = source.images.unlabelled(source.images.decoding(source.network), unlabelled)
-    if student is not None and not pool:
-        raise InputError(f"A student learns from unlabelled images. Give some with {setting('unlabelled')}.")
-    if minutes is not None:
-        _fit_into(budget, source, encoder)
-    lesson = Lesson.of(source, kind, pool, seed)
-    if student is None:
-        made = lesson.with_best_look(encoder, budget, is_free=not given(options, FramingOptions))
-    else:
-        made = lesson.with_student(encoder, student, budget)
+    folder, is_free = None if out is None else writable_folder(out), not given(options, FramingOptions)
+    with clock.counting():
+        budget = clock.Budget(minutes)
+        (source,) = open_encodings([encoder], Images(data, options, split, max_samples, any_task=True))
+        kind = _task_of(source, task)
+        pool = source.images.unlabelled(source.images.decoding(source.network), unlabelled)
+        if student is not None and not pool:
+            raise InputError(f"A student learns from unlabelled images. Give some with {setting('unlabelled')}.")
+        if minutes is not None:
+            _fit_into(budget, source, encoder, 0 if student is None else min(len(pool), _WELL_TAUGHT))
+        lesson = Lesson.of(encoder, source, kind, pool, seed)
+        if student is None:
+            made = lesson.with_best_look(budget, is_free)
+        else:
+            from ssl_framework.api.students import with_student  # it imports every method
+
+            made = with_student(lesson, student, minutes, is_free)
 
     network, learner, head, train = made.network, made.learner, made.learnt.head, learning_rows(made.trial.folds)
     fitted = fitted_from(source, network, kind, head.linear)
@@ -112,16 +117,20 @@ def _task_of(source: Encoding, name: str | None) -> Task:
     return task
 
 
-def _fit_into(budget: clock.Budget, source: Encoding, encoder: Encoder) -> None:
-    """Shrink the images until the labelled ones leave time for the rest, or refuse a budget that can't do."""
+def _fit_into(budget: clock.Budget, source: Encoding, encoder: Encoder, taught: int) -> None:
+    """Shrink the images until the first passes leave time for the rest, or refuse a budget that can't do.
+
+    `taught` is the number of unlabelled images that the encoder is to teach a student.
+    """
     options, count = source.images.options, len(source.splits.train) + len(source.splits.val)
     with source.on_device() as network:
-        seconds = _PASSES * count / size_and_speed(network)["images_per_second"]
-    factor = math.sqrt(_SHARE_OF_BUDGET * max(0.0, budget.left) / seconds)
+        speed = size_and_speed(network)["images_per_second"]
+    seconds, share = ((2 * count) / speed, _TEACHING_SHARE) if taught else (_PASSES * count / speed, _SHARE_OF_BUDGET)
+    factor = math.sqrt(share * max(0.0, budget.left) / (seconds + taught / speed))
     factor = 1 if options.get("image_size") else min(1, max(factor, _SMALLEST / network.image_size))
-    if (needed := budget.spent + _FIXED_SECONDS + 1.2 * seconds * factor**2) > budget.seconds:
-        fix = f"Give {setting('minutes', str(math.ceil(needed / 60)))} or more, or set {setting('max_samples')}."
+    if (needed := budget.spent + 1.2 * seconds * factor**2) > budget.seconds + _GRACE_SECONDS:
+        fix = f"Give {setting('minutes', str(math.ceil(2 * needed / 60)))} or more, or set {setting('max_samples')}."
         raise InputError(f"The {count:,} labelled images alone need {clock.in_words(needed)} here. {fix}")
-    if factor < 1:
-        source.network = open_encoder(encoder, options | FeatureOptions(image_size=scaled(network, factor))).network
+    if min(size := scaled(network, factor)) < network.image_size:
+        source.network = open_encoder(encoder, options | FeatureOptions(image_size=size)).network
         announce(f"Starting at {in_pixels(source.network.size)}, to leave time for the unlabelled images.")

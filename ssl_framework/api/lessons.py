@@ -1,7 +1,6 @@
 """The steps of `learn`, from its open inputs to a network with a head."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +10,7 @@ from ssl_framework.api.features import Encoding
 from ssl_framework.api.inputs import Encoder, open_encoder
 from ssl_framework.api.options import FeatureOptions
 from ssl_framework.backbones import Backbone
+from ssl_framework.backbones.libraries import antialiased
 from ssl_framework.clock import Budget, now
 from ssl_framework.console import announce
 from ssl_framework.data import Split
@@ -52,6 +52,7 @@ class Lesson:
         seconds: How long the encoding took, and how long the probe did.
     """
 
+    encoder: Encoder
     source: Encoding
     task: Task
     images: Split
@@ -63,7 +64,7 @@ class Lesson:
     seconds: tuple[float, float]
 
     @classmethod
-    def of(cls, source: Encoding, task: Task, pool: Split, seed: int) -> "Lesson":
+    def of(cls, encoder: Encoder, source: Encoding, task: Task, pool: Split, seed: int) -> "Lesson":
         began = now()
         labelled, encoded = source.labelled(), now()
         splits, rows = labelled.splits, labelled.rows
@@ -74,7 +75,9 @@ class Lesson:
             raise InputError("No class has two unlike images, so nothing is left to test on. Label more.")
         plain = task.out_of_fold(train, test, chosen, len(splits.classes), torch.device("cpu"), None)
         images, features = splits.train.followed_by(splits.val), Features.join([train, test])
-        return cls(source, task, images, pool, features, chosen, plain, seed, (encoded - began, now() - encoded))
+        return cls(
+            encoder, source, task, images, pool, features, chosen, plain, seed, (encoded - began, now() - encoded)
+        )
 
     @property
     def classes(self) -> int:
@@ -87,28 +90,22 @@ class Lesson:
             _CLOSING_SECONDS + len(self.images) / 100 + self.seconds[1] * (1 if len(self.images) <= FEW_LABELS else 8)
         )
 
-    def encoder_at(self, encoder: Encoder, size: Size) -> Backbone:
-        return open_encoder(encoder, self.source.images.options | FeatureOptions(image_size=size)).network
+    def encoder_at(self, size: Size) -> Backbone:
+        """Opened anew, as resizing its positions a second time would blur them."""
+        options = self.source.images.options
+        args = antialiased(self.source.network) | (options.get("backbone_args") or {})
+        network = open_encoder(self.encoder, options | FeatureOptions(image_size=size, backbone_args=args)).network
+        return self.source.reading_alike(network)
 
-    def with_best_look(self, encoder: Encoder, budget: Budget, is_free: bool) -> Made:
+    def with_best_look(self, budget: Budget, is_free: bool) -> Made:
         """`is_free` says whether the framing is ours to choose."""
-        source, pool, rows = self.source, self.unlabelled(MOST_UNLABELLED), self.folds.rows
-        at, train = partial(self.encoder_at, encoder), learning_rows(self.folds)
-        search = Search(
-            at,
-            self.images,
-            self.features.labels,
-            rows,
-            self.classes,
-            train,
-            source.device,
-            budget,
-            self.closing_seconds,
-        )
+        source, pool, train = self.source, self.unlabelled(MOST_UNLABELLED), learning_rows(self.folds)
+        labels = self.images, self.features.labels, self.folds.rows, self.classes, train
+        search = Search(self.encoder_at, *labels, source.device, budget, self.closing_seconds)
         search.add(source.network, self.features.values, self.seconds[0])
-        search.try_framings(source.network, is_free)
+        search.try_framings(encoder := self.encoder_at(source.network.size), is_free)
         if budget.minutes is not None:
-            search.try_larger(source.network, len(pool))
+            search.try_larger(encoder, len(pool))
         look = search.chosen
         announce(f"Chose {look}." + f" Encoding {len(pool):,} unlabelled images." * bool(pool))
         values, positions = encoded_in_time(look.network, pool, source.device, search.deadline)

@@ -84,7 +84,6 @@ def fitted_from(
     source: Encoding, network: Backbone, task: Task, head: Logistic, splits: Splits | None = None
 ) -> Fitted:
     """A classifier that reads images as `source` did. It records the images that `splits` held out."""
-    images, decoding = source.images, source.images.decoding(source.network)
-    network.value_range, network.chosen_range = list(decoding.value_range or ()) or None, decoding.chosen_range
+    images, classes = source.images, list(source.splits.classes)
     held_out = record_of_images(splits.val) if splits and splits.val_part == HELD_OUT else None
-    return Fitted(network, [head], list(source.splits.classes), images.identity, images.by_name, task, held_out)
+    return Fitted(source.reading_alike(network), [head], classes, images.identity, images.by_name, task, held_out)

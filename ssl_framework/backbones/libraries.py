@@ -9,6 +9,7 @@ from torch import nn
 from torchvision import models
 
 from ssl_framework import clock
+from ssl_framework.backbones.backbone import Backbone
 from ssl_framework.backbones.downloads import download_problem
 from ssl_framework.errors import InputError, require_known
 from ssl_framework.types import Framing, Size
@@ -78,6 +79,14 @@ def timm_framing(name: str) -> Framing:
 
     config = timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
     return Framing.published(config.crop_pct, config.interpolation)._replace(whole=config.crop_mode == "squash")
+
+
+def antialiased(encoder: Backbone) -> dict[str, str]:
+    """The argument that smooths its table of positions when that shrinks, which is more accurate at small sizes.
+
+    It is empty unless the encoder follows a library that doesn't.
+    """
+    return {"resampling": RESAMPLINGS[0]} if "resampling" in encoder.spec["args"] else {}
 
 
 def without_download(name: str, args: dict[str, Any]) -> dict[str, Any]:

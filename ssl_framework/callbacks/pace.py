@@ -7,7 +7,6 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 
 from ssl_framework import clock
 from ssl_framework.callbacks.costs import Costs, validation_cost
-from ssl_framework.callbacks.keep_best import KeepBest
 from ssl_framework.callbacks.verdict import VerdictCheck
 from ssl_framework.console import announce
 from ssl_framework.data.datamodule import image_data
@@ -45,6 +44,8 @@ class Pace(Callback):
 
     Attributes:
         chosen: The settings that were chosen to suit `minutes`, by their dotted names.
+
+    A callback that works after the last step says for how long in its `reserved_seconds`.
     """
 
     def __init__(self, minutes: float | None = None, spaces_validation: bool = False) -> None:
@@ -157,16 +158,13 @@ class Pace(Callback):
         else:
             validation = cost * epoch * self._step_seconds if (cost := validation_cost(trainer)) else 0.0
         interval = epoch * (trainer.check_val_every_n_epoch or 1)
-        # The validations still to come are whole ones, so near the end there is only the last.
-        to_come = (
-            trainer.max_steps // interval - trainer.global_step // interval
-            if self.chosen.get("trainer.max_steps")
-            else None
-        )
-        checks = (each.reserved_seconds for each in callbacks_of(trainer) if isinstance(each, KeepBest | VerdictCheck))
+        checks = (getattr(callback, "reserved_seconds", 0.0) for callback in callbacks_of(trainer))
         closing = slowing * (from_all_ranks(sum(checks))[0] + _saving_seconds(trainer.lightning_module)) + validation
-        if to_come is None:
+        if "trainer.max_steps" not in self.chosen:
             return self._step_seconds + validation / interval, closing
+        to_come = (
+            trainer.max_steps - 1
+        ) // interval - trainer.global_step // interval  # whole ones, once the end is known
         return self._step_seconds, closing + to_come * validation
 
     def _require_time(self, other_seconds: float, step_seconds: float) -> None:

@@ -205,7 +205,7 @@ class ImageDataModule(LightningDataModule):
                     _ = self._everything if stage == "predict" else self.splits
                 if its_turn and stage == "fit" and self.trainer.is_global_zero:
                     _ = self._record, self._held_out  # now, since a signal may leave little time to save
-        if stage != "predict" and self.splits.val_part == "train":
+        if stage != "predict" and self.splits.val_part == "train" and self.trainer.limit_val_batches:
             count = len(self.splits.val)
             announce(f"There is no validation split, so val/loss and val/rank use {count:,} of the training images.")
 

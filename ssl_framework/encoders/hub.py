@@ -18,7 +18,7 @@ from ssl_framework.encoders.processors import processing_of, processor_settings,
 from ssl_framework.encoders.vits import HF_TYPES, Weights, from_transformers
 from ssl_framework.encoders.weights import FEATURES_FILE, Trained, read_plain_data
 from ssl_framework.errors import InputError, first_line
-from ssl_framework.types import Size
+from ssl_framework.types import Size, shape_of
 
 PREFIX = "hf/"
 _NOT_THE_NETWORK = ("model_type", "id2label", "label2id", "architectures", "dtype", "torch_dtype")
@@ -150,7 +150,7 @@ def _through_transformers(folder: Path, model_type: str, weights: Weights, size:
     args |= {"output": "cls_token_value"} if model_type == "cvt" else {}
     try:
         with torch.no_grad():
-            inputs = inputs_for(model, signature(model.forward).parameters, torch.zeros(1, 3, size, size))
+            inputs = inputs_for(model, signature(model.forward).parameters, torch.zeros(1, 3, *shape_of(size)))
             model(**inputs)["last_hidden_state"]
     except Exception as error:  # whatever the model makes of an input that it wasn't written for
         problem = f"{title} is a {model_type} model, which isn't supported, as it fails on a plain {size} px image"

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ssl_framework.backbones.renaming import with_gates_as_in
 from ssl_framework.encoders.weights import Trained
+from ssl_framework.types import Size
 
 Weights = dict[str, Tensor]
 
@@ -34,7 +35,7 @@ _FROM_TRANSFORMERS = {
 _FROM_DINOV2 = {r"^blocks\.\d+\.(?=\d)": "blocks.", r"\.mlp\.w12\.": ".mlp.fc1.", r"\.mlp\.w3\.": ".mlp.fc2."}
 
 
-def from_transformers(config: Mapping[str, Any], theirs: Weights, image_size: int) -> Trained:
+def from_transformers(config: Mapping[str, Any], theirs: Weights, image_size: Size) -> Trained:
     """A model of one of the `HF_TYPES`. Its features are the class token after the last norm."""
     weights = _renamed(with_gates_as_in([".weights_in."], theirs), _FROM_TRANSFORMERS)
     for key in [key for key in weights if key.startswith("blocks.") and ".attn.q." in key]:

@@ -116,6 +116,11 @@ class Distillation(Method):
         weights = {"direction": 1.0, "similarity": self.similarity_weight, "patches": self.patch_weight}
         return Output(torch.stack([weights[name] * term for name, term in terms.items()]).sum(), features, terms)
 
+    def taught_features(self) -> Tensor:
+        """The teacher's cached features of the images that the last run trained on. Zeros stand for none."""
+        assert self._cached is not None
+        return self._cached.float().cpu()
+
     def _taught(self, batch: Batch) -> Tensor:
         is_cached = self.training and self._cached is not None
         return self._cached[batch.indices] if is_cached else self.teacher(batch.views[0])  # type: ignore[index]

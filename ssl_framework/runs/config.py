@@ -1,7 +1,5 @@
 """A request's settings, parsed and completed with their defaults, and the objects that they describe."""
 
-import math
-from dataclasses import replace
 from typing import Any
 
 import pytorch_lightning as pl
@@ -100,11 +98,7 @@ class Config:
             chosen = {}
         else:
             self._data = self._unopened_data()
-            self._data.decoding = replace(
-                self._data.decoding, channels=model["channels"] or self._data.decoding.channels
-            )
-            images = min(len(self._data.splits.train), settings.data.max_images or math.inf)
-            chosen = plan(model, Machine.of(settings.trainer), int(images), settings.minutes)
+            chosen = plan(model, self._data, Machine.of(settings.trainer), settings.minutes)
         unset = {f"model.{name}" for name, value in model.items() if value is None}
         for name in chosen.keys() & (unset | {"data.batch_size"} - request.settings.keys()):
             settings[name.replace("model.", "model.init_args.")] = chosen[name]

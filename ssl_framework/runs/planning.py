@@ -6,12 +6,15 @@ The plan goes by counts of operations and not by a clock, so that all ranks of a
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from ssl_framework.backbones import Backbone
+from ssl_framework.backbones.libraries import antialiased
+from ssl_framework.data import ImageDataModule
 from ssl_framework.encoders import load_encoder
 from ssl_framework.encoders.hub import is_pretrained_backbone
 from ssl_framework.evaluation.rivals import scaled
@@ -40,25 +43,29 @@ class Machine(NamedTuple):
         return cls(2e13, 224, 112, 256) if is_on_cuda(trainer) else cls(6e10 * cores, 112, 70, 32)
 
 
-def plan(model: Mapping[str, Any], machine: Machine, images: int, minutes: float | None) -> dict[str, Any]:
+def plan(model: Mapping[str, Any], data: ImageDataModule, machine: Machine, minutes: float | None) -> dict[str, Any]:
     """Values for the settings that it chooses, by their dotted names. `model` has the method's arguments."""
-    # An epoch needs several steps, and a small set learns more from small batches.
-    batch = max(2, min(machine.batch_size, images // 2, max(16, 2 ** int(math.log2(max(1, images / 16))))))
-    start, chosen = _pretrained_start(model), dict[str, Any]()
-    is_shrunk = "teacher" in model and start is not None and start.patch_size > 1
+    start, is_student = _pretrained_start(model), "teacher" in model
+    channels = model["channels"] or (model["backbone_args"] or {}).get("channels") or (start.channels if start else 3)
+    data.decoding = replace(data.decoding, channels=channels)
+    images = min(len(data.splits.train), data.max_images or len(data.splits.train))
+    is_shrunk = is_student and start is not None and start.patch_size > 1
     side = machine.shrunk_side if is_shrunk else machine.side
-    chosen["model.image_size"] = _side_near(start, side) if start else side
-    if "teacher" in model:
-        if model["teacher_size"] is None:
-            seconds = _TEACHER_SHARE * 60 * (minutes or _USUAL_MINUTES)
-            teacher = load_encoder(model["teacher"], **model["teacher_args"] or {})
-            chosen["model.teacher_size"] = _teacher_side(teacher, seconds * machine.operations_per_second / images)
-        batch = min(batch, machine.batch_size // 2) if is_shrunk else batch
-        if model["optimizer"] is None:  # a pretrained transformer forgets what it knew at any higher rate
-            chosen["model.lr"] = float(f"{3e-5 * math.sqrt(max(1, batch / 16)):.1g}") if is_shrunk else 3e-3
-    if start and "resampling" in start.spec["args"] and model["init_from"] is None:
-        chosen["model.backbone_args"] = {"resampling": "antialiased"}  # several points better at small sizes
-    return chosen | {"data.batch_size": batch}
+    # An epoch needs several steps, and a small set learns more from small batches.
+    batch = min(
+        machine.batch_size // (1 + is_shrunk), max(16, 2 ** (images // 16).bit_length() // 2), max(2, images // 2)
+    )
+    chosen: dict[str, Any] = {"model.image_size": _side_near(start, side) if start else side, "data.batch_size": batch}
+    if start and model["init_from"] is None and antialiased(start):
+        chosen["model.backbone_args"] = antialiased(start)
+    if is_student and model["optimizer"] is None:  # at a higher rate, a pretrained transformer forgets what it knew
+        chosen["model.lr"] = float(f"{3e-5 * math.sqrt(max(1, batch / 16)):.1g}") if is_shrunk else 3e-3
+    if is_student and model["teacher_size"] is None and "image_size" not in (model["teacher_args"] or {}):
+        teacher = load_encoder(model["teacher"], **model["teacher_args"] or {})
+        seconds = _TEACHER_SHARE * 60 * (minutes or _USUAL_MINUTES)
+        chosen["model.teacher_size"] = _teacher_side(teacher, seconds * machine.operations_per_second / images)
+        chosen |= {"model.teacher_args": antialiased(teacher)} if antialiased(teacher) else {}
+    return chosen
 
 
 def _pretrained_start(model: Mapping[str, Any]) -> Backbone | None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ssl_framework.console import announce
-from ssl_framework.data.catalog import Catalog
+from ssl_framework.data.catalog import WHOLE, Catalog
 from ssl_framework.data.files import is_image
 from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.ranges import on_one_scale
@@ -27,6 +27,7 @@ from ssl_framework.data.sources.roboflow import with_copies_grouped
 from ssl_framework.data.sources.shards import SUFFIXES, open_shards
 from ssl_framework.data.sources.torch_datasets import open_torch_dataset
 from ssl_framework.data.sources.walking import files_ending, has_image_name
+from ssl_framework.data.splits import Split
 from ssl_framework.errors import InputError, setting
 from ssl_framework.storage.locations import Table, is_url, missing_source
 
@@ -51,6 +52,8 @@ def catalog_of(
     after a `known` class, the subfolders are classes, however few images they hold. Without `multi_label`, images that
     can have several labels are read as unlabelled, and so are those of a single class folder.
     """
+    if isinstance(source, Split):  # images that a command has opened already
+        return Catalog({WHOLE: source}, [])
     table = table or Table()
     if known and table.get("minus_one_is_class") is None:  # it means the same as beside the known classes
         table = table | Table(minus_one_is_class="-1" in known)
@@ -107,6 +110,8 @@ def base_of(source: Source, table: Table | None = None) -> str:
 def title_of(source: Source) -> str:
     if isinstance(source, str | os.PathLike):
         return os.fspath(source)
+    if isinstance(source, Split):
+        return "the unlabelled set"
     return "arrays" if not hugging_face.is_hugging_face(source) and named_arrays(source) else type(source).__name__
 
 

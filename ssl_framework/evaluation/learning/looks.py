@@ -19,6 +19,7 @@ from ssl_framework.evaluation.features import Features, encoded_batches, require
 from ssl_framework.evaluation.folds import Rows
 from ssl_framework.evaluation.learning.learner import Learner
 from ssl_framework.evaluation.learning.nested import best
+from ssl_framework.evaluation.protocols import counted
 from ssl_framework.evaluation.rivals import opened_at, scaled
 from ssl_framework.types import Framing, Size, in_pixels
 
@@ -43,8 +44,10 @@ class Look(NamedTuple):
 def in_words(network: Backbone) -> str:
     framing = "whole images" if network.framing.whole else "central crops"
     if not isinstance(network.net, Readout):
-        return f"one view of {framing} at {in_pixels(network.size)}"
-    return f"{len(network.net.rows)} views of {framing} at {in_pixels([side // 2 for side in network.shape])}"
+        return f"1 view of {framing} at {in_pixels(network.size)}"
+    return (
+        f"{counted(len(network.net.rows), 'view')} of {framing} at {in_pixels([side // 2 for side in network.shape])}"
+    )
 
 
 def encoded_in_time(
