@@ -138,7 +138,6 @@ def test_a_test_split_scores_the_model_and_doesnt_train_it(small_folder):
     found = sf.predict(model, small_folder, split="test")
     assert (model.labelled_images, model.scored["samples"]) == (48, 18)
     hits = [Path(path).parent.name == name for path, name in zip(found.paths, found.classes, strict=True)]
-    print(model.scored)
     assert model.score == pytest.approx(np.mean(hits))
 
 

@@ -104,9 +104,9 @@ def test_the_same_call_resumes_a_sized_run(clock, stop):
 
 
 def test_a_sized_run_can_be_lengthened_and_validated(clock):
-    run = sf.pretrain("relic/folder", images(64), minutes=0.25, overrides=SMALL, callbacks=[clock])
-    longer = sf.pretrain(ckpt_path=run, overrides={"trainer.max_steps": 20})
-    assert checkpoint(run.folder)["global_step"] < checkpoint(longer.folder)["global_step"] == 20
+    run = sf.pretrain("relic/folder", images(64), minutes=0.5, overrides=SMALL, callbacks=[clock])
+    longer = sf.pretrain(ckpt_path=run, overrides={"trainer.max_steps": 40})
+    assert checkpoint(run.folder)["global_step"] < checkpoint(longer.folder)["global_step"] == 40
     assert sf.validate(longer).metrics["val/loss"] == longer.metrics["val/loss"]
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -55,6 +55,8 @@ def encoded_in_time(
 ) -> tuple[Tensor, Tensor]:
     """The features and the positions of those `images` that are reached before the clock says `until`."""
     values, positions = [torch.empty(0, network.dim)], [torch.empty(0, dtype=torch.long)]
+    if images.origin is not None:  # from their files, so that they are resized exactly as in `predict`
+        images = replace(images, images=images.origin, origin=None)
     if len(images) and now() < until:
         for features, indices in encoded_batches(network.to(device), loader_for(network, images)):
             require_finite("The encoder", features)
