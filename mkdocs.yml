@@ -5,6 +5,7 @@ nav:
   - index.md
   - tutorial.md
   - How-to guides:
+      - how-to/learn.md
       - how-to/distil.md
       - how-to/adapt.md
       - how-to/pretrain.md
@@ -47,6 +48,7 @@ nav:
           - api/agents.md
   - Explanation:
       - results.md
+      - explanation/learning.md
       - explanation/groups.md
       - explanation/verdict.md
       - explanation/objectives.md

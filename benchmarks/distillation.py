@@ -13,10 +13,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import fmean
 
+import torch
 import yaml
 
 import ssl_framework as sf
-from ssl_framework.backbones import Backbone
+from benchmarks.learn import SETS, manifest, pool_and_test
 from ssl_framework.data import open_source
 from ssl_framework.data.loader import loader_for
 from ssl_framework.evaluation import Features, encode, ridge_accuracy
@@ -24,6 +25,7 @@ from ssl_framework.evaluation.comparison import tuned_ridge
 from ssl_framework.seeding import seeded_permutation, share_of_each_class
 
 Score = Callable[[Features, Features], float]
+_LABELS, _DRAWN_FROM = 200, 400
 
 
 def fit(recipe: str, minutes: float, out: Path, name: str, *flags: str) -> tuple[sf.Run, float]:
@@ -47,65 +49,71 @@ def over_ten_draws(share: float) -> Score:
     return score
 
 
-def rows(title: str, data: Path, score: Score, run: sf.Run, minutes: float, with_others: bool) -> Iterator[list[str]]:
-    splits, encoders = open_source(data, val_part="test"), {}
-    if with_others:
-        given = yaml.safe_load((run.folder / "config.yaml").read_text())["model"]["init_args"]
-        encoders["Start"] = sf.load_encoder(given["backbone"], given["image_size"], crop_share=given["crop_share"])
-        encoders["Teacher"] = sf.load_encoder(given["teacher"], given["teacher_size"], **given["teacher_args"] or {})
-
-    def measured(encoder: Backbone) -> str:
-        return f"{score(*(encode(encoder, loader_for(encoder, part)) for part in (splits.train, splits.val))):.1%}"
-
-    yield from ([title, name, measured(encoder), ""] for name, encoder in encoders.items())
-    yield [title, run.folder.parent.name, measured(run.encoder), f"{minutes:.1f}"]
-
-
 def cifar(folder: Path, out: Path, runs: dict[str, float]) -> Iterator[list[str]]:
+    splits = open_source(folder, val_part="test")
     for name, minutes in runs.items():
         flags = "--data.source", str(folder), "--model.cache", str(not name.startswith("live")).lower()
-        yield from rows(
-            "CIFAR-10", folder, ridge_accuracy, *fit("distill/cifar10-cpu", minutes, out, name, *flags), False
+        run, taken = fit("distill/cifar10-cpu", minutes, out, name, *flags)
+        features = (encode(run.encoder, loader_for(run.encoder, part)) for part in (splits.train, splits.val))
+        yield ["CIFAR-10", name, f"{ridge_accuracy(*features):.1%}", f"{taken:.1f}"]
+
+
+def student(data: Path, name: str, unlabelled: int, minutes: float, out: Path) -> Iterator[list[str]]:
+    """`distill/folder` as a user runs it. The rivals of its verdict are then scored on test images of new groups."""
+    out.mkdir(parents=True, exist_ok=True)
+    train, test = pool_and_test(name, data.absolute(), unlabelled + _DRAWN_FROM)
+    labelled, title = train[-_DRAWN_FROM:], f"{name}-{unlabelled}"
+    pool, few = manifest(out / "pool.csv", [], train[:unlabelled]), manifest(out / "few.csv", labelled[:_LABELS])
+    run, taken = fit("distill/folder", minutes, out, title, "--data.source", str(pool), "--data.labelled", str(few))
+    given = yaml.safe_load((run.folder / "config.yaml").read_text())["model"]["init_args"]
+    classes = sorted({label for _, label, _ in train})
+    assert run.verdict
+    for rival, facts in (run.verdict.rivals or {}).items():
+        options = {"image_size": facts["image_size"], "whole_image": True, **given["teacher_args"]}
+        encoder = run.encoder if rival == "student" else sf.load_encoder(given["teacher"], **options)
+        sides = (
+            Features(
+                torch.tensor(sf.embed(encoder, [path for path, _, _ in side]).features),
+                torch.tensor([classes.index(label) for _, label, _ in side]),
+            )
+            for side in (labelled, test)
         )
-
-
-def clothing(folder: Path, out: Path) -> Iterator[list[str]]:
-    run = fit("distill/folder", 10, out, "clothing", "--data.source", str(folder))
-    yield from rows("Clothing", folder, over_ten_draws(0.1), *run, True)
+        about = f"{rival} at {facts['image_size']} px, {facts['images_per_second']:.0f} a second"
+        yield [
+            title,
+            about,
+            f"{over_ten_draws(_LABELS / _DRAWN_FROM)(*sides):.1%}",
+            f"{taken:.2f}" * (rival == "student"),
+        ]
 
 
 def solar_manifest(folder: Path, out: Path) -> Path:
     """2,000 cells to train on, and the other 624 to test on. A probability above 0 is a defect."""
     cells = [line.split() for line in (folder / "labels.csv").read_text().splitlines()]
     out.mkdir(parents=True, exist_ok=True)
-    with (manifest := out / "solar-cells.csv").open("w", newline="") as file:
+    with (table := out / "solar-cells.csv").open("w", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["path", "label", "split"])
         for (path, chance, _), place in zip(cells, seeded_permutation(len(cells), 0).tolist(), strict=True):
             label, split = "defect" if float(chance) > 0 else "sound", "train" if place < 2000 else "test"
             writer.writerow([(folder / path).absolute(), label, split])
-    return manifest
-
-
-def solar_cells(folder: Path, out: Path) -> Iterator[list[str]]:
-    manifest = solar_manifest(folder, out)
-    run = fit("distill/folder", 5, out, "solar-cells", "--data.source", str(manifest))
-    yield from rows("Solar cells", manifest, over_ten_draws(0.1), *run, True)
+    return table
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cifar", type=Path, help="CIFAR-10 as train/ and test/, for the recipe's 15 minutes")
     parser.add_argument("--cache", type=Path, help="the same folder, for the cache against a teacher at every step")
-    parser.add_argument("--clothing", type=Path, help="clothing-dataset-small, with train/, validation/ and test/")
-    parser.add_argument("--solar-cells", type=Path, help="the ELPV dataset, with images/ and labels.csv")
+    parser.add_argument("--data", type=Path, help="the folder of benchmarks.learn, for distill/folder")
+    parser.add_argument("--set", choices=SETS, default="clothing")
+    parser.add_argument("--unlabelled", type=int, default=900)
+    parser.add_argument("--minutes", type=float, default=8)
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"))
     args = parser.parse_args()
 
     tables = [
-        args.clothing and clothing(args.clothing, args.out),
+        args.data and student(args.data, args.set, args.unlabelled, args.minutes, args.out),
         args.cifar and cifar(args.cifar, args.out, {"cifar10": 15}),
-        args.solar_cells and solar_cells(args.solar_cells, args.out),
         args.cache and cifar(args.cache, args.out, {"cached": 4, "live": 12}),
     ]
     print("| Data | Encoder | Top-1 | Minutes |\n|---|---|---|---|")

@@ -76,6 +76,8 @@ def run_python(page):
 def run_commands(page, cli, image_size):
     flags = shlex.join(f"--{name}={value}" for name, value in (BRIEFLY | {"model.image_size": image_size}).items())
     for words in commands(shell_lines(page)):
+        if words[0] == "learn":
+            words = [word if word != "10" else "1" for word in words] + ["--encoder", TEACHER]
         cli(with_stand_ins(f"{shlex.join(words)} {flags * (words[0] == 'fit')}"))
 
 
@@ -110,6 +112,7 @@ def test_the_readmes_commands(examples, cli):
     assert sf.Run("runs/mine/version_0").verdict.images == 24
     assert missing("scores/evaluation.json", "audit/report.html", "ranking/comparison.html") == []
     assert missing("diagnosis/diagnosis.html", "features.npz", "encoder/model.safetensors") == []
+    assert missing("model/learning.html", "labels.csv", "exported/model.onnx") == []
 
 
 @pytest.mark.slow
@@ -198,7 +201,7 @@ def test_every_command_line_is_accepted(examples, cli, tiny_fit, monkeypatch):
     # Another test defines a MyBYOL, and --model refuses a name that two classes have.
     Path("my_methods.py").write_text(blocks(WRITE_A_METHOD, "python")[0].replace("MyBYOL", "ImportedBYOL"))
     monkeypatch.syspath_prepend(Path.cwd())
-    for name in ("evaluate", "compare", "predict", "robustness", "diagnose", "audit", "embed", "export"):
+    for name in ("learn", "evaluate", "compare", "predict", "robustness", "diagnose", "audit", "embed", "export"):
         monkeypatch.setattr(sf, name, stopping(getattr(sf, name)))
     lines = {tuple(words) for words in commands(line.replace("MyBYOL", "ImportedBYOL") for line in code_lines())}
     assert {words[0] for words in lines} == COMMANDS.keys()

@@ -31,7 +31,7 @@ def read_dinov3(theirs: Weights, title: str, backbone: str | None) -> Trained | 
     if not (is_vit or {"downsample_layers.0.0.weight", "norms.3.weight"} <= theirs.keys()):
         return None
     if not is_timm_model("vit_small_patch16_dinov3"):
-        raise InputError(f"{title} is a DINOv3 checkpoint, which needs a newer timm. Run: pip install --upgrade timm")
+        raise InputError(f"{title} is a DINOv3 checkpoint, which needs a newer timm. Run: pip install -U timm")
     name = backbone or (_vit_name(theirs, title) if is_vit else _convnext_name(theirs))
     if not name or not name.startswith("timm/") or ("dinov3" if is_vit else "convnext") not in name:
         example = setting("backbone", "timm/vit_base_patch16_dinov3" if is_vit else "timm/convnext_base")

@@ -136,7 +136,7 @@ def _through_transformers(folder: Path, model_type: str, weights: Weights, size:
         if model_type not in library.CONFIG_MAPPING:
             raise InputError(
                 f"{title} is a {model_type} model, which transformers {library.__version__} doesn't have. Run: pip "
-                "install --upgrade transformers. A model's own code is never run."
+                "install -U transformers. A model's own code is never run."
             )
         try:
             model, missing = _load(library, folder, weights)

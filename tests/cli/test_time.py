@@ -11,7 +11,7 @@ from pytorch_lightning.callbacks import EarlyStopping
 import ssl_framework as sf
 from ssl_framework.callbacks import KNNMonitor, Stopped
 from ssl_framework.callbacks.checkpoints import LastCheckpoint
-from ssl_framework.clock import in_words
+from ssl_framework.clock import Budget, counting, in_words, stopped
 from ssl_framework.training import teacher_cache
 from tests.commands import checkpoint, history, rows, trained_state
 from tests.helpers import TEACHER, TINY, Clock, Hook, assert_identical, fashion
@@ -93,7 +93,7 @@ def test_the_same_call_resumes_a_sized_run(clock, stop):
     whole = train("whole")
     with pytest.raises(Stopped):
         train("parts", interrupt_at(stop))
-    clock.step_seconds = 3  # on a slower machine
+    clock.step_seconds = 1.5  # on a slower machine
     resumed = train("parts")
     assert resumed.folder.name == "version_0"
     assert config(resumed)["data"]["max_images"] == config(whole)["data"]["max_images"]
@@ -108,6 +108,48 @@ def test_a_sized_run_can_be_lengthened_and_validated(clock):
     longer = sf.pretrain(ckpt_path=run, overrides={"trainer.max_steps": 40})
     assert checkpoint(run.folder)["global_step"] < checkpoint(longer.folder)["global_step"] == 40
     assert sf.validate(longer).metrics["val/loss"] == longer.metrics["val/loss"]
+
+
+@pytest.mark.parametrize("later", [0.5, 0.05], ids=["slower", "faster"])
+def test_a_run_ends_on_time_although_the_machines_speed_changes(clock, later):
+    clock.step_seconds = 0.15
+    change = Hook(on_train_batch_end=lambda *_: setattr(clock, "step_seconds", later if clock.now > 12 else 0.15))
+    saving = Hook(on_train_end=lambda *_: setattr(clock, "now", clock.now + 2 * later / 0.15))
+    overrides = SMALL | {"trainer.limit_val_batches": 1}
+    run = sf.pretrain("simclr/folder", images(640), minutes=0.4, overrides=overrides, callbacks=[clock, change, saving])
+    assert clock.now == pytest.approx(24, abs=2)
+    saved = checkpoint(run.folder)
+    assert saved["global_step"] == config(run)["trainer"]["max_steps"]
+    assert saved["optimizer_states"][0]["param_groups"][0]["lr"] < 1e-5
+
+
+def test_a_budget_that_is_too_short_is_refused_before_the_teachers_pass(clock, monkeypatch):
+    monkeypatch.setattr("ssl_framework.callbacks.costs._seconds_per_image", lambda _: 0.1)
+    with pytest.raises(sf.InputError, match=r"fewer than 30 steps.* Give `minutes=18` or more"):
+        sf.pretrain(data=images(160), minutes=2, overrides=DISTIL, callbacks=[clock])
+    assert clock.now == 0
+
+
+def test_steps_that_prove_too_slow_stop_the_run_without_an_encoder(clock):
+    clock.step_seconds = 30
+    with pytest.raises(sf.InputError, match="fewer than 30 steps"):
+        sf.pretrain("simclr/folder", images(160), minutes=4, overrides=SMALL, callbacks=[clock])
+    assert (clock.now, list(Path().rglob("*.ckpt"))) == (90, [])
+
+
+def test_the_budget_counts_from_the_start_of_the_command_and_leaves_out_downloads(clock):
+    with counting():
+        clock.now += 7
+        with stopped():
+            clock.now += 100
+        assert Budget(1).left == 53
+    assert Budget(1).left == 60
+
+
+def test_measurements_shrink_to_fit_a_budget(clock, monkeypatch):
+    monkeypatch.setattr("ssl_framework.callbacks.costs._seconds_per_image", lambda _: 0.01)
+    run = sf.pretrain("simclr/folder", images(900, 900), minutes=1, overrides=SMALL, callbacks=[clock])
+    assert (config(run)["trainer"]["limit_val_batches"], run.verdict.images) == (8, pytest.approx(300, abs=5))
 
 
 def test_an_explicit_length_replaces_a_recipes_minutes():
@@ -141,6 +183,7 @@ def test_minutes_are_refused_where_they_cant_hold(cli, refusal, tiny_fit):
     assert "minutes must be a positive" in refusal("fit -c quickstart --minutes 0")
     assert "--trainer.max_time" in refusal("fit -c r2d2/recall-cpu --minutes 1")
     cli(tiny_fit)
+    assert "validate trains nothing" in refusal("validate --ckpt_path runs/relic/version_0 --minutes 1")
     assert "A resumed run keeps its length" in refusal("fit --ckpt_path runs/relic/version_0 --minutes 1", notes=1)
 
 

@@ -149,4 +149,4 @@ def test_a_published_model_gives_transformers_features(name):
     expected = theirs(transformers.AutoModel.from_pretrained(folder).eval(), (images - mean) / std)
     with torch.no_grad():
         torch.testing.assert_close(encoder(images), expected, atol=1e-4, rtol=0)
-    assert encoder.framing == {"f": (0.875, "bicubic"), "g": (1.0, "bilinear"), "m": (0.875, "bicubic")}[name[0]]
+    assert encoder.framing[:3] == ((1.0, "bilinear", True) if name.startswith("google") else (0.875, "bicubic", False))

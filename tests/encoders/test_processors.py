@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import timm
@@ -78,6 +79,17 @@ def test_a_photo_has_the_features_that_the_models_processor_gives(name, photo):
         assert_near(sf.load_encoder("model")(small / 255), expected(model, inputs))
 
 
+@pytest.mark.parametrize("size", [SQUARE, {"height": 32, "width": 48}])
+def test_a_processor_that_stretches_an_oblong_photo_is_followed(size):
+    model, processor = tiny_model("vit"), transformers.ViTImageProcessor(size=size)
+    for part in (model, processor):
+        part.save_pretrained("model")
+    photo = Image.fromarray(photos(1, 120, 300)[0].permute(1, 2, 0).numpy())
+    with torch.no_grad():
+        wanted = model(**processor(images=photo, return_tensors="pt"), interpolate_pos_encoding=True).last_hidden_state
+    assert_near(sf.embed("model", photo).features, wanted[:, 0], 0.01)
+
+
 def test_transformers_5_saves_the_image_processor_inside_the_whole_processor():
     tiny_model("clip").save_pretrained("model")
     inner = transformers.CLIPImageProcessor(**CROP, **STATISTICS).to_dict()
@@ -99,7 +111,8 @@ def test_transformers_5_saves_the_image_processor_inside_the_whole_processor():
 def test_vit_and_dinov2_are_read_alike_without_transformers(kind, settings, resizing, monkeypatch):
     seen, decide = [], processors.size_and_framing
     monkeypatch.setattr(processors, "size_and_framing", lambda *args: seen.append(args[:4]) or decide(*args))
-    measured = processors.processing_of(settings | STATISTICS, {"model_type": kind}, "it")
+    with patch.object(processors, "_without_transformers", return_value=None):
+        measured = processors.processing_of(settings | STATISTICS, {"model_type": kind}, "it")
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert processors.processing_of(settings | STATISTICS, {"model_type": kind}, "it") == measured
     assert seen == [resizing] * 2
@@ -111,7 +124,6 @@ def test_vit_and_dinov2_are_read_alike_without_transformers(kind, settings, resi
     ("settings", "note"),
     [
         ({"size": SQUARE, "resample": 0}, "resizes with nearest interpolation"),
-        ({"size": {"height": 32, "width": 64}}, "gets squares of 32 px"),
         ({"do_resize": False}, "resized to 32 px"),
         (CROP | {"image_processor_type": "BitImageProcessor", "do_center_crop": False}, "keeps all of an oblong image"),
     ],
@@ -131,7 +143,7 @@ def test_what_is_not_supported_is_refused_as_such():
         sf.load_encoder("model")
     Path("model/preprocessor_config.json").unlink()
     write("config.json", {"model_type": "from_the_future"})
-    with pytest.raises(sf.InputError, match="upgrade transformers"):
+    with pytest.raises(sf.InputError, match="install -U transformers"):
         sf.load_encoder("model")
 
 
