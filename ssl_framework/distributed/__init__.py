@@ -126,6 +126,12 @@ def waiting_patiently() -> Iterator[None]:
         dist.destroy_process_group(group)
 
 
+def disconnect() -> None:
+    """Run this at exit. A gloo thread that still holds a tensor when Python shuts down aborts the process."""
+    if world_size() > 1 and dist.get_backend() == "gloo":  # Lightning does it for NCCL
+        dist.destroy_process_group()
+
+
 def first_rank_first(work: Callable[[], T]) -> T:
     """Every rank's `work`, which the others start only when the first has finished it, as it may download files."""
     with waiting_patiently():

@@ -1,5 +1,6 @@
 """Carries out a request: builds a trainer that suits the machine, and fits or validates in the run's folder."""
 
+import atexit
 import json
 import logging
 import os
@@ -24,7 +25,7 @@ from ssl_framework.callbacks.pace import Pace
 from ssl_framework.callbacks.progress import ProgressBar
 from ssl_framework.console import announce
 from ssl_framework.data import summary
-from ssl_framework.distributed import slurm_tasks, waiting_patiently
+from ssl_framework.distributed import disconnect, slurm_tasks, waiting_patiently
 from ssl_framework.errors import InputError, Spelling, first_line, setting
 from ssl_framework.evaluation import Audit
 from ssl_framework.lightning.internals import callbacks_of, find_callback
@@ -66,6 +67,8 @@ class Job:
         if is_automatic:
             arguments["check_val_every_n_epoch"] = 1
         self.trainer = Trainer(**arguments | settings_for_here(given, settings.cpu_bfloat16))
+        if self.trainer.world_size > 1:
+            atexit.register(disconnect)
         # The others must know of a stop by max_time in the same step, to validate before it.
         callbacks_of(self.trainer).sort(key=lambda callback: not isinstance(callback, Timer))
 
