@@ -26,10 +26,11 @@ from torchmetrics.functional.classification import binary_calibration_error
 
 import ssl_framework as sf
 from ssl_framework.backbones import Backbone
+from ssl_framework.backbones.libraries import antialiased
 
 Row = tuple[Path, str, str]  # an image, its label and its group
 POOL, TESTED, MORE = 900, 400, 50
-COLUMNS = ("Probe", "learn", "Gain", "Its score minus the test's", "ECE", "Unfamiliar", "Seconds")
+COLUMNS = ("Probe", "Antialiased probe", "learn", "Gain", "Its score minus the test's", "ECE", "Unfamiliar", "Seconds")
 
 
 def by_group(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
@@ -102,7 +103,7 @@ def remembering() -> Iterator[None]:
 def trial(
     args: argparse.Namespace, labelled: Sequence[Row], unlabelled: Sequence[Row], test: Sequence[Row]
 ) -> tuple[sf.Model, list[float]]:
-    """A model, and its `COLUMNS` from the second on, with the test score in place of the gain."""
+    """A model, and its test score followed by the last four `COLUMNS`."""
     with tempfile.TemporaryDirectory() as folder:
         began, data = time.monotonic(), manifest(Path(folder, "images.csv"), labelled, unlabelled)
         model = sf.learn(data, encoder=args.encoder, image_size=args.size, minutes=args.minutes)
@@ -124,6 +125,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, help="Runs with a budget encode every image anew.")
     args = parser.parse_args()
     encoder = sf.load_encoder(args.encoder, args.size)
+    smoothed = sf.load_encoder(args.encoder, args.size, **antialiased(encoder))
     print(f"| Data | Labels | {' | '.join(COLUMNS)} | With {MORE} more, random | Chosen |")
     for name in args.sets:
         pool, test = pool_and_test(name, args.data.absolute())
@@ -134,7 +136,7 @@ def main() -> None:
                     order = random.Random(draw).sample(pool, len(pool))
                     model, (score, *rest) = trial(args, order[:count], order[count:], test)
                     probe = tuned_probe(encoder, order[:count], test)
-                    rows.append([probe, score, score - probe, *rest])
+                    rows.append([probe, tuned_probe(smoothed, order[:count], test), score, score - probe, *rest])
                     if count == MORE:
                         picked = set(model.label_next[:MORE])
                         chosen = order[:count] + sorted(order[count:], key=lambda row: str(row[0]) not in picked)
