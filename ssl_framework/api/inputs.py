@@ -21,7 +21,7 @@ from ssl_framework.data.seen import are_in
 from ssl_framework.data.sources import DEFAULT_ROOT, Source, anchored, has_columns, require_table, title_of
 from ssl_framework.data.sources.arrays import named_arrays
 from ssl_framework.distributed import first_rank_first
-from ssl_framework.encoders.export import HEAD, export_folder
+from ssl_framework.encoders.export import HEAD, saved_export
 from ssl_framework.encoders.load import copy_encoder, read_encoder
 from ssl_framework.errors import InputError, require_positive, setting
 from ssl_framework.evaluation.folds import Rows, moved_to
@@ -85,7 +85,7 @@ def open_encoder(source: Encoder, options: EncoderOptions) -> OpenEncoder:
 
 def _read(source: str | os.PathLike[str], arguments: dict[str, Any]) -> OpenEncoder:
     network, checkpoint = read_encoder(source, **arguments)
-    header, export = checkpoint.get(HEADER, {}), export_folder(source)
+    header, export = checkpoint.get(HEADER, {}), saved_export(source)
     return OpenEncoder(
         network,
         os.fspath(source),

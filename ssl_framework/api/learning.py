@@ -9,9 +9,11 @@ from ssl_framework.api.inputs import Encoder, Images, open_encoder
 from ssl_framework.api.lessons import Lesson
 from ssl_framework.api.options import FeatureOptions, FramingOptions
 from ssl_framework.api.scoring import fitted_from
+from ssl_framework.backbones.readout import Readout
 from ssl_framework.console import announce
 from ssl_framework.data.sources import Source
 from ssl_framework.distributed import world_size
+from ssl_framework.encoders.export import read_export, saved_export
 from ssl_framework.errors import InputError, require_between, require_known, require_positive, setting
 from ssl_framework.evaluation.learning import looks, outcome
 from ssl_framework.evaluation.learning.nested import learning_rows
@@ -69,6 +71,7 @@ def learn(
     with clock.counting():
         budget = clock.Budget(minutes)
         (source,) = open_encodings([encoder], Images(data, options, split, max_samples, any_task=True))
+        _require_encoders(source, student)
         kind = _task_of(source, task)
         pool = source.images.unlabelled(source.images.decoding(source.network), unlabelled)
         if student is not None and not pool:
@@ -105,6 +108,12 @@ def learn(
         _fitted=fitted,
         _pictures=pictured(to_label),
     )._saved_to(folder)
+
+
+def _require_encoders(source: Encoding, student: str | None) -> None:
+    saved = student is not None and saved_export(student)
+    if isinstance(source.network.net, Readout) or (saved and read_export(saved).name.startswith("readout/")):
+        raise InputError("A model from `learn` can't be the start of another. Give the encoder that it was made from.")
 
 
 def _task_of(source: Encoding, name: str | None) -> Task:

@@ -83,12 +83,13 @@ class Lesson:
     def classes(self) -> int:
         return len(self.source.splits.classes)
 
-    @property
-    def closing_seconds(self) -> float:
-        """For all that follows the encoding. The probe's time shows how hard these labels are to fit."""
-        return (
-            _CLOSING_SECONDS + len(self.images) / 100 + self.seconds[1] * (1 if len(self.images) <= FEW_LABELS else 8)
-        )
+    def closing_seconds(self, unlabelled: int) -> float:
+        """About how long one core takes for all that follows the encoding."""
+        labelled, probe = len(self.images), self.seconds[1]
+        if labelled > FEW_LABELS:  # logistic regressions like the probe's, on several times its features
+            return 3 * _CLOSING_SECONDS + 8 * probe
+        solving = 0.3 * (labelled / 1000) ** 3 + 0.04 * ((labelled + unlabelled) / 1000) ** 3
+        return _CLOSING_SECONDS + (len(self.folds.repeats[0]) + 1) * (solving + min(1.5, labelled / 500))
 
     def encoder_at(self, size: Size) -> Backbone:
         """Opened anew, as resizing its positions a second time would blur them."""
@@ -101,7 +102,7 @@ class Lesson:
         """`is_free` says whether the framing is ours to choose."""
         source, pool, train = self.source, self.unlabelled(MOST_UNLABELLED), learning_rows(self.folds)
         labels = self.images, self.features.labels, self.folds.rows, self.classes, train
-        search = Search(self.encoder_at, *labels, source.device, budget, self.closing_seconds)
+        search = Search(self.encoder_at, *labels, source.device, budget, self.closing_seconds(len(pool)))
         search.add(source.network, self.features.values, self.seconds[0])
         search.try_framings(encoder := self.encoder_at(source.network.size), is_free)
         if budget.minutes is not None:
@@ -115,7 +116,7 @@ class Lesson:
         return Made(look.network, learner, trial.learn(learner, rivals), pool, trial)
 
     def unlabelled(self, limit: int) -> Split:
-        """Some of the pool in a random order, so that any first part is a fair sample. No labelled image is there."""
+        """Some of the pool, without the labelled images. Any first part of it is a `sample` too."""
         some = self.pool.subset(self.pool.sample_order()[: limit + len(self.images)])
         is_new = ~are_copies(some.images, self.images.images) if some else torch.zeros(0, dtype=torch.bool)
         if len(self.pool) > len(some) or is_new.sum() > limit:

@@ -17,6 +17,7 @@ from ssl_framework.callbacks import Pictures, VerdictCheck
 from ssl_framework.console import announce
 from ssl_framework.data import Split
 from ssl_framework.data.groups import with_their_groups
+from ssl_framework.data.inspection import in_memory
 from ssl_framework.encoders import export_encoder
 from ssl_framework.encoders.hub import is_pretrained_backbone
 from ssl_framework.errors import InputError, setting
@@ -24,7 +25,7 @@ from ssl_framework.evaluation.features import Features
 from ssl_framework.evaluation.folds import Folds
 from ssl_framework.evaluation.learning import outcome
 from ssl_framework.evaluation.learning.learner import Learner
-from ssl_framework.evaluation.learning.looks import encoded_in_time
+from ssl_framework.evaluation.learning.looks import ONE_VIEW, encoded_in_time
 from ssl_framework.evaluation.learning.nested import Trial
 from ssl_framework.evaluation.ranking import size_and_speed
 from ssl_framework.evaluation.rivals import SHRUNK, STUDENT, TEACHER, rivals_of
@@ -49,42 +50,37 @@ class _Reserve(Callback):
 
 def with_student(lesson: Lesson, student: str, minutes: float | None, is_free: bool) -> Made:
     """`is_free` says whether the framing is ours to choose."""
-    source, teacher = lesson.source, lesson.encoder_at(lesson.source.network.size)
+    device, teacher = lesson.source.device, lesson.encoder_at(lesson.source.network.size)
     teacher.framing = teacher.framing.with_share(None, whole_image=True if is_free else None)
-    folds, pool, groups = _apart(lesson, lesson.unlabelled(MOST_TAUGHT))
-    of_labelled = encoded_in_time(teacher, lesson.images, source.device)[0]
-    count = len(lesson.images) + min(len(pool), _FOR_THE_HEAD)
-    method = _distilled(
-        teacher, student, pool, minutes, _Reserve(_PASSES * count, 2 * lesson.closing_seconds), source.device
-    )
+    # The run would drop unreadable images as it loads small ones, and its rows would no longer be the pool's.
+    folds, pool, groups = _apart(lesson, in_memory(lesson.unlabelled(MOST_TAUGHT)))
+    count, of_labelled = len(lesson.images), encoded_in_time(teacher, lesson.images, device)[0]
+    reserve = _Reserve(_PASSES * (count + min(len(pool), _FOR_THE_HEAD)), 2 * lesson.closing_seconds(_FOR_THE_HEAD))
+    method = _distilled(teacher, student, pool, minutes, reserve, device)
 
     taught, rows = method.taught_features(), pool.sample_order()[: method.affordable_images].sort().values
-    is_taught = taught.ne(0).any(1).nonzero()[:_FOR_THE_HEAD, 0]
-    pool, rows = (
-        pool.subset(rows[is_taught]),
-        torch.cat([torch.arange(len(of_labelled)), len(of_labelled) + rows[is_taught]]),
-    )
-    trial, network = Trial(folds, groups[rows]), read_out(method.encoder.eval(), [(1.0, 0)])
+    assert len(taught) == len(rows)
+    kept = taught.ne(0).any(1).nonzero()[:_FOR_THE_HEAD, 0]
+    pool, trial = pool.subset(rows[kept]), Trial(folds, torch.cat([groups[:count], groups[count + rows[kept]]]))
 
-    def learner_of(network: Backbone, labelled: Tensor | None = None, unlabelled: Tensor | None = None) -> Learner:
-        if labelled is None or unlabelled is None:
-            labelled, unlabelled = (encoded_in_time(network, each, source.device)[0] for each in (lesson.images, pool))
+    def learner_of(network: Backbone, *known: Tensor) -> Learner:
+        labelled, unlabelled = known or (encoded_in_time(network, each, device)[0] for each in (lesson.images, pool))
         features = Features(labelled, lesson.features.labels)
         return Learner(features, unlabelled, part_widths(network), folds.rows, lesson.classes)
 
-    networks, rivals = rivals_of(network.to(source.device), teacher.to(source.device), lesson.encoder_at)
-    rivals[STUDENT]["image_size"] = method.encoder.size
-    learners = {STUDENT: learner_of(network), TEACHER: learner_of(teacher, of_labelled, taught[is_taught])}
-    learners |= {SHRUNK: learner_of(networks[SHRUNK])} if SHRUNK in networks else {}
-    learnt = {
-        name: trial.learn(each, (), learners[TEACHER] if name == STUDENT else None) for name, each in learners.items()
-    }
+    network = read_out(method.encoder.eval(), ONE_VIEW)
+    networks, rivals = rivals_of(network.to(device), teacher.to(device), lesson.encoder_at)
+    of_student, of_teacher = learner_of(network), learner_of(teacher, of_labelled, taught[kept])
+    learnt = {STUDENT: trial.learn(of_student, teacher=of_teacher), TEACHER: trial.learn(of_teacher)}
+    learnt |= {SHRUNK: trial.learn(learner_of(networks[SHRUNK]))} if SHRUNK in networks else {}
+
     task, targets = lesson.task, lesson.features.labels[folds.scored]
     predicted = {name: task.summary(each.logits) for name, each in learnt.items()}
     for name, each in predicted.items():
         rivals[name]["score"] = task.score(each, targets, folds, lesson.seed).value
+    rivals[STUDENT]["image_size"] = method.encoder.size
     gap = outcome.gain(task, predicted[STUDENT], predicted[TEACHER], targets, folds, lesson.seed)
-    return Made(network, learners[STUDENT], learnt[STUDENT], pool, trial, rivals, list(gap[1:]))
+    return Made(network, of_student, learnt[STUDENT], pool, trial, rivals, list(gap[1:]))
 
 
 def _apart(lesson: Lesson, pool: Split) -> tuple[Folds, Split, Tensor]:
@@ -111,24 +107,21 @@ def _distilled(
     teacher: Backbone, student: str, pool: Split, minutes: float | None, reserve: _Reserve, device: torch.device
 ) -> Distillation:
     is_backbone = student in backbone_names() or student.startswith("torchvision/") or is_pretrained_backbone(student)
-    framing = (
-        {"whole_image": True}
-        if teacher.framing.whole
-        else {"whole_image": False, "crop_share": teacher.framing.crop_share}
-    )
+    settings: dict[str, Any] = {
+        "model.backbone" if is_backbone else "model.init_from": student,
+        "model.teacher_size": teacher.size,
+        "model.whole_image": teacher.framing.whole,
+        "model.crop_share": None if teacher.framing.whole else teacher.framing.crop_share,
+        "model.channels": None if teacher.channels == 3 else teacher.channels,
+        "trainer.accelerator": device.type,
+        "trainer.devices": [device.index] if device.index else 1,
+        "trainer.callbacks": None,
+        "trainer.limit_val_batches": 0,
+        "trainer.enable_checkpointing": False,
+    }
+    callbacks = [reserve, VerdictCheck(enabled=False), Pictures(enabled=False)]
     with tempfile.TemporaryDirectory() as folder:
         export_encoder(teacher, path := Path(folder, "teacher"), program=False)
-        model: dict[str, Any] = {"backbone" if is_backbone else "init_from": student, "teacher": path}
-        model |= (
-            framing | {"teacher_size": teacher.size} | ({} if teacher.channels == 3 else {"channels": teacher.channels})
-        )
-        trainer: dict[str, Any] = {"callbacks": None, "limit_val_batches": 0, "enable_checkpointing": False}
-        trainer |= {"accelerator": device.type} | ({"devices": [device.index]} if device.index else {})
-        overrides = {
-            f"{part}.{name}": v for part, own in (("model", model), ("trainer", trainer)) for name, v in own.items()
-        }
-        callbacks = [reserve, VerdictCheck(enabled=False), Pictures(enabled=False)]
-        run = pretrain(
-            "distill/folder", cast(Any, pool), overrides=overrides, callbacks=callbacks, out=folder, minutes=minutes
-        )
+        settings |= {"model.teacher": path, "data.source": pool, "data.root": folder}
+        run = pretrain("distill/folder", overrides=settings, callbacks=callbacks, out=folder, minutes=minutes)
     return cast(Distillation, run.method)

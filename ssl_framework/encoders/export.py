@@ -40,6 +40,7 @@ FILES = (
     "head.safetensors",
 )
 CONFIG, WEIGHTS, PROGRAM, ONNX, README, RECORD, HEAD = FILES
+CLASSIFIER = "classifier"  # its folder among the results of `evaluate` and `learn`
 _STAGING = ".partial"
 _MARK = "ssl_framework_export"
 _SNIPPETS = tomllib.loads(Path(__file__).with_name("snippets.toml").read_text())
@@ -124,6 +125,12 @@ def export_folder(source: str | os.PathLike[str]) -> Path | None:
         return folder if _MARK in json.loads((folder / CONFIG).read_bytes()) else None
     except (OSError, ValueError, TypeError):
         return None
+
+
+def saved_export(source: str | os.PathLike[str]) -> Path | None:
+    """As `export_folder`, or the classifier in a folder of results."""
+    is_run = Path(source, "last.ckpt").expanduser().exists()
+    return export_folder(source) or (None if is_run else export_folder(Path(source, CLASSIFIER)))
 
 
 def read_export(folder: Path) -> Trained:

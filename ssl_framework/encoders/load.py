@@ -13,7 +13,7 @@ from ssl_framework.backbones import Backbone, build_backbone
 from ssl_framework.backbones.libraries import without_download
 from ssl_framework.backbones.registry import change_channels
 from ssl_framework.console import announce
-from ssl_framework.encoders.export import export_folder, read_export
+from ssl_framework.encoders.export import read_export, saved_export
 from ssl_framework.encoders.foreign import UndeterminedError, read_foreign
 from ssl_framework.encoders.hub import is_hub_name, is_pretrained_backbone, model_folder, read_model
 from ssl_framework.encoders.weights import Trained, read_plain_data
@@ -78,7 +78,7 @@ def encoder_in(checkpoint: dict[str, Any]) -> Backbone:
 
 def training_views(source: str | os.PathLike[str]) -> list[dict[str, Any]] | None:
     """The settings of the views that an encoder was pretrained with, if it is one of our checkpoints."""
-    if is_published(source) or export_folder(source) or model_folder(source):
+    if is_published(source) or saved_export(source) or model_folder(source):
         return None
     return read_plain_data(_file_of(source)).get(HEADER, {}).get("views")
 
@@ -93,7 +93,7 @@ def is_published(source: str | os.PathLike[str]) -> bool:
 
 
 def _read(source: str | os.PathLike[str], backbone: str | None, args: dict[str, Any]) -> tuple[Trained, dict[str, Any]]:
-    if folder := export_folder(source):
+    if folder := saved_export(source):
         return read_export(folder), {}
     if folder := model_folder(source):
         return read_model(folder, os.fspath(source)), {}

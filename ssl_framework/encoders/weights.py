@@ -60,7 +60,7 @@ class Trained:
         for key in spare:
             del weights[key]
         for key in own.keys() & weights.keys():
-            if weights[key].shape != own[key].shape or key == "pos_embed":  # 2 x 8 patches are as many as 4 x 4
+            if weights[key].shape != own[key].shape or key.endswith("pos_embed"):  # 2 x 8 patches are as many as 4 x 4
                 weights[key] = self._resized(key, weights[key], encoder.net)
         require_fit(encoder.net, weights, fix)
         if spare:
@@ -81,7 +81,7 @@ class Trained:
         if name == "relative_position_bias_table" and hasattr(module, "window_size") and saved.ndim == 2:
             if saved.shape[1] == (wanted := getattr(module, name).shape)[1]:  # the number of heads
                 return resize_rel_pos_bias_table(saved, module.window_size, wanted)
-        elif key == "pos_embed" and hasattr(net, "num_prefix_tokens") and saved.ndim == 3:
+        elif name == "pos_embed" and hasattr(net := module, "num_prefix_tokens") and saved.ndim == 3:
             prefix = 0 if getattr(net, "no_embed_class", False) else net.num_prefix_tokens
             if (old := self._saved_grid(saved.shape[1] - prefix, net)) and old != tuple(net.patch_embed.grid_size):
                 way, positions = getattr(net, "resampling", "antialiased"), saved[:, prefix:].unflatten(1, old)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ssl_framework.backbones import Backbone
 from ssl_framework.data.holding_out import BY_NAME, HELD, holds_out_by_name
-from ssl_framework.encoders.export import HEAD, Head, write_export
+from ssl_framework.encoders.export import CLASSIFIER, HEAD, Head, write_export
 from ssl_framework.encoders.load import encoder_in, load_encoder
 from ssl_framework.errors import InputError, require_format, setting
 from ssl_framework.evaluation.familiar import Familiar
@@ -21,7 +21,6 @@ from ssl_framework.storage.checkpoint import DATA, HEADER, RUN, checkpoint_file,
 from ssl_framework.storage.locations import Place
 
 FORMAT = 2
-FOLDER = "classifier"
 
 
 class Fitted(NamedTuple):
@@ -60,7 +59,7 @@ def save_classifier(folder: Path, fitted: Fitted, onnx: bool = False, program: b
 
 def read_classifier(given: Place) -> Fitted:
     out = Path(given).expanduser()
-    folder = out if (out / HEAD).is_file() else out / FOLDER
+    folder = out if (out / HEAD).is_file() else out / CLASSIFIER
     if not folder.exists() and (out.is_file() or (out / "last.ckpt").is_file()):
         return _read_run(checkpoint_file(out))
     try:

@@ -12,12 +12,12 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from PIL import Image
 
 from ssl_framework.data import Splits
-from ssl_framework.encoders.export import HEAD, export_folder
+from ssl_framework.encoders.export import CLASSIFIER, HEAD, export_folder
 from ssl_framework.evaluation import Evaluation
 from ssl_framework.evaluation.folds import CROSS_VALIDATED, NEW_GROUPS
 from ssl_framework.evaluation.intervals import wilson_interval
 from ssl_framework.evaluation.protocols import in_words
-from ssl_framework.evaluation.saved_classifier import FOLDER, Fitted, save_classifier
+from ssl_framework.evaluation.saved_classifier import Fitted, save_classifier
 from ssl_framework.reports import formats
 from ssl_framework.reports.groups import Group, groups_html
 from ssl_framework.reports.pictures import printable, thumbnail_of
@@ -54,11 +54,11 @@ class TaskScores(Document):
 
     def _write_with_classifier(self, out: Place, stem: str, title: str) -> Path:
         folder = writable_folder(out)
-        if export_folder(folder / FOLDER):  # first, or an earlier classifier could pass for that of the new scores
-            discard(folder / FOLDER / HEAD)
+        if export_folder(folder / CLASSIFIER):  # first, or an earlier classifier could pass for that of the new scores
+            discard(folder / CLASSIFIER / HEAD)
         self._write(folder, stem, title)
         if self._fitted:
-            save_classifier(folder / FOLDER, self._fitted)
+            save_classifier(folder / CLASSIFIER, self._fitted)
         return folder
 
     def _table(self) -> tuple[Sequence[str], Sequence[Sequence[str]]]:

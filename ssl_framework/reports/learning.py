@@ -108,13 +108,14 @@ class Model(TaskScores):
             yield f"The encoder was trained on {self.scored['trained_on']:,} scored images, which flatters it."
 
     def _setup(self) -> str:
+        uses_them = "self-trained" in self.choices["head"] or self.rivals is not None
         learnt = f"{self.labelled_images:,} labelled images in {len(self.classes):,} classes"
-        learnt += f" and {self.unlabelled_images:,} unlabelled images" * bool(self.unlabelled_images)
+        learnt += f" and {self.unlabelled_images:,} unlabelled images" * uses_them
         is_crossed, count = self.scored["protocol"] == CROSS_VALIDATED, self.scored["samples"]
         how = f"cross-validated on {count:,} images" if is_crossed else f"measured on {count:,} held-out images"
         sentences = [
             f"The model is a {self.choices['head']} classifier on {self.choices['look']}, from {learnt}.",
-            f"Its score is {how}, and no image had a say in the choices by which it was predicted.",
+            f"Its score is {how}{', and each fold made its own choices' * is_crossed}.",
         ]
         return " ".join([*sentences, *in_words(self.scored), "Ranges are 95% intervals."])
 

@@ -12,6 +12,7 @@ from PIL import Image
 from torch.nn import functional as F
 
 import ssl_framework as sf
+from ssl_framework.api import students
 from ssl_framework.backbones import build_backbone
 from ssl_framework.backbones.readout import part_widths, read_out
 from ssl_framework.evaluation.learning import looks
@@ -96,6 +97,10 @@ def test_the_command_writes_one_folder_that_predict_and_onnx_use_alike(cli, fold
     confidences, classes = torch.tensor(logits).softmax(1).max(1)
     assert [saved["classes"][number] for number in classes] == [row["class"] for row in rows]
     assert confidences.tolist() == pytest.approx([float(row["confidence"]) for row in rows], abs=5e-3)
+    assert sf.embed("model", "pile", image_size=84).features.shape[1] == sf.load_encoder("exported").dim
+    for start in ({"encoder": "model"}, {"encoder": "net", "student": "model"}):
+        with pytest.raises(sf.InputError, match="can't be the start of another"):
+            sf.learn("labelled", "pile", **start)
     assert sf.predict("exported", "pile").unfamiliar.tolist() == [row["unfamiliar"] == "1" for row in rows]
 
 
@@ -210,10 +215,25 @@ def test_a_student_stands_in_for_the_encoder_and_is_shown_beside_it():
 
 
 @pytest.mark.slow
+def test_a_student_is_taught_in_time_and_without_an_unreadable_image(monkeypatch):
+    monkeypatch.setattr("ssl_framework.clock.time", clock := Clock(step_seconds=0.5))
+    pretrain = students.pretrain
+    monkeypatch.setattr(
+        students, "pretrain", lambda *a, callbacks, **k: pretrain(*a, callbacks=[*callbacks, clock], **k)
+    )
+    write_folder(Path("labelled"), 8, classes="abcd")
+    Path(write_folder(Path("pile"), 20, classes="abcd", split="val"), "a/0.png").write_text("no image")
+    model = sf.learn("labelled", "pile", cnn(), student=str(sf.export(cnn(), "student").folder), minutes=1)
+    assert (model.unlabelled_images, 30 < clock.now < 60) == (79, True)
+
+
+@pytest.mark.slow
 def test_a_student_sees_no_shot_of_an_object_that_scores_it(monkeypatch):
     torch.manual_seed(0)
     (images, labels, owners), seen = shots(60, 4), []
-    monkeypatch.setattr("ssl_framework.api.students.pretrain", lambda _, pool, **__: seen.append(pool) or 1 / 0)
+    monkeypatch.setattr(
+        "ssl_framework.api.students.pretrain", lambda _, overrides, **__: seen.append(overrides["data.source"]) or 1 / 0
+    )
     with pytest.raises(ZeroDivisionError):
         sf.learn((images[::4], labels[::4]), images[torch.arange(240) % 4 > 0], cnn(32), student="small_cnn")
     taught = torch.stack(

@@ -67,7 +67,8 @@ class Learner:
     def error(self, train: Tensor) -> float:
         """How well the marked labelled images predict one another. It ranks networks, and leaves all others out."""
         rows = self._places(train)[:_WEIGHED_BY]
-        return self._ridge(self._kernels.blend(self._shares(train)), rows).error
+        kernel = torch.tensordot(self._shares(train), self._kernels.grams[:, rows[:, None], rows], 1)
+        return self._ridge(kernel, rows).error
 
     def fit(self, train: Tensor, usable: Tensor, taught: Tensor | None = None) -> Head:
         """Learn from the labelled images that `train` marks, and from the unlabelled ones that `usable` marks.
@@ -79,7 +80,11 @@ class Learner:
         if not self.has_few:
             return self._logistic(train, {name for name, share in named.items() if share >= _WORTH_A_COLUMN})
         kernel, rows, (spare,) = kernels.blend(shares), self._places(train), usable.nonzero().T
-        ridge, targets, labels = self._ridge(kernel, rows), self._codes(rows), self.labelled.labels[self._near[rows]]
+        ridge, targets, labels = (
+            self._ridge(kernel[rows[:, None], rows], rows),
+            self._codes(rows),
+            self.labelled.labels[self._near[rows]],
+        )
         coefficients, guessed, is_present = ridge.coefficients, None, targets.any(0)
         if len(spare) >= _FEWEST_UNLABELLED and labels.ndim == 1 and is_present.sum() > 1:
             both = torch.cat([rows, len(self._near) + spare])
@@ -122,7 +127,7 @@ class Learner:
 
     def _ridge(self, kernel: Tensor, places: Tensor) -> Ridge:
         groups = self.rows.groups[self._near[places]]
-        return Ridge.of(kernel[places[:, None], places] + 1, self._codes(places), groups)
+        return Ridge.of(kernel + 1, self._codes(places), groups)
 
 
 def _guesses(kernel: Tensor, ridge: Ridge, labels: Tensor, is_present: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ from ssl_framework.evaluation.protocols import counted
 from ssl_framework.evaluation.rivals import opened_at, scaled
 from ssl_framework.types import Framing, Size, in_pixels
 
+ONE_VIEW: Crops = ((1.0, 0),)
 TWO_VIEWS: Crops = ((1.0, 1), (0.875, 0))
 FOUR_VIEWS: Crops = (*TWO_VIEWS, (1.0, 0), (0.75, 1))
 _LARGEST = 448
