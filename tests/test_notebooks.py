@@ -10,7 +10,7 @@ nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
 
 NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
 SMALLER = "EPOCHS = SUPERVISED_EPOCHS = 1; SHARE = 5; IMAGES = SAMPLE = 256; FEW = 100"
-SMALLER += f"; MINUTES = 0.03; ENCODER = {TEACHER!r}; ENCODERS = [ENCODER] * 2"
+SMALLER += f"; MINUTES = None; ENCODER = {TEACHER!r}; ENCODERS = [ENCODER] * 2"
 
 # A fifth of the bundled sample, since encoding all of it would take most of the time.
 FEWER_IMAGES = """

@@ -119,8 +119,8 @@ class Job:
             self.record.sized = {}
         self._open_data()
         if (planned := self.config.planned) and self.trainer.is_global_zero and not saved:
-            chosen = (setting(name, str(value)) for name, value in planned.items())
-            announce(f"Chosen for this device and these images: {' '.join(chosen)}")
+            chosen = (f"{name} {json.dumps(value)}" for name, value in planned.items())
+            announce(f"Chosen for this device and these images: {', '.join(chosen)}.")
         if self.data and self.trainer.is_global_zero:  # refuse bad data before a folder is made or a process started
             self.data.training_images(self.model, self.trainer.world_size)
         savers = [saver for saver in self.trainer.checkpoint_callbacks if isinstance(saver, LastCheckpoint)]

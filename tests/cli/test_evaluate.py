@@ -50,7 +50,7 @@ def test_two_images_of_each_class_are_enough(cli):
     [
         ("evaluate --encoder last.ckpt --data fashion-mnist-sample --labels false", "has no labels"),
         ("evaluate --encoder last.ckpt --data fashion-mnist-sample --max_samples 0", "positive"),
-        ("predict --classifier nowhere --data . --out a.csv", "the --out folder of `evaluate`"),
+        ("predict --classifier nowhere --data . --out a.csv", "the --out folder of `learn` or `evaluate`"),
         ("predict --classifier . --data . --out a.xlsx", "ends in .csv"),
     ],
 )

@@ -18,6 +18,7 @@ from ssl_framework import InputError
 from ssl_framework.callbacks import LastCheckpoint, Stopped
 from ssl_framework.cli import commands, main
 from ssl_framework.data import Loader, open_source, stores, workers
+from ssl_framework.data.splits import MIN_COUNT
 from ssl_framework.evaluation.arrays import ARRAYS, read_features_file
 from tests.commands import RUN
 from tests.helpers import Hook, assert_identical, fit, pixel_features, tiny, write_folder
@@ -181,7 +182,7 @@ def test_max_samples_reads_only_its_sample(checkpoint, monkeypatch):
     read, decode = set(), stores.decode
     monkeypatch.setattr(stores, "decode", lambda path, decoding: read.add(path) or decode(path, decoding))
     assert sf.evaluate(checkpoint, "set", max_samples=30).train_samples == 30
-    assert 60 <= len(read) <= 63  # and the first look at the images
+    assert 60 <= len(read) <= 63 + MIN_COUNT  # and the first looks at the images, and at their depth
 
 
 @pytest.mark.parametrize(

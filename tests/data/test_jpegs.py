@@ -13,6 +13,7 @@ from ssl_framework.augment.spatial import to_float
 from ssl_framework.data import Decoding, Loader, Split, jpegs
 from ssl_framework.data.splits import Skipped
 from ssl_framework.data.stores import Files
+from ssl_framework.types import Framing
 from tests.helpers import fit, photos, tiny
 
 every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -84,7 +85,7 @@ def test_a_run_decodes_only_its_training_images_there(files, decoded, device):
 def test_a_large_photo_gives_a_tiny_crop_within_cudas_limit(monkeypatch, device, height, width):
     (photo,), resize = photos(1, 1000, 1100), Mock(wraps=jpegs.resized_crop)
     monkeypatch.setattr(jpegs, "resized_crop", resize)
-    found = jpegs._cut(photo.to(device), (7, 9, height, width), View(size=8, interpolation="bicubic"))
+    found = jpegs._cut(photo.to(device), (7, 9, height, width), View(size=8, interpolation="bicubic"), Framing())
     assert max(resize.call_args.args[0].shape) < 47 * 8
     inside = Image.fromarray(photo[0, 7 : 7 + height, 9 : 9 + width].float().numpy())
     np.testing.assert_allclose(found[0, 0].cpu(), inside.resize((8, 8), Image.Resampling.BICUBIC), atol=0.5)

@@ -42,7 +42,7 @@ def test_the_plan_fills_only_what_is_unset_and_is_printed_saved_and_kept(cli, sm
     command = f"fit -c distill/folder --data.source {small_folder} --model.teacher vit --model.init_from vit"
     command += " --model.teacher_size 140 --name a --trainer.max_steps"
     printed = cli(f"{command} 1")
-    assert "these images: --model.image_size 70 --data.batch_size 16 --model.lr 3e-05\n" in printed
+    assert "these images: model.image_size 70, data.batch_size 16, model.lr 3e-05.\n" in printed
     saved = config("runs/a/version_0")["model"]["init_args"]
     assert (saved["image_size"], saved["teacher_size"], saved["lr"]) == (70, 140, 3e-5)
     monkeypatch.setattr(Machine, "of", lambda _: GPU)
