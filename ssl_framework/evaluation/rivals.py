@@ -69,6 +69,6 @@ def in_words(rivals: Mapping[str, Mapping[str, Any]], against_teacher: Differenc
         SHRUNK: "Use the shrunk teacher, unless you need the student's speed.",
         STUDENT: "Use the student.",
     }[choice := choice_among(rivals, against_teacher)]
-    if choice != TEACHER and against_teacher.outcome == "worse":
+    if choice != TEACHER and (against_teacher.outcome == "worse" or against_teacher.mean < -2 * _TIE):
         advice = f"If the teacher is fast enough, use it. If not, {advice[0].lower()}{advice[1:]}"
     return [*lines, f"Against the teacher, the student has {against_teacher}. {advice}"]
