@@ -1,6 +1,5 @@
 """What the parts of a run cost, before any of them has been timed in full."""
 
-import math
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -61,15 +60,12 @@ class Costs(NamedTuple):
 
 @torch.no_grad()
 def _seconds_per_image(encoder: Backbone) -> float:
-    images, seconds = (
-        encoder.mean.new_zeros(min(32, batch_size_for(encoder)), encoder.channels, *encoder.shape),
-        math.inf,
-    )
+    images = encoder.mean.new_zeros(min(32, batch_size_for(encoder)), encoder.channels, *encoder.shape)
     with encoder.evaluating():
-        for _ in range(2):  # the first pass is slower
-            began = clock.now()
-            encoder(images).cpu()
-            seconds = clock.now() - began
+        encoder(images).cpu()  # the first pass is slower
+        began = clock.now()
+        encoder(images).cpu()
+        seconds = clock.now() - began
     return seconds / len(images)
 
 

@@ -162,9 +162,8 @@ class Pace(Callback):
         closing = slowing * (from_all_ranks(sum(checks))[0] + _saving_seconds(trainer.lightning_module)) + validation
         if "trainer.max_steps" not in self.chosen:
             return self._step_seconds + validation / interval, closing
-        to_come = (
-            trainer.max_steps - 1
-        ) // interval - trainer.global_step // interval  # whole ones, once the end is known
+        # Once the end is known, the validations before it are whole ones.
+        to_come = (trainer.max_steps - 1) // interval - trainer.global_step // interval
         return self._step_seconds, closing + to_come * validation
 
     def _require_time(self, other_seconds: float, step_seconds: float) -> None:

@@ -88,10 +88,10 @@ class Learner:
         coefficients, guessed, is_present = ridge.coefficients, None, targets.any(0)
         if len(spare) >= _FEWEST_UNLABELLED and labels.ndim == 1 and is_present.sum() > 1:
             both = torch.cat([rows, len(self._near) + spare])
-            kernel, guessed = kernel[both[:, None], both], torch.zeros(len(usable), self.classes)
-            if taught is None:
+            kernel, guessed = kernel[both[:, None], both], taught
+            if guessed is None:
+                guessed = torch.zeros(len(usable), self.classes)
                 guessed[spare[:, None], is_present] = _guesses(kernel, ridge, labels, is_present)
-            guessed = guessed if taught is None else taught
             penalty = min(_PENALTY, ridge.penalty)
             penalties = torch.cat([torch.full((len(rows),), 1.0), torch.full((len(spare),), 1 / _UNLABELLED_WEIGHT)])
             factor = torch.linalg.cholesky((kernel + 1 + (penalty * penalties).diag()).double())

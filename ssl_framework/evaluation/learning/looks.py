@@ -110,8 +110,8 @@ class Search:
 
     def try_larger(self, encoder: Backbone, unlabelled: int) -> None:
         """Spend the budget on larger images, and then on more views. No label decides which sizes are tried."""
-        count, last = len(self.images) + min(unlabelled, _ENOUGH_UNLABELLED), self.looks[-1]
-        framing = self.chosen.network.framing if isinstance(self.chosen.network.net, Readout) else last.network.framing
+        count, leader = len(self.images) + min(unlabelled, _ENOUGH_UNLABELLED), self.chosen.network
+        framing = (leader if isinstance(leader.net, Readout) else self.looks[-1].network).framing
         encoders = {encoder.shape: encoder}
         while min(size := scaled(encoder, math.sqrt(2))) <= _LARGEST:
             growth = (math.prod(size) / math.prod(encoder.shape)) ** _SLOWER_THAN_AREA
