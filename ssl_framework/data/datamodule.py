@@ -85,6 +85,8 @@ class ImageDataModule(LightningDataModule):
         image_folder: The folder that has a table's images. By default the table's own.
         decode_on_device: Decode the training JPEGs on the GPU, with nvJPEG. It helps where a GPU has few CPU cores.
         minus_one_is_class: Whether the label -1 is a class or means no label. By default the labels decide.
+        mask_column: A table's column of segmentation masks. By default the one called mask.
+        mask_folder: The folder of the segmentation masks, which aren't read as images.
     """
 
     def __init__(
@@ -107,6 +109,8 @@ class ImageDataModule(LightningDataModule):
         decode_on_device: bool = False,
         group_column: Column | None = None,
         minus_one_is_class: bool | None = None,
+        mask_column: Column | None = None,
+        mask_folder: str | None = None,
     ) -> None:
         super().__init__()
         require_positive(batch_size=batch_size, channels=channels, max_images=max_images)
@@ -116,6 +120,7 @@ class ImageDataModule(LightningDataModule):
         self.decoding = Decoding(channels or 3, value_range)
         self.table = Table(path_column=path_column, label_column=label_column, split_column=split_column)
         self.table |= Table(group_column=group_column, image_folder=image_folder, minus_one_is_class=minus_one_is_class)
+        self.table |= Table(mask_column=mask_column, mask_folder=mask_folder)
         self._by_name, self._apart, self.decode_on_device = True, True, decode_on_device
         self._may_choose = True
         self._held_before: Tensor | None = None

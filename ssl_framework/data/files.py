@@ -280,7 +280,7 @@ def _has_codec(page: tifffile.TiffPage) -> bool:
 
 def _upright_bands(stored: tifffile.TiffPage | tifffile.TiffPageSeries, page: tifffile.TiffPage) -> np.ndarray:
     values = np.moveaxis(stored.asarray(), [stored.axes.index("Y"), stored.axes.index("X")], [0, 1])
-    return _turned(values.reshape(*values.shape[:2], -1), page.tags.valueof("Orientation", 1))
+    return turned(values.reshape(*values.shape[:2], -1), page.tags.valueof("Orientation", 1))
 
 
 def _has_channel_pages(tiff: tifffile.TiffFile, channels: int) -> bool:
@@ -308,6 +308,6 @@ def _as_type(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return (values if dtype.kind == "f" else values.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)).astype(dtype)
 
 
-def _turned(values: np.ndarray, orientation: int) -> np.ndarray:
+def turned(values: np.ndarray, orientation: int) -> np.ndarray:
     values = values.swapaxes(0, 1) if orientation > 4 else values
     return values[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, TypedDict
 
-from ssl_framework.errors import InputError, did_you_mean
+from ssl_framework.errors import InputError, did_you_mean, setting
 
 DATASET_NAMES = ("cifar10", "cifar100", "stl10", "fashion-mnist", "fashion-mnist-sample", "imagenette", "imagenet")
 
@@ -29,7 +29,7 @@ class TableOfImages(TypedDict, total=False):
 
 
 class Table(TableOfImages, total=False):
-    """How to find the images of a table, their splits, their labels and their groups."""
+    """How to find the images of a table, their splits, their labels, their groups and their masks."""
 
     label_column: Annotated[
         Column | Sequence[Column] | None,
@@ -41,12 +41,26 @@ class Table(TableOfImages, total=False):
         "A table's column of groups, such as patients, whose images stay on one side of every split. By default the "
         "one called group, patient, video or the like. 0 takes none.",
     ]
+    mask_column: Annotated[Column | None, "A table's column of segmentation masks. By default the one called mask."]
+    mask_folder: Annotated[
+        Place | None,
+        "The folder of the segmentation masks, which are named like their images. By default one such as masks/ beside "
+        "images/.",
+    ]
     label_separator: Annotated[
         str | None, "What separates an image's several labels in one cell, such as | or a space."
     ]
     minus_one_is_class: Annotated[
         bool | None, "Whether the label -1 is a class or means no label, in any source. By default the labels decide."
     ]
+
+
+def mask_folder_of(table: Table) -> Path | None:
+    if not (given := table.get("mask_folder")):
+        return None
+    if not (folder := Path(os.path.normpath(Path(given).expanduser().absolute()))).is_dir():
+        raise InputError(f"There is no folder {folder}. Check {setting('data.mask_folder')}.")
+    return folder
 
 
 def is_url(text: str) -> bool:

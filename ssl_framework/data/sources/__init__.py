@@ -16,11 +16,12 @@ from ssl_framework.data.catalog import WHOLE, Catalog
 from ssl_framework.data.files import is_image
 from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.ranges import on_one_scale
-from ssl_framework.data.sources import cvat, hugging_face, manifests
+from ssl_framework.data.sources import coco, cvat, hugging_face, manifests, yolo
 from ssl_framework.data.sources.arrays import named_arrays, open_arrays, open_arrays_in_memory
 from ssl_framework.data.sources.columns import column_options
 from ssl_framework.data.sources.datasets import DATASETS, open_dataset
-from ssl_framework.data.sources.folders import by_folder_names, open_folder
+from ssl_framework.data.sources.folders import by_folder_names, open_folder, without_folder
+from ssl_framework.data.sources.listed import by_lists, open_listed
 from ssl_framework.data.sources.loose import loose_images, open_loose
 from ssl_framework.data.sources.metadata import metadata_in, with_metadata
 from ssl_framework.data.sources.roboflow import with_copies_grouped
@@ -29,7 +30,7 @@ from ssl_framework.data.sources.torch_datasets import open_torch_dataset
 from ssl_framework.data.sources.walking import files_ending, has_image_name
 from ssl_framework.data.splits import Split
 from ssl_framework.errors import InputError, setting
-from ssl_framework.storage.locations import Table, is_url, missing_source
+from ssl_framework.storage.locations import Table, is_url, mask_folder_of, missing_source
 
 DEFAULT_ROOT = "~/.cache/ssl-framework"
 _PREVIEWS = 5
@@ -62,6 +63,7 @@ def catalog_of(
     catalog = _open(source, Path(root).expanduser(), labels, decoding or Decoding(), known, table, multi_label)
     if table.get("split_column") is None:
         catalog = by_folder_names(catalog, base_of(source, table))
+        catalog = by_lists(catalog, path, table) if (path := path_of(source)) and path.is_dir() else catalog
     if labels is not False and table.get("group_column") is None:
         catalog = with_copies_grouped(catalog)
     if is_dropped := catalog.label_sets is not None and not multi_label:
@@ -79,6 +81,14 @@ def require_table(table: Table, *sources: Source | None) -> None:
     if (names := column_options(table)) and not any(map(has_columns, sources)):
         fix = "Give the table of labels as the data, or leave the option out."
         raise InputError(f"{setting(f'data.{names[0]}')} is for tables of images, such as a CSV file. {fix}")
+    if mask_folder_of(table) and not any(map(path_of, sources)):
+        raise InputError(f"{setting('data.mask_folder')} is for image files. Give their folder or table as the data.")
+
+
+def path_of(source: Source | None) -> Path | None:
+    """The file or folder that a source names, if it does."""
+    is_path = isinstance(source, str | os.PathLike) and source not in DATASETS
+    return Path(path).absolute() if is_path and os.path.exists(path := os.path.expanduser(str(source))) else None  # noqa: PTH110, PTH111
 
 
 def has_columns(source: Source | None) -> bool:
@@ -101,7 +111,7 @@ def base_of(source: Source, table: Table | None = None) -> str:
     text, path = os.fspath(source), Path(source).expanduser().absolute()
     if is_url(text):
         return text.partition("{")[0].rpartition("/")[0]
-    if path.name.lower().endswith(manifests.SUFFIXES) and not path.is_dir():
+    if path.name.lower().endswith((*manifests.SUFFIXES, *yolo.SUFFIXES)) and not path.is_dir():
         folder = (table or Table()).get("image_folder")
         return str(Path(folder).expanduser().absolute() if folder else path.parent)
     return str(path.parent if path.name.lower().endswith(SUFFIXES) else path)
@@ -157,6 +167,8 @@ def _open(
         catalog = open_folder(
             path, None if labels and has_table else labels, decoding, known, needs_labels and not has_table
         )
+        if catalog and (masks := mask_folder_of(table)):
+            catalog = without_folder(catalog, masks)
         loose = sum(map(len, catalog.parts.values())) if catalog else 0
         if loose <= _PREVIEWS and (shards := files_ending(path, SUFFIXES) or files_ending(path, ".parquet")):
             if loose:
@@ -176,6 +188,10 @@ def _open(
         return from_hugging_face(hugging_face.load(files, root))
     if not path.is_file():
         raise missing_source(text)
+    if name.endswith(yolo.SUFFIXES):
+        return open_listed(yolo.photos_in(path), path, decoding)
+    if coco.is_coco(path):
+        return open_listed(coco.photos_in(path, table), path, decoding)
     if name.endswith(manifests.SUFFIXES):
         return manifests.open_manifest(path, decoding, table, labels is not False)
     if name.endswith((".npy", ".npz")):

@@ -1,7 +1,8 @@
-"""Which columns of a table hold the images, the labels, the splits and the groups."""
+"""Which columns of a table hold the images, the labels, the splits, the groups and the masks."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 
 from ssl_framework.console import announce
 from ssl_framework.data.catalog import PARTS
@@ -16,6 +17,7 @@ _TITLES = {
     "path": ("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagefile", "imagename", "image", "img"),
     "label": ("label", "class", "classname", "category", "target"),
     "split": ("split", "set", "subset", "partition", "isvalid", "isval", "istest"),
+    "mask": ("mask", "maskpath", "maskfile", "maskfilename", "maskname", "maskimage", "segmentation"),
 }
 # The widest unit comes first, since a patient's lesions aren't independent either.
 _GROUPS = ["group", "patient", "subject", "participant", "person", "individual", "donor", "case", "video", "sequence"]
@@ -46,6 +48,13 @@ def group_places(
         fix = f"{setting('data.group_column')} chooses another, or 0 for none."
         announce(f"{title}: taking {header[usual[0]]!r} as the groups, which stay on one side of every split. {fix}")
     return usual[:1]
+
+
+def mask_titles(table: Table, cells: Sequence[str]) -> list[int]:
+    """Where the masks would be if this row were the header."""
+    with suppress(InputError):
+        return places_in(table, "mask", cells)
+    return []
 
 
 def like_labels(titles: Iterable[str]) -> list[str]:
@@ -88,7 +97,7 @@ def part_in(cell: str, title: str, where: str) -> str:
 
 def column_options(table: Table) -> list[str]:
     """The options that were given and that only a table has a use for."""
-    return [name for name in given(table, Table) if name != "minus_one_is_class"]
+    return [name for name in given(table, Table) if name not in ("minus_one_is_class", "mask_folder")]
 
 
 def listed(titles: Sequence[str], most: int = 6) -> str:

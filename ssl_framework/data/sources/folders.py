@@ -8,6 +8,8 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
+import torch
+
 from ssl_framework.console import announce
 from ssl_framework.data.catalog import PARTS, WHOLE, Catalog, by_part
 from ssl_framework.data.labels import number_labels
@@ -25,6 +27,7 @@ from ssl_framework.data.sources.walking import (
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import Files
 from ssl_framework.errors import InputError, setting
+from ssl_framework.types import UNLABELLED
 
 _SAMPLED = 2000
 _NO_LABEL = "no_label"
@@ -46,7 +49,7 @@ def open_folder(
         flaw = None
     if flaw and labels:
         raise InputError(f"The subfolders of {train.root} aren't classes: {flaw}. Sort the images into class folders.")
-    if flaw and labels is None and any(train.top_folders):
+    if flaw and labels is None and any(name and not IMAGES.fullmatch(name) for name in set(train.top_folders)):
         fix = f" If they are classes, set {setting('data.labels', 'True')}." * (flaw == _NESTED)
         announce(f"Reading {train.root} as unlabelled: {flaw}.{fix}")
 
@@ -121,6 +124,8 @@ def _unwrapped(folder: Path, is_wrapper: Callable[[str], object]) -> Path:
 def _parts(root: Path) -> dict[str, _Listing]:
     """The split folders that hold images, or else the whole of `root`."""
     folders, files = children(root)
+    annotations = annotations_among(folders)
+    folders = [folder for folder in folders if folder not in annotations]
     named = parts_named([Path(folder).name for folder in folders])
     loose = list(filter(has_image_name, files)) if any(named) else []
     if "train" in named or (named and all(named) and not loose):
@@ -133,6 +138,7 @@ def _parts(root: Path) -> dict[str, _Listing]:
         # train/ may be a class and not a split, as in bus/, car/, train/.
         is_a_class = splits == {"train"} and len(parts) > 1 and not any(parts["train"].top_folders)
         if ("train" in parts or (parts and all(named))) and not is_a_class:
+            tell_of_annotations(annotations)
             return parts | ({"loose files": _Listing(root, loose, [""] * len(loose))} if loose else {})
     whole = _Listing.of(root)
     return {WHOLE: whole} if whole.paths else {}
@@ -178,6 +184,17 @@ def by_folder_names(catalog: Catalog, base: str) -> Catalog:
         return catalog
     announce("Taking the splits from the names of the images' folders.")
     return by_part(whole, parts, catalog.classes, catalog.label_sets)
+
+
+def without_folder(catalog: Catalog, folder: Path) -> Catalog:
+    """Leave out a folder of masks. If it passed for a class, the folders beside it aren't classes either."""
+    start, parts, classes = f"{folder}{os.sep}", {}, catalog.classes
+    for name, split in catalog.parts.items():
+        is_mask = torch.tensor([os.path.normpath(path).startswith(start) for path in split.store.all_names()])
+        classes = [] if (split.labels[is_mask] != UNLABELLED).any() else classes
+        if not is_mask.all():
+            parts[name] = split.subset(~is_mask)
+    return Catalog(parts, catalog.classes).with_classes(classes) if parts else catalog
 
 
 def part_in_path(path: str) -> str:

@@ -14,6 +14,7 @@ from ssl_framework.data.sources.columns import (
     group_places,
     like_labels,
     listed,
+    mask_titles,
     part_of,
     places_in,
     tell_of_other_labels,
@@ -63,6 +64,11 @@ class Layout:
     def first_names(self) -> list[str]:
         return [_at(cells, self.path) for _, cells in self.top]
 
+    def masks(self, table: Table) -> list[int]:
+        """The place of the masks, if any. A column called mask may also say who wears one."""
+        places = [place for place in places_in(table, "mask", self.header) if place != self.path]
+        return [n for n in places if table.get("mask_column") is not None or any(map(is_image_name, self._cells(n)))]
+
     def roles(self, table: Table, with_labels: bool, with_groups: bool) -> tuple[list[int], list[int], list[int]]:
         """The places of the label, the split and the group. Whatever was guessed is announced."""
         header, fix = self.header, setting("data.label_column")
@@ -70,12 +76,13 @@ class Layout:
             flags := self._roboflow_classes()
         ):  # one may be called person or set
             return flags if with_labels else [], [], []
-        labels, splits = places_in(table, "label", header), places_in(table, "split", header)
-        added = bookkeeping(header)
-        others = [n for n, title in enumerate(header) if title and n not in (self.path, *labels, *splits, *added)]
+        masks, splits, added = self.masks(table), places_in(table, "split", header), bookkeeping(header)
+        labels = [n for n in places_in(table, "label", header) if n not in masks]
+        known = (self.path, *labels, *splits, *masks, *added)
+        others = [n for n, title in enumerate(header) if title and n not in known]
         if table.get("split_column") is None:
             splits = splits or [n for n in others if self._holds_splits(n)][:1]
-        taken = [self.path, *labels, *splits]
+        taken = [self.path, *labels, *splits, *masks]
         groups = group_places(table, header, taken, str(self.manifest), self._cells) if with_groups else []
         others = [n for n in others if n not in (*splits, *groups)]
         if self.titles is None:
@@ -94,7 +101,7 @@ class Layout:
             what = ", ".join(f"{self._called(place)} as the {kind}" for kind, place in guessed.items())
             hint = f" {fix} chooses another label." * ("label" in guessed and len(others) > 1)
             announce(f"{self.manifest}{' has no header' * (self.titles is None)}: taking {what}.{hint}")
-        if with_labels and others and not labels:
+        if with_labels and others and not (labels or masks or table.get("mask_folder")):
             titles = listed(sorted((header[n] for n in others), key=lambda title: not like_labels([title])))
             announce(f"{self.manifest} has no column called label, so it is unlabelled. {fix} can name one: {titles}.")
         return roles["label"], splits, groups
@@ -134,7 +141,7 @@ def layout_of(manifest: Path, table: Table, finder: Finder) -> Layout:
     tops = [(reading, top_rows(reading)) for reading in readings(manifest)]
     sure: list[IsImage] = [finder.exists, lambda cell: is_image_name(cell) and finder.matches(cell)]
     for is_image in (*sure, finder.matches, is_image_name):
-        found = [layout for top in tops if (layout := _read_as(manifest, *top, is_image, is_image not in sure))]
+        found = [each for top in tops if (each := _read_as(manifest, table, *top, is_image, is_image not in sure))]
         if found:
             best = max(found, key=lambda layout: _fit(layout, is_image, tops[-1][0]))
             if best.reading is tops[-1][0] and not best.titles and len({len(cells) for _, cells in best.top}) > 1:
@@ -153,9 +160,11 @@ def layout_of(manifest: Path, table: Table, finder: Finder) -> Layout:
 
 
 def _read_as(
-    manifest: Path, reading: Reading, rows: list[Row], is_image: IsImage, may_overrule_titles: bool
+    manifest: Path, table: Table, reading: Reading, rows: list[Row], is_image: IsImage, may_overrule_titles: bool
 ) -> Layout | None:
     added = {place for _, cells in rows for place in bookkeeping(cells)}
+    if table.get("path_column") is None:
+        added |= {place for _, cells in rows for place in mask_titles(table, cells)}
     hits = [
         {(place, cell) for place, cell in enumerate(cells) if cell and place not in added and is_image(cell)}
         if any(map(is_image_name, cells)) or not usual_places("path", cells) or number

@@ -1,6 +1,7 @@
 """Labels that lie in a folder of images as a table, as in Hugging Face's ImageFolder layout and Roboflow's export."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,7 +26,13 @@ def metadata_in(root: Path) -> list[Path]:
     folders = with_wrapped(root)
     folders += map(Path, children(folders[-1])[0])
     folders += [Path(folder) for folder in children(root / "data")[0]] if (root / "data").is_dir() else []
-    return [file for folder in dict.fromkeys(folders) for name in _NAMES if (file := folder / name).is_file()]
+    files = (folder / name for folder in dict.fromkeys(folders) for name in _NAMES)
+    return [file for file in files if file.is_file() and not (file.name == ROBOFLOW and names_pixel_values(file))]
+
+
+def names_pixel_values(file: Path) -> bool:
+    """Roboflow gives the table of its masks' classes the same name as its table of labels."""
+    return bool(re.search(rb"(?i)pixel.?value", file.read_bytes()[:200].replace(b"\0", b"")))
 
 
 def with_metadata(catalog: Catalog, root: Path, table: Table) -> Catalog:

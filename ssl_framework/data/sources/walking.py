@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ssl_framework.console import announce, progress
+from ssl_framework.data.catalog import PARTS
 from ssl_framework.data.files import EXTENSIONS, LIBRARIES, is_image
 from ssl_framework.errors import InputError
 
@@ -16,9 +17,12 @@ _LITTER = {"__macosx", "@eadir", "$recycle.bin", "#recycle", "lost+found", "syst
 _LITTER |= {"dicomdir"}
 _SAMPLED = 5
 IMAGES = re.compile(r"(jpeg)?(images?|imgs?)|leftimg8bit", re.IGNORECASE)
-_ANNOTATIONS = re.compile(
-    r"masks?|labels?|annotations?|gt(fine|coarse)?|ground.?truths?|segmentation(s|class|object)?", re.IGNORECASE
+ANNOTATIONS = re.compile(
+    rf"(?:({'|'.join(PARTS)})[-_ ]?)?"
+    r"(?:masks?|labels?|annot(?:ations?)?|gt(?:fine|coarse)?|ground.?truths?|segmentation(?:s|class(?:aug)?|object)?)",
+    re.IGNORECASE,
 )
+"""A folder's name, such as masks or train_masks. The group is the split."""
 
 
 def image_files(root: Path) -> list[str]:
@@ -101,10 +105,11 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def annotations_among(folders: Sequence[str]) -> list[str]:
-    """The folders such as masks/ that lie beside a folder such as images/. Elsewhere, mask/ may be a class."""
+    """The folders such as masks/ beside images/, or beside the splits. Elsewhere, mask/ may be a class."""
     names = [os.path.basename(folder) for folder in folders]  # noqa: PTH119
-    has_images = any(map(IMAGES.fullmatch, names))
-    return [folder for folder, name in zip(folders, names, strict=True) if has_images and _ANNOTATIONS.fullmatch(name)]
+    has_images = any(map(IMAGES.fullmatch, names)) or len({PARTS.get(name.lower()) for name in names} - {None}) > 1
+    found = zip(folders, map(ANNOTATIONS.fullmatch, names), strict=True)
+    return [folder for folder, match in found if match and (has_images or match[1])]
 
 
 def tell_of_annotations(folders: Sequence[str]) -> None:
