@@ -29,6 +29,7 @@ nav:
       - reference/sources.md
       - reference/splits.md
       - reference/images.md
+      - reference/masks.md
       - reference/methods.md
       - reference/encoders.md
       - reference/views.md

@@ -62,6 +62,8 @@ def test_every_function_that_reads_labels_takes_every_option_and_predict_those_t
         "group_column",
         "label_column",
         "label_separator",
+        "mask_column",
+        "mask_folder",
         "minus_one_is_class",
     }
 

@@ -77,7 +77,7 @@ def _in_lines(file: Path) -> list[_Entry]:
 
 def _in_table(file: Path) -> Iterator[_Entry]:
     for reading in readings(file):
-        rows = [cells for _, cells in reading() if not cells[0].startswith("#")]
+        rows = [cells for _, cells in reading() if not re.match(r"#(?![0-9a-fA-F]{6}$)", cells[0])]
         for start, header in enumerate(rows):
             titles = [re.sub(r"[\W_]", "", cell.lower()) or "?" for cell in header]
             places = {

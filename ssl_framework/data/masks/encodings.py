@@ -82,12 +82,10 @@ def encoding_of(survey: Survey, listed: ClassList | None) -> Encoding:
         )
     if survey.jpeg and is_grey:
         raise InputError(f"The mask {survey.jpeg} is a JPEG, which changes class numbers. Export the masks as PNG.")
-    if _is_blurred(survey):
-        return _by_colour(survey, listed)
     # An optimiser gives each file a palette of its own, and then only the colours mean anything.
     if palette and len(palette) == len(survey.palette or ()):
         return Numbers(_numbered({number: survey.first[colour] for number, colour in palette.items()}, listed), True)
-    if is_grey and not _are_shades(sorted(colour // GREY for colour in colours), listed):
+    if is_grey and not _is_blurred(survey) and not _are_shades(sorted(colour // GREY for colour in colours), listed):
         return Numbers(_numbered({colour // GREY: file for colour, file in survey.first.items()}, listed), False)
     return _by_colour(survey, listed)
 

@@ -17,6 +17,7 @@ from ssl_framework.errors import InputError
 GREY, WHITE = 0x010101, 0xFFFFFF
 _GREYS = np.arange(256) * GREY
 _MOST_COLOURS = 200_000
+_RIPPLE = 4
 
 
 @dataclass
@@ -46,8 +47,8 @@ def survey_of(files: Iterable[str]) -> Survey:
     survey = Survey()
     for file in progress(list(dict.fromkeys(files)), "Reading the masks"):
         values, colours = read_picture(file)
-        inner = values[:-1, :-1]
-        edges = inner[(inner != values[1:, :-1]) | (inner != values[:-1, 1:])]
+        is_jpeg = file.lower().endswith((".jpg", ".jpeg"))
+        edges = values[_is_edge(values, is_noisy=is_jpeg and colours is None and bool((values % GREY).any()))]
         for counter, pixels in ((survey.edges, edges), (survey.pixels, values)):
             used, counts = _counted(pixels)
             shown = (used if colours is None else colours[used]).tolist()
@@ -58,7 +59,7 @@ def survey_of(files: Iterable[str]) -> Survey:
             survey.palette = None
         elif survey.palette is not None:
             survey.palette |= set(zip(used.tolist(), shown, strict=True))
-        if file.lower().endswith((".jpg", ".jpeg")):
+        if is_jpeg:
             survey.jpeg = survey.jpeg or file
         if len(survey.pixels) > _MOST_COLOURS:
             raise InputError(
@@ -100,6 +101,14 @@ def name_of(colour: int) -> str:
 def _packed(bands: np.ndarray) -> np.ndarray:
     red, green, blue = (bands[..., n].astype(np.int32) for n in range(3))
     return red << 16 | green << 8 | blue
+
+
+def _is_edge(values: np.ndarray, is_noisy: bool) -> np.ndarray:
+    """Where a pixel differs from the one to its right or below it. In a JPEG's colours, small steps don't count."""
+    if is_noisy:
+        bands = bands_of(values)
+        return np.maximum(*(np.abs(bands - np.roll(bands, -1, axis)).max(2) for axis in (0, 1))) > _RIPPLE
+    return (values != np.roll(values, -1, 0)) | (values != np.roll(values, -1, 1))
 
 
 def _counted(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
