@@ -14,8 +14,8 @@ from ssl_framework.data.sources.tables import readings
 from ssl_framework.data.sources.text import decode
 from ssl_framework.errors import InputError
 
-_FILES = ("labelmap.txt", "label_colors.txt", "class_dict.csv", "label_class_dict.csv", ROBOFLOW, "classes.csv")
-_FILES += ("classes.txt", "class_names.txt", "obj.names", *yolo.NAMES)
+_FILES = ["labelmap.txt", "label_colors.txt", "class_dict.csv", "label_class_dict.csv", ROBOFLOW, "classes.csv"]
+_FILES += ["classes.txt", "class_names.txt", "obj.names", *yolo.NAMES]
 _COLOUR = r"(?P<colour>\d+[,\s]+\d+[,\s]+\d+)"
 _LINES = (
     rf"(?P<name>.+?)\s*[:,\s]\s*{_COLOUR}\s*(:.*)?",  # CVAT's labelmap.txt
@@ -54,7 +54,8 @@ def class_list_in(folders: Iterable[Path]) -> ClassList | None:
 
 def read_class_list(file: Path) -> ClassList | None:
     """None if the file names no class."""
-    read = _in_yaml if file.name.endswith(yolo.SUFFIXES) else _in_table if file.suffix == ".csv" else _in_lines
+    suffix = file.suffix.lower()
+    read = _in_yaml if suffix in yolo.SUFFIXES else _in_table if suffix == ".csv" else _in_lines
     names, colours = dict[int, str](), dict[int, int]()
     for place, entry in enumerate(each for each in read(file) if each["name"] != "__ignore__"):  # as LabelMe has it
         name, number, colour = entry["name"], whole(entry.get("number", str(place))), _colour(entry.get("colour", ""))
@@ -77,7 +78,7 @@ def _in_lines(file: Path) -> list[_Entry]:
 
 def _in_table(file: Path) -> Iterator[_Entry]:
     for reading in readings(file):
-        rows = [cells for _, cells in reading() if not re.match(r"#(?![0-9a-fA-F]{6}$)", cells[0])]
+        rows = [cells for _, cells in reading() if not cells[0].startswith("# ")]
         for start, header in enumerate(rows):
             titles = [re.sub(r"[\W_]", "", cell.lower()) or "?" for cell in header]
             places = {

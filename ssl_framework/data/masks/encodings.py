@@ -103,8 +103,8 @@ def _are_shades(values: list[int], listed: ClassList | None) -> bool:
     """Whether grey values were chosen to be seen, as 0, 128 and 255 are, and so aren't class numbers."""
     if listed and set(values) <= {IGNORED, *listed.names} and IGNORED not in listed.names:
         return False
-    is_even = len(values) < 32 and np.allclose(values, np.linspace(0, 255, len(values)), atol=3)
-    return is_even or (len(values) == 2 and values[0] == 0 and values[1] >= 32)
+    is_even = 2 < len(values) < 32 and np.allclose(values, np.linspace(0, 255, len(values)), atol=3)
+    return values[0] == 0 and (is_even or (len(values) == 2 and values[1] >= 32))
 
 
 def _is_blurred(survey: Survey) -> bool:

@@ -36,7 +36,7 @@ def in_column(manifest: Path, images: Sequence[str], table: Table) -> tuple[Pair
         path = photos.as_given(name) if photos.exists(name) else photos.search(name, split)
         if image := path and known.get(os.path.normpath(path)):
             file = next((each.as_given(mask) for each in finders if each.exists(mask)), None)
-            if not (file := file or (given and finders[0].search(mask, split))):
+            if not (file := file or (finders[0].search(mask, split) if given else None)):
                 where = f"{manifest}, {row_name(manifest, line)}: there is no mask {finders[0].as_given(mask[:200])}"
                 fix = f"Correct the cell, empty it, or name the masks' folder with {setting('data.mask_folder')}."
                 raise InputError(f"{where}. {fix}")
