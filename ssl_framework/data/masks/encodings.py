@@ -110,7 +110,8 @@ def _are_shades(values: list[int], listed: ClassList | None) -> bool:
 def _is_blurred(survey: Survey) -> bool:
     """A thin class has no area either, but blurring makes more colours than there are classes."""
     thin = [colour for colour in survey.pixels if survey.flat_share(colour) < _FLAT]
-    return bool(survey.jpeg) or (2 * len(thin) > len(survey.pixels) and max(thin) >= 32 * GREY)
+    may_be_blends = any(colour % GREY or 32 * GREY <= colour < WHITE for colour in thin)  # unlike small class numbers
+    return bool(survey.jpeg) or (2 * len(thin) > len(survey.pixels) and may_be_blends)
 
 
 def _numbered(first_files: dict[int, str], listed: ClassList | None) -> list[str]:
