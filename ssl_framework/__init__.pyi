@@ -17,6 +17,8 @@ from .api.robustness_testing import Robustness as Robustness
 from .api.robustness_testing import robustness as robustness
 from .api.scoring import Scores as Scores
 from .api.scoring import evaluate as evaluate
+from .api.searching import Neighbours as Neighbours
+from .api.searching import search as search
 from .api.training import Run as Run
 from .api.training import Validation as Validation
 from .api.training import pretrain as pretrain

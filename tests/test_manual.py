@@ -195,13 +195,14 @@ def is_accepted(words):
 @pytest.mark.slow
 def test_every_command_line_is_accepted(examples, cli, tiny_fit, monkeypatch):
     cli(f"{tiny_fit} --name mine --trainer.max_steps 1")
-    for name in ("xrays.csv", "attributes.txt", "diagnosis/cleaned.csv"):
+    for name in ("xrays.csv", "attributes.txt", "diagnosis/cleaned.csv", "photos.npz", "shoe.jpg"):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).touch()
     # Another test defines a MyBYOL, and --model refuses a name that two classes have.
     Path("my_methods.py").write_text(blocks(WRITE_A_METHOD, "python")[0].replace("MyBYOL", "ImportedBYOL"))
     monkeypatch.syspath_prepend(Path.cwd())
-    for name in ("learn", "evaluate", "compare", "predict", "robustness", "diagnose", "audit", "embed", "export"):
+    functions = "learn", "evaluate", "compare", "predict", "robustness", "diagnose", "audit", "embed", "export"
+    for name in (*functions, "search"):
         monkeypatch.setattr(sf, name, stopping(getattr(sf, name)))
     lines = {tuple(words) for words in commands(line.replace("MyBYOL", "ImportedBYOL") for line in code_lines())}
     assert {words[0] for words in lines} == COMMANDS.keys()

@@ -21,7 +21,7 @@ from ssl_framework.data.loader import loader_for
 from ssl_framework.data.seen import marked
 from ssl_framework.data.sources import Source, base_of
 from ssl_framework.distributed import from_all_ranks, rank, waiting_patiently
-from ssl_framework.evaluation.features import encoded_batches, features_key
+from ssl_framework.evaluation.features import encoded_batches, features_key, signature_of
 from ssl_framework.options import takes
 from ssl_framework.reports.embeddings import Embeddings, suffixes
 from ssl_framework.reports.result import writable_file
@@ -69,6 +69,7 @@ def embed(
             skipped=count - len(rows),
             patches=values[:, network.dim :].reshape(-1, *grid) if patches else None,
             base=base_of(data, images.table) if images.by_name else None,
+            signature=np.array(signature_of(network), np.float32),
             **_columns(parts.values(), network, rows),
         )
         if file is not None and rank() == 0:

@@ -18,6 +18,7 @@ COMMANDS = {
     "evaluate": (commands.evaluate, "Score a frozen encoder: linear, kNN, few labels, geometry."),
     "compare": (commands.compare, "Rank several encoders on your labelled images."),
     "predict": (commands.predict, "Label images with a classifier from learn, evaluate or fit."),
+    "search": (commands.search, "Find the images that are nearest to some queries."),
     "robustness": (commands.robustness, "Measure errors on corrupted images and renditions."),
     "diagnose": (commands.diagnose, "Find copies, leaks, shift and wrong labels in your images."),
     "rrm": (commands.audit, "Audit why an encoder's classifier generalises."),

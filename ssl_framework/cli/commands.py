@@ -46,6 +46,11 @@ def predict(command: str, args: Sequence[str]) -> None:
     print(f"{result}\nWrote the classes of {len(result.paths):,} images to {out}.")
 
 
+def search(command: str, args: Sequence[str]) -> None:
+    result, out, _ = _call("search", command, args, needs_out=False)
+    print(f"{result}\nWrote {out / 'search.html'}, {out / 'neighbours.csv'} and {out / 'search.json'}")
+
+
 def robustness(command: str, args: Sequence[str]) -> None:
     result, out, _ = _call("robustness", command, args, needs_out=False)
     print(f"{result}\nWrote {out / 'robustness.json'} and {out / 'robustness.html'}")
@@ -93,6 +98,8 @@ def _call(function: str, command: str, args: Sequence[str], needs_out: bool = Tr
     arguments, modules = arguments_for(function, command, args, needs_out)
     for name in arguments.keys() & {"data", "unlabelled"}:
         require_source(arguments[name])
+    for source in arguments.get("queries", ()):
+        require_source(source)
     with importing():
         call = getattr(ssl_framework, function)
     for module in modules:

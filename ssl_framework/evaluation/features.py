@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -103,6 +104,15 @@ def encoder_key(encoder: Backbone, *circumstances: object) -> str:
     for tensor in encoder.state_dict().values():
         digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]
+
+
+@torch.no_grad()
+def signature_of(encoder: Backbone) -> list[float]:
+    """Its features of a fixed pattern. A digest of its weights would change with a machine's rounding on loading."""
+    shape = 1, encoder.channels, *encoder.shape
+    pattern = torch.arange(math.prod(shape)).view(shape) * 37 % 101 / 100
+    with encoder.evaluating():
+        return encoder(pattern.to(encoder.mean))[0].tolist()
 
 
 def encode(backbone: Backbone, batches: Iterable[Batch], view: View | None = None) -> Features:

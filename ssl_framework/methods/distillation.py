@@ -16,6 +16,7 @@ from ssl_framework.data.datamodule import InputSpec
 from ssl_framework.distributed import gather
 from ssl_framework.encoders import load_encoder
 from ssl_framework.errors import InputError, require_between, require_positive, setting
+from ssl_framework.evaluation.features import signature_of
 from ssl_framework.lightning.internals import attached_trainer
 from ssl_framework.losses import direction_loss, patch_loss, similarity_loss
 from ssl_framework.methods.method import Method
@@ -90,7 +91,7 @@ class Distillation(Method):
             temperature,
         )
         self.similarity_weight, self.patch_weight, self.cache_gb = similarity_weight, patch_weight, cache_gb
-        self._signature = _signature_of(encoder)
+        self._signature = signature_of(encoder)
         self.backbone.chosen_range = encoder.chosen_range or self.backbone.chosen_range  # both see the same pixels
         self.head = nn.Linear(self.backbone.dim, encoder.dim)
         if patch_weight:
@@ -200,11 +201,3 @@ def _opened(teacher: str, options: Mapping[str, Any], size: Size | None) -> Back
 
 def _has_features(taught: Tensor) -> Tensor:
     return taught.ne(0).any(1)
-
-
-@torch.no_grad()
-def _signature_of(teacher: Backbone) -> list[float]:
-    """Its features of a fixed pattern. A digest of its weights would change with a machine's rounding on loading."""
-    shape = 1, teacher.channels, *teacher.shape
-    pattern = torch.arange(math.prod(shape)).view(shape) * 37 % 101 / 100
-    return teacher(pattern.to(teacher.mean))[0].tolist()

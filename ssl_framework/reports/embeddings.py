@@ -21,6 +21,7 @@ from ssl_framework.storage.user_files import saving
 
 _ROWS_AT_ONCE = 64
 _DRAWN = 2000
+_SAVED = ("features", "labels", "paths", "splits", "classes", "patches", "base", "groups", "trained_on", "signature")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,6 +39,7 @@ class Embeddings(Result):
         base: Where the source was. If images must be held out, their paths from there on decide which.
         groups: If the source has groups, (N,) numbers that the images of a group share, with 0 for none.
         trained_on: If the encoder was trained on some of the images, (N,) booleans that mark those.
+        signature: The encoder's (dim,) features of a fixed pattern, by which `search` notices another encoder.
     """
 
     features: np.ndarray
@@ -50,6 +52,7 @@ class Embeddings(Result):
     base: str | None = None
     groups: np.ndarray | None = None
     trained_on: np.ndarray | None = None
+    signature: np.ndarray | None = None
 
     def save(self, out: Place) -> None:
         """Write a .npz or .csv file."""
@@ -59,7 +62,7 @@ class Embeddings(Result):
     def _write_npz(self, file: Path) -> None:
         """A few rows at a time. `np.savez` would first copy all the paths into one array."""
         with saving(file) as partial, zipfile.ZipFile(partial, "w") as archive:
-            for name in ("features", "labels", "paths", "splits", "classes", "patches", "base", "groups", "trained_on"):
+            for name in _SAVED:
                 if (rows := getattr(self, name)) is None:
                     continue
                 rows = [rows] if isinstance(rows, str) else rows

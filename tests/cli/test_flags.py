@@ -17,7 +17,7 @@ from ssl_framework.runs.signatures import config_signature
 from tests.commands import RUN, checkpoint
 
 FUNCTIONS = {"rrm": "audit"} | {
-    name: name for name in ("compare", "diagnose", "embed", "evaluate", "export", "predict", "robustness")
+    name: name for name in ("compare", "diagnose", "embed", "evaluate", "export", "predict", "robustness", "search")
 }
 
 

@@ -1,0 +1,148 @@
+"""Each query's nearest images in a collection, and how often those are of its class."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ssl_framework.console import progress
+from ssl_framework.data import Decoding, Split
+from ssl_framework.data.identity import digest_of
+from ssl_framework.data.stores import Files
+from ssl_framework.evaluation.arrays import as_tensor
+from ssl_framework.evaluation.search_index import Index, Scan, unit
+from ssl_framework.types import NO_GROUP, UNLABELLED
+
+_IDENTICAL = 1 - 1e-8  # the features of one image differ by rounding from batch to batch
+_UNCHANGED = 1 - 1e-4  # and by more from device to device
+
+
+@dataclass(frozen=True, eq=False)
+class Collection:
+    """Images that can be searched, or searched for.
+
+    Attributes:
+        labels: For each of the index's rows, as are `groups` and the `digests` of the paths.
+        paths: For each row of the index's features.
+        signature: Of stored features: that of their encoder, if they record it.
+        images: They are None if only the paths are known.
+    """
+
+    name: str
+    index: Index
+    labels: np.ndarray
+    groups: np.ndarray
+    digests: np.ndarray
+    paths: Sequence[str]
+    classes: Sequence[str]
+    signature: np.ndarray | None = None
+    images: Split | None = None
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @cached_property
+    def label_of(self) -> dict[str, int]:
+        """The label of each class's name. With a class for each product, listing them takes longer than a search."""
+        return {name: label for label, name in enumerate(self.classes)}
+
+    def paths_at(self, positions: np.ndarray) -> list[str]:
+        return [str(self.paths[row]) for row in self.index.rows[positions].tolist()]
+
+    def classes_at(self, positions: np.ndarray) -> list[str]:
+        return ["" if label < 0 else str(self.classes[label]) for label in self.labels[positions].tolist()]
+
+    def images_at(self, positions: np.ndarray) -> Split:
+        if self.images is not None:
+            return self.images.subset(as_tensor(positions))
+        return Split(Files.of(self.paths_at(positions), Decoding()), as_tensor(self.labels[positions]))
+
+
+class Retrieval(NamedTuple):
+    """One query's scores, or their means. A match is an image of the query's class.
+
+    Attributes:
+        first: Whether the nearest image is a match.
+        recall: Whether any of the nearest k is.
+        precision: The share of those that are.
+        average_precision: The mean, over all matches, of the share of matches among the images that are as near.
+        chance: The share of matches among all images.
+    """
+
+    first: float
+    recall: float
+    precision: float
+    average_precision: float
+    chance: float
+
+    @classmethod
+    def of(cls, matches: np.ndarray, others: np.ndarray, k: int) -> "Retrieval":
+        """From the similarities of the matches and of the other images. In a tie, the others come first."""
+        matches, others = np.sort(matches), np.sort(others)
+        as_near, others_as_near = (len(each) - each.searchsorted(matches) for each in (matches, others))
+        ranks, total = others_as_near[::-1][:k] + np.arange(1, min(k, len(matches)) + 1), len(matches) + len(others)
+        average = (as_near / (as_near + others_as_near)).mean()
+        return cls(ranks[0] == 1, ranks[0] <= k, (ranks <= k).sum() / min(k, total), average, len(matches) / total)
+
+
+class Found(NamedTuple):
+    """(queries, k) positions in the collection and their similarities, and the scores of the queries that have any.
+
+    Attributes:
+        is_own: Which of those images are the query itself or of its group.
+    """
+
+    positions: np.ndarray
+    similarities: np.ndarray
+    is_own: np.ndarray
+    scores: list[Retrieval]
+
+
+def path_digests(paths: Iterable[str]) -> np.ndarray:
+    return np.fromiter(map(digest_of, progress(paths, "Listing")), np.int64)
+
+
+def find(collection: Collection, queries: Collection, k: int) -> Found:
+    index, shape, everyone = collection.index, (len(queries), k), np.arange(len(queries))
+    found = Found(np.empty(shape, np.int64), np.empty(shape, np.float32), np.empty(shape, bool), [])
+    labels = [collection.label_of.get(name, UNLABELLED) for name in queries.classes_at(everyone)]
+    scans = index.scans(unit(queries.name, queries.index.features[queries.index.rows]))
+    for number, path, scan in zip(progress(everyone, "Searching"), queries.paths_at(everyone), scans, strict=True):
+        positions, similarities = index.best(scan, k)
+        itself = _itself(collection, path, identical=positions[similarities > _IDENTICAL])
+        is_first = np.isin(positions, itself) & (similarities > _UNCHANGED)  # even among copies
+        order = (~is_first).argsort(kind="stable")[:k]
+        own = _with_groups(collection, itself, queries.groups[number])
+        found.positions[number], found.is_own[number] = positions[order], np.isin(positions[order], own)
+        found.similarities[number] = np.where(is_first, 1, similarities)[order]
+        if labels[number] != UNLABELLED and (scores := _scored(collection, scan, labels[number], own, k)):
+            found.scores.append(scores)
+    return found
+
+
+def _itself(collection: Collection, path: str, identical: np.ndarray) -> np.ndarray:
+    """Where a query is in the collection: under its path, or else as the first image with the same features."""
+    named = np.flatnonzero(collection.digests == digest_of(path))
+    if path.endswith("]"):  # a position, as in arrays[3], could be that of any other source
+        named = np.intersect1d(named, identical)
+    return named if len(named) else identical[:1]
+
+
+def _with_groups(collection: Collection, itself: np.ndarray, group: int) -> np.ndarray:
+    groups = {group, *collection.groups[itself]} - {NO_GROUP}
+    return np.concatenate([itself, *(np.flatnonzero(collection.groups == each) for each in groups)])
+
+
+def _scored(collection: Collection, scan: Scan, label: int, own: np.ndarray, k: int) -> Retrieval | None:
+    """Rank the labelled images other than the query's `own`. It is None if none of them is a match."""
+    counts, is_match = collection.labels != UNLABELLED, collection.labels == label
+    counts[own] = is_match[own] = False
+    if not is_match.any():
+        return None
+    similarities = scan.similarities
+    similarities[~counts] = -np.inf
+    positions, exact = collection.index.best(scan, k)
+    similarities[positions] = exact
+    return Retrieval.of(similarities.compress(is_match), similarities.compress(counts & ~is_match), k)
