@@ -13,6 +13,7 @@ nav:
       - how-to/robustness.md
       - how-to/audit.md
       - how-to/diagnose.md
+      - how-to/search.md
       - how-to/export.md
       - how-to/resume.md
       - how-to/scale.md

@@ -16,7 +16,7 @@ from ssl_framework.api.options import FeatureOptions
 from ssl_framework.api.spool import Spool, spool_beside
 from ssl_framework.backbones import Backbone
 from ssl_framework.console import announce
-from ssl_framework.data import Split
+from ssl_framework.data import Decoding, Split
 from ssl_framework.data.loader import loader_for
 from ssl_framework.data.seen import marked
 from ssl_framework.data.sources import Source, base_of
@@ -69,7 +69,7 @@ def embed(
             skipped=count - len(rows),
             patches=values[:, network.dim :].reshape(-1, *grid) if patches else None,
             base=base_of(data, images.table) if images.by_name else None,
-            signature=np.array(signature_of(network), np.float32),
+            **_how_encoded(network, images.decoding(network)),
             **_columns(parts.values(), network, rows),
         )
         if file is not None and rank() == 0:
@@ -101,6 +101,12 @@ def _encode_the_rest(network: Backbone, parts: Iterable[Split], patches: bool, s
                 is_new = ~is_done[wanted[indices]]
                 spool.add((start + wanted[indices][is_new]).numpy(), features.values[is_new].numpy())
         start += len(images)
+
+
+def _how_encoded(network: Backbone, decoding: Decoding) -> dict[str, Any]:
+    """What `search` needs in order to encode more images in the same way."""
+    ends = {"value_range" if decoding.value_range else "chosen_range": np.array(decoding.ends)} if decoding.ends else {}
+    return {"signature": np.array(signature_of(network), np.float32), **ends}
 
 
 def _columns(parts: Iterable[Split], network: Backbone, rows: np.ndarray) -> dict[str, Any]:

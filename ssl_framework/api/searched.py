@@ -3,7 +3,6 @@
 import os
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import lru_cache, reduce
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ import torch
 
 from ssl_framework.api.features import Embedded, Encoding
 from ssl_framework.api.inputs import Images, OpenEncoder
-from ssl_framework.data import Split
+from ssl_framework.data import Decoding, Split
 from ssl_framework.data.inspection import looked_over
 from ssl_framework.data.sources.arrays import read_arrays
 from ssl_framework.evaluation import search_index
@@ -24,7 +23,7 @@ from ssl_framework.reports.embeddings import Embeddings
 from ssl_framework.storage import search_cache
 from ssl_framework.storage.locations import Place
 
-_STORED = ("features", "paths", "classes", "signature")
+_STORED = ("features", "paths", "classes", "signature", "value_range", "chosen_range")
 _WATCHED = 512
 _in_memory: WeakKeyDictionary[Embeddings, dict[str | None, tuple[object, Collection]]] = WeakKeyDictionary()
 
@@ -33,7 +32,6 @@ class Listed:
     """A source that is still to be encoded. A folder with a `known` name is a class, however few images it has."""
 
     def __init__(self, encoder: OpenEncoder, images: Images, known: Sequence[str] = ()) -> None:
-        images = replace(images, may_choose=True)
         catalog = images.catalog(images.decoding(encoder.network), known)
         self.parts, self.classes = looked_over(catalog.select(images.split)), catalog.classes
         images.describe(catalog, self.parts)
@@ -96,5 +94,6 @@ def _collection(name: str, arrays: Mapping[str, Any], indexed: Mapping[str, np.n
     codes = Codes(*(indexed[field] for field in Codes._fields)) if "codes" in indexed else None
     index = Index(np.asarray(arrays["features"]), indexed["rows"], indexed["lengths"], codes)
     labels, groups, digests = (indexed[column] for column in ("labels", "groups", "digests"))
-    classes = list(map(str, arrays["classes"]))
-    return Collection(name, index, labels, groups, digests, arrays["paths"], classes, arrays.get("signature"))
+    paths, classes = arrays["paths"], list(map(str, arrays["classes"]))
+    decoding = Decoding(value_range=arrays.get("value_range"), chosen_range=arrays.get("chosen_range"))
+    return Collection(name, index, labels, groups, digests, paths, classes, arrays.get("signature"), decoding)

@@ -1,6 +1,7 @@
 """`search`: the nearest images to some queries."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Unpack, cast
 
@@ -76,10 +77,13 @@ def _opened(encoder: Encoder | None, data: Images, queries: Images) -> tuple[Col
         raise InputError(f"Images must be encoded to be compared. Add {setting('encoder')}, or `embed` both sides.")
     opened = open_encoder(encoder, data.options)
     if embedded := collection or asked:
-        _require_alike(embedded, opened.name, opened.network.dim, np.array(signature_of(opened.network)))
+        network, decoding = opened.network, embedded.decoding
+        _require_alike(embedded, opened.name, network.dim, np.array(signature_of(network)))
+        if decoding.ends:  # deep images need one range of values
+            network.value_range, network.chosen_range = list(decoding.value_range or ()) or None, decoding.chosen_range
         other = Listed(opened, queries if collection else data, embedded.classes).encoded()
         return collection or other, asked or other
-    searched = Listed(opened, data)
+    searched = Listed(opened, replace(data, may_choose=True))
     if queries.split == data.split and queries.is_same(data.identity):
         return (both := searched.encoded()), both
     sought = Listed(opened, queries, searched.classes)

@@ -1,7 +1,7 @@
 """Each query's nearest images in a collection, and how often those are of its class."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ class Collection:
         labels: For each of the index's rows, as are `groups` and the `digests` of the paths.
         paths: For each row of the index's features.
         signature: Of stored features: that of their encoder, if they record it.
+        decoding: Of stored features: it has the range that deep images were read with.
         images: They are None if only the paths are known.
     """
 
@@ -38,6 +39,7 @@ class Collection:
     paths: Sequence[str]
     classes: Sequence[str]
     signature: np.ndarray | None = None
+    decoding: Decoding = field(default_factory=Decoding)
     images: Split | None = None
 
     def __len__(self) -> int:
@@ -57,7 +59,7 @@ class Collection:
     def images_at(self, positions: np.ndarray) -> Split:
         if self.images is not None:
             return self.images.subset(as_tensor(positions))
-        return Split(Files.of(self.paths_at(positions), Decoding()), as_tensor(self.labels[positions]))
+        return Split(Files.of(self.paths_at(positions), self.decoding), as_tensor(self.labels[positions]))
 
 
 class Retrieval(NamedTuple):
@@ -78,13 +80,15 @@ class Retrieval(NamedTuple):
     chance: float
 
     @classmethod
-    def of(cls, matches: np.ndarray, others: np.ndarray, k: int) -> "Retrieval":
-        """From the similarities of the matches and of the other images. In a tie, the others come first."""
-        matches, others = np.sort(matches), np.sort(others)
-        as_near, others_as_near = (len(each) - each.searchsorted(matches) for each in (matches, others))
-        ranks, total = others_as_near[::-1][:k] + np.arange(1, min(k, len(matches)) + 1), len(matches) + len(others)
-        average = (as_near / (as_near + others_as_near)).mean()
-        return cls(ranks[0] == 1, ranks[0] <= k, (ranks <= k).sum() / min(k, total), average, len(matches) / total)
+    def of(cls, similarities: np.ndarray, is_match: np.ndarray, k: int) -> "Retrieval":
+        """Images at minus infinity don't count. In a tie, the matches come last."""
+        # The last bit carries the match through one plain sort, which is several times quicker than `argsort`.
+        keys = (similarities.clip(-1.5) * -(2**29)).astype(np.int32) * 2 + is_match
+        keys.sort()
+        ranks, total = 1 + np.flatnonzero((keys & 1).astype(bool)), np.count_nonzero(similarities > -np.inf)
+        lasts = np.flatnonzero(np.r_[np.diff(keys[ranks - 1]) != 0, True])  # tied matches share the last's precision
+        average = np.average((lasts + 1) / ranks[lasts], weights=np.diff(lasts, prepend=-1))
+        return cls(ranks[0] == 1, ranks[0] <= k, (ranks[:k] <= k).sum() / min(k, total), average, len(ranks) / total)
 
 
 class Found(NamedTuple):
@@ -137,12 +141,11 @@ def _with_groups(collection: Collection, itself: np.ndarray, group: int) -> np.n
 
 def _scored(collection: Collection, scan: Scan, label: int, own: np.ndarray, k: int) -> Retrieval | None:
     """Rank the labelled images other than the query's `own`. It is None if none of them is a match."""
-    counts, is_match = collection.labels != UNLABELLED, collection.labels == label
-    counts[own] = is_match[own] = False
+    similarities, is_match = scan.similarities, collection.labels == label
+    is_match[own] = False
     if not is_match.any():
         return None
-    similarities = scan.similarities
-    similarities[~counts] = -np.inf
+    similarities[own] = similarities[collection.labels == UNLABELLED] = -np.inf
     positions, exact = collection.index.best(scan, k)
     similarities[positions] = exact
-    return Retrieval.of(similarities.compress(is_match), similarities.compress(counts & ~is_match), k)
+    return Retrieval.of(similarities, is_match, k)

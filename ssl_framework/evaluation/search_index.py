@@ -1,7 +1,7 @@
 """Finds the rows with the highest cosine similarity to a query: a quick scan of all, then exact figures for the best.
 
-A large collection is scanned in 8 bits. Rounding moves a similarity by a known margin at most, so the scan loses no
-neighbour, however the features are spread. A graph or an inverted file needs them to have clusters.
+A large collection is scanned in 8 bits. Every row within the rounding's margin of the best is looked at again, so recall
+doesn't depend on how the features are spread. A graph or an inverted file needs them to have clusters.
 """
 
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _FEW_QUERIES = 8  # more share one pass over the floats, which is then quicker
 _QUERIES_AT_ONCE, _SCORES_AT_ONCE, _ROWS_AT_ONCE, _EXACT_AT_ONCE = 256, 2**26, 2**16, 1024
 _MEAN_OF = 4096
 _FLOAT_ERROR = 1e-5
-_DEVIATIONS = 8  # a sum of rounding errors passes this many standard deviations less than once in 10^13 times
+_DEVIATIONS = 6  # a sum of independent rounding errors passes this many standard deviations about twice in 10^9 times
 
 
 class Scan(NamedTuple):
@@ -110,7 +110,8 @@ class Index:
         least = np.partition(scan.similarities, -k)[-k] - 2 * scan.margin
         found = np.flatnonzero(scan.similarities > least)  # never those at minus infinity
         chunks = np.split(self.rows[found], range(_EXACT_AT_ONCE, len(found), _EXACT_AT_ONCE))
-        exact = np.concatenate([(unit("", self.features[rows]) * scan.query).sum(1) for rows in chunks])
+        values = (self.features[rows].astype(np.float64) for rows in chunks)
+        exact = np.concatenate([np.einsum("ij,j->i", each, scan.query) / _lengths("", each) for each in values])
         order = (-exact).argsort(kind="stable")
         return found[order], exact[order]
 

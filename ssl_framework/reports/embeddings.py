@@ -21,7 +21,8 @@ from ssl_framework.storage.user_files import saving
 
 _ROWS_AT_ONCE = 64
 _DRAWN = 2000
-_SAVED = ("features", "labels", "paths", "splits", "classes", "patches", "base", "groups", "trained_on", "signature")
+_SAVED = ("features", "labels", "paths", "splits", "classes", "patches", "base", "groups", "trained_on")
+_OF_THE_ENCODER = ("signature", "value_range", "chosen_range")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,6 +41,8 @@ class Embeddings(Result):
         groups: If the source has groups, (N,) numbers that the images of a group share, with 0 for none.
         trained_on: If the encoder was trained on some of the images, (N,) booleans that mark those.
         signature: The encoder's (dim,) features of a fixed pattern, by which `search` notices another encoder.
+        value_range: If it was set, the (black, white) that deep images were read with. `search` reads its queries so.
+        chosen_range: The same, if it was chosen from their values.
     """
 
     features: np.ndarray
@@ -53,6 +56,8 @@ class Embeddings(Result):
     groups: np.ndarray | None = None
     trained_on: np.ndarray | None = None
     signature: np.ndarray | None = None
+    value_range: np.ndarray | None = None
+    chosen_range: np.ndarray | None = None
 
     def save(self, out: Place) -> None:
         """Write a .npz or .csv file."""
@@ -62,7 +67,7 @@ class Embeddings(Result):
     def _write_npz(self, file: Path) -> None:
         """A few rows at a time. `np.savez` would first copy all the paths into one array."""
         with saving(file) as partial, zipfile.ZipFile(partial, "w") as archive:
-            for name in _SAVED:
+            for name in (*_SAVED, *_OF_THE_ENCODER):
                 if (rows := getattr(self, name)) is None:
                     continue
                 rows = [rows] if isinstance(rows, str) else rows

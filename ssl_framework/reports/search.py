@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ssl_framework.errors import setting
 from ssl_framework.evaluation.search import Collection, Found, Retrieval
 from ssl_framework.reports import formats
 from ssl_framework.reports.pictures import printable, thumbnail_of
@@ -80,6 +81,11 @@ class Neighbours(Document):
                 f"Not scored: {_count(left, 'labelled query', 'labelled queries')}. The data has no image with the "
                 "same class name, other than the query and its group."
             )
+        if len({side.decoding.ends for side in (collection, queries)} - {None}) > 1:
+            yield (
+                "The data and the queries were embedded with different values as black and white, which can change the "
+                f"neighbours. Embed both with one {setting('value_range')}, or give the queries as images."
+            )
         for side in (collection, queries):
             if side.images is None and side.signature is None and collection is not queries:
                 yield f"{side.name} doesn't record its encoder, so only its width was checked. Embed it again."
@@ -114,10 +120,12 @@ class Neighbours(Document):
         yield from formats.findings(self.cautions)
         if self.scored:
             yield formats.table(*self._scores()) + formats.note(self._meaning())
+            if self._is_own[self._shown].any():
+                yield formats.note("Below, (own) marks the query itself and the images of its group.")
         each = min(self.k, _PICTURED_OF_EACH)
         if len(self._shown) < len(self.queries) or each < self.k:
             queries = _count(len(self._shown), "query", "queries")
-            yield formats.note(f"Shown here: the nearest {each} for {queries}. The result's neighbours.csv lists all.")
+            yield formats.note(f"Shown here: the nearest {each} for {queries}. neighbours.csv lists all.")
         for place, n in enumerate(self._shown.tolist()):
             pictures = [(thumbnail_of(self._asked, place), ["Query", self.query_classes[n], _short(self.queries[n])])]
             pictures += [
@@ -127,7 +135,7 @@ class Neighbours(Document):
 
     def _caption(self, n: int, rank: int) -> list[str]:
         own, name = self.query_classes[n], self.classes[n][rank]
-        mark = "" if not (own and name) else "(not scored)" if self._is_own[n, rank] else "✓" if own == name else "✗"
+        mark = "" if not (own and name) else "(own)" if self._is_own[n, rank] else "✓" if own == name else "✗"
         return [f"{self.similarities[n, rank]:.3f}", f"{name} {mark}", _short(self.paths[n][rank])]
 
 

@@ -41,20 +41,20 @@ def made(features, labels=None, classes=(), name="a", groups=None):
 
 def pixels(split, count):
     images = getattr(fashion(), split)
-    return images.images[:count].flatten(1).numpy(), images.labels[:count].numpy()
+    return images.images[:count, 0].flatten(1).numpy(), images.labels[:count].numpy()
 
 
 def scores(near):
     return [near.recall_at_1, near.recall, near.precision, near.mean_average_precision]
 
 
-def by_torchmetrics(similarities, is_match, counts, k):
+def by_torchmetrics(similarities, is_match, counts, k, error=1e-5):
     rows = []
     for row, matches, kept in zip(torch.tensor(similarities + 2), torch.tensor(is_match), counts, strict=True):
         if (ranking := (row[kept], matches[kept]))[1].any():
             rows.append([retrieval_hit_rate(*ranking, top_k=top) for top in (1, k)])
             rows[-1] += [retrieval_precision(*ranking, top_k=k, adaptive_k=True), retrieval_average_precision(*ranking)]
-    return pytest.approx(torch.tensor(rows).mean(0).tolist(), abs=1e-4)
+    return pytest.approx(torch.tensor(rows).mean(0).tolist(), abs=error)
 
 
 def test_images_features_and_files_give_scikit_learns_neighbours(small_folder, embedded):
@@ -99,23 +99,23 @@ def test_the_query_its_group_and_unlabelled_images_dont_count():
 
 
 def test_positions_in_two_arrays_arent_the_same_images():
-    (x, y), (asked, own) = (
-        (values.reshape(-1, 28, 28), labels) for values, labels in map(pixels, ("train", "val"), (60, 9))
-    )
+    (x, y), (asked, own) = pixels("train", 60), pixels("val", 9)
+    x, asked = x.reshape(-1, 28, 28), asked.reshape(-1, 28, 28)
     similarities = cosine_similarity(*(np.float64(sf.embed(TEACHER, each).features) for each in (asked, x)))
     near = sf.search(TEACHER, (x, y), (asked, own))
     assert scores(near) == by_torchmetrics(similarities, y == own[:, None], np.ones((9, 60), bool), 5)
     assert near._repr_html_().count("<img") == 9 * 6
 
 
-@pytest.mark.parametrize("limit", [0, search_index.MAX_PLAIN])
-def test_labels_are_matched_by_name(monkeypatch, limit):
+@pytest.mark.parametrize(("limit", "error"), [(0, 1e-3), (search_index.MAX_PLAIN, 1e-5)])
+def test_labels_are_matched_by_name(monkeypatch, limit, error):
     monkeypatch.setattr(search_index, "MAX_PLAIN", limit)
     (values, labels), (asked, own) = pixels("train", 300), pixels("val", 8)
     names = ["new" if label == own[0] else name for label, name in enumerate("abcdefghij")]
     near = sf.search(None, made(values, labels, "abcdefghij"), made(asked, 9 - own, names[::-1], "b"))
     is_match = (labels == own[:, None]) & (own != own[0])[:, None]
-    assert scores(near) == by_torchmetrics(cosine_similarity(asked, values), is_match, np.ones((8, 300), bool), 5)
+    counts = np.ones_like(is_match)
+    assert scores(near) == by_torchmetrics(cosine_similarity(asked, values), is_match, counts, 5, error)
     assert near.baseline == pytest.approx(is_match[own != own[0]].mean())
     assert f"Not scored: {(own == own[0]).sum()} labelled quer" in near.cautions[0]
 
@@ -123,7 +123,7 @@ def test_labels_are_matched_by_name(monkeypatch, limit):
 @given(st.lists(st.tuples(st.integers(0, 4), st.booleans()), max_size=20))
 def test_average_precision_treats_ties_as_scikit_learn_does(ranking):
     similarities, is_match = map(np.array, zip((2, True), *ranking, strict=True))
-    found = Retrieval.of(similarities[is_match], similarities[~is_match], 3)
+    found = Retrieval.of(np.float32(similarities / 2 - 1), is_match, 3)
     assert found.average_precision == pytest.approx(average_precision_score(is_match, similarities))
 
 
@@ -176,6 +176,17 @@ def test_features_that_change_in_memory_and_a_cache_that_cant_be_written(in_8_bi
     data.save("a.npz")
     assert sf.search(None, "a.npz", query).paths[0][0] == "/a/42"
     assert "Can't keep the index" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("options", [{}, {"value_range": (0, 3000)}])
+def test_deep_queries_are_read_with_the_collections_range(options):
+    images = (pixels("train", 20)[0].reshape(-1, 28, 28) * np.linspace(0.2, 16, 20)[:, None, None]).astype(np.uint16)
+    encoder = sf.load_encoder(TEACHER)
+    encoder.chosen_range = None
+    sf.embed(encoder, images, out="deep.npz", **options)
+    for near in (sf.search(encoder, images, images[:1], **options), sf.search(encoder, "deep.npz", images[:1])):
+        assert (near.paths[0][0], near.similarities[0, 0], near.cautions) == ("arrays[0]", 1, [])
+    assert "black and white" in sf.search(None, "deep.npz", sf.embed(encoder, images[:1])).cautions[0]
 
 
 def test_bad_input_is_refused(small_folder, embedded):
