@@ -41,10 +41,13 @@ def made(kind: str, real: sf.Embeddings, count: int, width: int) -> tuple[np.nda
     return values, real.labels[picks[0]]
 
 
-def exact(values: np.ndarray, queries: np.ndarray) -> np.ndarray:
+def recall_of(found: Sequence[sf.Neighbours], values: np.ndarray, queries: np.ndarray) -> float:
+    """The share of the rows found that are as near as the true Kth. Equal rows tie, and either is right."""
     chunks = (values[start : start + CHUNK].astype(np.float64) for start in range(0, len(values), CHUNK))
     similarities = np.hstack([queries @ chunk.T / np.linalg.norm(chunk, axis=1) for chunk in chunks])
-    return np.argpartition(similarities, -K)[:, -K:]
+    rows = np.array([[int(Path(path).stem) for path in near.paths[0]] for near in found])
+    least = np.partition(similarities, -K)[:, -K, None]
+    return (np.take_along_axis(similarities, rows, 1) >= least - 1e-12).mean()
 
 
 def seconds(call: Callable[[], object]) -> float:
@@ -77,8 +80,7 @@ def stored(kind: str, real: sf.Embeddings, count: int, width: int, folder: Path)
     os.sync()
     first = seconds(partial(sf.search, None, file, one, K))
     cells = [f"{first:.1f} s", each(file, none), each(file, labels)]
-    wanted = np.tile(exact(values[:count], values[count:]), (2, 1))
-    recall = np.mean([np.isin([int(Path(p).stem) for p in a.paths[0]], b) for a, b in zip(found, wanted, strict=True)])
+    recall = recall_of(found[:QUERIES], values[:count], values[count:])
     if kind != KINDS[0]:
         return [*cells, f"{recall:.3f}", "", "", ""]
     sf.search(None, data, one, K)

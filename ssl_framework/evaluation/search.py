@@ -83,7 +83,9 @@ class Retrieval(NamedTuple):
     def of(cls, similarities: np.ndarray, is_match: np.ndarray, k: int) -> "Retrieval":
         """Images at minus infinity don't count. In a tie, the matches come last."""
         # The last bit carries the match through one plain sort, which is several times quicker than `argsort`.
-        keys = (similarities.clip(-1.5) * -(2**29)).astype(np.int32) * 2 + is_match
+        keys = (similarities.clip(-1.5) * -(2**29)).astype(np.int32)
+        keys <<= 1
+        keys |= is_match
         keys.sort()
         ranks, total = 1 + np.flatnonzero((keys & 1).astype(bool)), np.count_nonzero(similarities > -np.inf)
         lasts = np.flatnonzero(np.r_[np.diff(keys[ranks - 1]) != 0, True])  # tied matches share the last's precision
@@ -121,7 +123,8 @@ def find(collection: Collection, queries: Collection, k: int) -> Found:
         own = _with_groups(collection, itself, queries.groups[number])
         found.positions[number], found.is_own[number] = positions[order], np.isin(positions[order], own)
         found.similarities[number] = np.where(is_first, 1, similarities)[order]
-        if labels[number] != UNLABELLED and (scores := _scored(collection, scan, labels[number], own, k)):
+        scan.similarities[positions] = similarities
+        if labels[number] != UNLABELLED and (scores := _scored(collection, scan, positions, labels[number], own, k)):
             found.scores.append(scores)
     return found
 
@@ -139,13 +142,16 @@ def _with_groups(collection: Collection, itself: np.ndarray, group: int) -> np.n
     return np.concatenate([itself, *(np.flatnonzero(collection.groups == each) for each in groups)])
 
 
-def _scored(collection: Collection, scan: Scan, label: int, own: np.ndarray, k: int) -> Retrieval | None:
+def _scored(
+    collection: Collection, scan: Scan, best: np.ndarray, label: int, own: np.ndarray, k: int
+) -> Retrieval | None:
     """Rank the labelled images other than the query's `own`. It is None if none of them is a match."""
     similarities, is_match = scan.similarities, collection.labels == label
     is_match[own] = False
     if not is_match.any():
         return None
     similarities[own] = similarities[collection.labels == UNLABELLED] = -np.inf
-    positions, exact = collection.index.best(scan, k)
-    similarities[positions] = exact
+    if np.isinf(similarities[best]).any():  # others move up among the first k, and need exact similarities too
+        best, exact = collection.index.best(scan, k)
+        similarities[best] = exact
     return Retrieval.of(similarities, is_match, k)

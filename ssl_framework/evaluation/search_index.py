@@ -1,7 +1,7 @@
 """Finds the rows with the highest cosine similarity to a query: a quick scan of all, then exact figures for the best.
 
-A large collection is scanned in 8 bits. Every row within the rounding's margin of the best is looked at again, so recall
-doesn't depend on how the features are spread. A graph or an inverted file needs them to have clusters.
+A large collection is scanned in 8 bits. Every row within the rounding's margin of the best is looked at again, so
+recall doesn't depend on how the features are spread. A graph or an inverted file needs them to have clusters.
 """
 
 from collections.abc import Iterator
