@@ -69,8 +69,7 @@ def embed(
             skipped=count - len(rows),
             patches=values[:, network.dim :].reshape(-1, *grid) if patches else None,
             base=base_of(data, images.table) if images.by_name else None,
-            **_how_encoded(network, images.decoding(network)),
-            **_columns(parts.values(), network, rows),
+            **_columns(parts.values(), network, rows) | _how_encoded(network, images.decoding(network)),
         )
         if file is not None and rank() == 0:
             result.save(file)

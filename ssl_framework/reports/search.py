@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ssl_framework.errors import setting
-from ssl_framework.evaluation.search import Collection, Found, Retrieval
+from ssl_framework.evaluation.search import Collection, Found
 from ssl_framework.reports import formats
 from ssl_framework.reports.pictures import printable, thumbnail_of
 from ssl_framework.reports.result import Document, writable_folder
@@ -46,7 +46,7 @@ class Neighbours(Document):
         self.classes = list(map(collection.classes_at, found.positions))
         self.similarities = found.similarities
         self.k, self.images, self.scored = found.positions.shape[1], len(collection), len(found.scores)
-        means = np.mean(found.scores, 0).tolist() if found.scores else [None] * len(Retrieval._fields)
+        means: list[float | None] = np.mean(found.scores, 0).tolist() if self.scored else [None] * 5
         self.recall_at_1, self.recall, self.precision, self.mean_average_precision, self.baseline = means
         self.cautions = list(dict.fromkeys(self._cautions(collection, queries)))
         self._is_own = found.is_own

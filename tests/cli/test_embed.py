@@ -74,6 +74,7 @@ def test_a_killed_job_goes_on_unless_its_input_has_changed(encoder, changes):
         images[0] += changes
         embed(encoder, images, out="out.npz")
     # 255 rows are whole, and one of those images goes again.
+    assert encoded.pop() == 1  # the signature's pattern
     assert (encoded[:2], sum(encoded[3:])) == ([128, 128], 300 if changes else 300 - 255 + 1)
     torch.testing.assert_close(np.load("out.npz")["features"], unwatched())
     assert not list(Path().glob(".partial*"))
