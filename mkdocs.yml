@@ -14,6 +14,7 @@ nav:
       - how-to/audit.md
       - how-to/diagnose.md
       - how-to/export.md
+      - how-to/detectors.md
       - how-to/resume.md
       - how-to/scale.md
       - how-to/track.md
