@@ -15,6 +15,7 @@ nav:
       - how-to/diagnose.md
       - how-to/search.md
       - how-to/export.md
+      - how-to/detectors.md
       - how-to/resume.md
       - how-to/scale.md
       - how-to/track.md
