@@ -64,6 +64,7 @@ from .methods import Supervised as Supervised
 from .methods import SwAV as SwAV
 from .methods import VICReg as VICReg
 from .reports.multi_label import MultiLabelScores as MultiLabelScores
+from .reports.probe_scores import ProbeScores as ProbeScores
 from .runs.recipes import list_recipes as list_recipes
 from .runs.retraining import retraining as retraining
 from .runs.sharded import Sharded as Sharded

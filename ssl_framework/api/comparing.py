@@ -11,17 +11,23 @@ from torch import Tensor
 from ssl_framework.api.features import Encoding, OfImages, is_embedded, open_features, require_embedded
 from ssl_framework.api.inputs import Encoder, Images, choose_device, several
 from ssl_framework.api.options import FeatureOptions
+from ssl_framework.api.scoring import task_of
 from ssl_framework.console import announce
 from ssl_framework.data import Split, Splits
 from ssl_framework.data.inspection import has_pixels
 from ssl_framework.data.sources import Source
 from ssl_framework.data.splits import HELD_OUT
+from ssl_framework.data.targets import Asked
 from ssl_framework.errors import InputError, require_between, require_positive, setting
 from ssl_framework.evaluation.chunks import float64_device
-from ssl_framework.evaluation.comparison import MIN_IMAGES, probe_hits
-from ssl_framework.evaluation.diagnosis.findings import against_guessing, trained_on
-from ssl_framework.evaluation.folds import FOLDS, Rows, folds
+from ssl_framework.evaluation.comparison import MIN_IMAGES
+from ssl_framework.evaluation.diagnosis.findings import against_guessing, no_signal, trained_on
+from ssl_framework.evaluation.folds import FOLDS, Rows
+from ssl_framework.evaluation.judge import Judge, Seen
+from ssl_framework.evaluation.patches import Patches, with_sound_masks
 from ssl_framework.evaluation.ranking import Contender, ranked, recommend, size_and_speed
+from ssl_framework.evaluation.tasks import DEFAULT, task_for
+from ssl_framework.evaluation.tasks.patch_task import PatchTask
 from ssl_framework.options import takes
 from ssl_framework.reports.comparison import Comparison
 from ssl_framework.reports.embeddings import Embeddings
@@ -44,9 +50,11 @@ def compare(
     max_samples: int = 2000,
     repeats: int = 5,
     seed: int = 0,
+    task: str | None = None,
+    normal: str | None = None,
     **options: Unpack[FeatureOptions],
 ) -> Comparison:
-    """Rank encoders by the accuracy of a linear probe on new images of yours.
+    """Rank encoders by the score of a probe on new images of yours.
 
     Args:
         encoder: Runs, checkpoints or exports, hf/OWNER/NAME, pretrained timm/NAME, or other projects' checkpoints.
@@ -55,8 +63,10 @@ def compare(
         out: A folder for comparison.json and comparison.html.
         split: Cross-validate within this part, such as test. By default the data's own split is used, if it has one.
         max_samples: The most images to take from each split.
-        repeats: How often to repeat the cross-validation, with new folds.
+        repeats: How often to repeat the cross-validation of classes, with new folds.
         seed: Decides the folds.
+        task: classify, multi-label, regress, segment or anomaly. By default the labels decide.
+        normal: For anomalies: the name of the normal class. By default the only class of the training split.
     """
     require_between(0, seed=seed)
     require_positive(repeats=repeats)
@@ -67,10 +77,14 @@ def compare(
         raise InputError(f"Encoders need labelled images. Add {setting('data')} with a folder or a name.")
     require_embedded(*stored)
     device, folder = choose_device(options.get("device")), None if out is None else writable_folder(out)
-    images = Images(data, options, split, max_samples, pooled=True)
+    images = Images(data, options, split, max_samples, pooled=True, asked=Asked(task, normal))
     sources = _by_name([each for each in open_features(encoders, stored, images) if isinstance(each, OfImages)])
-    for source in sources.values():
-        _ = source.splits  # bad data is refused before anything is encoded
+    # Bad data is refused before anything is encoded.
+    if len({task_for(source.splits) for source in sources.values()}) > 1:
+        raise InputError(
+            "The features and the images aren't for the same task. Compare encoders, or embed the same data."
+        )
+    task_of(next(iter(sources.values())))
 
     encoded = {name: _encoded(name, source, only_test=bool(split)) for name, source in sources.items()}
     first, *others = encoded.values()
@@ -78,29 +92,41 @@ def compare(
         _require_same_images(other, first)
     splits = _known_to_any([each.splits for each in encoded.values()])
     rows = Rows.of(splits, [[each.values] for each in encoded.values()], pooled=True)
-    chosen, entries = folds(rows, seed, repeats), []
-    if not chosen.scored.any():
-        raise InputError("No class has two images, so none can be both learnt and tested. Label more.")
+    if not (judge := Judge.of(splits, rows, seed, repeats)).can_score:
+        few = "No class has two images, so none can be both learnt and tested. Label more."
+        raise InputError(few if splits.classes else f"{judge.task.title} needs more kinds of test images. Label more.")
+    chosen, entries = judge.folds, []
     for name, each in encoded.items():
-        entries.append((name, probe_hits(each.values.to(float64_device(device)), chosen), each.facts))
-    contenders = ranked(entries, chosen)
-    best = chosen.accuracy(next(hits for name, hits, _ in entries if name == contenders[0].name))
-    doubts = [*against_guessing(best, splits.classes), *trained_on(chosen.about())]
+        entries.append(
+            (name, judge.predictions(Seen(each.values.to(float64_device(device)), each.patches)), each.facts)
+        )
+        if each.patches:
+            each.patches.forget()
+    contenders = ranked(entries, judge)
+    leader = next(own for name, own, _ in entries if name == contenders[0].name)
+    if judge.task is DEFAULT:
+        best = chosen.accuracy(leader)
+        doubts, baselines = [*against_guessing(best, splits.classes)], (best.baseline, best.balanced_baseline)
+    else:
+        value, (low, _), baseline, _ = judge.score(leader)
+        doubts, baselines = [no_signal(value, baseline)] * (low <= baseline), (baseline, baseline)
+    doubts += trained_on(chosen.about())
     return Comparison(
         contenders,
         *recommend(contenders),
         data=images.title or first.name,
-        classes=list(splits.classes),
+        task=judge.task.name,
+        classes=list(judge.task.classes(splits)),
         folds=len(chosen.repeats[0]),
         repeats=len(chosen.repeats),
         seed=seed,
         device=str(device),
         cautions=[doubt.text for doubt in doubts if doubt.name != "imbalance"],
-        baseline=best.baseline,
-        balanced_baseline=best.balanced_baseline,
-        uneven=best.uneven,
+        baseline=baselines[0],
+        balanced_baseline=baselines[1],
+        uneven=judge.task is DEFAULT and best.uneven,
         **chosen.about(),
-        _groups=pictured_groups(rows, [splits.train, splits.val], splits.classes),
+        _groups=pictured_groups(rows, [splits.train, splits.val], splits.classes if judge.task is DEFAULT else []),
     )._saved_to(folder)
 
 
@@ -111,6 +137,7 @@ class _Encoded(NamedTuple):
     values: Tensor
     splits: Splits
     facts: dict[str, Any]
+    patches: Patches | None = None
 
 
 def _by_name(sources: Sequence[OfImages]) -> dict[str, OfImages]:
@@ -130,6 +157,11 @@ def _encoded(name: str, source: OfImages, only_test: bool) -> _Encoded:
         splits = replace(splits, train=splits.val.subset(~held), val=splits.val.subset(held), val_part=HELD_OUT)
     if (count := len(splits.train) + len(splits.val)) < MIN_IMAGES:
         raise InputError(f"There are {count} labelled images, and a comparison needs {MIN_IMAGES}. Label more.")
+    if isinstance(task := task_for(splits), PatchTask):
+        assert isinstance(source, Encoding)
+        splits = source.marked(with_sound_masks(splits), are_training_images=not only_test)
+        patches = task.patches(source.network, splits, source.device)
+        return _Encoded(name, patches.pooled(), splits, facts | {"dim": patches.shape[0]}, patches)
     train, test, splits = source.encoded(splits, are_training_images=not only_test)
     return _Encoded(name, torch.cat([train.values, test.values]), splits, facts | {"dim": train.values.shape[1]})
 
@@ -138,7 +170,11 @@ def _require_same_images(own: _Encoded, first: _Encoded) -> None:
     a, b = own.splits, first.splits
     paths = ([Path(each.val.store.name(row)) for row in range(len(each.val))] for each in (a, b))
     are_others = any(x.is_file() and y.is_file() and not x.samefile(y) for x, y in zip(*paths, strict=False))
-    are_alike = torch.equal(a.train.labels, b.train.labels) and torch.equal(a.val.labels, b.val.labels)
+    are_alike = all(
+        torch.equal(x.column(n), y.column(n))
+        for x, y in ((a.train, b.train), (a.val, b.val))
+        for n in ("labels", "amounts")
+    )
     if list(a.classes) != list(b.classes) or not are_alike or are_others:
         fix = "Embed the same data with each."
         raise InputError(f"{own.name} and {first.name} aren't of the same labelled images. {fix}")

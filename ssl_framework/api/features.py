@@ -16,8 +16,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ssl_framework.api.inputs import Encoder, Images, OpenEncoder, choose_device, open_encoder
-from ssl_framework.api.options import EncoderOptions, LabelOptions
+from ssl_framework.api.options import EncoderOptions, FeatureOptions, LabelOptions
 from ssl_framework.backbones import Backbone
+from ssl_framework.backbones.libraries import antialiased
 from ssl_framework.console import announce
 from ssl_framework.data import Decoding, Split, Splits
 from ssl_framework.data.catalog import WHOLE, by_part
@@ -27,6 +28,7 @@ from ssl_framework.data.loader import loader_for
 from ssl_framework.data.seen import marked
 from ssl_framework.data.sources.arrays import read_arrays
 from ssl_framework.data.stores import Files
+from ssl_framework.data.targets import ANOMALY, SEGMENT, with_targets
 from ssl_framework.data.train_val import train_and_test
 from ssl_framework.errors import InputError, first_line, setting
 from ssl_framework.evaluation.arrays import ARRAYS, Arrays, as_tensor, read_features_file, require_features_file
@@ -35,8 +37,8 @@ from ssl_framework.evaluation.diagnosis.inventory import Parts, require_size
 from ssl_framework.evaluation.features import Features, Labelled, encode_split, require_finite
 from ssl_framework.options import given
 from ssl_framework.reports.embeddings import Embeddings
-from ssl_framework.storage.locations import Place
-from ssl_framework.types import NO_GROUP, in_pixels
+from ssl_framework.storage.locations import Place, Table
+from ssl_framework.types import NO_GROUP, Size, in_pixels
 
 Stored = Place | Embeddings | Mapping[str, ArrayLike]
 """Features that were computed earlier: what `embed` gave, or the four `ARRAYS` in a file or a dict."""
@@ -100,13 +102,25 @@ class Encoding(OfImages):
 
     def encoded(self, splits: Splits, are_training_images: bool = True) -> tuple[Features, Features, Splits]:
         train, test, splits = super().encoded(splits)
+        return train, test, self.marked(splits, are_training_images)
+
+    def marked(self, splits: Splits, are_training_images: bool = True) -> Splits:
+        """With the images that the encoder has `seen`."""
         record = self.network.trained_on
         groups = self.images.groups_in(record, self.images.decoding(self.network))
         of_train, of_test = (marked(side, record).seen_with(groups) for side in (splits.train, splits.val))
         # An early checkpoint has no record of its images, but names their source.
         if are_training_images and self.images.is_same(self.encoder.trained_on):
             of_train = replace(of_train, seen=torch.ones(len(of_train), dtype=torch.bool))
-        return train, test, replace(splits, train=of_train, val=of_test)
+        return replace(splits, train=of_train, val=of_test)
+
+    def reopened(self, encoder: Encoder, size: Size) -> Backbone:
+        """`encoder` is what this one was opened from. Resizing its positions a second time would blur them."""
+        options = self.images.options
+        args = antialiased(self.network) | (options.get("backbone_args") or {})
+        return self.reading_alike(
+            open_encoder(encoder, options | FeatureOptions(image_size=size, backbone_args=args)).network
+        )
 
     def reading_alike(self, network: Backbone) -> Backbone:
         """Give a network the range of values that these images were read with, so that it goes on reading them so."""
@@ -164,7 +178,11 @@ class Embedded(OfImages):
 
     @cached_property
     def splits(self) -> Splits:
-        return self.images.sampled(train_and_test(self.catalog, self.name, self.images.split, self.base), self.name)
+        catalog, asked = self.catalog, self.images.asked
+        if asked and (asked.task in (SEGMENT, ANOMALY) or asked.normal is not None):
+            raise InputError(f"{self.name} has no patches, which that task needs. Give an encoder and the images.")
+        catalog = with_targets(catalog, None, Table(), asked._replace(needs_labels=False)) if asked else catalog
+        return self.images.sampled(train_and_test(catalog, self.name, self.images.split, self.base), self.name)
 
     def features_of(self, split: Split) -> tuple[Features, Split]:
         return Features(self.values[split.store.rows], split.labels), split

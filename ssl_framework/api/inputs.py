@@ -20,13 +20,14 @@ from ssl_framework.data.inspection import in_memory, looked_over
 from ssl_framework.data.seen import are_in
 from ssl_framework.data.sources import DEFAULT_ROOT, Source, anchored, has_columns, require_table, title_of
 from ssl_framework.data.sources.arrays import named_arrays
+from ssl_framework.data.targets import ANOMALY, Asked
 from ssl_framework.distributed import first_rank_first
 from ssl_framework.encoders.export import HEAD, saved_export
 from ssl_framework.encoders.load import copy_encoder, read_encoder
 from ssl_framework.errors import InputError, require_positive, setting
 from ssl_framework.evaluation.folds import Rows, moved_to
 from ssl_framework.evaluation.saved_classifier import Fitted, read_classifier, training_source
-from ssl_framework.evaluation.tasks import DEFAULT, task_for
+from ssl_framework.evaluation.tasks.patch_task import PatchTask
 from ssl_framework.nn import Adaptation
 from ssl_framework.options import given, options_of
 from ssl_framework.reports.evaluation import TaskScores
@@ -121,6 +122,8 @@ def open_classifier(source: object, options: EncoderOptions) -> Fitted:
         raise InputError(
             f"A classifier is the result of `learn` or `evaluate`, a run or a path, not a {type(source).__name__}."
         )
+    if isinstance(fitted.task, PatchTask) and (options.get("crop_share") or options.get("whole_image") is False):
+        raise InputError("A mask or a heat map covers the whole image. Leave out the options that crop it.")
     return fitted._replace(encoder=open_encoder(fitted.encoder, options).network)
 
 
@@ -133,7 +136,7 @@ class Images:
         split: The part to test on, or the only part to read.
         max_samples: The most labelled images to take from each split.
         pooled: Whether the job cross-validates a source that has no split.
-        any_task: Whether the job takes labels other than one class for each image.
+        asked: The task, if the job takes labels other than one class for each image.
         by_name: Whether to hold images out by name, or else by position.
         may_choose: As in `Decoding`. A fitted head needs the range that it was fitted with.
     """
@@ -143,7 +146,7 @@ class Images:
     split: str | None = None
     max_samples: int | None = None
     pooled: bool = False
-    any_task: bool = False
+    asked: Asked | None = None
     by_name: bool = True
     may_choose: bool = False
     _chosen: dict[Decoding, Decoding] = field(default_factory=dict)  # copies share it
@@ -217,9 +220,10 @@ class Images:
         if (decoding := self._chosen.get(decoding, decoding)) not in self._labelled:
             splits = first_rank_first(lambda: self._open(decoding))
             decoding = self._with_choice(decoding, splits.chosen_range)
-            self.require_classes(splits.classes)
-            if not self.any_task and (task := task_for(splits)) is not DEFAULT:
-                problem = f"The images of {self.title} {task.labelling}, which only `evaluate` and `learn` take."
+            if not splits.targets:
+                self.require_classes(splits.classes)
+            if not self.asked and splits.label_sets is not None:
+                problem = f"The images of {self.title} can have several labels, which this command doesn't take."
                 raise InputError(f"{problem} Give each image one label, or choose one column of labels.")
             self._unsampled[decoding], splits = splits, self.sampled(splits, self.title)
             if self.max_samples is not None:
@@ -261,6 +265,8 @@ class Images:
         if not classes:
             fix = "Give (images, labels)." if named_arrays(self.source) else "Sort it into class folders."
             fix = f"Name their column with {setting('label_column')}." if has_columns(self.source) else fix
+            if self.asked and self.asked.task is None:
+                fix += f" If all of its images are normal, {setting('task', ANOMALY)} finds anomalies."
             raise InputError(f"{self.title} has no labels, and this command needs them. {fix}")
 
     def _open(self, decoding: Decoding) -> Splits:
@@ -274,4 +280,5 @@ class Images:
             preload=self.max_samples is None,
             table=self.table,
             by_name=self.by_name,
+            asked=self.asked,
         )

@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 from ssl_framework.api.features import Encoding
-from ssl_framework.api.inputs import Encoder, open_encoder
-from ssl_framework.api.options import FeatureOptions
+from ssl_framework.api.inputs import Encoder
 from ssl_framework.backbones import Backbone
-from ssl_framework.backbones.libraries import antialiased
 from ssl_framework.clock import Budget, now
 from ssl_framework.console import announce
-from ssl_framework.data import Split
+from ssl_framework.data import Split, Splits
 from ssl_framework.data.groups import components, groups_of, pairs_within, sketches_of
 from ssl_framework.data.identity import are_copies
 from ssl_framework.errors import InputError
@@ -22,8 +20,9 @@ from ssl_framework.evaluation.folds import Folds, folds
 from ssl_framework.evaluation.learning import outcome
 from ssl_framework.evaluation.learning.learner import FEW_LABELS, MOST_UNLABELLED, Learner
 from ssl_framework.evaluation.learning.looks import Search, encoded_in_time
-from ssl_framework.evaluation.learning.nested import Learnt, Trial, learning_rows
-from ssl_framework.evaluation.tasks import Task
+from ssl_framework.evaluation.learning.nested import Learnt, Trial
+from ssl_framework.evaluation.tasks.image_task import ImageTask
+from ssl_framework.evaluation.tasks.task import Tested
 from ssl_framework.types import Size
 
 _FOLDS = 10  # with five, each fold would lack a fifth of the few labels, and score points too low
@@ -54,7 +53,8 @@ class Lesson:
 
     encoder: Encoder
     source: Encoding
-    task: Task
+    task: ImageTask
+    splits: Splits
     images: Split
     pool: Split
     features: Features
@@ -64,7 +64,7 @@ class Lesson:
     seconds: tuple[float, float]
 
     @classmethod
-    def of(cls, encoder: Encoder, source: Encoding, task: Task, pool: Split, seed: int) -> "Lesson":
+    def of(cls, encoder: Encoder, source: Encoding, task: ImageTask, pool: Split, seed: int) -> "Lesson":
         began = now()
         labelled, encoded = source.labelled(), now()
         splits, rows = labelled.splits, labelled.rows
@@ -76,7 +76,17 @@ class Lesson:
         plain = task.out_of_fold(train, test, chosen, len(splits.classes), torch.device("cpu"), None)
         images, features = splits.train.followed_by(splits.val), Features.join([train, test])
         return cls(
-            encoder, source, task, images, pool, features, chosen, plain, seed, (encoded - began, now() - encoded)
+            encoder,
+            source,
+            task,
+            splits,
+            images,
+            pool,
+            features,
+            chosen,
+            plain,
+            seed,
+            (encoded - began, now() - encoded),
         )
 
     @property
@@ -92,15 +102,11 @@ class Lesson:
         return _CLOSING_SECONDS + (len(self.folds.repeats[0]) + 1) * (solving + min(1.5, labelled / 500))
 
     def encoder_at(self, size: Size) -> Backbone:
-        """Opened anew, as resizing its positions a second time would blur them."""
-        options = self.source.images.options
-        args = antialiased(self.source.network) | (options.get("backbone_args") or {})
-        network = open_encoder(self.encoder, options | FeatureOptions(image_size=size, backbone_args=args)).network
-        return self.source.reading_alike(network)
+        return self.source.reopened(self.encoder, size)
 
     def with_best_look(self, budget: Budget, is_free: bool) -> Made:
         """`is_free` says whether the framing is ours to choose."""
-        source, pool, train = self.source, self.unlabelled(MOST_UNLABELLED), learning_rows(self.folds)
+        source, pool, train = self.source, self.unlabelled(MOST_UNLABELLED), self.folds.learning
         labels = self.images, self.features.labels, self.folds.rows, self.classes, train
         search = Search(self.encoder_at, *labels, source.device, budget, self.closing_seconds(len(pool)))
         search.add(source.network, self.features.values, self.seconds[0])
@@ -133,7 +139,8 @@ class Lesson:
         found = groups_of(labels, given, [] if values is None else [[values]], sketches_of([self.images, pool]))
         return components(len(found), torch.cat([pairs_within(own + 1), pairs_within(found + 1)], 1))
 
-    def scores(self, made: Made) -> dict[str, Any]:
+    def tested(self, made: Made) -> tuple[Tested, Tensor]:
+        """The model's predictions, and the plain probe's of the same rows."""
         scored = made.trial.folds.scored
-        plain, targets = self.plain[scored[self.folds.scored]], self.features.labels[scored]
-        return outcome.scores_of(self.task, made.learnt.logits, plain, targets, made.trial.folds, self.seed)
+        ours = Tested(self.task.summary(made.learnt.logits), self.features.labels[scored], made.trial.folds)
+        return ours, self.plain[scored[self.folds.scored]]

@@ -1,23 +1,33 @@
-"""`predict`: the class, or the classes, of each image."""
+"""`predict`: a model's answer for each image."""
 
-from typing import Unpack
+from collections import defaultdict
+from collections.abc import Iterator
+from copy import deepcopy
+from typing import Any, Unpack
 
-import numpy as np
 import torch
 
 from ssl_framework.api.inputs import Images, choose_device, open_classifier
 from ssl_framework.api.options import FeatureOptions, PredictOptions
+from ssl_framework.console import progress
 from ssl_framework.data import Split
+from ssl_framework.data.files import UnreadableImage
 from ssl_framework.data.loader import loader_for
 from ssl_framework.data.sources import Source
+from ssl_framework.data.targets import SEGMENT
+from ssl_framework.errors import InputError, setting
 from ssl_framework.evaluation.features import encoded_batches
 from ssl_framework.evaluation.saved_classifier import Fitted
 from ssl_framework.evaluation.tasks import Answers
+from ssl_framework.evaluation.tasks.image_task import ImageTask
+from ssl_framework.evaluation.tasks.patch_task import PatchTask
 from ssl_framework.options import takes
 from ssl_framework.reports.evaluation import TaskScores
-from ssl_framework.reports.predictions import Predictions
+from ssl_framework.reports.predictions import Predictions, table_in, with_overlay
 from ssl_framework.reports.result import writable_file
 from ssl_framework.storage.locations import Place
+
+_PICTURED = 4
 
 
 @takes(PredictOptions)
@@ -27,38 +37,58 @@ def predict(
     *,
     out: Place | None = None,
     split: str | None = None,
+    tiled: bool | None = None,
     **options: Unpack[PredictOptions],
 ) -> Predictions:
-    """Label images with a classifier.
+    """Give each image its class, its amount, its mask or its anomaly score.
 
     Args:
         classifier: The result of `learn` or `evaluate` or its folder, or a run of a linear or finetune recipe.
         data: A dataset's name, a folder, a manifest, an array file, tar shards, an image or a list of images.
-        out: A .csv file for each image's path, class and confidence.
+        out: A .csv file for each image's path and answer. Masks and heat maps go to a folder beside it.
         split: Only this part of the data, such as train or test. By default all parts.
+        tiled: Whether to segment a large image in tiles, or shrink it. By default what looks more like training.
     """
-    file = None if out is None else writable_file(out, [".csv"], data)
     images = Images(data, FeatureOptions(**options, labels=False), split)
     fitted = open_classifier(classifier, images.options)
-    parts, _ = images.parts(fitted.encoder.to(choose_device(options.get("device"))))
-    paths, answers, marks = list[str](), [], list[bool]()
+    is_dense, device = isinstance(fitted.task, PatchTask), choose_device(options.get("device"))
+    file = None if out is None else writable_file(table_in(out) if is_dense else out, [".csv"], data)
+    if tiled is not None and fitted.task.name != SEGMENT:
+        raise InputError(f"{setting('tiled')} is for a model that segments. Leave it out.")
+    parts, _ = images.parts(fitted.encoder.to(device))
+    paths, columns = list[str](), defaultdict[str, list[Any]](list)
     for title, part in parts.items():
-        positions, of_part, are_strange = _answers(fitted, part)
-        paths += map(part.namer(title), positions)
-        answers.append(of_part)
-        marks += are_strange
-    names, confidences, probabilities = Answers.join(answers)
-    by_class = None if probabilities is None else dict(zip(fitted.classes, probabilities.T, strict=True))
-    unfamiliar = np.array(marks) if fitted.familiar else None
-    return Predictions(paths, names, confidences, by_class, unfamiliar)._saved_to(file)
+        positions, own = list[int](), defaultdict[str, list[Any]](list)
+        for some, answers in _of_patches(fitted, part, tiled) if is_dense else _of_images(fitted, part):
+            positions += some
+            for name, values in answers.items():
+                own[name] += list(values)
+        order = sorted(range(len(positions)), key=positions.__getitem__)
+        paths += map(part.namer(title), sorted(positions))
+        for name, values in own.items():
+            columns[name] += map(values.__getitem__, order)
+    return Predictions.of(paths, columns, fitted.classes)._saved_to(file)
 
 
-def _answers(fitted: Fitted, images: Split) -> tuple[list[int], Answers, list[bool]]:
-    """The positions of the images that can be read, in order, the answers for them, and which are unfamiliar."""
-    batches, indices, marks = [], [], []
-    for features, own in encoded_batches(fitted.encoder, loader_for(fitted.encoder, images)):
-        batches.append(fitted.task.answers(fitted.heads[0](features.values), fitted.classes))
-        indices.append(own)
-        marks.append(fitted.familiar.are_strange(features.values) if fitted.familiar else own < 0)
-    positions, order = torch.cat(indices).sort()
-    return positions.tolist(), Answers.join(batches).rows(order.tolist()), torch.cat(marks)[order].tolist()
+def _of_images(fitted: Fitted, images: Split) -> Iterator[tuple[list[int], Answers]]:
+    """Batches of the positions of the images that can be read, with their answers."""
+    assert isinstance(fitted.task, ImageTask)
+    for features, indices in encoded_batches(fitted.encoder, loader_for(fitted.encoder, images)):
+        marks = {"unfamiliar": fitted.familiar.are_strange(features.values).tolist()} if fitted.familiar else {}
+        yield indices.tolist(), {**fitted.task.answers(fitted.heads[0](features.values), fitted.classes), **marks}
+
+
+@torch.no_grad()
+def _of_patches(fitted: Fitted, images: Split, tiled: bool | None) -> Iterator[tuple[list[int], Answers]]:
+    """One image at a time, as each answer has its image's size."""
+    assert isinstance(fitted.task, PatchTask)
+    head, read = (
+        deepcopy(fitted.heads[0]).to(fitted.encoder.mean.device),
+        images.store.reader(torch.arange(len(images))),
+    )
+    for position in progress(range(len(images)), "Predicting"):
+        if isinstance(picture := read(position), UnreadableImage):
+            images.skipped.add([picture])
+        else:
+            answers = fitted.task.answers(fitted.encoder, head, picture, tiled)
+            yield [position], with_overlay(answers, picture if position < _PICTURED else None)

@@ -23,7 +23,7 @@ from ssl_framework.encoders.hub import is_pretrained_backbone
 from ssl_framework.errors import InputError, setting
 from ssl_framework.evaluation.features import Features
 from ssl_framework.evaluation.folds import Folds
-from ssl_framework.evaluation.learning import outcome
+from ssl_framework.evaluation.learning.amounts import learner_for
 from ssl_framework.evaluation.learning.learner import Learner
 from ssl_framework.evaluation.learning.looks import ONE_VIEW, encoded_in_time
 from ssl_framework.evaluation.learning.nested import Trial
@@ -66,7 +66,7 @@ def with_student(lesson: Lesson, student: str, minutes: float | None, is_free: b
     def learner_of(network: Backbone, *known: Tensor) -> Learner:
         labelled, unlabelled = known or (encoded_in_time(network, each, device)[0] for each in (lesson.images, pool))
         features = Features(labelled, lesson.features.labels)
-        return Learner(features, unlabelled, part_widths(network), folds.rows, lesson.classes)
+        return learner_for(features.labels)(features, unlabelled, part_widths(network), folds.rows, lesson.classes)
 
     network = read_out(method.encoder.eval(), ONE_VIEW)
     networks, rivals = rivals_of(network.to(device), teacher.to(device), lesson.encoder_at)
@@ -79,7 +79,7 @@ def with_student(lesson: Lesson, student: str, minutes: float | None, is_free: b
     for name, each in predicted.items():
         rivals[name]["score"] = task.score(each, targets, folds, lesson.seed).value
     rivals[STUDENT]["image_size"] = method.encoder.size
-    gap = outcome.gain(task, predicted[STUDENT], predicted[TEACHER], targets, folds, lesson.seed)
+    gap = task.difference(predicted[STUDENT], predicted[TEACHER], targets, folds, lesson.seed)
     return Made(network, of_student, learnt[STUDENT], pool, trial, rivals, list(gap[1:]))
 
 

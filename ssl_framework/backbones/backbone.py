@@ -159,6 +159,20 @@ class Backbone(nn.Module):
             gradients = torch.autograd.grad(maps[-1].sum(), list(named.values()), allow_unused=True)
         return [name for name, gradient in zip(named, gradients, strict=True) if gradient is None]
 
+    def wrapped(self, prefix: str, net: nn.Module, size: Size, **args: Any) -> "Backbone":
+        """The backbone `prefix/NAME`, which `args` build. Its `net` holds this one's, and reads images alike."""
+        mean, std = (each.flatten().tolist() for each in (self.mean, self.std))
+        with evaluating(net), torch.device(self.mean.device):
+            other = Backbone(net.to(self.mean.device), size, mean, std, self.channels)
+        other.spec = {
+            "name": f"{prefix}/{self.spec['name']}",
+            "image_size": other.size,
+            "args": self.spec["args"] | args,
+        }
+        other.framing, other.trained_on = self.framing, self.trained_on
+        other.value_range, other.chosen_range = self.value_range, self.chosen_range
+        return other
+
     def require_size(self, size: int) -> None:
         """Refuse views of a size that the network can't take."""
         try:

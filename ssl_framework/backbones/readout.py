@@ -64,14 +64,8 @@ def _shrinking(side: int, share: float) -> Tensor:
 
 def read_out(encoder: Backbone, crops: Crops) -> Backbone:
     """The `readout/` backbone of `encoder`. The two share their weights."""
-    size, statistics = [2 * side for side in encoder.shape], (x.flatten().tolist() for x in (encoder.mean, encoder.std))
-    mean, std = statistics
-    readout = Backbone(Readout(encoder.net.cpu(), size, crops), size, mean, std, encoder.channels).eval()
-    args = encoder.spec["args"] | {"crops": [list(crop) for crop in crops]}
-    readout.spec = {"name": f"readout/{encoder.spec['name']}", "image_size": readout.size, "args": args}
-    readout.framing, readout.trained_on = encoder.framing, encoder.trained_on
-    readout.value_range, readout.chosen_range = encoder.value_range, encoder.chosen_range
-    return readout
+    size, listed = [2 * side for side in encoder.shape], [list(crop) for crop in crops]
+    return encoder.cpu().wrapped("readout", Readout(encoder.net, size, crops), size, crops=listed).eval()
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from torch import nn
 
 from ssl_framework.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD, Backbone
 from ssl_framework.backbones.libraries import is_timm_model, timm_network, torchvision_network, without_download
+from ssl_framework.backbones.patch_maps import PatchMaps
 from ssl_framework.backbones.readout import Readout
 from ssl_framework.backbones.transformers_models import TransformersNetwork
 from ssl_framework.backbones.wrappers import PatchGrid, TwoEncoders
@@ -185,6 +186,8 @@ def _find(name: str) -> _Entry:
         return _find(model)._replace(build=partial(PatchGrid, partial(_bare, model)), takes_shape=False)
     if library == "readout":
         return _find(model)._replace(build=partial(Readout.built, partial(_bare, model)), takes_shape=True)
+    if library == "patches":
+        return _find(model)._replace(build=partial(PatchMaps.built, partial(_bare, model)), takes_shape=True)
     if library == "timm":
         return _Entry(*timm_network(model), takes_shape=True)
     if library == "torchvision":

@@ -57,7 +57,8 @@ class KeepBest(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: "Method") -> None:
         self._checks = pl_module.adaptation.checks if pl_module.adaptation else 0
         self._images, self._seen_step, data = None, trainer.global_step, image_data(trainer)
-        self._verdict = next((c for c in callbacks_of(trainer) if isinstance(c, VerdictCheck) and c.images), None)
+        verdicts = (c for c in callbacks_of(trainer) if isinstance(c, VerdictCheck) and c.images)
+        self._verdict = next(verdicts, None) if data and data.classes else None
         if pl_module.learns_from_labels or is_dev_run(trainer) or is_finding_rate(trainer):
             return
         if data is None:
@@ -69,7 +70,7 @@ class KeepBest(Callback):
         starts_watching = trainer.global_step == 0 or (self._verdict is None and self.choice is not None)
         if self._verdict is None:
             since = " from here on" if starts_watching and trainer.global_step else ""
-            announce(f"Without a verdict's labels, the run keeps its last encoder, and warns if it drifts{since}.")
+            announce(f"Without classes to choose by, the run keeps its last encoder, and warns if it drifts{since}.")
         if self._verdict is None or trainer.global_step == 0:
             self.choice, self._kept = None, {}
         self._images = self._verdict.images if self._verdict else data.splits.val.sample(_UNLABELLED_IMAGES)

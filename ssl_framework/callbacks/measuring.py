@@ -11,7 +11,7 @@ from ssl_framework.backbones import Backbone
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule, Split
 from ssl_framework.data.datamodule import image_data
-from ssl_framework.data.loader import loader_for
+from ssl_framework.data.loader import Loader, loader_for
 from ssl_framework.distributed import copy_from_first_rank, gather, rank, world_size
 from ssl_framework.errors import setting
 from ssl_framework.evaluation import Features
@@ -31,19 +31,24 @@ def labelled_data(trainer: Trainer, needed_by: str) -> ImageDataModule | None:
     elif not data.classes:
         if trainer not in _TOLD:
             fix = f"{setting('data.labelled', 'FOLDER')} adds some."
-            announce(f"The probe, kNN and RRM are off, as the data has no labels. {fix}")
+            lack = "classes." if data.splits.targets else f"labels. {fix}"
+            announce(f"The probe, kNN and RRM are off, as the data has no {lack}")
         _TOLD.add(trainer)
     else:
         return data
     return None
 
 
-def encode_in_run(trainer: Trainer, encoder: Backbone, images: Split) -> tuple[Features, Split]:
-    """The unaugmented features of `images` in the trainer's precision, and the images that could be read."""
+def loader_in_run(trainer: Trainer, encoder: Backbone, images: Split) -> Loader:
     data = image_data(trainer)
     assert data is not None
+    return loader_for(encoder, images, num_workers=data.workers(trainer), workers=data.shared_workers(trainer))
+
+
+def encode_in_run(trainer: Trainer, encoder: Backbone, images: Split) -> tuple[Features, Split]:
+    """The unaugmented features of `images` in the trainer's precision, and the images that could be read."""
     copy_from_first_rank(encoder.buffers())  # unsynchronised norms drift apart
-    batches = loader_for(encoder, images, num_workers=data.workers(trainer), workers=data.shared_workers(trainer))
+    batches = loader_in_run(trainer, encoder, images)
     with trainer.precision_plugin.forward_context():
         return encode_split(encoder, images, batches)
 

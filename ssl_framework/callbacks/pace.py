@@ -72,7 +72,7 @@ class Pace(Callback):
 
         needed = spent + self._validation_seconds + _saving_seconds(pl_module)
         needed += costs.taught * min(FEWEST_TAUGHT, len(data.splits.train)) / ranks
-        if (verdict := find_callback(trainer, VerdictCheck)) and verdict.enabled and data.classes:
+        if (verdict := find_callback(trainer, VerdictCheck)) and verdict.enabled and data.splits.has_labels:
             each = (2 * costs.image + 1.5 * costs.taught) / ranks  # the start, the end, a teacher and its shrunk form
             verdict.affordable = max(_FEWEST_JUDGED, int(_VERDICT_SHARE * seconds / max(2 * each, 1e-9)))
             needed += each * verdict.image_count(data)

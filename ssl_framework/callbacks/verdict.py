@@ -1,4 +1,5 @@
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -7,18 +8,23 @@ from pytorch_lightning import Callback, Trainer
 
 from ssl_framework import clock
 from ssl_framework.backbones import Backbone
-from ssl_framework.callbacks.measuring import encode_in_run, log_now
+from ssl_framework.callbacks.measuring import encode_in_run, loader_in_run, log_now
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule, Split, Splits
 from ssl_framework.data.datamodule import image_data
 from ssl_framework.data.identity import pixel_digests
 from ssl_framework.data.seen import marked
-from ssl_framework.distributed import from_all_ranks, waiting_patiently
+from ssl_framework.distributed import copy_from_first_rank, from_all_ranks, waiting_patiently
+from ssl_framework.encoders.load import copy_encoder
 from ssl_framework.errors import require_between, setting
 from ssl_framework.evaluation import Features
-from ssl_framework.evaluation.comparison import MIN_IMAGES, Choice, probe_hits
+from ssl_framework.evaluation.comparison import MIN_IMAGES, Choice
 from ssl_framework.evaluation.folds import Folds, Rows, folds
+from ssl_framework.evaluation.judge import Judge, Seen
+from ssl_framework.evaluation.patches import with_sound_masks
 from ssl_framework.evaluation.rivals import SHRUNK, STUDENT, rivals_of
+from ssl_framework.evaluation.tasks import DEFAULT, task_for
+from ssl_framework.evaluation.tasks.patch_task import PatchTask
 from ssl_framework.evaluation.verdict import FILE, Verdict
 from ssl_framework.lightning.internals import callbacks_of, is_dev_run
 from ssl_framework.nn import Frozen
@@ -27,26 +33,25 @@ from ssl_framework.types import UNLABELLED
 if TYPE_CHECKING:
     from ssl_framework.methods import Method
 
-_RECOGNISED_BY = 16
+_RECOGNISED_BY, _WITH_PATCHES = 16, 200
 _USUAL_IMAGES, _IMAGES_PER_CLASS, _MOST_IMAGES = 1000, 10, 10_000
 
 
 class VerdictCheck(Callback):
     """Says whether training made the encoder better than it was at the start. `fit` and `pretrain` add it.
 
-    A linear probe scores the starting encoder, the teacher if there is one, and the trained encoder on the same folds
+    The task's probe scores the starting encoder, the teacher if there is one, and the trained encoder on the same folds
     of labelled images that none of them was trained on. The result goes to verdict.json, and is logged as
     `verdict/NAME`. If `KeepBest` has chosen an encoder, the verdict is on that one.
 
     Args:
         max_samples: The most labelled images to take from each split. By default 1,000, or 10 for each class if that
-            is more, up to 10,000.
+            is more, up to 10,000. For masks and anomalies it is 200.
         enabled: False gives no verdict.
 
     Attributes:
         verdict: The result, once the run has ended.
         images: The labelled images that the probes learn from and are tested on, once the run has started.
-        folds: Which of them are which.
         affordable: In a run that is sized by `minutes`, the default `max_samples` that there is time for.
         reserved_seconds: How long the verdict will take at the end.
     """
@@ -57,18 +62,23 @@ class VerdictCheck(Callback):
         self.verdict: Verdict | None = None
         self._before: dict[str, Any] = {}
         self.images: Split | None = None
-        self.folds: Folds | None = None
+        self._judge: Judge | None = None
         self._latest: tuple[int, Features] | None = None
         self.affordable, self.reserved_seconds = _MOST_IMAGES, 0.0
 
+    @property
+    def folds(self) -> Folds | None:
+        """Which of the `images` are which."""
+        return self._judge.folds if self._judge else None
+
     def on_train_start(self, trainer: Trainer, pl_module: "Method") -> None:
-        self.verdict = self.images = self.folds = self._latest = None
+        self.verdict = self.images = self._judge = self._latest = None
         if (folder := _folder(trainer)) and not is_dev_run(trainer):  # an earlier job's verdict is of an earlier step
             (folder / FILE).unlink(missing_ok=True)
         learns = any(parameter.requires_grad for parameter in pl_module.backbone.parameters())
         if not (self.enabled and learns and (data := image_data(trainer))) or is_dev_run(trainer):
             return
-        if not data.classes:
+        if not data.splits.has_labels:
             fix = f"{setting('data.labelled', 'FOLDER')} adds some."
             announce(f"Without labels, there will be no verdict on whether the run beats its start. {fix}")
             return
@@ -77,6 +87,7 @@ class VerdictCheck(Callback):
             learnt = replace(splits.for_classifiers, seen=torch.ones(len(splits.for_classifiers), dtype=torch.bool))
             splits = replace(splits, train=learnt, labelled=None)
         splits = splits.sample(self._limit(data), keeps_rare=True)
+        splits = with_sound_masks(splits) if isinstance(task_for(splits), PatchTask) else splits
         if (count := len(splits.train) + len(splits.val)) < MIN_IMAGES:
             announce(f"A verdict needs {MIN_IMAGES} labelled images, and there are {count}. Label more.")
         elif trainer.global_step == 0:
@@ -85,24 +96,28 @@ class VerdictCheck(Callback):
             self._resume(data, splits)
 
     def on_train_end(self, trainer: Trainer, pl_module: "Method") -> None:
-        if self.folds is None:
+        if (judge := self._judge) is None:
             return
-        if len((features := self.features(pl_module)).labels) != len(self.folds.rows):
+        is_dense = isinstance(judge.task, PatchTask)
+        seen = (
+            _seen(pl_module, pl_module.encoder, judge.splits)[0] if is_dense else Seen(self.features(pl_module).values)
+        )
+        if len(seen.values) != len(judge.folds.rows):
             announce("There is no verdict, as the labelled images that can be read have changed since the start.")
             return
-        start, end, kept = self._before["start"], probe_hits(features.values, self.folds), dict[str, Any]()
+        start, end, kept = self._before["start"], judge.predictions(seen), dict[str, Any]()
         if (choice := _choice_in(trainer)) and choice.hits.shape == start.shape:
-            kept = {"kept_step": choice.step, "last": self.folds.accuracy(end).leading}
+            kept = {"kept_step": choice.step, "last": judge.score(end).value}
             end = choice.hits if choice.step else start
-        verdict = Verdict.of(start, end, self._before.get("teacher"), self.folds, trainer.global_step)
+        verdict = Verdict.of(start, end, self._before.get("teacher"), judge, trainer.global_step)
         hits = self._before | {STUDENT: end}
         rivals = {
-            name: speed | {"score": self.folds.accuracy(hits[name]).leading}
+            name: speed | {"score": judge.score(hits[name]).value}
             for name, speed in self._before.get("speeds", {}).items()
         }
         self.verdict = verdict = replace(verdict, **kept, rivals=rivals or None)
         gain = {"gain": verdict.end - verdict.start, "gain_low": verdict.interval[0], "gain_high": verdict.interval[1]}
-        log_now(trainer, "verdict", {"top1": verdict.end, "teacher_top1": verdict.teacher, **gain})
+        log_now(trainer, "verdict", _logged(judge, verdict.end, verdict.teacher) | gain)
         if folder := _folder(trainer):
             verdict.write(folder)
 
@@ -125,6 +140,8 @@ class VerdictCheck(Callback):
         return sum(min(self._limit(data), int((side.labels != UNLABELLED).sum())) for side in sides)
 
     def _limit(self, data: ImageDataModule) -> int:
+        if isinstance(task_for(data.splits), PatchTask):
+            return self.max_samples or min(_WITH_PATCHES, self.affordable)
         return self.max_samples or min(
             _MOST_IMAGES, max(min(_USUAL_IMAGES, self.affordable), _IMAGES_PER_CLASS * len(data.classes))
         )
@@ -134,26 +151,26 @@ class VerdictCheck(Callback):
         (encoders, speeds), features, seconds = _start_and_rivals(method), {}, {}
         for name, encoder in encoders.items():
             began = clock.now()
-            (train, of_train), (val, of_val) = (encode_in_run(trainer, encoder, s) for s in (splits.train, splits.val))
-            features[name] = _for_probes(Features.join([train, val]), method)
+            features[name], readable = _seen(method, encoder, splits)
             seconds[name] = clock.now() - began
         with waiting_patiently():  # all ranks must have the same folds
             rows = None
             if trainer.is_global_zero:
                 record = torch.cat([encoder.trained_on for encoder in encoders.values()])
-                readable = replace(splits, train=marked(of_train, record), val=marked(of_val, record))
+                readable = replace(readable, train=marked(readable.train, record), val=marked(readable.val, record))
                 found = Rows.of(
                     readable, [[each.values] for name, each in features.items() if name != SHRUNK], pooled=True
                 )
                 rows = asdict(replace(found, sketches=None))
         rows = from_all_ranks(rows)[0]
         assert rows is not None
-        chosen = folds(Rows(**rows), repeats=None)
-        if not chosen.scored.any() or (method.learns_from_labels and chosen.tested.seen.any()):
+        chosen = (judge := Judge.of(readable, Rows(**rows))).folds
+        if not judge.can_score or (method.learns_from_labels and chosen.tested.seen.any()):
             announce("There will be no verdict, as too few labelled images are left to test on. Label more.")
             return
-        self.images, self.folds, self._latest = images, chosen, (0, features["start"])
-        began, hits = clock.now(), {name: probe_hits(each.values, chosen) for name, each in features.items()}
+        self.images, self._judge = images, judge
+        self._latest = 0, Features(features["start"].values, chosen.rows.labels)
+        began, hits = clock.now(), {name: judge.predictions(each) for name, each in features.items()}
         self.reserved_seconds = seconds["start"] + (clock.now() - began) / len(hits)
         self._before = hits | {
             "images": _described(images),
@@ -161,18 +178,19 @@ class VerdictCheck(Callback):
             "speeds": speeds,
             "affordable": self.affordable,
         }
-        scores = {name: chosen.accuracy(each).leading for name, each in hits.items()}
+        scores = {name: judge.score(each).value for name, each in hits.items()}
         teacher = f", and the teacher {scores['teacher']:.1%}" if "teacher" in scores else ""
         tested = f"{len(chosen.tested):,} labelled images" + " (balanced accuracy)" * chosen.rows.uneven
+        tested += f" ({judge.task.title})" * (judge.task is not DEFAULT)
         announce(f"The starting encoder scores {scores['start']:.1%}{teacher}, on {tested}.")
-        log_now(trainer, "verdict", {"top1": scores["start"], "teacher_top1": scores.get("teacher")})
+        log_now(trainer, "verdict", _logged(judge, scores["start"], scores.get("teacher")))
 
     def _resume(self, data: ImageDataModule, splits: Splits) -> None:
         images, rows = splits.train.followed_by(splits.val), self._before.get("rows")
         if rows and self._before["images"] == _described(images):
-            self.images, self.folds = images, folds(Rows(**rows), repeats=None)
+            self.images, self._judge = images, Judge.of(splits, Rows(**rows))
         elif not rows and "images" in self._before and (earlier := self._without_recorded_rows(data)):
-            self.images, self.folds = earlier
+            self.images, self._judge = earlier[0], Judge(DEFAULT, splits, earlier[1])
         else:
             announce("There will be no verdict, as the checkpoint has no score of its start on these labelled images.")
 
@@ -196,6 +214,22 @@ def _start_and_rivals(method: "Method") -> tuple[dict[str, Backbone], dict[str, 
     with method.trainer.precision_plugin.forward_context():
         rivals, speeds = rivals_of(method.encoder, teacher.encoder, teacher.at_size)
     return {"start": method.encoder} | rivals, speeds
+
+
+def _seen(method: "Method", encoder: Backbone, splits: Splits) -> tuple[Seen, Splits]:
+    """What the judge needs of an encoder, and the images that could be read."""
+    trainer = method.trainer
+    if isinstance(task := task_for(splits), PatchTask):
+        copy_from_first_rank(encoder.buffers())
+        patches = task.patches(copy_encoder(encoder), splits, method.device, partial(loader_in_run, trainer))
+        return Seen(patches.pooled(), patches), splits
+    (train, of_train), (val, of_val) = (encode_in_run(trainer, encoder, side) for side in (splits.train, splits.val))
+    return Seen(_for_probes(Features.join([train, val]), method).values), replace(splits, train=of_train, val=of_val)
+
+
+def _logged(judge: Judge, own: float, teacher: float | None) -> dict[str, float | None]:
+    name = "top1" if judge.task is DEFAULT else judge.task.metric
+    return {name: own, f"teacher_{name}": teacher}
 
 
 def _folder(trainer: Trainer) -> Path | None:

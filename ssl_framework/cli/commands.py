@@ -43,7 +43,21 @@ def compare(command: str, args: Sequence[str]) -> None:
 
 def predict(command: str, args: Sequence[str]) -> None:
     result, out, _ = _call("predict", command, args)
-    print(f"{result}\nWrote the classes of {len(result.paths):,} images to {out}.")
+    what = (
+        "masks"
+        if result.masks
+        else "scores and heat maps"
+        if result.maps
+        else "classes"
+        if result.classes
+        else "amounts"
+    )
+    beside = (
+        ""
+        if not out.suffix or not (result.masks or result.maps)
+        else f" and {out.stem}_{'masks' if result.masks else 'maps'}/"
+    )
+    print(f"{result}\nWrote the {what} of {len(result.paths):,} images to {out}{beside}.")
 
 
 def search(command: str, args: Sequence[str]) -> None:

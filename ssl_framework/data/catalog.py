@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ssl_framework.data.labels import number_labels
 from ssl_framework.data.pixels import Decoding
-from ssl_framework.data.splits import Split
+from ssl_framework.data.splits import Split, Targets
 from ssl_framework.errors import require_known
 from ssl_framework.types import UNLABELLED
 
@@ -31,16 +31,22 @@ class Catalog:
     """A source's images by part. The key is `WHOLE` alone, or names such as those of `PARTS`.
 
     If an image can have several classes, there are `label_sets`, as in `Labels`, and the labels index those.
+    If there are `targets`, there are no classes, and the label of a labelled image is 0.
     """
 
     parts: dict[str, Split]
     classes: Sequence[str]
     label_sets: Tensor | None = None
+    targets: Targets | None = None
 
     @property
     def decoding(self) -> Decoding:
         """How its images are read, with the range that was chosen for them."""
         return main_part(self.parts).store.decoding
+
+    def can_be_learnt_from(self, images: Split) -> bool:
+        """Whether some of its `images` have two classes, or any targets."""
+        return len(images.labels[images.labels != UNLABELLED].unique()) > (self.targets is None)
 
     def select(self, part: str | None) -> dict[str, Split]:
         """The part with this name, or all parts if `part` is None."""

@@ -22,6 +22,7 @@ from ssl_framework.data.seen import new_images, record_of_images
 from ssl_framework.data.sources import DEFAULT_ROOT, Source, base_of, catalog_of, has_columns, title_of
 from ssl_framework.data.splits import HELD_OUT, Split, Splits
 from ssl_framework.data.stores import Store
+from ssl_framework.data.targets import Asked
 from ssl_framework.data.train_val import open_source
 from ssl_framework.data.workers import Workers, default_workers
 from ssl_framework.distributed import from_all_ranks, is_first_process, rank, waiting_patiently, world_size
@@ -87,6 +88,8 @@ class ImageDataModule(LightningDataModule):
         minus_one_is_class: Whether the label -1 is a class or means no label. By default the labels decide.
         mask_column: A table's column of segmentation masks. By default the one called mask.
         mask_folder: The folder of the segmentation masks, which aren't read as images.
+        task: What the verdict scores: classify, regress, segment or anomaly. By default the labels decide.
+        normal: For anomalies: the name of the normal class. By default the only class of the training split.
     """
 
     def __init__(
@@ -111,6 +114,8 @@ class ImageDataModule(LightningDataModule):
         minus_one_is_class: bool | None = None,
         mask_column: Column | None = None,
         mask_folder: str | None = None,
+        task: str | None = None,
+        normal: str | None = None,
     ) -> None:
         super().__init__()
         require_positive(batch_size=batch_size, channels=channels, max_images=max_images)
@@ -122,7 +127,7 @@ class ImageDataModule(LightningDataModule):
         self.table |= Table(group_column=group_column, image_folder=image_folder, minus_one_is_class=minus_one_is_class)
         self.table |= Table(mask_column=mask_column, mask_folder=mask_folder)
         self._by_name, self._apart, self.decode_on_device = True, True, decode_on_device
-        self._may_choose = True
+        self._may_choose, self.task, self.normal, self._takes_targets = True, task, normal, True
         self._held_before: Tensor | None = None
         self._workers: Workers | None = None
         self.num_workers, self.root = num_workers, os.fspath(root)
@@ -135,6 +140,8 @@ class ImageDataModule(LightningDataModule):
         is_grouped = self._apart or self.table.get("group_column") is not None or not has_columns(self._of_labels)
         others |= {"table": self.table if is_grouped else self.table | Table(group_column=0)}
         others |= {"by_name": self._by_name, "for_run": self._apart, "held_before": self._held_before}
+        if self._takes_targets:
+            others["asked"] = Asked(self.task, self.normal, needs_labels=self.labelled is not None)
         decoding = replace(self.decoding, may_choose=self._may_choose)
         return open_source(self.source, self.root, self.labels, **others, decoding=decoding)
 
@@ -193,6 +200,11 @@ class ImageDataModule(LightningDataModule):
         if self.decoding.chosen_range != before and (before or is_decoded):
             self._reopen()
 
+    def _take_classes_only(self) -> None:
+        self._takes_targets = False
+        if (splits := vars(self).get("splits")) and splits.targets:
+            self._reopen()
+
     def _reopen(self) -> None:
         self._stop_workers()
         for cached in ("splits", "_record", "_held_out", "_everything"):
@@ -202,6 +214,8 @@ class ImageDataModule(LightningDataModule):
         if self.trainer is None:
             return
         self.read_for(_input_spec(self.trainer))
+        if self.trainer.lightning_module.learns_from_labels:
+            self._take_classes_only()
         self._is_being_tuned = find_callback(self.trainer, BatchSizeFinder) is not None
         # Rank 0 downloads first. Then one process on each node does, and finds the files there if the disk is shared.
         for its_turn in (self.trainer.is_global_zero, self.trainer.local_rank == 0):
@@ -252,6 +266,7 @@ class ImageDataModule(LightningDataModule):
             "seed": self.seed,
             BY_NAME: self._by_name,
             APART: self._apart,
+            "takes_targets": self._takes_targets,
             "chosen_range": self.chosen_range,
             **records,
         }
@@ -272,6 +287,8 @@ class ImageDataModule(LightningDataModule):
         if chosen := state_dict.get("chosen_range"):
             self._may_choose = False
             self._take_range(chosen)
+        if state_dict and not state_dict.get("takes_targets") and self.task is None:
+            self._take_classes_only()
         rule = holds_out_by_name(state_dict), not state_dict or state_dict.get(APART, False)
         is_other, (self._by_name, self._apart) = rule != (self._by_name, self._apart), rule
         self._held_before, splits = state_dict.get(HELD), vars(self).get("splits")

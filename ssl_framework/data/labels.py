@@ -66,7 +66,7 @@ def is_minus_one_a_class(names: Sequence[str], parts: Sequence[str] = ()) -> boo
     counts = Counter(filter(None, names))
     if not (others := counts.keys() - {"-1"}):
         return False
-    if others == {"1"} or any(re.fullmatch(r"-\d+", name) for name in others):
+    if others == {"1"} or any(re.fullmatch(r"-\d+|-\d*[.,]\d+", name) for name in others):
         return True
     if not others <= {"0", "1"}:
         return False

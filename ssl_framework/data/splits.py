@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,10 +19,13 @@ from ssl_framework.seeding import seeded_permutation, turns_in_class
 from ssl_framework.storage.atomic import write_atomically
 from ssl_framework.types import NO_GROUP, UNLABELLED, ChosenRange
 
+if TYPE_CHECKING:
+    from ssl_framework.data.masks import Masks
+
 MAX_SHARE = 0.05
 MIN_COUNT = 20
 HELD_OUT = "held-out"
-_COLUMNS = {"groups": torch.long, "seen": torch.bool}
+_COLUMNS = {"groups": torch.long, "seen": torch.bool, "amounts": torch.float64}
 _RARE = 50
 
 
@@ -76,6 +79,7 @@ class Split:
         origin: The store that the tensor was read from, if any.
         groups: If the source has groups: a digest of the name of each image's group, or `NO_GROUP`.
         seen: If that is known: whether the encoder at hand was trained on each image.
+        amounts: For regression, the number that each labelled image has. For anomalies, 1 if it is one, or else 0.
     """
 
     images: Tensor | Store
@@ -84,6 +88,7 @@ class Split:
     origin: Store | None = None
     groups: Tensor | None = None
     seen: Tensor | None = None
+    amounts: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -97,7 +102,7 @@ class Split:
         return Array.of(self.images) if isinstance(self.images, Tensor) else self.images
 
     def column(self, name: str) -> Tensor:
-        """`labels`, `groups` or `seen`, with `NO_GROUP` or False where the split has none."""
+        """`labels`, `groups`, `seen` or `amounts`, with zeros where the split has none."""
         own = getattr(self, name)
         return torch.zeros_like(self.labels, dtype=_COLUMNS[name]) if own is None else own
 
@@ -118,6 +123,10 @@ class Split:
         origin = None if self.origin is None else self.origin.subset(indices)
         split = self._with_columns(lambda name: self.column(name)[indices])
         return replace(split, images=images, labels=self.labels[indices], origin=origin)
+
+    def from_files(self) -> "Split":
+        """Small images that are in memory are read again, so that they are resized exactly as in `predict`."""
+        return self if self.origin is None else replace(self, images=self.origin, origin=None)
 
     def commonest_share(self) -> float:
         """The best accuracy that ignoring the image can get on the labelled ones."""
@@ -173,6 +182,19 @@ class Split:
         return replace(both, images=Joined(first=self.store, second=other.store, rows=rows), labels=labels, origin=None)
 
 
+class Targets(NamedTuple):
+    """What labelled images have in place of classes.
+
+    Attributes:
+        task: regress, segment or anomaly.
+        normal: The name of the normal class, for anomalies.
+    """
+
+    task: str
+    masks: "Masks | None" = None
+    normal: str | None = None
+
+
 @dataclass(frozen=True)
 class Splits:
     """A whole dataset.
@@ -186,6 +208,7 @@ class Splits:
         class_sizes: In a `sample` that favours rare classes, how many images of each class there were.
         is_apart: Whether `train` has been cleared of the images that score a run, as far as it can be.
         chosen_range: As in `Decoding`. All splits share it.
+        targets: As in `Catalog`.
     """
 
     train: Split
@@ -198,6 +221,11 @@ class Splits:
     class_sizes: Tensor | None = None
     is_apart: bool = False
     chosen_range: ChosenRange = None
+    targets: Targets | None = None
+
+    @property
+    def has_labels(self) -> bool:
+        return bool(self.classes or self.targets)
 
     @property
     def for_classifiers(self) -> Split:
@@ -211,7 +239,7 @@ class Splits:
         """
         seen = torch.cat([side.column("groups")[side.column("seen")] for side in (self.for_classifiers, self.val)])
         sides = [side.seen_with(seen) for side in (self.for_classifiers, self.val)]  # before a group is thinned out
-        fewest = min(_RARE, limit // (4 * max(1, len(self.classes)))) if keeps_rare and limit else 0
+        fewest = min(_RARE, limit // (4 * max(1, len(self.classes)))) if keeps_rare and limit and self.classes else 0
         train, val = (side.sample(limit, labelled=True, of_each_class=fewest) for side in sides)
         labels = self.val.labels if self.val_part != HELD_OUT else torch.cat([side.labels for side in sides])
         is_skewed = fewest and any(int((side.labels != UNLABELLED).sum()) > (limit or 0) for side in sides)

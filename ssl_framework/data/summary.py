@@ -34,4 +34,4 @@ def of_splits(title: str, splits: Splits, pooled: bool = False) -> str:
         parts = {WHOLE: splits.train}
     elif pooled and splits.val_part == HELD_OUT:
         parts = {WHOLE: splits.train.followed_by(splits.val)}
-    return of_parts(title, parts, splits.classes, splits.unused)
+    return of_parts(title, parts, None if splits.targets else splits.classes, splits.unused)

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
+from typing import cast
 
-import torch
 from torch import Tensor
 
 from ssl_framework.console import announce
@@ -18,8 +18,11 @@ from ssl_framework.data.labels import sort_classes
 from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.seen import are_in
 from ssl_framework.data.sources import DEFAULT_ROOT, Source, base_of, catalog_of, require_table, title_of
+from ssl_framework.data.sources.folders import NoClasses
 from ssl_framework.data.splits import HELD_OUT, Split, Splits
+from ssl_framework.data.targets import REGRESS, Asked, with_targets
 from ssl_framework.errors import InputError, setting
+from ssl_framework.options import given
 from ssl_framework.storage.locations import Table
 from ssl_framework.types import UNLABELLED
 
@@ -41,6 +44,7 @@ def open_source(
     by_name: bool = True,
     for_run: bool = False,
     held_before: Tensor | None = None,
+    asked: Asked | None = None,
 ) -> Splits:
     """Open a source's splits. `ImageDataModule` describes most of the arguments.
 
@@ -51,6 +55,7 @@ def open_source(
         by_name: Hold images out by their names. Otherwise by position, as for checkpoints that don't record the rule.
         for_run: An encoder will train on `train`, so keep it apart from the images that will score that encoder.
         held_before: The record of the images that the run has held out so far. They stay so, whatever else changed.
+        asked: The task, if the caller takes other targets than classes.
     """
     shared = decoding or Decoding()
 
@@ -60,13 +65,28 @@ def open_source(
         shared = found.decoding if found.decoding.chosen_range else shared
         return found
 
+    def read_labelled(source: Source) -> Catalog:
+        try:
+            return read(source, True)
+        except NoClasses:  # it may have masks, or only normal images
+            if not asked:
+                raise
+            found = catalog_of(source, root, None, shared, table=table, multi_label=True)
+            if not (found := with_targets(found, source, table or Table(), asked)).targets:
+                raise
+            return found
+
+    if asked and asked.task == REGRESS:
+        table = Table(minus_one_is_class=True) | cast(Table, given(table or Table(), Table))
     require_table(table or Table(), source, labelled, validation)
     catalog = read(source, False if labelled is not None else labels)
-    with_labels, of_labels = (catalog, source) if labelled is None else (read(labelled, True), labelled)
+    with_labels, of_labels = (catalog, source) if labelled is None else (read_labelled(labelled), labelled)
     title, own_parts = title_of(of_labels), with_labels.parts
     if validation is not None:
-        given = read(validation, None if with_labels.classes else False, with_labels.classes)
-        with_labels = _with_validation(with_labels, given)
+        other = read(validation, None if with_labels.classes else False, with_labels.classes)
+        with_labels = _with_validation(with_labels, other)
+    if asked and not with_labels.targets and (labels is not False or labelled is not None):
+        with_labels = with_targets(with_labels, of_labels, table or Table(), asked)
     train, val, val_part = _choose(with_labels, title, val_part)
     unused = _unused(own_parts, val_part if validation is None else "")
     if labelled is not None:
@@ -77,7 +97,7 @@ def open_source(
     train, val, pool = found["train"], found.get("val"), found.get("pool")
     splits = partial(Splits, is_apart=for_run, chosen_range=shared.chosen_range)
 
-    if not _has_classes(train):
+    if not with_labels.can_be_learnt_from(train):
         if (
             needs_labels
             and with_labels.label_sets is None
@@ -90,17 +110,17 @@ def open_source(
         train = without_copies(train, [val]) if for_run and val else train
         val, val_part = (val, val_part) if val else (train.sample(UNLABELLED_VALIDATION_IMAGES), "train")
         return splits(train.without_labels(), val.without_labels(), [], None, val_part, unused)
+    splits = partial(splits, targets=with_labels.targets)
     if val is None:
-        is_optional = labels is None and not pool and not needs_labels
+        is_optional = labels is None and not pool and not needs_labels and not with_labels.targets
         hint = f" If those aren't classes, train with {setting('data.labels', 'False')}." if is_optional else ""
         base = base_of(of_labels, table) if by_name else None
         one_in = 10 if pool is None else 5
         train, val = _as_before(train, held_before) or _hold_out(train, one_in, base, with_labels, title, hint, for_run)
         if not needs_labels:
-            announce(
-                f"{title} has {len(with_labels.classes):,} classes, such as {with_labels.classes[0]!r}, and no "
-                f"validation split, so {len(val):,} of its images are held out.{hint}"
-            )
+            names = with_labels.classes
+            has = f"{len(names):,} classes, such as {names[0]!r}, and " if names else ""
+            announce(f"{title} has {has}no validation split, so {len(val):,} of its images are held out.{hint}")
     if for_run:
         scoring = [val, *(split for name, split in own_parts.items() if name in ("val", "test") and name != val_part)]
         train = without_copies(train, scoring)
@@ -120,10 +140,12 @@ def train_and_test(catalog: Catalog, title: str, part: str | None, base: str | N
     `base` is that of their source. Without one, images are held out by position.
     """
     train, val, val_part = _choose(catalog, title, part)
-    if not _has_classes(train):
+    if not catalog.can_be_learnt_from(train):
         raise InputError(f"{title} has fewer than two classes to train on. Embed labelled images.")
     train, val = _hold_out(train, 10, base, catalog, title) if val is None else (train, val)
-    return Splits(train, val, catalog.classes, None, val_part, _unused(catalog.parts, val_part))
+    return Splits(
+        train, val, catalog.classes, None, val_part, _unused(catalog.parts, val_part), targets=catalog.targets
+    )
 
 
 def _hold_out(
@@ -134,6 +156,8 @@ def _hold_out(
     is_grouped = for_run and can_keep_apart(strata, find_groups(strata, images.column("groups")))
     drawn = images if is_grouped else replace(images, groups=None)
     held = images.held_by_position(one_in) if base is None else held_by_name(drawn, one_in, base, strata)
+    if not held.any() and catalog.targets:
+        raise InputError(f"{title} has only one labelled image, so none can be held out. Add more.")
     if not held.any():
         raise InputError(f"No class of {title} has two images, so none can be held out.{hint or ' Label more.'}")
     if for_run and can_keep_apart(strata, groups := groups_by_pixels([drawn], held)):
@@ -181,7 +205,7 @@ def _choose(catalog: Catalog, title: str, wanted: str | None) -> tuple[Split, Sp
             raise InputError(f"The classifier learns from the {name!r} part, so it can't be tested on it. Try test.")
         if (val := catalog.parts.get(name)) is None:
             continue
-        if not _has_classes(train):
+        if not catalog.can_be_learnt_from(train):
             return train, val, name
         present = set(val.labels.unique().tolist()) - {UNLABELLED}
         if catalog.label_sets is not None:
@@ -192,9 +216,5 @@ def _choose(catalog: Catalog, title: str, wanted: str | None) -> tuple[Split, Sp
                 example = catalog.classes[unseen[0]]
                 announce(f"{len(unseen):,} classes of {name}, such as {example!r}, have no training images.")
             return train, val, name
-        announce(f"Not validating on {name}: it has no labels of the training classes.")
+        announce(f"Not validating on {name}: it has no labels{' of the training classes' * bool(catalog.classes)}.")
     return train, None, HELD_OUT
-
-
-def _has_classes(split: Split) -> bool:
-    return len(torch.unique(split.labels[split.labels != UNLABELLED])) > 1

@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import tomllib
 import warnings
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from importlib.util import find_spec
 from pathlib import Path
@@ -67,31 +68,35 @@ def folder_for_export(given: str | os.PathLike[str]) -> Path:
 
 
 class Head(NamedTuple):
-    """A linear classifier on an encoder's features.
+    """A fitted head on an encoder's features.
 
     Attributes:
+        tensors: The content of its file.
         config: What it adds to config.json, which includes its `classes`.
         about: The metadata of its file.
-        logits: A sentence for the README on how to read its outputs, if their order doesn't say it all.
-        more: Further tensors for its file.
+        after: Joins it to an encoder, as one module that gives the `outputs`.
+        reading: Sentences for the README on how to read those.
+        is_linear: Whether it is only a `weight` and a `bias`.
     """
 
-    weight: Tensor
-    bias: Tensor
+    tensors: dict[str, Tensor]
     config: dict[str, Any]
     about: dict[str, str]
-    logits: str
-    more: dict[str, Tensor]
+    after: Callable[[Backbone], nn.Module]
+    outputs: Sequence[str]
+    reading: str
+    is_linear: bool
 
 
 def write_export(
     encoder: Backbone, folder: Path, onnx: bool, program: bool | None, head: Head | None = None
 ) -> list[Path]:
-    """As `export_encoder`. With a `head`, the graphs give logits, and the folder is a classifier for `predict`."""
+    """As `export_encoder`. With a `head`, the graphs give its outputs, and the folder is a classifier for `predict`."""
     if onnx and not (find_spec("onnx") and find_spec("onnxscript")):
         raise InputError("ONNX needs two more packages. Run: pip install onnx onnxscript")
     encoder = merge_adapters(deepcopy(encoder)).to("cpu", torch.float32).eval()
     constructor, config = plain_constructor(encoder), _config(encoder) | (head.config if head else {})
+    constructor = constructor if head is None or head.is_linear else None
     program = constructor is None if program is None else program
     for leftover in folder.glob(f"{_STAGING}{'[a-z0-9_]' * 8}"):  # of an export that was killed
         shutil.rmtree(leftover, ignore_errors=True)
@@ -102,7 +107,9 @@ def write_export(
         if len(encoder.trained_on):
             np.save(new / RECORD, encoder.trained_on.numpy())
         if head:
-            tensors = {"weight": head.weight.cpu().contiguous(), "bias": head.bias.cpu()} | head.more
+            tensors = {
+                name: each.cpu().clone(memory_format=torch.contiguous_format) for name, each in head.tensors.items()
+            }
             (new / HEAD).write_bytes(save(tensors, head.about))
         if onnx or program:
             _write_graphs(encoder, head, new, onnx, program)
@@ -177,11 +184,7 @@ def _config(encoder: Backbone) -> dict[str, Any]:
 
 
 def _write_graphs(encoder: Backbone, head: Head | None, folder: Path, onnx: bool, program: bool) -> None:
-    network: nn.Module = encoder
-    if head:
-        linear = nn.utils.skip_init(nn.Linear, encoder.dim, len(head.bias))
-        linear.load_state_dict({"weight": head.weight, "bias": head.bias})
-        network = nn.Sequential(encoder, linear).eval()
+    network, outputs = (head.after(encoder).eval(), list(head.outputs)) if head else (encoder, ["features"])
     images = torch.rand(2, encoder.channels, *encoder.shape, generator=torch.Generator())
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
@@ -191,7 +194,7 @@ def _write_graphs(encoder: Backbone, head: Head | None, folder: Path, onnx: bool
             if program:
                 torch.export.save(graph, folder / PROGRAM)
             if onnx:
-                names: dict[str, Any] = {"input_names": ["images"], "output_names": ["logits" if head else "features"]}
+                names: dict[str, Any] = {"input_names": ["images"], "output_names": outputs}
                 torch.onnx.export(
                     graph, (), folder / ONNX, dynamic_shapes=[{0: "batch"}], external_data=False, verbose=False, **names
                 )
@@ -206,11 +209,15 @@ def _write_graphs(encoder: Backbone, head: Head | None, folder: Path, onnx: bool
 
 def instructions(config: dict[str, Any], head: Head | None, constructor: str | None, program: bool, onnx: bool) -> str:
     shape = "(B, {}, {}, {})".format(config["channels"], *shape_of(config["image_size"]))
-    output, width = ("logits", len(head.bias)) if head else ("features", config["dim"])
-    order = f" The logits are in the order of `classes` in config.json. {head.logits}".rstrip() if head else ""
+    outputs, result = head.outputs if head else ["features"], f"(B, {config['dim']}) features."
+    if head and head.is_linear:
+        result = f"(B, {len(config['classes'])}) logits. The logits are in the order of `classes` in config.json."
+    elif head:
+        result = f"{' and '.join(outputs)}."
+    reading = f" {head.reading}" if head and head.reading else ""
     parts = [
         f"# {config['backbone']}",
-        f"Each `encode` below normalises {shape} floats in [0, 1], and maps them to (B, {width}) {output}.{order}",
+        f"Each `encode` below normalises {shape} floats in [0, 1], and maps them to {result}{reading}",
         "## Preprocessing",
         _SNIPPETS[_framing_of(config)].format_map(config),
         *_preprocessing(config),
@@ -222,7 +229,10 @@ def instructions(config: dict[str, Any], head: Head | None, constructor: str | N
     if program:
         parts += ["## From the program", _code(_SNIPPETS["from_program"])]
     if onnx:
-        parts += ["## With ONNX", _code(_SNIPPETS["from_onnx"].replace("OUTPUT", output))]
+        parts += [
+            "## With ONNX",
+            _code(_SNIPPETS["from_onnx"].replace("OUTPUTS", json.dumps(outputs)) + "[0]" * (len(outputs) == 1)),
+        ]
     return "\n\n".join(parts) + "\n"
 
 

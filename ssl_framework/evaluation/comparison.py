@@ -11,9 +11,9 @@ from ssl_framework.evaluation.chunks import Standardizer, float64_device, row_ch
 from ssl_framework.evaluation.features import Features
 from ssl_framework.evaluation.folds import FOLDS, Folds, Rows
 from ssl_framework.evaluation.imbalance import probe_weights
+from ssl_framework.evaluation.left_out import PENALTIES, LeftOutRidge
 
 MIN_IMAGES = 2 * FOLDS
-_PENALTIES = [10 ** (exponent / 2) for exponent in range(-8, 6)]  # for each sample, on standardised features
 _CODE_WIDTH = 128
 
 
@@ -82,28 +82,12 @@ def _tuned(values: Tensor, rows: Rows) -> tuple[float, Callable[[Tensor], Tensor
         roots.T.square() @ z / count,
         z.new_zeros(len(classes)).index_add_(0, labels, roots[:, 0].square()) / count,
     )
-    z = z.sub_(centre).mul_(roots)
-    variances, axes = torch.linalg.eigh(z @ z.T if dim > count else z.T @ z)
-    kept = variances > 1e-10 * variances.max()
-    variances, axes = variances[kept], axes[:, kept]
-    basis = axes if dim > count else (z @ axes).div_(variances.sqrt())  # the left singular vectors of z
-    codes = _codes(len(classes)).to(z)
+    ridge, codes = LeftOutRidge(z.sub_(centre).mul_(roots), roots, rows.groups), _codes(len(classes)).to(z)
     targets = (codes[labels] - priors @ codes) * roots
-    projected, batches = basis.T @ targets, batches_of_groups(rows.groups)
-
-    def left_out_error(penalty: float) -> float:
-        shrinkage, error = variances / (variances + penalty * count), 0.0
-        residuals = targets - basis @ (shrinkage[:, None] * projected)
-        for members in batches:  # (groups, size). Without a group, its residuals grow by the inverse of I - its hat
-            own, intercept = basis[members], roots[members]
-            hat = (own * shrinkage) @ own.mT + intercept @ intercept.mT / count
-            error += torch.linalg.solve_ex(torch.eye(hat.shape[1]).to(hat) - hat, residuals[members])[0].square().sum()
-        return float(error)
-
-    errors = {penalty: left_out_error(penalty) for penalty in _PENALTIES}
+    errors = {penalty: float(ridge.residuals(targets, penalty).square().sum()) for penalty in PENALTIES}
     penalty = min(errors, key=errors.__getitem__)
-    sums = basis.new_zeros(len(classes), len(variances)).index_add_(0, labels, basis * roots)
-    weights = (z.T @ basis) @ (sums / (variances + penalty * count)).T
+    sums = z.new_zeros(len(classes), len(ridge.variances)).index_add_(0, labels, ridge.basis * roots)
+    weights = ridge.weights(sums, penalty)
 
     def predict(queries: Tensor) -> Tensor:
         chunks = (queries[some] for some in row_chunks(len(queries), max(dim, len(classes)), "Predicting"))
@@ -117,12 +101,3 @@ def _codes(classes: int) -> Tensor:
     if classes <= _CODE_WIDTH:
         return torch.eye(classes)
     return torch.randn(classes, _CODE_WIDTH, generator=torch.Generator().manual_seed(0)) / _CODE_WIDTH**0.5
-
-
-def batches_of_groups(groups: Tensor) -> list[Tensor]:
-    """The rows of the groups of each size. If there is just one group, its rows are left out one by one."""
-    _, owners, sizes = groups.unique(return_inverse=True, return_counts=True)
-    if len(sizes) == 1:
-        return [torch.arange(len(groups))[:, None]]
-    order = owners.argsort(stable=True)
-    return [order[sizes[owners[order]] == size].view(-1, size) for size in sizes.unique().tolist()]

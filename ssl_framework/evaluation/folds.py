@@ -191,14 +191,21 @@ class Folds:
     def tested(self) -> Rows:
         return self.rows.subset(self.scored)
 
-    def widening(self, of_difference: bool = False) -> float:
+    @property
+    def learning(self) -> Tensor:
+        """The rows that a final model learns from: all, but for a test split that the source came with."""
+        return ~(self.rows.is_test & self.rows.is_users_split)
+
+    def widening(self, among: int = 0) -> float:
         """The factor by which a variance over the scored rows falls short, as it leaves out the luck of the training.
 
         It follows Nadeau and Bengio (2003). That luck doesn't count for the accuracy of one classifier that is kept.
+        For a difference, `among` is the number of encoders: with more, a pair is likelier to differ by chance.
         """
+        stricter = (NormalDist().inv_cdf(1 - 0.025 / math.comb(among, 2)) / Z_95) ** 2 if among > 2 else 1
         if self.protocol == CROSS_VALIDATED:
-            return 1 + len(self.tested) / len(self.rows)
-        return 1 + of_difference * min(4, len(self.tested) / max(1, int((~self.rows.is_test).sum())))
+            return stricter * (1 + len(self.tested) / len(self.rows))
+        return stricter * (1 + bool(among) * min(4, len(self.tested) / max(1, int((~self.rows.is_test).sum()))))
 
     def accuracy(self, hits: Tensor) -> Accuracy:
         """Of the scored rows' hits, for one repeat or for each."""
@@ -206,12 +213,11 @@ class Folds:
         return Accuracy.of(hits, rows.labels, rows.groups, rows.uneven, self.widening(), rows.class_sizes)
 
     def difference(self, hits: Tensor, baseline: Tensor, encoders: int = 2) -> Difference:
-        """In the accuracy that leads. The more `encoders` are compared, the likelier a pair is to differ by chance."""
-        stricter = NormalDist().inv_cdf(1 - 0.025 / max(1, math.comb(encoders, 2))) / Z_95
+        """In the accuracy that leads, for a pair among so many `encoders`."""
         rows, weights = self.tested, balancing_weights(self.tested.labels)
         if not rows.uneven:
             weights = torch.ones_like(weights) if rows.class_sizes is None else weights * rows.class_sizes[rows.labels]
-        return paired_difference(hits, baseline, rows.groups, weights, self.widening(of_difference=True) * stricter**2)
+        return paired_difference(hits, baseline, rows.groups, weights, self.widening(among=encoders))
 
     def about(self) -> dict[str, Any]:
         """What a result records of how it was scored."""

@@ -11,7 +11,8 @@ from torch import Tensor
 from ssl_framework.backbones import Backbone
 from ssl_framework.data.loader import batch_size_for
 from ssl_framework.distributed import from_all_ranks
-from ssl_framework.evaluation.folds import Folds
+from ssl_framework.evaluation.judge import Judge
+from ssl_framework.evaluation.tasks import DEFAULT
 from ssl_framework.types import Size
 
 _WORTH_SWITCHING = 1.5  # times as fast; smaller differences may be the noise of the timing
@@ -24,6 +25,7 @@ class Contender:
 
     Attributes:
         name: As it was given.
+        accuracy: For another task than classify, that task's score.
         difference: Its accuracy less that of the most accurate encoder. With uneven classes, the balanced one.
         interval: The 95% interval of that difference.
         images_per_second: The speed of the network alone, on the device that was used.
@@ -39,6 +41,10 @@ class Contender:
     image_size: Size | None = None
     images_per_second: float | None = None
     balanced_accuracy: float | None = None
+
+    @property
+    def score(self) -> float:
+        return self.accuracy
 
     def __getitem__(self, key: str) -> Any:
         return getattr(self, key)
@@ -57,17 +63,14 @@ def size_and_speed(encoder: Backbone) -> dict[str, Any]:
     return {"parameters": parameters, "image_size": encoder.size, "images_per_second": count / seconds}
 
 
-def ranked(entries: Sequence[tuple[str, Tensor, dict[str, Any]]], folds: Folds) -> list[Contender]:
-    """The most accurate first. An entry is a name, its `probe_hits`, and its other fields."""
-    entries, contenders = sorted(entries, key=lambda entry: -folds.accuracy(entry[1]).leading), list[Contender]()
-    for name, hits, facts in entries:
-        own, (gap, *interval) = (
-            folds.accuracy(hits),
-            folds.difference(hits, entries[0][1], len(entries)) if contenders else [0.0] * 3,
-        )
-        contenders.append(
-            Contender(name, own.accuracy, gap, interval, **facts, balanced_accuracy=own.balanced_accuracy)
-        )
+def ranked(entries: Sequence[tuple[str, Tensor, dict[str, Any]]], judge: Judge) -> list[Contender]:
+    """The best first. An entry is a name, the judge's `predictions` with it, and its other fields."""
+    entries, contenders = sorted(entries, key=lambda entry: -judge.score(entry[1]).value), list[Contender]()
+    for name, own, facts in entries:
+        gap, *interval = judge.difference(own, entries[0][1], len(entries)) if contenders else [0.0] * 3
+        found = judge.folds.accuracy(own) if judge.task is DEFAULT else None
+        score, balanced = (found.accuracy, found.balanced_accuracy) if found else (judge.score(own).value, None)
+        contenders.append(Contender(name, score, gap, interval, **facts, balanced_accuracy=balanced))
     return contenders
 
 

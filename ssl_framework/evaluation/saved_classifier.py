@@ -3,11 +3,14 @@
 import json
 import os
 from collections.abc import Mapping
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 from ssl_framework.backbones import Backbone
 from ssl_framework.data.holding_out import BY_NAME, HELD, holds_out_by_name
@@ -24,7 +27,7 @@ FORMAT = 2
 
 
 class Fitted(NamedTuple):
-    """An encoder with linear heads.
+    """An encoder with heads, which are `Logistic` unless the task has its own kind.
 
     Attributes:
         heads: The chosen one comes first.
@@ -35,7 +38,7 @@ class Fitted(NamedTuple):
     """
 
     encoder: Backbone
-    heads: list[Logistic]
+    heads: list[Any]
     classes: list[str]
     data: object
     by_name: bool = True
@@ -48,13 +51,36 @@ def save_classifier(folder: Path, fitted: Fitted, onnx: bool = False, program: b
     """Write the encoder and the chosen head as an export."""
     head, task = fitted.heads[0], fitted.task
     data = fitted.data if isinstance(fitted.data, str) else ""
-    about = {"format": FORMAT, "classes": fitted.classes, "penalty": head.penalty or 0.0, "data": data}
+    about = {
+        "format": FORMAT,
+        "classes": fitted.classes,
+        "penalty": float(getattr(head, "penalty", 0) or 0),
+        "data": data,
+    }
     about |= {BY_NAME: fitted.by_name} | {str(other.flag): other.flag == task.flag for other in other_tasks()}
     config = {"classes": fitted.classes} | ({task.flag: True} if task.flag else {})
     metadata = {name: json.dumps(value) for name, value in about.items()}
     more = {} if fitted.held_out is None else {HELD: fitted.held_out}
     more |= fitted.familiar._asdict() if fitted.familiar else {}
-    return write_export(fitted.encoder, folder, onnx, program, Head(*head[:2], config, metadata, task.logits, more))
+    tensors = head.state_dict() if task.head else {"weight": head.weight, "bias": head.bias}
+    graph = partial(_Whole, task, deepcopy(head).to("cpu", torch.float32) if task.head else _as_module(head))
+    written = Head(tensors | more, config, metadata, graph, task.outputs, task.logits, is_linear=not task.head)
+    return write_export(fitted.encoder, folder, onnx, program, written)
+
+
+class _Whole(nn.Module):
+    def __init__(self, task: Task, head: nn.Module, encoder: Backbone) -> None:
+        super().__init__()
+        self.task, self.encoder, self.head = task, encoder, head
+
+    def forward(self, images: Tensor) -> Any:
+        return self.task.apply(self.encoder, self.head, images)
+
+
+def _as_module(head: Logistic) -> nn.Module:
+    linear = nn.utils.skip_init(nn.Linear, head.weight.shape[1], len(head.bias))
+    linear.load_state_dict({"weight": head.weight, "bias": head.bias})
+    return linear
 
 
 def read_classifier(given: Place) -> Fitted:
@@ -65,13 +91,18 @@ def read_classifier(given: Place) -> Fitted:
     try:
         with safe_open(folder / HEAD, "pt") as file:
             about = _in_newest_format(file.metadata(), folder)
-            head = Logistic(file.get_tensor("weight"), file.get_tensor("bias"), about["penalty"] or None)
-            more = {name: file.get_tensor(name) for name in {HELD, *Familiar._fields}.intersection(file.keys())}
+            state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  # it isn't a dict
+        task = next((task for task in other_tasks() if about.get(str(task.flag))), DEFAULT)
+        more = {name: state.pop(name) for name in state.keys() & {HELD, *Familiar._fields}}
+        head = (
+            task.head.from_state(state)
+            if task.head
+            else Logistic(state["weight"], state["bias"], about["penalty"] or None)
+        )
         held_out, familiar = more.pop(HELD, None), Familiar(**more) if more else None
         classes, data, by_name = about["classes"], about["data"], about[BY_NAME]
     except (OSError, SafetensorError, LookupError, TypeError, json.JSONDecodeError) as error:
         raise InputError(f"There is no whole classifier in {os.fspath(given)}. {_fix()}") from error
-    task = next((task for task in other_tasks() if about.get(str(task.flag))), DEFAULT)
     return Fitted(load_encoder(folder), [head], classes, data, by_name, task, held_out, familiar)
 
 

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from ssl_framework.errors import InputError, first_line
 from ssl_framework.evaluation import rivals
-from ssl_framework.evaluation.folds import CROSS_VALIDATED, Folds
+from ssl_framework.evaluation.folds import CROSS_VALIDATED
 from ssl_framework.evaluation.intervals import Difference
+from ssl_framework.evaluation.judge import Judge
 from ssl_framework.evaluation.protocols import in_words
+from ssl_framework.evaluation.tasks import DEFAULT, task_named
 from ssl_framework.storage.plain_files import write_json
 
 FORMAT = 1
@@ -46,6 +48,7 @@ class Verdict:
         beats_baseline: Whether `end` is clearly above `baseline`.
         scored: The protocol and the groups, with the keys of the `headline` in evaluation.json.
         rivals: With a teacher: the size, speed and score of the student, of the teacher and of the shrunk teacher.
+        task: For regress, segment and anomaly, the figures are R², mIoU and image AUROC, and not accuracies.
     """
 
     start: float
@@ -65,36 +68,30 @@ class Verdict:
     beats_baseline: bool | None = None
     scored: dict[str, Any] | None = None
     rivals: dict[str, dict[str, Any]] | None = field(default=None, compare=False)
+    task: str = DEFAULT.name
 
     @classmethod
-    def of(cls, start: Tensor, end: Tensor, teacher: Tensor | None, folds: Folds, step: int) -> "Verdict":
-        """From the results of `probe_hits`."""
-        gain, before, after, about = (
-            folds.difference(end, start),
-            folds.accuracy(start),
-            folds.accuracy(end),
-            folds.about(),
-        )
-        low, baseline = (
-            (after.balanced_interval[0], after.balanced_baseline)
-            if after.uneven
-            else (after.interval[0], after.baseline)
-        )
+    def of(cls, start: Tensor, end: Tensor, teacher: Tensor | None, judge: Judge, step: int) -> "Verdict":
+        """From the judge's `predictions`."""
+        gain, after, about, plain = judge.difference(end, start), judge.score(end), judge.folds.about(), None
+        if judge.task is DEFAULT and (last := judge.folds.accuracy(end)).uneven:
+            plain = judge.folds.accuracy(start).accuracy, last.accuracy, last.baseline
         return cls(
-            before.leading,
-            after.leading,
+            judge.score(start).value,
+            after.value,
             gain[1:],
             gain.outcome,
             about["samples"],
             about["trained_on"],
-            None if teacher is None else folds.accuracy(teacher).leading,
-            None if teacher is None else folds.difference(end, teacher)[1:],
+            None if teacher is None else judge.score(teacher).value,
+            None if teacher is None else judge.difference(end, teacher)[1:],
             step=step,
-            baseline=baseline,
-            uneven=after.uneven,
-            plain=(before.accuracy, after.accuracy, after.baseline) if after.uneven else None,
-            beats_baseline=low > baseline,
+            baseline=after.baseline,
+            uneven=plain is not None,
+            plain=plain,
+            beats_baseline=after.interval[0] > after.baseline,
             scored=about,
+            task=judge.task.name,
         )
 
     @classmethod
@@ -128,8 +125,11 @@ class Verdict:
             doubt = "" if self.beats_baseline else ", and the run's encoder isn't clearly above that"
             lines.append(f"Ignoring the image scores {self.baseline:.1%}{doubt}.")
         is_crossed = not self.scored or self.scored["protocol"] == CROSS_VALIDATED
+        figures = f"a linear probe's {'balanced ' * self.uneven}accuracies"
+        if self.task != DEFAULT.name:
+            figures = f"the standard probe's {task_named(self.task).title}"
         lines.append(
-            f"These are a linear probe's {'balanced ' * self.uneven}accuracies"
+            f"These are {figures}"
             f"{' in cross-validation' * is_crossed} on {self.images:,} labelled images, "
             "with 95% intervals."
         )

@@ -7,16 +7,18 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from ssl_framework.data.targets import ANOMALY
 from ssl_framework.evaluation.folds import CROSS_VALIDATED
 from ssl_framework.evaluation.protocols import in_words
 from ssl_framework.evaluation.ranking import Contender
+from ssl_framework.evaluation.tasks import task_named
 from ssl_framework.reports import formats
 from ssl_framework.reports.groups import Group, groups_html
 from ssl_framework.reports.result import Document, writable_folder
 from ssl_framework.storage.locations import Place
 from ssl_framework.types import in_pixels
 
-COLUMNS = ("Accuracy", "Against the first", "Parameters", "Size", "Images/s")
+COLUMNS = ("Against the first", "Parameters", "Size", "Images/s")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,6 +29,7 @@ class Comparison(Document):
     recommended: str
     recommendation: str
     data: str
+    task: str
     classes: list[str]
     folds: int
     repeats: int
@@ -64,21 +67,24 @@ class Comparison(Document):
         yield from (formats.text("p", caution) for caution in self.cautions)
         yield formats.table(*self._table())
         yield formats.image(
-            _figure(self.encoders, self.uneven), "Each encoder's accuracy, with the interval of its difference"
+            _figure(self.encoders, self.uneven, task_named(self.task).title),
+            "Each encoder's score, with the interval of its difference",
         )
         yield formats.note(self._setup())
         yield from groups_html(self._groups)
 
     def _table(self) -> tuple[list[str], list[list[str]]]:
         """Features have no network to describe."""
-        header = ["Encoder", *["Balanced"] * self.uneven, *COLUMNS]
+        header = ["Encoder", *["Balanced"] * self.uneven, task_named(self.task).title, *COLUMNS]
         width = len(header) - 3 * all(each.parameters is None for each in self.encoders)
         return header[:width], [row[:width] for row in self._rows()]
 
     def _setup(self) -> str:
         how = f"by {self.repeats} x {self.folds}-fold cross-validation"
         how = how if self.protocol == CROSS_VALIDATED else "after fitting it to the training images"
-        sentences = [f"A linear probe on {self.samples:,} images in {len(self.classes):,} classes, {how}."]
+        probe = "A bank of normal patches" if self.task == ANOMALY else "A linear probe"
+        classes = f" in {len(self.classes):,} classes" * bool(self.classes)
+        sentences = [f"{probe} on {self.samples:,} images{classes}, {how}."]
         sentences += in_words(vars(self))
         if self.uneven:
             sentences.append("The classes are uneven, so the ranking and the differences are in balanced accuracy.")
@@ -102,7 +108,7 @@ class Comparison(Document):
         return [*[f"{balanced:.1%}"] * self.uneven, f"{plain:.1%}"]
 
 
-def _figure(ranked: Sequence[Contender], uneven: bool) -> Figure:
+def _figure(ranked: Sequence[Contender], uneven: bool, title: str) -> Figure:
     figure = Figure(figsize=(9.5, 1.1 + 0.45 * len(ranked)), layout="constrained")
     axes, best = figure.subplots(), (ranked[0].balanced_accuracy or 0) if uneven else ranked[0].accuracy
     axes.axvline(best, color="grey", lw=1, ls=":")
@@ -113,7 +119,7 @@ def _figure(ranked: Sequence[Contender], uneven: bool) -> Figure:
     axes.set_yticks(range(len(ranked)), names, parse_math=False)
     axes.set(
         ylim=(len(ranked) - 0.5, -0.5),
-        xlabel=f"{'Balanced accuracy' if uneven else 'Accuracy'}. A bar that reaches the dotted line is a tie",
+        xlabel=f"{'Balanced accuracy' if uneven else title}. A bar that reaches the dotted line is a tie",
     )
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.spines[["top", "right"]].set_visible(False)

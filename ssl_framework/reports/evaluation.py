@@ -33,10 +33,7 @@ Mistake = tuple[Image.Image | None, Sequence[str]]
 
 
 class TaskScores(Document):
-    """The result of `evaluate` for any task, with the keys of evaluation.json as attributes. It serves as a classifier.
-
-    A task that has no report of its own gets this one, which lists its figures.
-    """
+    """The result of `evaluate` for any task, with the keys of evaluation.json as attributes. `predict` takes it."""
 
     encoder: str
     data: str
@@ -60,20 +57,6 @@ class TaskScores(Document):
         if self._fitted:
             save_classifier(folder / CLASSIFIER, self._fitted)
         return folder
-
-    def _table(self) -> tuple[Sequence[str], Sequence[Sequence[str]]]:
-        figures = ((name, value) for name, value in vars(self).items() if isinstance(value, float))
-        return ("Measure", "Value"), [(name, f"{value:.4g}") for name, value in figures]
-
-    def _text(self) -> str:
-        return f"{formats.text_table(*self._table())}\n{formats.paragraphs(self.verdict)}\n"
-
-    def _html(self) -> Iterator[str]:
-        yield formats.text("h2", f"{self.encoder} on {self.data}")
-        yield from formats.findings(self.verdict)
-        yield formats.table(*self._table())
-        yield formats.gallery(self._mistakes)
-        yield from groups_html(self._groups)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -151,21 +134,29 @@ class Scores(TaskScores):
         how = hows.get(headline["protocol"], f"{count} {self.split} images")
         how += f"; {headline['trained_on']:,} aren't new to the encoder" * bool(headline["trained_on"])
         if headline["uneven"]:
-            yield "Linear, balanced", how, _with_interval(headline["balanced_accuracy"], headline["balanced_interval"])
+            yield (
+                "Linear, balanced",
+                how,
+                formats.with_interval(headline["balanced_accuracy"], headline["balanced_interval"]),
+            )
             yield "  ignoring the image", "any one class", f"{headline['balanced_baseline']:.1%}"
-        yield "Linear, top-1", how, _with_interval(headline["linear_top1"], headline["interval"])
+        yield "Linear, top-1", how, formats.with_interval(headline["linear_top1"], headline["interval"])
         commonest = self.classes[headline["commonest"]][:20]
         yield "  ignoring the image", f"always {commonest!r}", f"{headline['baseline']:.1%}"
         if headline["protocol"] in hows or headline["samples"] != self.test_samples:
             how = f"all {self.test_samples:,} {self.split} images"
-            yield "On the split, top-1", how, _with_interval(self.linear_top1, self.linear_top1_interval)
+            yield "On the split, top-1", how, formats.with_interval(self.linear_top1, self.linear_top1_interval)
 
     def _rows(self) -> Iterator[tuple[str, str, str]]:
         yield from self._headline_rows()
         for split in self.checks["splits"].values() if self.checks and "leak" in self.findings else ():
             if new := split["images"] - split["leaked_images"]:
                 accuracy = split["accuracy_without_leaked"]
-                yield "  without copies", f"{new:,} images", _with_interval(accuracy, wilson_interval(accuracy, new))
+                yield (
+                    "  without copies",
+                    f"{new:,} images",
+                    formats.with_interval(accuracy, wilson_interval(accuracy, new)),
+                )
         if len(self.classes) > 5:
             yield "  top-5", "", f"{self.linear_top5:.1%}"
         if not self.headline["uneven"] or abs(self.headline["balanced_accuracy"] - self.balanced_accuracy) > 1e-6:
@@ -221,10 +212,6 @@ def _confusion(confusion: list[list[int]], classes: Sequence[str]) -> Figure:
         colour = "white" if shares[row, column] > 0.5 else "black"
         axes.text(column, row, f"{counts[row, column]:,}", ha="center", va="center", color=colour, fontsize=0.8 * size)
     return figure
-
-
-def _with_interval(value: float, interval: Sequence[float]) -> str:
-    return f"{value:.1%} ({100 * interval[0]:.1f} to {100 * interval[1]:.1f})"
 
 
 def _number(value: float, spec: str) -> str:

@@ -81,6 +81,10 @@ def image(figure: Figure | Image.Image | Path, description: str) -> str:
     return f'<img alt="{escape(description)}" src="data:image/{kind};base64,{base64.b64encode(content).decode()}">'
 
 
+def with_interval(share: float, interval: Sequence[float]) -> str:
+    return f"{share:.1%} ({100 * interval[0]:.1f} to {100 * interval[1]:.1f})"
+
+
 def paragraphs(texts: Iterable[str]) -> str:
     """Paragraphs for the terminal."""
     return "\n\n".join(textwrap.fill(each, 80, break_on_hyphens=False, break_long_words=False) for each in texts)

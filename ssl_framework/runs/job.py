@@ -94,12 +94,12 @@ class Job:
     @property
     def labelled_images(self) -> int:
         """How many validation images have a label."""
-        return int((self.data.splits.val.labels != UNLABELLED).sum()) if self.data else 0
+        return int((self.data.splits.val.labels != UNLABELLED).sum()) if self.data and self.data.classes else 0
 
     @property
     def baseline(self) -> float:
         """The accuracy of ignoring those images, or 0 if there are none."""
-        return self.data.splits.val.commonest_share() if self.data else 0
+        return self.data.splits.val.commonest_share() if self.data and self.data.classes else 0
 
     @property
     def audit(self) -> Audit | None:

@@ -20,7 +20,7 @@ from ssl_framework.encoders.hub import is_pretrained_backbone
 from ssl_framework.evaluation.rivals import scaled
 
 _TEACHER_SHARE, _USUAL_MINUTES = 0.2, 20
-_TEACHER_SIDES = (224, 196, 168, 140, 112)
+_TEACHER_SIDES = (224, 196, 168)  # a smaller teacher has too little to teach, however many images it sees
 
 
 class Machine(NamedTuple):

@@ -34,6 +34,10 @@ _NO_LABEL = "no_label"
 _NESTED = "its subfolders have subfolders"
 
 
+class NoClasses(InputError):
+    """A folder was said to have class folders, and has none."""
+
+
 def open_folder(
     root: Path, labels: bool | None, decoding: Decoding, known: Sequence[str] = (), needs_labels: bool = False
 ) -> Catalog | None:
@@ -48,7 +52,7 @@ def open_folder(
     if set(known) & set(train.top_folders) or (needs_labels and train.has_one_class):
         flaw = None
     if flaw and labels:
-        raise InputError(f"The subfolders of {train.root} aren't classes: {flaw}. Sort the images into class folders.")
+        raise NoClasses(f"The subfolders of {train.root} aren't classes: {flaw}. Sort the images into class folders.")
     if flaw and labels is None and any(name and not IMAGES.fullmatch(name) for name in set(train.top_folders)):
         fix = f" If they are classes, set {setting('data.labels', 'True')}." * (flaw == _NESTED)
         announce(f"Reading {train.root} as unlabelled: {flaw}.{fix}")

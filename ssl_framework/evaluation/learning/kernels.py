@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ssl_framework.backbones.readout import OUTPUT
-from ssl_framework.evaluation.comparison import batches_of_groups
+from ssl_framework.evaluation.left_out import batches_of_groups
 
 _PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _EVIDENCE = 0.25  # how much each label's left-out error counts. Gaussian errors in one number would give 0.5

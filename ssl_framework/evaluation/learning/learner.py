@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ class Head(NamedTuple):
         pseudo_labels: If it was self-trained: (unlabelled images, classes) probabilities, with zeros for unused rows.
     """
 
-    linear: Logistic
+    linear: Any
     kind: str
     shares: dict[str, float]
     pseudo_labels: Tensor | None = None
@@ -56,7 +56,7 @@ class Learner:
         self._near = seeded_permutation(len(rows), 0)[: FEW_LABELS if self.has_few else 2 * _WEIGHED_BY]
 
     def with_unlabelled(self, values: Tensor) -> "Learner":
-        return Learner(self.labelled, values, self.widths, self.rows, self.classes)
+        return type(self)(self.labelled, values, self.widths, self.rows, self.classes)
 
     @cached_property
     def _kernels(self) -> Kernels:
@@ -76,7 +76,7 @@ class Learner:
         `taught` are the `pseudo_labels` of a better model, to use in place of its own.
         """
         shares, kernels = self._shares(train), self._kernels
-        named = {name: share for name, share in zip(self.widths, shares.tolist(), strict=True) if share}
+        named = self._named(shares)
         if not self.has_few:
             return self._logistic(train, {name for name, share in named.items() if share >= _WORTH_A_COLUMN})
         kernel, rows, (spare,) = kernels.blend(shares), self._places(train), usable.nonzero().T
@@ -112,6 +112,9 @@ class Learner:
         weight[:, is_used] = head.weight
         shares = {name: 1 / len(parts) for name in self.widths if name in parts}
         return Head(head._replace(weight=weight), "logistic", shares)
+
+    def _named(self, shares: Tensor) -> dict[str, float]:
+        return {name: share for name, share in zip(self.widths, shares.tolist(), strict=True) if share}
 
     def _places(self, train: Tensor) -> Tensor:
         """The marked labelled images' rows in the kernels, which are in a random order."""

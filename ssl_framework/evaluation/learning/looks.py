@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from ssl_framework.data.files import UnreadableImage
 from ssl_framework.data.loader import loader_for
 from ssl_framework.evaluation.features import Features, encoded_batches, require_finite
 from ssl_framework.evaluation.folds import Rows
+from ssl_framework.evaluation.learning.amounts import learner_for
 from ssl_framework.evaluation.learning.learner import Learner
 from ssl_framework.evaluation.learning.nested import best
 from ssl_framework.evaluation.protocols import counted
@@ -56,10 +57,8 @@ def encoded_in_time(
 ) -> tuple[Tensor, Tensor]:
     """The features and the positions of those `images` that are reached before the clock says `until`."""
     values, positions = [torch.empty(0, network.dim)], [torch.empty(0, dtype=torch.long)]
-    if images.origin is not None:  # from their files, so that they are resized exactly as in `predict`
-        images = replace(images, images=images.origin, origin=None)
     if len(images) and now() < until:
-        for features, indices in encoded_batches(network.to(device), loader_for(network, images)):
+        for features, indices in encoded_batches(network.to(device), loader_for(network, images.from_files())):
             require_finite("The encoder", features)
             values.append(features.values)
             positions.append(indices)
@@ -101,7 +100,9 @@ class Search:
         return next(look for look in self.looks if look.learner is winner)
 
     def add(self, network: Backbone, values: Tensor, seconds: float) -> None:
-        learner = Learner(Features(values, self.targets), values[:0], part_widths(network), self.rows, self.classes)
+        learner = learner_for(self.targets)(
+            Features(values, self.targets), values[:0], part_widths(network), self.rows, self.classes
+        )
         self.looks.append(Look(network, learner, seconds / len(values)))
 
     def try_framings(self, encoder: Backbone, is_free: bool) -> None:

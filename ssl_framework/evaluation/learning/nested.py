@@ -12,6 +12,7 @@ from ssl_framework.data.groups import with_their_groups
 from ssl_framework.evaluation.folds import Fold, Folds
 from ssl_framework.evaluation.learning.calibration import fit_scale
 from ssl_framework.evaluation.learning.learner import Head, Learner
+from ssl_framework.evaluation.logistic import Logistic
 
 
 class Learnt(NamedTuple):
@@ -41,9 +42,11 @@ class Trial:
             places.append(test.nonzero()[:, 0])
             own.append(self._fit(chosen, fold, teacher).linear(chosen.labelled.values[test]))
             honest.append(own[-1] if winner is chosen else self._fit(winner, fold).linear(winner.labelled.values[test]))
-        order, train = torch.cat(places).argsort(), learning_rows(folds)
-        scale, offset = fit_scale(torch.cat(own)[order], chosen.labelled.labels[folds.scored])
+        order, train = torch.cat(places).argsort(), folds.learning
         head = self._fit(chosen, Fold(train, ~train), teacher)
+        if not isinstance(head.linear, Logistic):  # a regression sets its own intervals
+            return Learnt(head, torch.cat(honest)[order])
+        scale, offset = fit_scale(torch.cat(own)[order], chosen.labelled.labels[folds.scored])
         linear = head.linear._replace(weight=scale * head.linear.weight, bias=scale * head.linear.bias + offset)
         return Learnt(head._replace(linear=linear), scale * torch.cat(honest)[order] + offset)
 
@@ -53,11 +56,6 @@ class Trial:
         tested = torch.cat([fold.test, fold.test.new_zeros(len(self.groups) - count)])
         usable = ~with_their_groups(tested, self.groups)[count:][: len(learner.unlabelled)]
         return learner.fit(fold.train, usable, teacher.fit(fold.train, usable).pseudo_labels if teacher else None)
-
-
-def learning_rows(folds: Folds) -> Tensor:
-    """The rows that the final model learns from: all, but for a test split that the source came with."""
-    return ~(folds.rows.is_test & folds.rows.is_users_split)
 
 
 def best(learners: Sequence[Learner], train: Tensor) -> Learner:

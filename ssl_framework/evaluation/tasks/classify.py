@@ -12,16 +12,18 @@ from torch import Tensor
 from ssl_framework.console import progress
 from ssl_framework.data import Split, Splits
 from ssl_framework.data.groups import named_groups
+from ssl_framework.data.targets import CLASSIFY
 from ssl_framework.errors import InputError
 from ssl_framework.evaluation.diagnosis.findings import Finding, against_guessing
 from ssl_framework.evaluation.features import Features, require_finite
 from ssl_framework.evaluation.folds import CROSS_VALIDATED, Folds, Rows
 from ssl_framework.evaluation.geometry import Classes
 from ssl_framework.evaluation.imbalance import Accuracy
-from ssl_framework.evaluation.intervals import accuracy
+from ssl_framework.evaluation.intervals import Difference, accuracy, paired_difference
 from ssl_framework.evaluation.knn import capped, knn_accuracy
 from ssl_framework.evaluation.logistic import Logistic, require_classes
-from ssl_framework.evaluation.tasks.task import Answers, Evaluation, Score, Task
+from ssl_framework.evaluation.tasks.image_task import ImageTask
+from ssl_framework.evaluation.tasks.task import Answers, Evaluation, Score
 from ssl_framework.seeding import share_of_each_class
 from ssl_framework.types import UNLABELLED
 
@@ -30,11 +32,11 @@ KNN_K, KNN_TEMPERATURE = 200, 0.1
 _MAX_MISTAKES = 48
 
 
-class Classify(Task):
-    name, metric, flag = "classify", "linear_top1", None
+class Classify(ImageTask):
+    name, metric, title, flag = CLASSIFY, "linear_top1", "Accuracy", None
 
     def suits(self, splits: Splits) -> bool:
-        return splits.label_sets is None
+        return splits.label_sets is None and splits.targets is None
 
     def targets(self, split: Split, splits: Splits) -> Tensor:
         return split.labels
@@ -48,13 +50,19 @@ class Classify(Task):
         more = folds.accuracy(predicted[:, 0] == targets)._asdict()
         return Score(more.pop("accuracy"), more.pop("interval"), more.pop("baseline"), more)
 
+    def difference(
+        self, ours: Tensor, theirs: Tensor, targets: Tensor, folds: Folds, seed: int, encoders: int = 2
+    ) -> Difference:
+        hits, others = ours[:, 0] == targets, theirs[:, 0] == targets
+        return paired_difference(hits, others, folds.tested.groups, None, folds.widening(among=encoders))
+
     def doubts(self, scores: dict[str, Any]) -> Iterator[Finding]:
         headline = scores["headline"] | {"accuracy": scores["headline"][self.metric]}
         return against_guessing(Accuracy(*(headline[name] for name in Accuracy._fields)), scores["classes"])
 
     def answers(self, outputs: Tensor, classes: Sequence[str]) -> Answers:
         confidences, labels = outputs.softmax(1).cpu().max(1)
-        return Answers([classes[label] for label in labels.tolist()], confidences.double().numpy())
+        return {"classes": [classes[label] for label in labels.tolist()], "confidences": confidences.tolist()}
 
     def details(self, basic: Evaluation, score: Score, train: Features, test: Features, rows: Rows) -> Evaluation:
         head, headline, count = basic.classifier, basic.scores["headline"], len(basic.classifier.bias)

@@ -11,19 +11,18 @@ from torch import Tensor
 
 from ssl_framework.console import progress
 from ssl_framework.data import Split, Splits
+from ssl_framework.data.targets import MULTI_LABEL
 from ssl_framework.errors import InputError
 from ssl_framework.evaluation.features import Features
 from ssl_framework.evaluation.folds import Folds, Rows
 from ssl_framework.evaluation.intervals import student_t
-from ssl_framework.evaluation.tasks.task import Answers, Evaluation, Score, Task
+from ssl_framework.evaluation.tasks.image_task import ImageTask
+from ssl_framework.evaluation.tasks.task import Answers, Evaluation, Score, resampled
 
-RESAMPLES = 200
 
-
-class MultiLabel(Task):
-    name, metric, flag = "multi-label", "mean_average_precision", "multi_label"
+class MultiLabel(ImageTask):
+    name, metric, title, flag = MULTI_LABEL, "mean_average_precision", "Mean average precision", "multi_label"
     logits = "An image has each class whose logit is above 0."
-    labelling = "can have several labels"
 
     def suits(self, splits: Splits) -> bool:
         return splits.label_sets is not None
@@ -33,22 +32,23 @@ class MultiLabel(Task):
         assert splits.label_sets is not None
         return splits.label_sets[split.labels]
 
+    def measure(self, predicted: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        present = progress(targets.any(0).nonzero()[:, 0].tolist(), "Scoring")
+        return torch.stack([average_precision(predicted[:, k], targets[:, k], weights) for k in present], 1).nanmean(1)
+
     def score(self, predicted: Tensor, targets: Tensor, folds: Folds, seed: int) -> Score:
         if not targets.any():
             raise InputError("No test image has any class, so there is nothing to score. Label more images.")
-        # The first row counts each test image once, and the others are bootstrap samples of their groups.
-        names, owners = folds.tested.groups.unique(return_inverse=True)
-        draws = torch.randint(len(names), (RESAMPLES, len(names)), generator=torch.Generator().manual_seed(seed))
-        resampled = torch.zeros(draws.shape).scatter_add_(1, draws, torch.ones(draws.shape))
-        weights = torch.cat([torch.ones(1, len(targets)), resampled[:, owners]])
-        present = targets.any(0).nonzero()[:, 0].tolist()
-        each = [average_precision(predicted[:, k], targets[:, k], weights) for k in progress(present, "Scoring")]
-        value, *means = torch.stack(each, 1).nanmean(1).tolist()
-        resampled = torch.tensor([mean for mean in means if not math.isnan(mean)])
+        (names, owners), present = (
+            folds.tested.groups.unique(return_inverse=True),
+            targets.any(0).nonzero()[:, 0].tolist(),
+        )
+        value, *means = self.measure(predicted, targets, resampled(folds, seed)).tolist()
+        others = torch.tensor([mean for mean in means if not math.isnan(mean)])
         # A few positives that agree by luck leave resampling nothing to vary, and they inflate average precision.
         positives = torch.tensor([len(owners[targets[:, k]].unique()) for k in present])
         unsure = 1 / (positives + 1).double()
-        variance = folds.widening() * resampled.var().item() + unsure.square().mean().item() / len(present)
+        variance = folds.widening() * others.var().item() + unsure.square().mean().item() / len(present)
         half, bias = student_t(len(names)) * math.sqrt(variance), unsure.mean().item()
         interval = [max(0.0, value - half - bias), min(1.0, value + half)]
         return Score(value, interval, targets[:, present].double().mean().item())
@@ -57,7 +57,11 @@ class MultiLabel(Task):
         """An image's confidence is the probability that all of its classes are right."""
         each = outputs.sigmoid().cpu().double().numpy()
         names = ["|".join(compress(classes, row)) for row in each > 0.5]
-        return Answers(names, np.maximum(each, 1 - each).prod(1), each)
+        return {
+            "classes": names,
+            "confidences": np.maximum(each, 1 - each).prod(1).tolist(),
+            "probabilities": list(each),
+        }
 
     def details(self, basic: Evaluation, score: Score, train: Features, test: Features, rows: Rows) -> Evaluation:
         logits, once = self.predict(basic.classifier, test.values), torch.ones(1, len(test.labels))

@@ -1,29 +1,26 @@
 """What every task has: targets, a head that is fitted to them, and a score of that head."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import chain
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ssl_framework.console import progress
+from ssl_framework.backbones import Backbone
 from ssl_framework.data import Split, Splits
-from ssl_framework.evaluation.chunks import with_room
-from ssl_framework.evaluation.diagnosis import Part, check_a_sample, findings_of, names_of, verdict_of
-from ssl_framework.evaluation.diagnosis.findings import Finding, no_signal, trained_on
-from ssl_framework.evaluation.features import Features, Labelled
-from ssl_framework.evaluation.folds import CROSS_VALIDATED, Folds, Rows, folds
-from ssl_framework.evaluation.geometry import rankme
-from ssl_framework.evaluation.logistic import Logistic, fit_logistic
-from ssl_framework.storage.plain_files import as_json
-from ssl_framework.types import UNLABELLED
+from ssl_framework.evaluation.diagnosis.findings import Finding, no_signal
+from ssl_framework.evaluation.folds import Folds
+from ssl_framework.evaluation.heads.base import Head
+from ssl_framework.evaluation.intervals import Difference, student_t
 
-_ROWS_AT_ONCE = 4096
+RESAMPLES = 200
+
+Answers = dict[str, Sequence[Any]]
+"""What `predict` says of some images: for each attribute of its result, an entry for each image."""
 
 
 class Score(NamedTuple):
@@ -40,22 +37,18 @@ class Score(NamedTuple):
     more: Mapping[str, Any] = MappingProxyType({})
 
 
-class Answers(NamedTuple):
-    """What `predict` says of N images: (N,) names, (N,) confidences, and optionally (N, classes) probabilities."""
+class Tested(NamedTuple):
+    """What heads that hadn't seen them made of the scored rows of some `folds`.
 
-    names: list[str]
-    confidences: np.ndarray
-    probabilities: np.ndarray | None = None
+    Attributes:
+        predicted: All that `Task.score` needs to know of each row.
+        previews: For a task on patches: each row's mask or map, as a small square of bytes.
+    """
 
-    @classmethod
-    def join(cls, parts: Sequence["Answers"]) -> "Answers":
-        names, confidences, probabilities = zip(*parts, strict=True)
-        each = None if probabilities[0] is None else np.concatenate(probabilities)
-        return cls(list(chain(*names)), np.concatenate(confidences), each)
-
-    def rows(self, which: list[int]) -> "Answers":
-        each = None if self.probabilities is None else self.probabilities[which]
-        return Answers([self.names[row] for row in which], self.confidences[which], each)
+    predicted: Tensor
+    targets: Tensor
+    folds: Folds
+    previews: Sequence[Tensor] = ()
 
 
 @dataclass(frozen=True)
@@ -68,136 +61,99 @@ class Evaluation:
         fisher_ratios: Fisher's discriminant ratio of each pair of classes.
         predictions: The classifier's class for each test sample.
         mistakes: The test rows that a page should show, each with the lines of its caption.
+        tested: What the headline was computed from.
     """
 
     scores: dict[str, Any]
-    classifier: Logistic
+    classifier: Any
     fisher_ratios: Tensor = field(default_factory=lambda: torch.empty(0))
     predictions: Tensor | None = None
     mistakes: Sequence[tuple[int, list[str]]] = ()
+    tested: Tested | None = None
 
 
 class Task(ABC):
-    """One kind of thing to predict from features. `evaluate`, `learn`, `predict` and `export` know a task only by this.
+    """One kind of thing to predict. The commands know a task only as an `ImageTask` or a `PatchTask`.
 
     Attributes:
-        name: As `learn` takes and prints it.
+        name: As the commands take and print it.
         metric: The key of its headline in evaluation.json.
+        title: The name of that figure in a table.
         flag: The key that is true in the metadata and config.json of a saved head. Only the default task has none.
-        logits: How to read the head's outputs, as a sentence for an export's README.
-        labelling: What the images have, for the message of a command that takes only one class for each image.
+        head: The class of its heads, if they are more than a linear layer.
+        outputs: The names of what `apply` gives.
+        logits: How to read those, as sentences for an export's README.
+        lowest: The least that its score can be.
     """
 
     name: str
     metric: str
+    title: str
     flag: str | None
+    head: type[Head] | None = None
+    outputs: tuple[str, ...] = ("logits",)
     logits = ""
-    labelling = "have other labels than classes"
+    lowest = 0.0
 
-    @abstractmethod
     def suits(self, splits: Splits) -> bool:
         """Whether a source's labels ask for this task."""
+        return splits.targets is not None and splits.targets.task == self.name
 
-    @abstractmethod
+    def classes(self, splits: Splits) -> Sequence[str]:
+        """The names that its answers have."""
+        return splits.classes
+
     def targets(self, split: Split, splits: Splits) -> Tensor:
         """What is to be predicted for each image of `split`, which is one of `splits`."""
+        return split.column("amounts")
 
-    def fit(
-        self, train: Features, rows: Rows, classes: int, device: torch.device, penalty: float | None = None
-    ) -> Logistic:
-        """A linear head for `train`, whose labels are targets. It chooses its `penalty` if it isn't given one."""
-        return fit_logistic(train, classes, penalty, device, rows.groups, rows.uneven)
-
-    def predict(self, head: Logistic, values: Tensor) -> Tensor:
-        chunks = values.split(_ROWS_AT_ONCE)
-        return torch.cat([self.summary(head(chunk)).cpu() for chunk in chunks])
-
-    def summary(self, outputs: Tensor) -> Tensor:
-        """What `score` needs to know of a head's outputs for each row."""
-        return outputs
+    def apply(self, encoder: Backbone, head: Any, images: Tensor) -> Any:
+        """The `outputs` for a batch. An export's graph is this."""
+        return head(encoder(images))
 
     @abstractmethod
     def score(self, predicted: Tensor, targets: Tensor, folds: Folds, seed: int) -> Score:
         """How well the scored rows of `folds` were predicted."""
 
-    @abstractmethod
-    def answers(self, outputs: Tensor, classes: Sequence[str]) -> Answers:
-        """A batch of the head's outputs in words."""
+    def measure(self, predicted: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        """The headline figure for each row of (samples, scored rows) `weights`. It is NaN where it has no meaning."""
+        raise NotImplementedError
 
-    def details(self, basic: Evaluation, score: Score, train: Features, test: Features, rows: Rows) -> Evaluation:
-        """`basic` with the task's further measures. `score` is that of the split as it stands."""
-        return basic
+    def estimate(self, predicted: Tensor, targets: Tensor, folds: Folds, seed: int) -> tuple[float, list[float]]:
+        """The headline figure, and its interval from resampling the groups."""
+        value, half = _spread(self.measure(predicted, targets, resampled(folds, seed)), folds, folds.widening())
+        return value, [max(self.lowest, value - half), min(1.0, value + half)]
+
+    def difference(
+        self, ours: Tensor, theirs: Tensor, targets: Tensor, folds: Folds, seed: int, encoders: int = 2
+    ) -> Difference:
+        """By how much one prediction of the scored rows beats another, as one of the pairs among so many `encoders`."""
+        weights = resampled(folds, seed)
+        gains = self.measure(ours, targets, weights) - self.measure(theirs, targets, weights)
+        gain, half = _spread(gains, folds, folds.widening(among=encoders))
+        return Difference(gain, max(self.lowest - 1, gain - half), min(1 - self.lowest, gain + half))
 
     def doubts(self, scores: dict[str, Any]) -> Iterator[Finding]:
         """What the headline says against the head."""
         if (headline := scores["headline"])["interval"][0] <= headline["baseline"]:
             yield no_signal(headline[self.metric], headline["baseline"])
 
-    def evaluate(
-        self, train: Features, test: Features, rows: Rows, classes: Sequence[str], seed: int, device: torch.device
-    ) -> Evaluation:
-        """Fit a head and score it. The labels of both sides are targets, and no choice is made on `test`."""
-        head = self.fit(train, rows.subset(~rows.is_test), len(classes), device)
-        predicted = self.predict(head, test.values)
-        score = self.score(predicted, test.labels.cpu(), Folds.as_split(rows), seed)
-        chosen = folds(rows, seed, may_pool=rows.has_few_tests())
-        value, interval, baseline, more = self.score(
-            self.out_of_fold(train, test, chosen, len(classes), device, head),
-            torch.cat([train.labels, test.labels]).cpu()[chosen.scored],
-            chosen,
-            seed,
-        )
-        scores = {
-            "headline": {self.metric: value, "interval": interval, "baseline": baseline, **more, **chosen.about()},
-            self.metric: score.value,
-            f"{self.metric}_interval": score.interval,
-            "chance": score.baseline,
-            "penalty": head.penalty,
-            "rankme": rankme(test.values),
-            "train_samples": len(train.labels),
-            "test_samples": len(test.labels),
-            "seed": seed,
-            "classes": list(classes),
-        }
-        return self.details(Evaluation(scores, head), score, train, test, rows)
-
-    def out_of_fold(
-        self, train: Features, test: Features, chosen: Folds, classes: int, device: torch.device, head: Logistic | None
-    ) -> Tensor:
-        """What `predict` gives for each scored row in its fold. `head` is that of `train`, if it has been fitted."""
-        rows, each, places = chosen.rows, [], []
-        penalty = None if chosen.protocol == CROSS_VALIDATED or head is None else head.penalty
-        for fold in progress(chosen.repeats[0], "Testing on new groups"):
-            own = head
-            if own is None or not torch.equal(fold.train, ~rows.is_test):
-                own = self.fit(_rows_of(train, test, fold.train), rows.subset(fold.train), classes, device, penalty)
-            places.append((fold.test & chosen.scored).nonzero()[:, 0])
-            each.append(self.predict(own, _rows_of(train, test, fold.test & chosen.scored).values))
-        return torch.cat(each)[torch.cat(places).argsort()]
-
-    def assess(self, labelled: Labelled, seed: int, device: torch.device, checks: bool) -> Evaluation:
-        """`evaluate` on a source's features, with the findings of the checks of its data."""
-        splits = labelled.splits
-        train = Features(labelled.train.values, self.targets(splits.train, splits))
-        test = Features(labelled.test.values, self.targets(splits.val, splits))
-        evaluation = self.evaluate(train, test, labelled.rows, splits.classes, seed, with_room(device, train.values))
-        facts = _check(labelled, evaluation.predictions) if checks else None
-        found = findings_of(facts, [*self.doubts(evaluation.scores), *trained_on(evaluation.scores["headline"])])
-        checked = {"findings": names_of(found), "verdict": verdict_of(facts, found), "checks": as_json(facts)}
-        return replace(evaluation, scores=evaluation.scores | checked)
+    def headline(self, tested: Tested, seed: int) -> dict[str, Any]:
+        value, interval, baseline, more = self.score(*tested[:3], seed)
+        return {self.metric: value, "interval": interval, "baseline": baseline, **more, **tested.folds.about()}
 
 
-def _rows_of(train: Features, test: Features, which: Tensor) -> Features:
-    """The marked rows of both, without a copy of the others."""
-    first, second = which.tensor_split([len(train.labels)])
-    return Features.join([train.rows(first), test.rows(second)]) if second.any() else train.rows(first)
+def resampled(folds: Folds, seed: int) -> Tensor:
+    """Weights of the scored rows. The first counts each once, and the others are bootstrap samples of their groups."""
+    names, owners = folds.tested.groups.unique(return_inverse=True)
+    draws = torch.randint(len(names), (RESAMPLES, len(names)), generator=torch.Generator().manual_seed(seed))
+    counts = torch.zeros(draws.shape).scatter_add_(1, draws, torch.ones(draws.shape))
+    return torch.cat([torch.ones(1, len(owners)), counts[:, owners]]).double()
 
 
-def _check(labelled: Labelled, predictions: Tensor | None) -> dict[str, Any]:
-    """The checks of labels need one class for each image, so they are run only if there are `predictions` of those."""
-    (train, test, splits, rows), (of_train, of_test) = labelled, labelled.readable_images() or (None, None)
-    if predictions is None:
-        train, test = (Features(values, torch.full_like(labels, UNLABELLED)) for values, labels in (train, test))
-        return check_a_sample(Part(train, of_train), Part(test, of_test), [], splits.val_part, rows)
-    tested = Part(test, of_test, predictions == test.labels)
-    return check_a_sample(Part(train, of_train), tested, splits.classes, splits.val_part, rows)
+def _spread(figures: Tensor, folds: Folds, widening: float) -> tuple[float, float]:
+    """The first of the `figures`, and half the width of its interval by the others. One group shows no spread."""
+    others, groups = figures[1:][figures[1:].isfinite()], len(folds.tested.groups.unique())
+    if groups < 2 or len(others) < 2:
+        return figures[0].item(), 1.0
+    return figures[0].item(), student_t(groups) * math.sqrt(widening * others.var().item() * groups / (groups - 1))

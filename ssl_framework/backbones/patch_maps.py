@@ -1,0 +1,98 @@
+"""The network behind `patches/NAME`: some layers of another network as one map, stitched from tiles of the image."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ssl_framework.backbones.backbone import Backbone, maps_of
+from ssl_framework.errors import InputError
+from ssl_framework.types import Size, in_pixels
+
+_FINEST = 12  # pixels for a cell. Finer maps are averaged, as they would take too much memory
+
+
+class PatchMaps(nn.Module):
+    """Gives (B, C, rows, columns): the `encoder`'s maps at some `depths`, counted from 0, on one grid.
+
+    Args:
+        tile: The height and width that the encoder takes.
+        tiles: How many overlapping tiles cover each side of an image.
+    """
+
+    def __init__(self, encoder: nn.Module, tile: Sequence[int], depths: Sequence[int], tiles: int) -> None:
+        super().__init__()
+        self.encoder, self.tile, self.depths, self.tiles = encoder, tile, depths, tiles
+
+    @classmethod
+    def built(
+        cls,
+        build: Callable[..., nn.Module],
+        /,
+        image_size: Size,
+        channels: int,
+        tile: Sequence[int],
+        depths: Sequence[int],
+        tiles: int,
+        **args: Any,
+    ) -> "PatchMaps":
+        return cls(build(tile, channels=channels, **args), tile, depths, tiles)
+
+    def forward_maps(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        grid = self(x)
+        return grid, [grid]
+
+    def forward(self, x: Tensor) -> Tensor:
+        (height, width), (tops, lefts) = self.tile, map(self._starts, x.shape[2:], self.tile)
+        strips = ([self._of_tile(x[..., y : y + height, z : z + width]) for z in lefts] for y in tops)
+        return _stitched([_stitched(strip, lefts, width, 3) for strip in strips], tops, height, 2)
+
+    def _of_tile(self, x: Tensor) -> Tensor:
+        every = maps_of(self.encoder, x, normalized=True)[1]
+        maps = [every[depth] for depth in self.depths]
+        grid = next((each for each in maps if _FINEST * each.shape[2] <= x.shape[2]), maps[-1]).shape[2:]
+        return torch.cat([each if each.shape[2:] == grid else _resized(each, grid) for each in maps], 1)
+
+    def _starts(self, side: int, tile: int) -> list[int]:
+        return [(side - tile) * n // max(1, self.tiles - 1) for n in range(self.tiles)]
+
+
+def _resized(maps: Tensor, grid: Sequence[int]) -> Tensor:
+    pooled = F.avg_pool2d(maps, max(1, round(maps.shape[2] / grid[0])), ceil_mode=True)
+    return F.interpolate(pooled, tuple(grid), mode="bilinear")
+
+
+def _stitched(maps: Sequence[Tensor], starts: Sequence[int], tile: int, dim: int) -> Tensor:
+    """Neighbouring maps meet in the middle of their overlap."""
+    cells = maps[0].shape[dim]
+    firsts = [round(start * cells / tile) for start in starts]
+    seams = [0, *((a + cells + b) // 2 for a, b in pairwise(firsts)), firsts[-1] + cells]
+    return torch.cat(
+        [each.narrow(dim, seams[n] - firsts[n], seams[n + 1] - seams[n]) for n, each in enumerate(maps)], dim
+    )
+
+
+def patch_maps(encoder: Backbone, depths: Sequence[int], tiles: int = 1) -> Backbone:
+    """The `patches/` backbone of `encoder`, which takes whole images. The two share their weights."""
+    if not depths or min(depths) < 0:
+        raise InputError(
+            f"{encoder.spec['name']} has no patch features at {in_pixels(encoder.size)}. Use another encoder."
+        )
+    unit, tile = encoder.patch_size, list(encoder.shape)
+    size = [side + (tiles - 1) * (side - unit * (side // unit // 8)) for side in tile]  # an eighth overlaps
+    net = PatchMaps(encoder.net, tile, list(depths), tiles)
+    network = encoder.wrapped("patches", net, size, tile=tile, depths=list(depths), tiles=tiles)
+    network.framing = encoder.framing.with_share(None, whole_image=True)
+    return network
+
+
+@torch.no_grad()
+def layer_widths(network: Backbone) -> list[int]:
+    """How many of a `patches/` backbone's features each of its layers gives."""
+    net: Any = network.net
+    with network.evaluating():
+        maps = maps_of(net.encoder, network.mean.new_zeros(1, network.channels, *net.tile))[1]
+    return [maps[depth].shape[1] for depth in net.depths]
