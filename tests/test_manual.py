@@ -13,6 +13,7 @@ from markdown.extensions.toc import slugify
 import ssl_framework as sf
 from ssl_framework.cli import COMMANDS, main
 from tests.helpers import TEACHER, data, fit, trainer, write_folder
+from tests.scenes import write_parts, write_prices, write_scenes
 
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", "CONTRIBUTING.md", "callbacks/README.md"]
@@ -156,6 +157,13 @@ def test_the_methods_in_the_manual_train(examples):
     ],
 )
 def test_every_other_python_example_runs(page, examples):
+    writers = {
+        "segment": (write_scenes, "roads"),
+        "anomalies": (write_parts, "parts"),
+        "regress": (write_prices, "houses"),
+    }
+    for write, folder in filter(None, [writers.get(Path(page).stem)]):
+        write(folder)
     examples(page)
 
 

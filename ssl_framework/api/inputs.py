@@ -18,7 +18,15 @@ from ssl_framework.data.catalog import TRAINING_PARTS, Catalog
 from ssl_framework.data.holding_out import holds_out_by_name
 from ssl_framework.data.inspection import in_memory, looked_over
 from ssl_framework.data.seen import are_in
-from ssl_framework.data.sources import DEFAULT_ROOT, Source, anchored, has_columns, require_table, title_of
+from ssl_framework.data.sources import (
+    DEFAULT_ROOT,
+    SEVERAL_LABELS,
+    Source,
+    anchored,
+    has_columns,
+    require_table,
+    title_of,
+)
 from ssl_framework.data.sources.arrays import named_arrays
 from ssl_framework.data.targets import ANOMALY, Asked
 from ssl_framework.distributed import first_rank_first
@@ -223,7 +231,7 @@ class Images:
             if not splits.targets:
                 self.require_classes(splits.classes)
             if not self.asked and splits.label_sets is not None:
-                problem = f"The images of {self.title} can have several labels, which this command doesn't take."
+                problem = f"The images of {self.title} {SEVERAL_LABELS}."
                 raise InputError(f"{problem} Give each image one label, or choose one column of labels.")
             self._unsampled[decoding], splits = splits, self.sampled(splits, self.title)
             if self.max_samples is not None:
@@ -237,7 +245,7 @@ class Images:
         own = train.subset(train.labels == UNLABELLED)
         if other is None:
             return own
-        table = self.table if has_columns(other) else Table()
+        table = self.table if has_columns(other) else Table(mask_folder=self.table.get("mask_folder"))
         catalog = catalog_of(other, self._root, False, decoding, table=table)
         parts = {name: part for name, part in catalog.parts.items() if name in TRAINING_PARTS} or catalog.parts
         unused = {name: len(part) for name, part in catalog.parts.items() if name not in parts}

@@ -130,6 +130,7 @@ def open_source(
         return splits(train, val, with_labels.classes, None, val_part, unused, with_labels.label_sets)
     # A small validation set would cap the measured rank and make the loss noisy, so unlabelled images fill it up.
     extra = pool.sample(max(0, UNLABELLED_VALIDATION_IMAGES - len(val)))
+    val = val.from_files() if with_labels.targets else val  # its masks are found by its images' names
     val = in_memory(val.followed_by(extra)) if extra else val
     return splits(pool, val, with_labels.classes, train, val_part, unused)
 

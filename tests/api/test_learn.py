@@ -190,7 +190,7 @@ def test_refusals(refusal, folders, monkeypatch):
     sf.export(cnn(), "net")
     command = "learn --encoder net --data"
     assert "Choose from: classify, multi-label" in refusal(f"{command} labelled --task x")
-    assert "are for the task classify" in refusal(f"{command} labelled --task multi-label")
+    assert "have one label each, so the task can't be multi-label" in refusal(f"{command} labelled --task multi-label")
     assert "Give some with --unlabelled" in refusal(f"{command} labelled --student small_cnn", notes=1)
     assert "nowhere" in refusal(f"{command} labelled --unlabelled nowhere")
     assert "only one class" in refusal(f"{command} {write_folder(Path('one'), 5, 'a')}")

@@ -76,5 +76,5 @@ def test_arrays_are_held_out_and_other_commands_say_what_they_do(capsys):
     assert (scores.split, scores.train_samples + scores.test_samples, scores.classes) == ("held-out", 200, list("012"))
     assert set(sf.embed(TEACHER, source).labels) == {-1}
     assert "Here they count as unlabelled" in capsys.readouterr().err
-    with pytest.raises(sf.InputError, match="only `evaluate` and `learn` take"):
+    with pytest.raises(sf.InputError, match="only `evaluate`, `compare` and `learn` take"):
         sf.audit(TEACHER, source)

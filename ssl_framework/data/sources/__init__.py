@@ -33,6 +33,7 @@ from ssl_framework.errors import InputError, setting
 from ssl_framework.storage.locations import Table, is_url, mask_folder_of, missing_source
 
 DEFAULT_ROOT = "~/.cache/ssl-framework"
+SEVERAL_LABELS = "can have several labels, which only `evaluate`, `compare` and `learn` take"
 _PREVIEWS = 5
 
 Source = str | os.PathLike | Dataset | np.ndarray | Tensor | tuple | Mapping | Image.Image | list
@@ -67,7 +68,7 @@ def catalog_of(
     if labels is not False and table.get("group_column") is None:
         catalog = with_copies_grouped(catalog)
     if is_dropped := catalog.label_sets is not None and not multi_label:
-        problem = f"The images of {title_of(source)} can have several labels, which only `evaluate` and `learn` take."
+        problem = f"The images of {title_of(source)} {SEVERAL_LABELS}."
         if labels:
             raise InputError(f"{problem} Choose one column of labels, or go without.")
         announce(f"{problem} Here they count as unlabelled.")

@@ -63,9 +63,10 @@ class Segmenter(Head):
         return logits + F.pixel_shuffle(F.conv2d(hidden, own["spread"]), UP)  # type: ignore[arg-type]
 
     def likeness(self, grid: Tensor) -> float:
-        """How much some patches look like those that it was trained on."""
-        unit = F.normalize((grid - self.mean) * self.scale).movedim(1, -1)
-        return (unit @ self.samples.T.to(unit)).amax(-1).mean().item()
+        """How near the patches of some views are to those of training, and how many of those each view shows."""
+        unit = F.normalize((grid - self.mean) * self.scale).flatten(2).mT
+        cosines = unit @ self.samples.T.to(unit)
+        return (cosines.amax(2).mean() + cosines.amax(1).mean()).item()
 
 
 def guided_filter(probabilities: Tensor, grey: Tensor) -> Tensor:

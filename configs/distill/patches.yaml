@@ -1,0 +1,20 @@
+# Distil DINOv2-small's patches into a ResNet-18, for segmentation and detection. Add --data.source FOLDER --minutes N.
+# With masks as --data.labelled, the verdict is in mIoU. The teacher runs at every step.
+cpu_bfloat16: true
+model:
+  class_path: ssl_framework.Distillation
+  init_args:
+    teacher: hf/facebook/dinov2-small
+    backbone: timm/resnet18.a1_in1k
+    backbone_args: {pretrained: true}
+    image_size: 224
+    whole_image: true
+    cache: false
+    patch_weight: 4.0
+    lr: 0.002
+data:
+  batch_size: 8
+trainer:
+  max_epochs: 30
+  check_val_every_n_epoch: null
+  callbacks: [OnlineProbe, HealthMonitor]
