@@ -1,6 +1,8 @@
 """The steps of `evaluate` and `learn` for the tasks on patches."""
 
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -8,7 +10,7 @@ import torch
 from ssl_framework.api.features import Encoding
 from ssl_framework.api.inputs import Encoder
 from ssl_framework.backbones import Backbone
-from ssl_framework.backbones.patch_maps import patch_maps
+from ssl_framework.backbones.patch_maps import in_proportion, patch_maps, step_of, with_any_shape
 from ssl_framework.clock import Budget, now
 from ssl_framework.console import announce
 from ssl_framework.errors import InputError
@@ -19,7 +21,7 @@ from ssl_framework.evaluation.tasks.patch_task import Effort, PatchTask, Study
 from ssl_framework.evaluation.tasks.task import Tested
 from ssl_framework.types import in_pixels
 
-_MOST_ENLARGED, _MOST_OBLONG = 2.5, 3.0
+_MOST_ENLARGED = 2.5
 _FOR_A_TILE, _MOST_TILES = 1200, 3  # pixels of a side, and tiles along it
 _SLOWER_THAN_AREA = 1.25
 _ENCODING_SHARE, _FITTING_SHARE = 0.4, 0.3  # of the time that is left
@@ -51,19 +53,10 @@ def best_study(
     study, tested = plain.study, plain.study.tested()
     task, images, is_used = study.task, study.patches.images, study.folds.learning | study.folds.scored
     study.patches.forget()
-    shapes = shapes_of(images.subset(study.folds.learning).sample(50))
-    height, width = torch.tensor(list(shapes.values())).median(0).values.tolist()
-    own_side = math.sqrt(height * width)
-    tiles = tiles or min(_MOST_TILES, math.ceil(own_side / _FOR_A_TILE))
-    network, usual = source.network, math.sqrt(math.prod(source.network.shape))
-    if not source.images.options.get("image_size"):
-        speed = _ENCODING_SHARE * max(0.0, budget.left) / (plain.seconds * int(is_used.sum()) * tiles**2)
-        affordable = usual * max(0.5, speed ** (0.5 / _SLOWER_THAN_AREA))
-        side = min(task.side, _MOST_ENLARGED * usual, max(usual, _MOST_ENLARGED * own_side / tiles), affordable)
-        network = (
-            opened_at(_shaped(network, side, width / height), lambda size: source.reopened(encoder, size)) or network
-        )
-    network = patch_maps(network, task.depths(network, is_best=True), tiles)
+    shapes = list(shapes_of(images.subset(study.folds.learning).sample(50)).values())
+    tiles = tiles or min(_MOST_TILES, math.ceil(math.sqrt(math.prod(_median(shapes))) / _FOR_A_TILE))
+    speed = _ENCODING_SHARE * max(0.0, budget.left) / (plain.seconds * int(is_used.sum()) * tiles**2)
+    network = _network(encoder, source, task, shapes, tiles, max(0.5, speed ** (0.5 / _SLOWER_THAN_AREA)))
     announce(f"Encoding {int(is_used.sum()):,} images: {in_words(network)}.")
     fits = len(
         {fold.train.numpy().tobytes() for fold in study.folds.repeats[0]} | {study.folds.learning.numpy().tobytes()}
@@ -72,13 +65,37 @@ def best_study(
     return Study(task, Patches(network, images, source.device), study.splits, study.folds, effort), tested
 
 
+def _network(
+    encoder: Encoder, source: Encoding, task: PatchTask, shapes: Sequence[Sequence[int]], tiles: int, affordable: float
+) -> Backbone:
+    """For images of these `shapes`, with sides of at most `affordable` times the encoder's own."""
+    own, typical, given = source.network, _median(shapes), source.images.options.get("image_size")
+    usual, depths = math.sqrt(math.prod(own.shape)), task.depths(own, is_best=True)
+    side = min(
+        task.side,
+        usual * min(_MOST_ENLARGED, affordable),
+        max(usual, _MOST_ENLARGED * math.sqrt(math.prod(typical)) / tiles),
+    )
+    step = own.patch_size if own.patch_size > 1 else 32 if side >= 128 else 8
+    shape, are_alike = (
+        in_proportion(typical, side, step),
+        len({in_proportion(each, side, step) for each in shapes}) == 1,
+    )
+    if task.keeps_proportions and tiles == 1 and not given and not are_alike:
+        with suppress(
+            InputError, AssertionError, RuntimeError
+        ):  # some networks take only the shape that they were built for
+            return with_any_shape(
+                source.reopened(encoder, in_proportion((1, 1), 1.5 * side, step)), depths, shape, step
+            )
+    resized = (None if given else opened_at(shape, lambda size: source.reopened(encoder, size))) or own
+    return patch_maps(resized, task.depths(resized, is_best=True), tiles)
+
+
 def in_words(network: Backbone) -> str:
-    tiles = network.spec["args"]["tiles"]
-    return f"whole images at {in_pixels(network.size)}" + f", in {tiles} x {tiles} tiles" * (tiles > 1)
+    tiles, about = network.spec["args"]["tiles"], "in their own proportions, typically " * bool(step_of(network))
+    return f"whole images {about}at {in_pixels(network.size)}" + f", in {tiles} x {tiles} tiles" * (tiles > 1)
 
 
-def _shaped(encoder: Backbone, side: float, ratio: float) -> list[int]:
-    """A height and a width in whole patches, with the area of a square of this `side`."""
-    unit = encoder.patch_size if encoder.patch_size > 1 else 32 if side >= 128 else 8
-    root = math.sqrt(min(_MOST_OBLONG, max(1 / _MOST_OBLONG, ratio)))
-    return [unit * max(2, round(length / unit)) for length in (side / root, side * root)]
+def _median(shapes: Sequence[Sequence[int]]) -> list[int]:
+    return torch.tensor(shapes).median(0).values.tolist()

@@ -230,18 +230,19 @@ def _timm_maps(net: Any, x: Tensor, norm: bool) -> tuple[Tensor, list[Tensor]]:
 
 
 def _stage_maps(net: nn.Module, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-    by_side: dict[int, Tensor] = {}
+    maps: list[Tensor] = []
 
     def record(module: nn.Module, inputs: object, output: Any) -> None:
         # A map has the image's proportions, so this also leaves out those laid out as (B, H, W, C).
         is_map = isinstance(output, Tensor) and output.ndim == 4
         if is_map and abs(output.shape[2] * x.shape[3] - output.shape[3] * x.shape[2]) < max(x.shape[2:]):
-            by_side[output.shape[2]] = output
+            place = next((n for n, each in enumerate(maps) if each.shape[2] == output.shape[2]), len(maps))
+            maps[place : place + 1] = [output]
 
     with ExitStack() as hooks:
         for stage in _stages(net):
             hooks.enter_context(stage.register_forward_hook(record))
-        return net(x), list(by_side.values())
+        return net(x), maps
 
 
 def _stages(net: nn.Module) -> Iterator[nn.Module]:

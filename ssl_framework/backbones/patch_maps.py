@@ -1,6 +1,8 @@
 """The network behind `patches/NAME`: some layers of another network as one map, stitched from tiles of the image."""
 
+import math
 from collections.abc import Callable, Sequence
+from copy import copy
 from itertools import pairwise
 from typing import Any
 
@@ -12,6 +14,7 @@ from ssl_framework.backbones.backbone import Backbone, maps_of
 from ssl_framework.errors import InputError
 from ssl_framework.types import Size, in_pixels
 
+_MOST_OBLONG = 4.0
 _FINEST = 12  # pixels for a cell. Finer maps are averaged, as they would take too much memory
 
 
@@ -37,6 +40,7 @@ class PatchMaps(nn.Module):
         tile: Sequence[int],
         depths: Sequence[int],
         tiles: int,
+        step: int = 0,
         **args: Any,
     ) -> "PatchMaps":
         return cls(build(tile, channels=channels, **args), tile, depths, tiles)
@@ -46,6 +50,8 @@ class PatchMaps(nn.Module):
         return grid, [grid]
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.tiles == 1:
+            return self._of_tile(x)
         (height, width), (tops, lefts) = self.tile, map(self._starts, x.shape[2:], self.tile)
         strips = ([self._of_tile(x[..., y : y + height, z : z + width]) for z in lefts] for y in tops)
         return _stitched([_stitched(strip, lefts, width, 3) for strip in strips], tops, height, 2)
@@ -87,6 +93,38 @@ def patch_maps(encoder: Backbone, depths: Sequence[int], tiles: int = 1) -> Back
     network = encoder.wrapped("patches", net, size, tile=tile, depths=list(depths), tiles=tiles)
     network.framing = encoder.framing.with_share(None, whole_image=True)
     return network
+
+
+def with_any_shape(encoder: Backbone, depths: Sequence[int], usual: Sequence[int], step: int) -> Backbone:
+    """As `patch_maps`, but each image keeps its proportions, with as many pixels as the `usual` shape has.
+
+    The `encoder` is built for larger images, so that its table of positions is resized in the same way for all.
+    """
+    args: dict[str, Any] = {"tile": list(encoder.shape), "depths": list(depths), "tiles": 1}
+    network = encoder.wrapped("patches", PatchMaps(encoder.net, **args), usual, **args, step=step)
+    network.framing = encoder.framing.with_share(None, whole_image=True)
+    return network
+
+
+def step_of(network: Backbone) -> int:
+    """The sides of its images are multiples of this, if they keep their proportions. Otherwise it is 0."""
+    return network.spec["args"].get("step", 0) if isinstance(network.net, PatchMaps) else 0
+
+
+def shaped_for(network: Backbone, own: Sequence[int]) -> Backbone:
+    """The network for an image of this height and width. It shares its weights."""
+    if not (step := step_of(network)):
+        return network
+    other = copy(network)
+    other.shape = in_proportion(own, math.sqrt(math.prod(network.shape)), step)
+    other.image_size = min(other.shape)
+    return other
+
+
+def in_proportion(own: Sequence[int], side: float, step: int) -> tuple[int, int]:
+    """A shape like the `own` one, in multiples of `step`, with about the area of a square of this `side`."""
+    root = math.sqrt(min(_MOST_OBLONG, max(1 / _MOST_OBLONG, own[0] / own[1])))
+    return step * max(2, round(side * root / step)), step * max(2, round(side / root / step))
 
 
 @torch.no_grad()

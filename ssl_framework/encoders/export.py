@@ -23,6 +23,7 @@ from torchvision import models
 from ssl_framework.augment.spatial import center_share
 from ssl_framework.backbones import Backbone
 from ssl_framework.backbones.libraries import without_download
+from ssl_framework.backbones.patch_maps import step_of
 from ssl_framework.encoders.weights import Trained, read_plain_data
 from ssl_framework.errors import InputError, first_line, require_format
 from ssl_framework.nn.adaptation import merge_adapters
@@ -178,6 +179,7 @@ def _config(encoder: Backbone) -> dict[str, Any]:
         "own_crop_share": encoder.framing.crop_share is not None,
         "whole_image": encoder.framing.whole,
         "image_size": encoder.size,
+        **({"step": step} if (step := step_of(encoder)) else {}),
         "interpolation": encoder.framing.interpolation,
         **{name: [float(str(value)) for value in getattr(encoder, name).flatten().numpy()] for name in ("mean", "std")},
     }
@@ -186,17 +188,20 @@ def _config(encoder: Backbone) -> dict[str, Any]:
 def _write_graphs(encoder: Backbone, head: Head | None, folder: Path, onnx: bool, program: bool) -> None:
     network, outputs = (head.after(encoder).eval(), list(head.outputs)) if head else (encoder, ["features"])
     images = torch.rand(2, encoder.channels, *encoder.shape, generator=torch.Generator())
+    free = {0: "batch"} | ({2: "height", 3: "width"} if step_of(encoder) else {})
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"):
-            graph = torch.export.export(network, (images,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+            graph = torch.export.export(
+                network, (images,), dynamic_shapes=[dict.fromkeys(free, torch.export.Dim.DYNAMIC)]
+            )
             if program:
                 torch.export.save(graph, folder / PROGRAM)
             if onnx:
                 names: dict[str, Any] = {"input_names": ["images"], "output_names": outputs}
                 torch.onnx.export(
-                    graph, (), folder / ONNX, dynamic_shapes=[{0: "batch"}], external_data=False, verbose=False, **names
+                    graph, (), folder / ONNX, dynamic_shapes=[free], external_data=False, verbose=False, **names
                 )
     except OSError:
         raise
@@ -208,7 +213,9 @@ def _write_graphs(encoder: Backbone, head: Head | None, folder: Path, onnx: bool
 
 
 def instructions(config: dict[str, Any], head: Head | None, constructor: str | None, program: bool, onnx: bool) -> str:
-    shape = "(B, {}, {}, {})".format(config["channels"], *shape_of(config["image_size"]))
+    shape = "(B, {}, {}, {})".format(
+        config["channels"], *("HW" if "step" in config else shape_of(config["image_size"]))
+    )
     outputs, result = head.outputs if head else ["features"], f"(B, {config['dim']}) features."
     if head and head.is_linear:
         result = f"(B, {len(config['classes'])}) logits. The logits are in the order of `classes` in config.json."
@@ -237,6 +244,8 @@ def instructions(config: dict[str, Any], head: Head | None, constructor: str | N
 
 
 def _framing_of(config: dict[str, Any]) -> str:
+    if "step" in config:
+        return "proportional"
     return "cropped" if not config["whole_image"] else "whole" if config["crop_share"] == 1 else "stretched"
 
 
@@ -251,8 +260,11 @@ def _preprocessing(config: dict[str, Any]) -> list[str]:
         kernel=config["interpolation"].upper(),
         **config,
     )
+    code = _SNIPPETS["preprocessing"].replace(
+        "    # SHAPE\n", _SNIPPETS["own_shape"].format_map(config) if "step" in config else ""
+    )
     depth = _SNIPPETS["with_range"].format(*ends) if ends else _SNIPPETS["without_range"]
-    return [f"{depth} {_SNIPPETS['takes']}", _code(settings + _SNIPPETS["preprocessing"])]
+    return [f"{depth} {_SNIPPETS['takes']}", _code(settings + code)]
 
 
 def plain_constructor(encoder: Backbone) -> str | None:

@@ -1,5 +1,6 @@
 """The patch features of images, in bounded memory."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ssl_framework.augment.spatial import to_float
 from ssl_framework.backbones import Backbone
+from ssl_framework.backbones.patch_maps import shaped_for, step_of
 from ssl_framework.console import progress
 from ssl_framework.data import Split, Splits
 from ssl_framework.data.files import UnreadableImage
@@ -29,7 +31,7 @@ class Patches:
     An image is encoded when it is first needed. Its features are kept while there is room, or else computed again.
 
     Attributes:
-        shape: The (C, rows, columns) of an image's features.
+        shape: The (C, rows, columns) of the features of an image of the usual shape.
         capacity: The number of images whose features are kept.
     """
 
@@ -42,20 +44,29 @@ class Patches:
 
     def grids(self, rows: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
         """Each of the `rows` with its features in half precision, in any order."""
-        missing = sorted(row for row in rows if row not in self._kept)
+        missing = defaultdict[tuple[int, int], list[int]](list)
+        for row in sorted(row for row in rows if row not in self._kept):
+            missing[
+                shaped_for(self.network, own_shape(self.picture(row))).shape if step_of(self.network) else (1, 1)
+            ].append(row)
         yield from [(row, self._kept[row]) for row in rows if row in self._kept]
-        if not missing:
-            return
-        network, (width, *grid), unread = self.network.to(self.device), self.shape, set(missing)
-        batches = self._loading(network, self.images.subset(torch.tensor(missing)))
+        for some in missing.values():
+            yield from self._encoded(some, shaped_for(self.network.to(self.device), own_shape(self.picture(some[0]))))
+
+    def _encoded(self, rows: Sequence[int], network: Backbone) -> Iterator[tuple[int, Tensor]]:
+        (width, cells, _), unread = self.shape, set(rows)
+        batches = self._loading(network, self.images.subset(torch.tensor(rows)))
         for features, places in encoded_batches(network, batches, patches=True):
             require_finite("The encoder", features)
-            for place, values in zip(places.tolist(), features.values[:, width:], strict=True):
-                each = values.clamp(-_LARGEST_HALF, _LARGEST_HALF).half().view(*grid, width).permute(2, 0, 1)
+            grids = features.values[:, width:].unflatten(
+                1, (cells * network.shape[0] // self.network.shape[0], -1, width)
+            )
+            for place, grid in zip(places.tolist(), grids, strict=True):
+                each = grid.clamp(-_LARGEST_HALF, _LARGEST_HALF).half().permute(2, 0, 1)
                 if len(self._kept) < self.capacity:
-                    self._kept[missing[place]] = each
-                unread.remove(missing[place])
-                yield missing[place], each
+                    self._kept[rows[place]] = each
+                unread.remove(rows[place])
+                yield rows[place], each
         if unread:
             raise InputError(f"{self.name(min(unread))} can't be read any more. Restore or remove it.")
 
@@ -80,6 +91,7 @@ class Patches:
 
 def as_input(picture: Picture, network: Backbone) -> Tensor:
     """The (1, C, H, W) floats that `network` takes, on its device."""
+    network = shaped_for(network, own_shape(picture))
     resized = to_tensor(center_crop(picture, network.image_size, network.framing))
     return to_float(resized).clamp(0, 1).to(network.mean.device)
 

@@ -19,7 +19,7 @@ from ssl_framework.data import open_source
 from ssl_framework.data.targets import Asked
 from ssl_framework.evaluation import patches
 from ssl_framework.evaluation.heads import detector
-from tests.helpers import TEACHER, TINY, VIT, fashion
+from tests.helpers import TEACHER, TINY, VIT, fashion, require_hub
 from tests.scenes import part, scene, write_parts, write_prices, write_scenes
 
 SIZE = {"image_size": 64}
@@ -81,17 +81,20 @@ def test_a_mask_has_its_images_own_size_and_orientation(models):
     assert mean_iou([found], [mask]) > 0.7
 
 
-def test_a_large_image_is_tiled_only_if_it_shows_more(models):
+@pytest.mark.slow
+def test_a_large_image_is_tiled_only_if_it_shows_more(scenes):
+    require_hub("facebook/dinov2-small")
+    model = sf.learn(scenes, image_size=(70, 98))
     pieces = [[np.asarray(each) for each in scene(20 + n)] for n in range(16)]
     mosaic, truth = (
         np.vstack([np.hstack(kind[n : n + 4]) for n in range(0, 16, 4)]) for kind in zip(*pieces, strict=True)
     )
     enlarged, its_truth = scene(20, (256, 192))
-    found = sf.predict(models["segment"][0], [Image.fromarray(mosaic), enlarged])
+    found = sf.predict(model, [Image.fromarray(mosaic), enlarged])
     assert found.tiled.tolist() == [True, False]
     assert min(mean_iou(found.masks[:1], [truth]), mean_iou(found.masks[1:], [its_truth])) > 0.7
     assert "1 large image" in str(found)
-    shrunk = sf.predict(models["segment"][0], Image.fromarray(mosaic), tiled=False)
+    shrunk = sf.predict(model, Image.fromarray(mosaic), tiled=False)
     assert mean_iou(shrunk.masks, [truth]) < mean_iou(found.masks[:1], [truth])
 
 
@@ -297,3 +300,26 @@ def test_the_verdict_of_a_run_is_in_the_tasks_score(models, task, title):
     )
     assert (run.verdict.task, title in str(run.verdict)) == (task, True)
     assert run.verdict.end == pytest.approx(sf.evaluate(run, models[task][2], checks=False).score, abs=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.needs("onnxruntime")
+@pytest.mark.parametrize("kind", ["cnn", "vit"])
+def test_parts_of_different_shapes_keep_their_proportions_in_predict_and_in_onnx(kind, monkeypatch):
+    sizes = [(72, 60), (40, 120), (90, 45), (64, 64)]
+    Path("good").mkdir()
+    for n in range(12):
+        part(n, False)[0].resize(sizes[n % 3]).save(f"good/{n}.png")
+    encoder = TEACHER if kind == "cnn" else build_backbone(VIT["backbone"], 16, **VIT["backbone_args"])
+    model, names = sf.learn("good", encoder=encoder, task="anomaly", out="model"), {}
+    new = [part(50 + n, n % 2)[0].resize(size) for n, size in enumerate(sizes)]
+    found = sf.predict("model", new)
+    assert "own proportions" in model.choices["look"]
+    assert [each.shape[::-1] for each in found.maps] == sizes
+    monkeypatch.chdir(sf.export(classifier=model, out="exported", onnx=True).folder.absolute())
+    for code in re.findall(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL):
+        exec(code, names)
+        if "encode" in names:
+            inputs = [names["preprocess"](np.asarray(each))[None] for each in new]
+            assert len({each.shape for each in inputs}) > 2
+            assert [names["encode"](each)[0].item() for each in inputs] == pytest.approx(found.scores, rel=5e-3)

@@ -7,31 +7,39 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ssl_framework.backbones.patch_maps import layer_widths
+from ssl_framework.backbones.vit import has_tokens
 from ssl_framework.console import progress
-from ssl_framework.evaluation.chunks import NUMBERS_AT_ONCE
 from ssl_framework.evaluation.heads.base import Head, conformal_bound
 from ssl_framework.evaluation.patches import Patches
 
 BANK = 12_000
 """The most patches that a detector keeps."""
 
-_AXES, _FIRST_IMAGES, _CALIBRATED_BY = 256, 100, 400
+_FIRST_IMAGES, _CALIBRATED_BY, _FEWEST_APART, _AT_ONCE = 100, 400, 20, 3000
+_LEAST = 0.01  # a threshold below this would be within the rounding of the features
 
 
 class Detector(Head):
     """Maps (B, C, rows, columns) features and their images to (B,) scores and (B, H, W) maps. Above 1 is anomalous.
 
     Attributes:
-        projection: (C, axes), which takes a patch's features to the space of the `bank` of normal patches.
-        top: An empty tensor whose length is the number of strangest patches that an image's score averages.
+        bank: The `points` of normal patches.
+        widths: Those of the layers in the features.
+        lengths: The usual length of a patch in each layer. It is empty if only directions count, as in a transformer.
+        top: The number of strangest patches that an image's score averages.
         threshold: The distance that is scored as 1.
     """
 
-    mean: Tensor
-    projection: Tensor
     bank: Tensor
+    widths: Tensor
+    lengths: Tensor
     top: Tensor
     threshold: Tensor
+
+    def __init__(self, **tensors: Tensor) -> None:
+        super().__init__(**tensors)
+        self._widths, self._top = tensors["widths"].tolist(), int(tensors["top"])  # a graph needs plain numbers
 
     @property
     def kind(self) -> str:
@@ -43,79 +51,80 @@ class Detector(Head):
         return self.score(distances), maps[:, 0]
 
     def points(self, grid: Tensor) -> Tensor:
-        return (grid.flatten(-2).mT.to(self.mean) - self.mean) @ self.projection
+        """(..., patches, C) of about unit length, to which each layer adds as much."""
+        layers = grid.flatten(-2).mT.to(self.bank).split(self._widths, -1)
+        scaled = [
+            each / self.lengths[n] if len(self.lengths) else F.normalize(each, dim=-1) for n, each in enumerate(layers)
+        ]
+        return torch.cat(scaled, -1) / math.sqrt(len(layers))
 
     def score(self, distances: Tensor) -> Tensor:
-        return distances.topk(len(self.top)).values.mean(-1)
+        return distances.topk(self._top).values.mean(-1)
 
 
-def _nearest(points: Tensor, bank: Tensor) -> Tensor:
-    """The distance from each of (..., patches, axes) `points` to the `bank`."""
-    lengths, chunks = bank.square().sum(1), points.split(max(1, 2 * NUMBERS_AT_ONCE // len(bank)), -2)
-    nearest = torch.cat([F.linear(-2 * chunk, bank, lengths).amin(-1) for chunk in chunks], -1)
-    return (nearest + points.square().sum(-1)).clamp(min=0).sqrt()
+def _nearest(points: Tensor, bank: Tensor, is_barred: Tensor | None = None) -> Tensor:
+    """The distance from each of the `points` to the nearest row of the `bank` that isn't barred."""
+    squares = bank.square().sum(1) + (0 if is_barred is None else 1e9 * is_barred.to(bank))
+    chunks = zip(bank.split(_AT_ONCE), squares.split(_AT_ONCE), strict=True)
+    least = torch.stack([F.linear(-2 * points, *chunk).amin(-1) for chunk in chunks]).amin(0)
+    return (least + points.square().sum(-1)).clamp(min=0).sqrt()
 
 
-def fit_detector(
-    patches: Patches, rows: Sequence[int], groups: Tensor, false_alarms: float, widths: Sequence[int] | None
-) -> Detector:
-    """Learn from normal `rows`. `groups` has the group of every row of `patches`.
-
-    With the `widths` of the layers, those count alike, the features are whitened, and a few patches make a score.
-    Without them, it is the usual method: plain distances, and the mean of the largest 1%.
-    """
-    order, cells = torch.tensor(rows)[torch.randperm(len(rows))].tolist(), math.prod(patches.shape[1:])
+def fit_detector(patches: Patches, rows: Sequence[int], groups: Tensor, false_alarms: float, top: int) -> Detector:
+    """Learn from normal `rows`. `groups` has the group of every row of `patches`."""
+    order, (width, *grid) = torch.tensor(rows)[torch.randperm(len(rows))].tolist(), patches.shape
     groups = groups if len(groups[order].unique()) > 1 else torch.arange(len(groups))
-    sample, owners = _sample(patches, order[:_FIRST_IMAGES], groups)
-    mean, top = sample.mean(0), min(cells, 3) if widths else math.ceil(cells / 100)
-    projection = _principal_axes(sample - mean, widths)
-    head = Detector(mean=mean, projection=projection, bank=(sample - mean) @ projection, top=torch.empty(top, 0))
-
-    # The patches of all images that are least like a random half of the bank make up its other half.
-    if len(order) * cells > len(sample):
-        usual, rare = head.bank[: BANK // 2], []
-        for row, grid in progress(patches.grids(order), "Collecting normal patches"):
-            points = head.points(grid)
-            distances, places = _nearest(points, usual).topk(min(cells, math.ceil(BANK / len(order))))
-            rare.append((distances, points[places], groups[row].expand(len(places))))
-            if len(rare) > 1000:
-                rare = [_rarest(rare)]
-        _, points, of_points = _rarest(rare)
-        head.bank, owners = torch.cat([usual, points]), torch.cat([owners[: len(usual)], of_points])
+    widths = torch.tensor(layer_widths(patches.network))
+    layers = torch.cat([each.flatten(1).float() for _, each in patches.grids(order[:8])], 1).split(widths.tolist())
+    is_transformer = has_tokens(patches.network.net.encoder)  # type: ignore[arg-type]
+    lengths = torch.tensor([] if is_transformer else [each.norm(dim=0).mean() + 1e-12 for each in layers])
+    head = Detector(bank=torch.empty(0, width), widths=widths, lengths=lengths, top=torch.tensor(top)).to(
+        patches.device
+    )
+    is_large = len(order) > 2 * _FIRST_IMAGES
+    head.bank, owners = _sample(head, patches, order[:_FIRST_IMAGES] if is_large else order, groups)
+    if is_large:  # the patches that are least like a random half of the bank make up its other half
+        usual, owners = head.bank[: BANK // 2], owners[: BANK // 2]
+        _, rare, of_rare = _rarest(head, patches, order, groups, usual)
+        # Nothing was added near the random half, so barring one of its groups would leave a hole that new images lack.
+        is_apart = ~torch.isin(groups, owners)
+        order = (
+            apart if len(groups[apart := [row for row in order if is_apart[row]]].unique()) >= _FEWEST_APART else order
+        )
+        head.bank, owners = torch.cat([usual, rare]), torch.cat([owners, of_rare])
 
     scores = {
-        row: head.score(_nearest(head.points(grid), head.bank[owners != groups[row]]))
-        for row, grid in progress(patches.grids(order[:_CALIBRATED_BY]), "Setting the threshold")
+        row: head.score(_nearest(head.points(features), head.bank, owners == groups[row]))
+        for row, features in progress(patches.grids(order[:_CALIBRATED_BY]), "Setting the threshold")
         if (owners != groups[row]).any()
     }
     threshold = conformal_bound(torch.stack(list(scores.values())), groups[list(scores)], false_alarms)
-    least = 1e-2 * head.bank.norm(dim=1).mean() + 1e-12  # or rounding would make an image's own copy anomalous
-    return Detector(**head.state_dict(), threshold=threshold.maximum(least))
+    return Detector(**head.state_dict(), threshold=threshold.clamp(min=_LEAST))
 
 
-def _sample(patches: Patches, rows: Sequence[int], groups: Tensor) -> tuple[Tensor, Tensor]:
-    """At most `BANK` patches of the `rows` in a random order, and the group of each."""
-    values, owners = [], []
+def _sample(head: Detector, patches: Patches, rows: Sequence[int], groups: Tensor) -> tuple[Tensor, Tensor]:
+    """The points of at most `BANK` patches of the `rows` in a random order, and the group of each."""
+    points, owners = [], []
     for row, grid in patches.grids(rows):
-        values.append(grid.flatten(1).T[torch.randperm(grid[0].numel())[: BANK // len(rows)]])
-        owners.append(groups[row].expand(len(values[-1])))
-    order = torch.randperm(sum(map(len, values)))
-    return torch.cat(values)[order].to(patches.device).float(), torch.cat(owners)[order]
+        points.append(head.points(grid)[torch.randperm(grid[0].numel())[: BANK // len(rows)]])
+        owners.append(groups[row].expand(len(points[-1])))
+    order = torch.randperm(sum(map(len, points)))
+    return torch.cat(points)[order], torch.cat(owners)[order]
 
 
-def _principal_axes(centred: Tensor, widths: Sequence[int] | None) -> Tensor:
-    scale = torch.ones_like(centred[0])
-    if widths:
-        layers = centred.split(list(widths), 1)
-        scale = torch.cat([(each.square().sum(1).mean() + 1e-12).rsqrt().expand(each.shape[1]) for each in layers])
-    scaled = centred * scale
-    variances, axes = (each.to(centred) for each in torch.linalg.eigh((scaled.T @ scaled / len(scaled)).cpu().double()))
-    # Whitening stops at the mean variance, below which it would magnify noise.
-    whitening = (variances + variances.mean() + 1e-12).rsqrt() if widths else torch.ones_like(variances)
-    return (scale[:, None] * axes * whitening)[:, -_AXES:].contiguous()
+def _rarest(head: Detector, patches: Patches, rows: Sequence[int], groups: Tensor, usual: Tensor) -> list[Tensor]:
+    """The distances, the points and the groups of the patches that are farthest from the `usual` ones."""
+    found: list[Sequence[Tensor]] = []
 
+    def farthest() -> list[Tensor]:
+        columns = list(map(torch.cat, zip(*found, strict=True)))
+        kept = columns[0].topk(min(BANK // 2, len(columns[0]))).indices.cpu()
+        return [column[kept] for column in columns]
 
-def _rarest(found: Sequence[tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, Tensor, Tensor]:
-    distances, points, owners = map(torch.cat, zip(*found, strict=True))
-    kept = distances.topk(min(BANK // 2, len(distances))).indices
-    return distances[kept], points[kept], owners[kept.cpu()]
+    for row, grid in progress(patches.grids(rows), "Collecting normal patches"):
+        points = head.points(grid)
+        distances, places = _nearest(points, usual).topk(min(len(points), math.ceil(BANK / len(rows))))
+        found.append((distances, points[places], groups[row].expand(len(places))))
+        if len(found) > 1000:
+            found[:] = [farthest()]
+    return farthest()

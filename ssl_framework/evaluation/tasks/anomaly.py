@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ssl_framework.backbones import Backbone
-from ssl_framework.backbones.patch_maps import layer_widths
 from ssl_framework.data import Splits
 from ssl_framework.data.masks import IGNORED
 from ssl_framework.data.pixels import Picture
@@ -29,23 +28,23 @@ CLASSES = "normal", "anomalous"
 THRESHOLD_SHADE = 128
 """In a map of bytes, the shade of the score 1."""
 
-_FEWEST = 3
+_FEWEST, _TOP = 3, 3
 
 
 class Anomaly(PatchTask):
     name, metric, title, flag, head = ANOMALY, "image_auroc", "Image AUROC", "anomaly", Detector
-    side, pooled_up_to, outputs = 336, 2000, ("scores", "maps")
+    side, pooled_up_to, keeps_proportions, outputs = 312, 2000, True, ("scores", "maps")
     logits = "They are (B,) scores and (B, H, W) maps. An image whose score is above 1 is anomalous."
 
     def classes(self, splits: Splits) -> Sequence[str]:
         return CLASSES
 
     def depths(self, encoder: Backbone, is_best: bool) -> list[int]:
-        """A convolutional network's last map is too coarse. A transformer's early layers add colour and texture."""
+        """A convolutional network's last map is too coarse."""
         last = len(encoder.map_widths()) - 1
         if encoder.patch_size == 1:
             return [depth for depth in (last - 2, last - 1) if depth >= 0] or [last]
-        return sorted({last // 4, last}) if is_best else [last]
+        return sorted({3 * last // 4, last}) if is_best else [last]
 
     def settings(self, effort: Effort) -> dict[str, Any]:
         return {"stated_false_alarms": effort.false_alarms}
@@ -71,8 +70,9 @@ class Anomaly(PatchTask):
     def fit(self, study: Study, train: Tensor) -> Detector:
         if len(rows := (train & (study.targets == 0)).nonzero()[:, 0].tolist()) < _FEWEST:
             raise InputError(f"A threshold needs {_FEWEST} normal images to learn from, and has {len(rows)}. Add more.")
-        widths = layer_widths(study.patches.network) if study.effort.is_best else None
-        return fit_detector(study.patches, rows, study.folds.rows.groups, study.effort.false_alarms, widths)
+        cells = math.prod(study.patches.shape[1:])
+        top = min(_TOP, math.ceil(cells / 4)) if study.effort.is_best else math.ceil(cells / 100)
+        return fit_detector(study.patches, rows, study.folds.rows.groups, study.effort.false_alarms, top)
 
     def summary(self, outputs: Any, mask: Tensor | None, shape: Sequence[int], target: Tensor) -> tuple[Tensor, Tensor]:
         """The score, followed by the `pixel_counts`. An anomaly without a mask counts no pixel."""

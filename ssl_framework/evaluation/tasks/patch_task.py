@@ -45,10 +45,12 @@ class PatchTask(Task):
     Attributes:
         side: Of a square with as many pixels as `learn` shows to the encoder.
         pooled_up_to: So many images without a split are cross-validated.
+        keeps_proportions: Whether `learn` avoids stretching images of different shapes to one.
     """
 
     side: int
     pooled_up_to: int
+    keeps_proportions = False
 
     @abstractmethod
     def depths(self, encoder: Backbone, is_best: bool) -> list[int]:
