@@ -5,13 +5,13 @@ model:
   class_path: ssl_framework.Distillation
   init_args:
     teacher: hf/facebook/dinov2-small
-    backbone: timm/resnet18.a1_in1k
-    backbone_args: {pretrained: true}
-    image_size: 224
+    backbone: hf/timm/resnet18.a1_in1k
+    backbone_args: {output_stride: 16}
+    image_size: 192
     whole_image: true
     cache: false
     patch_weight: 4.0
-    lr: 0.002
+    lr: 0.003
 data:
   batch_size: 8
 trainer:

@@ -72,7 +72,7 @@ def _nearest(points: Tensor, bank: Tensor, is_barred: Tensor | None = None) -> T
 
 def fit_detector(patches: Patches, rows: Sequence[int], groups: Tensor, false_alarms: float, top: int) -> Detector:
     """Learn from normal `rows`. `groups` has the group of every row of `patches`."""
-    order, (width, *grid) = torch.tensor(rows)[torch.randperm(len(rows))].tolist(), patches.shape
+    order, width = torch.tensor(rows)[torch.randperm(len(rows))].tolist(), patches.shape[0]
     groups = groups if len(groups[order].unique()) > 1 else torch.arange(len(groups))
     widths = torch.tensor(layer_widths(patches.network))
     layers = torch.cat([each.flatten(1).float() for _, each in patches.grids(order[:8])], 1).split(widths.tolist())
