@@ -6,6 +6,9 @@ nav:
   - tutorial.md
   - How-to guides:
       - how-to/learn.md
+      - how-to/segment.md
+      - how-to/anomalies.md
+      - how-to/regress.md
       - how-to/distil.md
       - how-to/adapt.md
       - how-to/pretrain.md

@@ -86,7 +86,7 @@ def compare(
         )
     task_of(next(iter(sources.values())))
 
-    encoded = {name: _encoded(name, source, only_test=bool(split)) for name, source in sources.items()}
+    encoded = {name: _encoded(name, source, bool(split), len(sources)) for name, source in sources.items()}
     first, *others = encoded.values()
     for other in (first, *others):
         _require_same_images(other, first)
@@ -146,7 +146,7 @@ def _by_name(sources: Sequence[OfImages]) -> dict[str, OfImages]:
     return dict(zip(unique, sources, strict=True))
 
 
-def _encoded(name: str, source: OfImages, only_test: bool) -> _Encoded:
+def _encoded(name: str, source: OfImages, only_test: bool, among: int) -> _Encoded:
     facts, splits = {}, source.splits
     if isinstance(source, Encoding):
         announce(f"Encoding with {name}, at {in_pixels(source.network.size)}.")
@@ -161,7 +161,10 @@ def _encoded(name: str, source: OfImages, only_test: bool) -> _Encoded:
         assert isinstance(source, Encoding)
         splits = source.marked(with_sound_masks(splits), are_training_images=not only_test)
         patches = task.patches(source.network, splits, source.device)
-        return _Encoded(name, patches.pooled(), splits, facts | {"dim": patches.shape[0]}, patches)
+        patches.capacity = max(2, patches.capacity // among)
+        with source.on_device():
+            values = patches.pooled()
+        return _Encoded(name, values, splits, facts | {"dim": patches.shape[0]}, patches)
     train, test, splits = source.encoded(splits, are_training_images=not only_test)
     return _Encoded(name, torch.cat([train.values, test.values]), splits, facts | {"dim": train.values.shape[1]})
 

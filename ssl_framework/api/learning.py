@@ -186,4 +186,4 @@ def _fit_into(budget: clock.Budget, source: Encoding, encoder: Encoder, taught: 
         raise InputError(f"The {count:,} labelled images alone need {clock.in_words(needed)} here. {fix}")
     if min(size := scaled(network, factor)) < network.image_size:
         source.network = open_encoder(encoder, options | FeatureOptions(image_size=size)).network
-        announce(f"Starting at {in_pixels(source.network.size)}, to leave time for the unlabelled images.")
+        announce(f"Starting at {in_pixels(source.network.size)}, to leave time for the rest.")

@@ -76,7 +76,7 @@ def _network(
         usual * min(_MOST_ENLARGED, affordable),
         max(usual, _MOST_ENLARGED * math.sqrt(math.prod(typical)) / tiles),
     )
-    step = own.patch_size if own.patch_size > 1 else 32 if side >= 128 else 8
+    step = own.patch_size if own.patch_size > 1 else 2 ** round(math.log2(own.shape[0] / own.patch_shape()[0]))
     shape, are_alike = (
         in_proportion(typical, side, step),
         len({in_proportion(each, side, step) for each in shapes}) == 1,

@@ -91,4 +91,4 @@ def _of_patches(fitted: Fitted, images: Split, tiled: bool | None) -> Iterator[t
             images.skipped.add([picture])
         else:
             answers = fitted.task.answers(fitted.encoder, head, picture, tiled)
-            yield [position], with_overlay(answers, picture if position < _PICTURED else None)
+            yield [position], with_overlay(answers, picture, is_shown=position < _PICTURED)

@@ -103,6 +103,9 @@ def with_any_shape(encoder: Backbone, depths: Sequence[int], usual: Sequence[int
     args: dict[str, Any] = {"tile": list(encoder.shape), "depths": list(depths), "tiles": 1}
     network = encoder.wrapped("patches", PatchMaps(encoder.net, **args), usual, **args, step=step)
     network.framing = encoder.framing.with_share(None, whole_image=True)
+    tall = shaped_for(network, (4, 1))
+    if network.patch_shape()[0] * tall.shape[0] != tall.patch_shape()[0] * network.shape[0]:
+        raise InputError(f"The maps of {encoder.spec['name']} don't grow in step with its images.")
     return network
 
 

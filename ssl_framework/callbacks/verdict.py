@@ -1,3 +1,4 @@
+import zlib
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -16,12 +17,12 @@ from ssl_framework.data.identity import pixel_digests
 from ssl_framework.data.seen import marked
 from ssl_framework.distributed import copy_from_first_rank, from_all_ranks, waiting_patiently
 from ssl_framework.encoders.load import copy_encoder
-from ssl_framework.errors import require_between, setting
+from ssl_framework.errors import InputError, require_between, setting
 from ssl_framework.evaluation import Features
 from ssl_framework.evaluation.comparison import MIN_IMAGES, Choice
 from ssl_framework.evaluation.folds import Folds, Rows, folds
 from ssl_framework.evaluation.judge import Judge, Seen
-from ssl_framework.evaluation.patches import with_sound_masks
+from ssl_framework.evaluation.patches import shapes_of, with_sound_masks
 from ssl_framework.evaluation.rivals import SHRUNK, STUDENT, rivals_of
 from ssl_framework.evaluation.tasks import DEFAULT, task_for
 from ssl_framework.evaluation.tasks.patch_task import PatchTask
@@ -98,10 +99,14 @@ class VerdictCheck(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: "Method") -> None:
         if (judge := self._judge) is None:
             return
-        is_dense = isinstance(judge.task, PatchTask)
-        seen = (
-            _seen(pl_module, pl_module.encoder, judge.splits)[0] if is_dense else Seen(self.features(pl_module).values)
-        )
+        if not isinstance(judge.task, PatchTask):
+            seen = Seen(self.features(pl_module).values)
+        else:
+            try:
+                seen = _seen(pl_module, pl_module.encoder, judge.splits)[0]
+            except InputError as error:
+                announce(f"There is no verdict. {error}")
+                return
         if len(seen.values) != len(judge.folds.rows):
             announce("There is no verdict, as the labelled images that can be read have changed since the start.")
             return
@@ -173,7 +178,7 @@ class VerdictCheck(Callback):
         began, hits = clock.now(), {name: judge.predictions(each) for name, each in features.items()}
         self.reserved_seconds = seconds["start"] + (clock.now() - began) / len(hits)
         self._before = hits | {
-            "images": _described(images),
+            "images": _described(images, splits),
             "rows": rows,
             "speeds": speeds,
             "affordable": self.affordable,
@@ -187,7 +192,7 @@ class VerdictCheck(Callback):
 
     def _resume(self, data: ImageDataModule, splits: Splits) -> None:
         images, rows = splits.train.followed_by(splits.val), self._before.get("rows")
-        if rows and self._before["images"] == _described(images):
+        if rows and self._before["images"] == _described(images, splits):
             self.images, self._judge = images, Judge.of(splits, Rows(**rows))
         elif not rows and "images" in self._before and (earlier := self._without_recorded_rows(data)):
             self.images, self._judge = earlier[0], Judge(DEFAULT, splits, earlier[1])
@@ -199,7 +204,7 @@ class VerdictCheck(Callback):
         val, count = data.splits.val.sample(self._limit(data), labelled=True), len(self._before["images"][0])
         for first in (val, val.subset(torch.arange(0))):
             rest = data.splits.for_classifiers.sample(max(0, count - len(first)), labelled=True)
-            if _described(images := first.followed_by(rest) if rest else first) == self._before["images"]:
+            if _described(images := first.followed_by(rest) if rest else first, data.splits) == self._before["images"]:
                 plain = folds(Rows.plain(images.labels), repeats=None)
                 rows = replace(plain.rows, seen=(torch.arange(count) >= len(first)) & (data.labelled is None))
                 return images, replace(plain, rows=rows, scored=torch.ones_like(rows.seen), unscorable=0)
@@ -238,9 +243,13 @@ def _folder(trainer: Trainer) -> Path | None:
     return folder if trainer.is_global_zero else None
 
 
-def _described(images: Split) -> list[Any]:
+def _described(images: Split, splits: Splits) -> list[Any]:
     """The labels and the pixels of a few images, which stay the same if the data is copied elsewhere."""
-    return [images.labels.tolist(), pixel_digests(images.sample(_RECOGNISED_BY).images)]
+    labels: list[Any] = (images.labels if images.amounts is None else images.amounts).tolist()
+    if masks := splits.targets and splits.targets.masks:
+        named = ((images.store.name(row), shape) for row, shape in shapes_of(images).items())
+        labels += [zlib.crc32(masks.read(name, shape).numpy().data) for name, shape in named if name in masks]
+    return [labels, pixel_digests(images.sample(_RECOGNISED_BY).images)]
 
 
 def _for_probes(features: Features, method: "Method") -> Features:

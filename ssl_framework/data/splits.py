@@ -241,6 +241,13 @@ class Splits:
         sides = [side.seen_with(seen) for side in (self.for_classifiers, self.val)]  # before a group is thinned out
         fewest = min(_RARE, limit // (4 * max(1, len(self.classes)))) if keeps_rare and limit and self.classes else 0
         train, val = (side.sample(limit, labelled=True, of_each_class=fewest) for side in sides)
+        if self.targets and self.targets.normal is not None and limit:  # anomalies are rare, so they get up to half
+            kinds = (
+                replace(side, labels=side.labels.where(side.labels < 0, side.column("amounts").long()))
+                for side in sides
+            )
+            drawn = (side.sample(limit, labelled=True, of_each_class=limit // 2) for side in kinds)
+            train, val = (replace(side, labels=torch.zeros_like(side.labels)) for side in drawn)
         labels = self.val.labels if self.val_part != HELD_OUT else torch.cat([side.labels for side in sides])
         is_skewed = fewest and any(int((side.labels != UNLABELLED).sum()) > (limit or 0) for side in sides)
         sizes = labels[labels != UNLABELLED].bincount(minlength=len(self.classes)) if is_skewed else None

@@ -91,6 +91,12 @@ def _are_amounts(catalog: Catalog, source: Source | None) -> bool:
         sizes = labels[labels != UNLABELLED].unique(return_counts=True)[1]
         is_numbering = known.min() in (0, 1) and known.max() <= 1.25 * len(known)
         are_amounts = bool(is_many and not is_numbering and (sizes.min() < sizes.max() or sizes.max() == 1))
+    if are_amounts and len(known) < len(numbers):
+        odd = catalog.classes[int(numbers.isnan().nonzero()[0])]
+        announce(
+            f"Taking the labels as classes, since {odd[:40]!r} is no number. If they are amounts, empty such cells."
+        )
+        return False
     if are_amounts or (are_whole and has_columns(source)):
         taken, other = ("amounts", CLASSIFY) if are_amounts else ("classes", REGRESS)
         values = f"{len(known):,} numbers from {known.min():,.10g} to {known.max():,.10g}"

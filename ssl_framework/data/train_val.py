@@ -82,11 +82,14 @@ def open_source(
     catalog = read(source, False if labelled is not None else labels)
     with_labels, of_labels = (catalog, source) if labelled is None else (read_labelled(labelled), labelled)
     title, own_parts = title_of(of_labels), with_labels.parts
-    if validation is not None:
+    if validation is not None and not with_labels.targets:
         other = read(validation, None if with_labels.classes else False, with_labels.classes)
         with_labels = _with_validation(with_labels, other)
     if asked and not with_labels.targets and (labels is not False or labelled is not None):
         with_labels = with_targets(with_labels, of_labels, table or Table(), asked)
+    if validation is not None and with_labels.targets and with_labels.targets.task != REGRESS:
+        fix = f"Give its images as the val split of {title}."
+        raise InputError(f"{setting('data.validation')} takes no masks or anomalies. {fix}")
     train, val, val_part = _choose(with_labels, title, val_part)
     unused = _unused(own_parts, val_part if validation is None else "")
     if labelled is not None:

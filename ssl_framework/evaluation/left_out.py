@@ -26,17 +26,21 @@ class LeftOutRidge:
         """(N, outputs), each from a fit without the row's group."""
         basis, shrinkage = self.basis, self.variances / (self.variances + penalty * len(targets))
         residuals = targets - basis @ (shrinkage[:, None] * (basis.T @ targets))
-        for (
-            members
-        ) in self._batches:  # (groups, size). Without a group, its residuals grow by the inverse of I - its hat
-            own, intercept = basis[members], self.roots[members]
-            hat = (own * shrinkage) @ own.mT + intercept @ intercept.mT / len(targets)
-            residuals[members] = torch.linalg.solve_ex(torch.eye(hat.shape[1]).to(hat) - hat, residuals[members])[0]
+        for members in self._batches:  # (groups, size). Its residuals grow by the inverse of I - its hat
+            own = torch.cat([basis[members] * shrinkage.sqrt(), self.roots[members] / len(targets) ** 0.5], 2)
+            if own.shape[1] <= own.shape[2]:
+                residuals[members] = _solved(own @ own.mT, residuals[members])
+            else:  # by Woodbury's identity, so that a large group needs no square of its size
+                residuals[members] += own @ _solved(own.mT @ own, own.mT @ residuals[members])
         return residuals
 
     def weights(self, projected: Tensor, penalty: float) -> Tensor:
         """(dim, outputs), for targets whose product with the `basis` is `projected`, which is (outputs, rank)."""
         return (self.z.T @ self.basis) @ (projected / (self.variances + penalty * len(self.z))).T
+
+
+def _solved(hat: Tensor, values: Tensor) -> Tensor:
+    return torch.linalg.solve_ex(torch.eye(hat.shape[1]).to(hat) - hat, values)[0]
 
 
 def batches_of_groups(groups: Tensor) -> list[Tensor]:

@@ -71,7 +71,9 @@ class Patches:
             raise InputError(f"{self.name(min(unread))} can't be read any more. Restore or remove it.")
 
     def forget(self) -> None:
+        """Free the memory and the device."""
         self._kept.clear()
+        self.network.cpu()
 
     def pooled(self, first: int | None = None) -> Tensor:
         """(N, C) means of all images or of the `first` few, by which to find those that belong together."""

@@ -13,7 +13,7 @@ def in_words(about: Mapping[str, Any]) -> Iterator[str]:
             else "inferred from how alike they look"
         )
         yield f"The {about['samples']:,} scored images are in {counted(about['scored_groups'], 'group')}, {source}."
-        yield f"{about['cut'] or 'None'} had others of their group among the classifier's training images."
+        yield f"{about['cut'] or 'None'} had others of their group among the training images."
     if left_out := about["left_out_as_seen"]:
         yield f"The encoder was trained on {counted(left_out, 'other image')} or their groups. Those aren't scored."
     if unscorable := about["unscorable"]:

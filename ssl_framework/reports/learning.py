@@ -18,7 +18,7 @@ from ssl_framework.reports import formats
 from ssl_framework.reports.details import Details
 from ssl_framework.reports.evaluation import Mistake, TaskScores
 from ssl_framework.reports.pictures import thumbnail_of
-from ssl_framework.reports.probe_scores import UNSCORED
+from ssl_framework.reports.probe_scores import unscored
 from ssl_framework.storage.locations import Place
 from ssl_framework.storage.plain_files import as_text, write_csv
 from ssl_framework.storage.user_files import discard
@@ -104,8 +104,9 @@ class Model(TaskScores):
     def _findings(self) -> Iterator[str]:
         gain = Difference(self.score - self.plain, *self.gain_interval)
         if math.isnan(self.score):
-            yield UNSCORED
-        elif self.rivals and self.teacher_interval:
+            yield unscored(self.task)
+            return
+        if self.rivals and self.teacher_interval:
             gap = Difference(self.score - self.rivals[rivals.TEACHER]["score"], *self.teacher_interval)
             yield " ".join(rivals.in_words(self.rivals, gap))
         elif gain.mean <= 0:

@@ -16,9 +16,10 @@ from ssl_framework.console import progress
 from ssl_framework.data.pixels import Picture
 from ssl_framework.evaluation.familiar import FALSE_ALARMS
 from ssl_framework.evaluation.heads.regressor import COVERAGE
+from ssl_framework.evaluation.patches import own_shape
 from ssl_framework.evaluation.protocols import counted
 from ssl_framework.evaluation.tasks import Answers
-from ssl_framework.evaluation.tasks.anomaly import as_bytes
+from ssl_framework.evaluation.tasks.anomaly import as_bytes, resized_map
 from ssl_framework.reports import formats, overlays
 from ssl_framework.reports.details import amount
 from ssl_framework.reports.result import Result, writable_file
@@ -33,15 +34,16 @@ class _Packed(NamedTuple):
     content: bytes
     dtype: np.dtype
     shape: tuple[int, ...]
+    own: Sequence[int]
 
     @classmethod
-    def of(cls, array: np.ndarray) -> "_Packed":
-        array = array.astype(np.float16) if array.dtype.kind == "f" else array
-        return cls(zlib.compress(array.tobytes(), 1), array.dtype, array.shape)
+    def of(cls, array: np.ndarray, own: Sequence[int]) -> "_Packed":
+        return cls(zlib.compress(array.tobytes(), 1), array.dtype, array.shape, own)
 
     def array(self) -> np.ndarray:
-        values = np.frombuffer(zlib.decompress(self.content), self.dtype).reshape(self.shape)
-        return values.astype(np.float32 if self.dtype.kind == "f" else self.dtype)
+        """A map is only enlarged to its image's `own` shape when it is needed."""
+        values = np.frombuffer(zlib.decompress(self.content), self.dtype).reshape(self.shape).copy()
+        return resized_map(torch.from_numpy(values).float(), self.own).numpy() if self.dtype.kind == "f" else values
 
 
 class Arrays(Sequence[np.ndarray]):
@@ -57,14 +59,14 @@ class Arrays(Sequence[np.ndarray]):
         return Arrays(self._packed[index]) if isinstance(index, slice) else self._packed[index].array()
 
 
-def with_overlay(answers: Answers, picture: Picture | None) -> Answers:
-    """One image's `answers` as `Predictions.of` takes them, with an overlay if its `picture` is given."""
+def with_overlay(answers: Answers, picture: Picture, is_shown: bool) -> Answers:
+    """One image's `answers` as `Predictions.of` takes them, with an overlay if it `is_shown`."""
     (array,), overlay = answers[name := "masks" if "masks" in answers else "maps"], None
-    if picture:
+    if is_shown:
         photo = overlays.small(picture)
         over = overlays.with_mask(photo, array) if name == "masks" else overlays.with_heat(photo, _shades(array))
         overlay = overlays.side_by_side(photo, over)
-    return answers | {name: [_Packed.of(array)], "_overlays": [overlay]}
+    return answers | {name: [_Packed.of(array, own_shape(picture))], "_overlays": [overlay]}
 
 
 def table_in(out: Place) -> Path:

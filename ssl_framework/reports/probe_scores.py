@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ssl_framework.data.targets import ANOMALY
 from ssl_framework.evaluation.folds import CROSS_VALIDATED
 from ssl_framework.evaluation.protocols import in_words
 from ssl_framework.evaluation.tasks import task_named
@@ -13,7 +14,10 @@ from ssl_framework.reports.evaluation import TaskScores
 from ssl_framework.reports.groups import groups_html
 from ssl_framework.types import Size, in_pixels
 
-UNSCORED = "There is no score, as no anomalous images were tested beside normal ones. Add some to measure it."
+
+def unscored(task: str) -> str:
+    needed = "both normal and anomalous images" if task == ANOMALY else "more labelled images"
+    return f"There is no score. To measure one, give {needed} to test on."
 
 
 class ProbeScores(TaskScores):
@@ -51,7 +55,9 @@ class ProbeScores(TaskScores):
             *in_words(self.headline),
             "Ranges are 95% intervals.",
         ]
-        return " ".join([f"The probe is a {self._probe}{size}.", *([UNSCORED] if math.isnan(self.score) else scored)])
+        return " ".join(
+            [f"The probe is a {self._probe}{size}.", *([unscored(self.task)] if math.isnan(self.score) else scored)]
+        )
 
     def _text(self) -> str:
         table = "" if math.isnan(self.score) else formats.text_table(*self._table())

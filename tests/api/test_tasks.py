@@ -15,11 +15,12 @@ from sklearn import metrics
 
 import ssl_framework as sf
 from ssl_framework.backbones import build_backbone
+from ssl_framework.callbacks import VerdictCheck
 from ssl_framework.data import open_source
 from ssl_framework.data.targets import Asked
 from ssl_framework.evaluation import patches
 from ssl_framework.evaluation.heads import detector
-from tests.helpers import TEACHER, TINY, VIT, fashion, require_hub
+from tests.helpers import TEACHER, TINY, VIT, fashion, fit, require_hub, stop_at, tiny
 from tests.scenes import part, scene, write_parts, write_prices, write_scenes
 
 SIZE = {"image_size": 64}
@@ -304,13 +305,14 @@ def test_the_verdict_of_a_run_is_in_the_tasks_score(models, task, title):
 
 @pytest.mark.slow
 @pytest.mark.needs("onnxruntime")
-@pytest.mark.parametrize("kind", ["cnn", "vit"])
+@pytest.mark.parametrize("kind", ["resnet", "vit"])
 def test_parts_of_different_shapes_keep_their_proportions_in_predict_and_in_onnx(kind, monkeypatch):
     sizes = [(72, 60), (40, 120), (90, 45), (64, 64)]
     Path("good").mkdir()
     for n in range(12):
         part(n, False)[0].resize(sizes[n % 3]).save(f"good/{n}.png")
-    encoder = TEACHER if kind == "cnn" else build_backbone(VIT["backbone"], 16, **VIT["backbone_args"])
+    resnet = build_backbone("torchvision/resnet18", 48)
+    encoder = resnet if kind == "resnet" else build_backbone(VIT["backbone"], 16, **VIT["backbone_args"])
     model, names = sf.learn("good", encoder=encoder, task="anomaly", out="model"), {}
     new = [part(50 + n, n % 2)[0].resize(size) for n, size in enumerate(sizes)]
     found = sf.predict("model", new)
@@ -323,3 +325,36 @@ def test_parts_of_different_shapes_keep_their_proportions_in_predict_and_in_onnx
             inputs = [names["preprocess"](np.asarray(each))[None] for each in new]
             assert len({each.shape for each in inputs}) > 2
             assert [names["encode"](each)[0].item() for each in inputs] == pytest.approx(found.scores, rel=5e-3)
+
+
+def test_a_label_that_is_no_number_keeps_the_classes_and_is_named(capsys):
+    splits = open_source(
+        (fashion().train.images[:60], [*(f"{n % 29}.5" for n in range(58)), "other", "other"]), asked=Asked()
+    )
+    assert (len(splits.classes), "'other' is no number" in capsys.readouterr().err) == (30, True)
+
+
+def test_a_sample_keeps_the_rare_anomalies():
+    source = fashion().train.images[:600], ["bad" if n % 100 == 0 else "good" for n in range(600)]
+    splits = open_source(source, asked=Asked(normal="good")).sample(20)
+    assert (len(splits.train), splits.train.amounts.sum() + splits.val.amounts.sum()) == (20, 6)
+
+
+def test_masks_as_a_separate_validation_source_are_refused(scenes):
+    with pytest.raises(sf.InputError, match="takes no masks"):
+        open_source(fashion().train.images[:20], labelled=scenes, validation=scenes, asked=Asked())
+
+
+def test_a_resumed_run_has_a_verdict_unless_a_mask_was_corrected(scenes, capsys):
+    table = Path(shutil.copytree(scenes.parent, "own"), scenes.name)
+
+    def verdict(*callbacks, **options):
+        data, check = sf.ImageDataModule(fashion().train.images[:32], 8, labelled=table), VerdictCheck()
+        trainer = fit(tiny("simclr"), check, *callbacks, datamodule=data, max_epochs=2, **options)
+        return trainer, check.verdict
+
+    verdict(stop_at(4))[0].save_checkpoint("half.ckpt")
+    assert verdict(ckpt_path="half.ckpt")[1].task == "segment"
+    scene(30)[1].save("own/masks/12.png")
+    assert verdict(ckpt_path="half.ckpt")[1] is None
+    assert "There will be no verdict" in capsys.readouterr().err

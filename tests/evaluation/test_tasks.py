@@ -138,7 +138,7 @@ def test_new_groups_exceed_a_conformal_bound_at_about_its_rate(groups):
     assert 0.03 < torch.stack(rates).mean() < (0.065 if groups > 6 else 0.1)
 
 
-@pytest.mark.parametrize("width", [4, 40])
+@pytest.mark.parametrize("width", [1, 4, 40])
 def test_left_out_residuals_are_those_of_refitting_without_each_group(width):
     x, y, groups = torch.randn(24, width).double(), torch.randn(24, 1).double(), torch.arange(24) % 7
     found = LeftOutRidge(x - x.mean(0), torch.ones_like(y), groups).residuals(y - y.mean(), 0.1)

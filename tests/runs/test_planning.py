@@ -29,12 +29,12 @@ def test_the_device_the_data_and_the_budget_decide(vit):
         found = plan(model, sf.ImageDataModule(images(count)), machine, minutes)
         return [found[name] for name in ("model.image_size", "model.teacher_size", "data.batch_size", "model.lr")]
 
-    assert chosen(CPU) == [70, 112, 16, 3e-5]
-    assert chosen(CPU, start=None) == [112, 112, 32, 3e-3]
+    assert chosen(CPU) == [70, 168, 16, 3e-5]
+    assert chosen(CPU, start=None) == [112, 168, 32, 3e-3]
     assert chosen(GPU) == [112, 224, 128, 8e-5]
     assert chosen(GPU, count=300)[2] == 16
     assert chosen(CPU, count=20)[2] == 10
-    assert 112 < chosen(CPU, count=300, minutes=130)[1] < 224
+    assert 168 < chosen(CPU, count=300, minutes=190)[1] < 224
 
 
 @pytest.mark.slow

@@ -73,9 +73,10 @@ def verdict_of(facts: Facts | None, findings: Sequence[Finding]) -> list[str]:
 
 
 def no_signal(score: float, baseline: float, what: str = "score") -> Finding:
+    whose, missed = ("probe", "is labelled") if what == "score" else ("classifier", "separates the classes")
     text = (
-        f"The classifier's {what}, {score:.1%}, is not clearly above the {baseline:.1%} of ignoring the image. "
-        "There may be too few test images or groups to tell, or the encoder may not see what separates the classes."
+        f"The {whose}'s {what}, {score:.1%}, is not clearly above the {baseline:.1%} of ignoring the image. "
+        f"There may be too few test images or groups to tell, or the encoder may not see what {missed}."
     )
     return Finding("no_signal", _UNPROVEN, text)
 

@@ -20,7 +20,7 @@ from ssl_framework.evaluation.anomaly_metrics import aupro, auroc, pixel_counts
 from ssl_framework.evaluation.folds import TEST_SPLIT, Folds, Rows
 from ssl_framework.evaluation.heads.detector import Detector, fit_detector
 from ssl_framework.evaluation.intervals import share_of
-from ssl_framework.evaluation.patches import as_input, own_shape
+from ssl_framework.evaluation.patches import as_input
 from ssl_framework.evaluation.tasks.patch_task import PREVIEW, Effort, PatchTask, Study
 from ssl_framework.evaluation.tasks.task import Answers, Score
 
@@ -104,8 +104,7 @@ class Anomaly(PatchTask):
 
     def answers(self, encoder: Backbone, head: Any, picture: Picture, tiled: bool | None) -> Answers:
         (score,), (heat,) = self.apply(encoder, head, as_input(picture, encoder))
-        heat = resized_map(heat.cpu(), own_shape(picture)).numpy()
-        return {"scores": [score.item()], "classes": [CLASSES[bool(score > 1)]], "maps": [heat]}
+        return {"scores": [score.item()], "classes": [CLASSES[bool(score > 1)]], "maps": [heat.half().cpu().numpy()]}
 
 
 TASK = Anomaly()

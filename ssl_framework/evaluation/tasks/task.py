@@ -135,7 +135,8 @@ class Task(ABC):
 
     def doubts(self, scores: dict[str, Any]) -> Iterator[Finding]:
         """What the headline says against the head."""
-        if (headline := scores["headline"])["interval"][0] <= headline["baseline"]:
+        headline = scores["headline"]
+        if headline["interval"][0] <= headline["baseline"] and not math.isnan(headline[self.metric]):
             yield no_signal(headline[self.metric], headline["baseline"])
 
     def headline(self, tested: Tested, seed: int) -> dict[str, Any]:
