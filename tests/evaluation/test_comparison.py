@@ -13,7 +13,9 @@ from ssl_framework.evaluation.comparison import Choice, _tuned, probe_hits, tune
 from ssl_framework.evaluation.folds import Rows, folds
 from ssl_framework.evaluation.imbalance import probe_weights
 from ssl_framework.evaluation.intervals import accuracy
+from ssl_framework.evaluation.judge import Judge
 from ssl_framework.evaluation.ranking import ranked
+from ssl_framework.evaluation.tasks import DEFAULT
 from tests.helpers import pixel_features
 
 
@@ -98,6 +100,6 @@ def test_among_many_equal_encoders_the_best_is_seldom_told_from_any_other():
 
     def has_a_loser():
         entries = [(str(n), torch.rand(1, 200) < 0.7, {"dim": 1}) for n in range(8)]
-        return any(each.interval[1] < 0 for each in ranked(entries, chosen))
+        return any(each.interval[1] < 0 for each in ranked(entries, Judge(DEFAULT, None, chosen)))
 
     assert fmean(has_a_loser() for _ in range(100)) <= 0.07

@@ -34,7 +34,7 @@ def test_the_device_the_data_and_the_budget_decide(vit):
     assert chosen(GPU) == [112, 224, 128, 8e-5]
     assert chosen(GPU, count=300)[2] == 16
     assert chosen(CPU, count=20)[2] == 10
-    assert 168 < chosen(CPU, count=300, minutes=190)[1] < 224
+    assert 168 < chosen(CPU, count=300, minutes=145)[1] < 224
 
 
 @pytest.mark.slow
