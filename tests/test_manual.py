@@ -203,7 +203,16 @@ def is_accepted(words):
 @pytest.mark.slow
 def test_every_command_line_is_accepted(examples, cli, tiny_fit, monkeypatch):
     cli(f"{tiny_fit} --name mine --trainer.max_steps 1")
-    for name in ("xrays.csv", "attributes.txt", "diagnosis/cleaned.csv", "photos.npz", "shoe.jpg"):
+    for name in (
+        "xrays.csv",
+        "attributes.txt",
+        "diagnosis/cleaned.csv",
+        "photos.npz",
+        "shoe.jpg",
+        "houses.csv",
+        "parts",
+        "roads",
+    ):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).touch()
     # Another test defines a MyBYOL, and --model refuses a name that two classes have.
