@@ -1,5 +1,6 @@
 # Distil DINOv2-small's patches into a ResNet-18, for segmentation and detection. Add --data.source FOLDER --minutes N.
 # With masks as --data.labelled, the verdict is in mIoU. The teacher runs at every step.
+# With another --model.backbone, add --model.backbone_args null unless it is a timm ResNet.
 cpu_bfloat16: true
 model:
   class_path: ssl_framework.Distillation

@@ -49,10 +49,12 @@ def predict(
         split: Only this part of the data, such as train or test. By default all parts.
         tiled: Whether to segment a large image in tiles, or shrink it. By default what looks more like training.
     """
+    file = None if out is None else writable_file(table_in(out), [".csv"], data)
     images = Images(data, FeatureOptions(**options, labels=False), split)
     fitted = open_classifier(classifier, images.options)
     is_dense, device = isinstance(fitted.task, PatchTask), choose_device(options.get("device"))
-    file = None if out is None else writable_file(table_in(out) if is_dense else out, [".csv"], data)
+    if out is not None and not is_dense:  # only masks and maps need a folder
+        writable_file(out, [".csv"])
     if tiled is not None and fitted.task.name != SEGMENT:
         raise InputError(f"{setting('tiled')} is for a model that segments. Leave it out.")
     parts, _ = images.parts(fitted.encoder.to(device))

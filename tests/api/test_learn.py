@@ -193,7 +193,7 @@ def test_refusals(refusal, folders, monkeypatch):
     assert "have one label each, so the task can't be multi-label" in refusal(f"{command} labelled --task multi-label")
     assert "Give some with --unlabelled" in refusal(f"{command} labelled --student small_cnn", notes=1)
     assert "nowhere" in refusal(f"{command} labelled --unlabelled nowhere")
-    assert "only one class" in refusal(f"{command} {write_folder(Path('one'), 5, 'a')}")
+    assert "only one class" in refusal(f"{command} {write_folder(Path('one'), 5, 'a')} --task classify")
     monkeypatch.setattr("ssl_framework.api.learning.size_and_speed", lambda _: {"images_per_second": 1})
     assert "need about 3.2 minutes here. Give --minutes 7" in refusal(f"{command} labelled --minutes 1", notes=1)
 

@@ -65,4 +65,6 @@ def test_a_single_class_is_named(encoder, data):
     write("x/train/good/1.png", "x/train/good/2.png", "x/test/good/3.png", "x/test/crack/4.png")
     Path("labels.csv").write_text("path,label\n1.png,good\n2.png,good")
     with pytest.raises(sf.InputError, match="only one class to train on, 'good'"):
+        sf.evaluate(encoder, data, task="classify")
+    with pytest.raises(sf.InputError, match="needs 3 normal images to learn from, and has 2"):
         sf.evaluate(encoder, data)

@@ -198,7 +198,9 @@ def shrunk(name):
     images = f"--model.image_size {size} --data.batch_size 4 --data.num_workers 0 --trainer.precision 32-true"
     steps = "--trainer.max_epochs 1 --trainer.limit_train_batches 1 --trainer.limit_val_batches 1"
     if name.startswith("distill/"):  # nothing is downloaded
-        images += f" --model.teacher {TEACHER} --model.backbone small_cnn"
+        images += f" --model.teacher {TEACHER} --model.backbone small_cnn" + " --model.backbone_args null" * (
+            "patches" in name
+        )
     if name.startswith("adapt/"):
         images += f" --model.init_from {TEACHER}"
     arguments = yaml.safe_load(recipes()[name].read_text())["model"].get("init_args", {})

@@ -106,7 +106,7 @@ def test_selection_follows_the_validation_corruptions_alone(robustness, small_fo
         penalty = penalty or 1.0
         return Logistic(torch.zeros(classes, 16), torch.eye(classes)[int(penalty == 100)], penalty)
 
-    monkeypatch.setattr("ssl_framework.evaluation.tasks.task.fit_logistic", always)
+    monkeypatch.setattr("ssl_framework.evaluation.tasks.image_task.fit_logistic", always)
     for name, answer in (("spatter", "b"), ("fog", "a"), ("snow", "a")):
         shutil.copytree(small_folder / "test" / answer, f"c/extra/{name}/1/{answer}")
     result = robustness(f"--encoder last.ckpt --data {small_folder} --corrupted c --select")
