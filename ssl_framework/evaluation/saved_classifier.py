@@ -57,8 +57,8 @@ def save_classifier(folder: Path, fitted: Fitted, onnx: bool = False, program: b
         "penalty": float(getattr(head, "penalty", 0) or 0),
         "data": data,
     }
-    about |= {BY_NAME: fitted.by_name} | {str(other.flag): other.flag == task.flag for other in other_tasks()}
     config = {"classes": fitted.classes} | ({task.flag: True} if task.flag else {})
+    about |= {BY_NAME: fitted.by_name, "multi_label": False} | config
     metadata = {name: json.dumps(value) for name, value in about.items()}
     more = {} if fitted.held_out is None else {HELD: fitted.held_out}
     more |= fitted.familiar._asdict() if fitted.familiar else {}
