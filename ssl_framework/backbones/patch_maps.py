@@ -89,8 +89,12 @@ def patch_maps(encoder: Backbone, depths: Sequence[int], tiles: int = 1) -> Back
         )
     unit, tile = encoder.patch_size, list(encoder.shape)
     size = [side + (tiles - 1) * (side - unit * (side // unit // 8)) for side in tile]  # an eighth overlaps
-    net = PatchMaps(encoder.net, tile, list(depths), tiles)
-    network = encoder.wrapped("patches", net, size, tile=tile, depths=list(depths), tiles=tiles)
+    return _of_whole_images(encoder, size, depths, tiles)
+
+
+def _of_whole_images(encoder: Backbone, size: Size, depths: Sequence[int], tiles: int, **more: int) -> Backbone:
+    args: dict[str, Any] = {"tile": list(encoder.shape), "depths": list(depths), "tiles": tiles}
+    network = encoder.wrapped("patches", PatchMaps(encoder.net, **args), size, **args, **more)
     network.framing = encoder.framing.with_share(None, whole_image=True)
     return network
 
@@ -100,9 +104,7 @@ def with_any_shape(encoder: Backbone, depths: Sequence[int], usual: Sequence[int
 
     The `encoder` is built for larger images, so that its table of positions is resized in the same way for all.
     """
-    args: dict[str, Any] = {"tile": list(encoder.shape), "depths": list(depths), "tiles": 1}
-    network = encoder.wrapped("patches", PatchMaps(encoder.net, **args), usual, **args, step=step)
-    network.framing = encoder.framing.with_share(None, whole_image=True)
+    network = _of_whole_images(encoder, usual, depths, 1, step=step)
     tall = shaped_for(network, (4, 1))
     if network.patch_shape()[0] * tall.shape[0] != tall.patch_shape()[0] * network.shape[0]:
         raise InputError(f"The maps of {encoder.spec['name']} don't grow in step with its images.")

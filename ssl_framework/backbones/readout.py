@@ -50,9 +50,14 @@ class Readout(nn.Module):
         views = self.rows @ x @ self.columns  # (views, B, C, h, w)
         output, maps = maps_of(self.encoder, views.flatten(0, 1), normalized=True)
         parts = {OUTPUT: output}
-        for depth in sorted({-(-len(maps) * step // _LAYERS) for step in range(1, _LAYERS + 1)} - {0}):
+        for depth in spread_layers(len(maps)):
             parts |= {f"layer {depth} {name}": pool(maps[depth - 1], (2, 3)) for name, pool in POOLINGS.items()}
         return {name: part.unflatten(0, (len(views), -1)).mean(0) for name, part in parts.items()}
+
+
+def spread_layers(count: int) -> list[int]:
+    """Up to four evenly spaced layers among so many, counted from 1 and ending with the last."""
+    return sorted({-(-count * step // _LAYERS) for step in range(1, _LAYERS + 1)} - {0})
 
 
 def _shrinking(side: int, share: float) -> Tensor:

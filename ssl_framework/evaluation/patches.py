@@ -44,14 +44,14 @@ class Patches:
 
     def grids(self, rows: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
         """Each of the `rows` with its features in half precision, in any order."""
-        missing = defaultdict[tuple[int, int], list[int]](list)
+        networks, missing = dict[tuple[int, int], Backbone](), defaultdict[tuple[int, int], list[int]](list)
         for row in sorted(row for row in rows if row not in self._kept):
-            missing[
-                shaped_for(self.network, own_shape(self.picture(row))).shape if step_of(self.network) else (1, 1)
-            ].append(row)
+            network = shaped_for(self.network, own_shape(self.picture(row))) if step_of(self.network) else self.network
+            networks[network.shape] = network
+            missing[network.shape].append(row)
         yield from [(row, self._kept[row]) for row in rows if row in self._kept]
-        for some in missing.values():
-            yield from self._encoded(some, shaped_for(self.network.to(self.device), own_shape(self.picture(some[0]))))
+        for shape, some in missing.items():
+            yield from self._encoded(some, networks[shape].to(self.device))
 
     def _encoded(self, rows: Sequence[int], network: Backbone) -> Iterator[tuple[int, Tensor]]:
         (width, cells, _), unread = self.shape, set(rows)

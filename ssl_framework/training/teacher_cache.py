@@ -17,12 +17,12 @@ from torch import Tensor
 
 from ssl_framework import clock
 from ssl_framework.backbones import Backbone
+from ssl_framework.callbacks.measuring import loader_in_run
 from ssl_framework.callbacks.pace import FEWEST_TAUGHT, Pace
 from ssl_framework.console import announce
 from ssl_framework.data import Split
 from ssl_framework.data.datamodule import image_data
 from ssl_framework.data.identity import NO_DIGEST, decodings, each_content_digest
-from ssl_framework.data.loader import loader_for
 from ssl_framework.distributed import copy_from_first_rank, from_all_ranks, waiting_patiently
 from ssl_framework.errors import setting
 from ssl_framework.evaluation.features import Features, encoded_batches, encoder_key
@@ -116,8 +116,7 @@ def cached_features(method: "Method", teacher: Backbone, limit_gb: float) -> tup
     wanted, features = images.sample_order()[: data.max_images], torch.empty(0)
 
     def encoded(indices: Iterable[int]) -> _Batches:
-        workers = {"num_workers": data.workers(trainer), "workers": data.shared_workers(trainer)}
-        loader = loader_for(teacher, images.subset(torch.tensor(list(indices))), **workers)
+        loader = loader_in_run(trainer, teacher, images.subset(torch.tensor(list(indices))))
         with trainer.precision_plugin.forward_context():
             yield from encoded_batches(teacher, loader)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ssl_framework.backbones import Backbone
+from ssl_framework.backbones.readout import spread_layers
 from ssl_framework.console import progress
 from ssl_framework.data import Splits
 from ssl_framework.data.masks import IGNORED
@@ -20,7 +21,6 @@ from ssl_framework.evaluation.patches import as_input, own_shape
 from ssl_framework.evaluation.tasks.patch_task import PREVIEW, PatchTask, Study
 from ssl_framework.evaluation.tasks.task import Answers, Score
 
-_LAYERS = 4
 _LARGE = 2  # times the pixels of the largest training image
 
 
@@ -39,7 +39,7 @@ class Segment(PatchTask):
 
     def depths(self, encoder: Backbone, is_best: bool) -> list[int]:
         count = len(encoder.map_widths())
-        return sorted({-(-count * step // _LAYERS) - 1 for step in range(1, _LAYERS + 1)}) if is_best else [count - 1]
+        return [layer - 1 for layer in spread_layers(count)] if is_best else [count - 1]
 
     def fit(self, study: Study, train: Tensor) -> Segmenter:
         rows, classes, effort = train.nonzero()[:, 0].tolist(), len(self.classes(study.splits)), study.effort
