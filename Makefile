@@ -4,7 +4,7 @@ BIN := .venv/bin
 RUNNABLE := .venv/.runnable
 READY := .venv/.installed
 
-.PHONY: install quickstart test test-quick lint format docs notebooks check-release bench bench-recipes bench-gpu
+.PHONY: install quickstart test test-quick lint format docs notebooks check-release bench bench-recipes test-gpu bench-gpu
 
 install: $(READY)
 
@@ -57,7 +57,11 @@ bench: $(READY)
 bench-recipes: $(READY)
 	$(BIN)/python benchmarks/cpu_recipes.py --data "$(DATA)"
 
-bench-gpu: $(READY)
-	@$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'There is no CUDA device here.')"
+REQUIRE_GPU = @$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'There is no CUDA device here.')"
+test-gpu: $(READY)
+	$(REQUIRE_GPU)
 	$(BIN)/pytest --numprocesses 8 -m gpu -rs
-	$(BIN)/python -m benchmarks.gpu --data "$(DATA)" $(if $(PHOTOS),--photos "$(PHOTOS)")
+
+bench-gpu: $(READY)
+	$(REQUIRE_GPU)
+	$(BIN)/python -m benchmarks.gpu --data "$(DATA)" $(if $(PHOTOS),--photos "$(PHOTOS)") $(if $(PARTS),--parts $(PARTS))

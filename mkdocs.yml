@@ -20,6 +20,7 @@ nav:
       - how-to/export.md
       - how-to/detectors.md
       - how-to/resume.md
+      - how-to/speed.md
       - how-to/scale.md
       - how-to/track.md
       - how-to/python.md

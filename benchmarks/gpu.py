@@ -1,77 +1,126 @@
-"""A first ten minutes on one idle GPU: our speed beside lightly's, each recipe's speed, and one real training run."""
+"""Speed on one idle GPU. Each part runs alone, and the usual ones are sized for five minutes together."""
 
 import statistics
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 import yaml
+from pytorch_lightning import Callback
 
 import ssl_framework as sf
 from benchmarks.speed.__main__ import data_parser, print_tables, read_data
 from benchmarks.speed.clock import Clock, repeated
-from benchmarks.speed.ours import timed_fit
+from benchmarks.speed.ours import photos, timed_fit
 from benchmarks.speed.settings import NETWORKS, Data
+from ssl_framework.callbacks import CudaGraphs
 from ssl_framework.data import Split
+from ssl_framework.nn.compiling import compiling
+from ssl_framework.nn.graphs import Graphed, Recorder
 from ssl_framework.runs.job import quiet_console
 from ssl_framework.runs.recipes import recipes
 
-STEPS, ROUNDS = 8, 3
+STEPS, ROUNDS = 8, 5
 RECIPES = [name for name in recipes() if name.endswith("/cifar10") and not name.startswith(("linear", "finetune"))]
-TRAINING = {"trainer.max_epochs": 200}
-PUBLISHED = "lightly reports 84.8% for SimCLR's best epoch of 200, with SGD, on the original CIFAR-10."
+VIEWED = {"simclr/cifar10": 512, "simclr/imagenet": 128, "dino/imagenet": 64}
+USUAL = ["cifar", "resnet", "dino-photos", "embed"]
+ENCODER, EMBEDDED = "hf/facebook/dinov2-small", 20_000
+DISTILLING: dict[str, Any] = {"minutes": 1}
 
 
-def built(recipe: str) -> tuple[sf.Method, int]:
+def built(recipe: str, **changes: Any) -> tuple[sf.Method, int]:
     """The recipe's method and batch size."""
     config = yaml.safe_load(recipes()[recipe].read_text())
     method = getattr(sf, config["model"]["class_path"].rpartition(".")[2])
-    return method(**config["model"]["init_args"]), config["data"]["batch_size"]
+    return method(**config["model"]["init_args"] | changes), VIEWED.get(recipe, config["data"]["batch_size"])
 
 
-def recipe_row(recipe: str, data: Data) -> list[str]:
-    method, batch = built(recipe)
+def views_rate(method: sf.Method, split: Split, batch: int, device: torch.device, compiled: bool) -> float:
+    """Images a second, with the views in a graph of their own."""
+    loaded = next(iter(sf.data.Loader(split, batch, method.image_size, method.views, training=True)))
+    inputs = None if loaded.images is None else loaded.images.to(device), [crop.to(device) for crop in loaded.crops]
+    graphs = Graphed("The views", Recorder()) if device.type == "cuda" else None
+
+    def views(*given: Any) -> dict[str, Any]:
+        return {"views": method.views(*given)}
+
+    with compiling(device, compiled), torch.cuda.stream(torch.cuda.Stream() if graphs else None):
+        work = repeated(lambda: graphs(views, inputs, dict) if graphs else views(*inputs))
+        return statistics.median(Clock(batch, STEPS, ROUNDS).run(work).result()["rates"])
+
+
+def recipe_row(recipe: str, data: Data, compiled: bool) -> list[str]:
+    method, batch = built(recipe, compile=compiled)
     if data.device == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    split, clock = Split(*data.images(50_000)), Clock(batch, STEPS, ROUNDS)
-    result, images = timed_fit(method, split, clock, data.device), split.images[:batch].to(data.device)
-    views = Clock(batch, STEPS, ROUNDS).run(repeated(lambda: method.views(images))).result()
+    clock = Clock(batch, STEPS, ROUNDS)
+    split = photos(data, clock.total * batch) if method.image_size > 32 else Split(*data.images(50_000))
+    result = timed_fit(method, split, clock, data.device, fast=True)
     rate = statistics.median(result["rates"])
-    share = rate / statistics.median(views["rates"])
+    share = rate / views_rate(method, split, batch, torch.device(data.device), compiled)
     spread = f"{min(result['rates']):,.0f} to {max(result['rates']):,.0f}"
-    return [f"`{recipe}`", str(batch), f"{rate:,.0f}", spread, f"{share:.0%}", f"{result['memory'] / 1e9:.1f} GB"]
+    memory = f"{result['memory'] / 1e9:.1f} GB"
+    return [f"`{recipe}`", str(batch), f"{rate:,.0f}", spread, f"{share:.0%}", memory, result["note"]]
 
 
-def print_recipes(data: Data) -> None:
-    print(
-        "\n| Recipe | Batch | Images a second | Range | The views' share of a step | Peak memory |\n" + "|---" * 6 + "|"
-    )
+def print_recipes(names: Sequence[str], data: Data, compiled: bool) -> None:
+    print("\n| Recipe | Batch | Images a second | Range | The views' share | Peak memory | |\n" + "|---" * 7 + "|")
     with quiet_console():
-        for recipe in RECIPES:
-            print(f"| {' | '.join(recipe_row(recipe, data))} |", flush=True)
+        for recipe in names:
+            if data.photos or recipe in RECIPES:
+                print(f"| {' | '.join(recipe_row(recipe, data, compiled))} |", flush=True)
 
 
-def train(source: str, device: str) -> None:
-    """If this is stopped, the same command resumes it."""
-    overrides = TRAINING | {"trainer.accelerator": device, "trainer.devices": 1}
-    run = sf.pretrain("simclr/cifar10", data=source, name="bench-gpu", ckpt_path="last", overrides=overrides)
-    scores = f"kNN {run.metrics['val/knn_top1']:.1%}, online probe {run.metrics['val/probe_top1']:.1%}"
-    print(f"\n`simclr/cifar10` after {overrides['trainer.max_epochs']} epochs: {scores}. By kNN, {PUBLISHED}")
+def print_embedding(data: Data) -> None:
+    """The whole function, which also opens the model."""
+    print("\n| `embed` | Images a second | Lowest cosine to float32 |\n|---|---|---|")
+    images, exact = data.images(EMBEDDED)[0], None
+    sf.embed(ENCODER, images[:2], device=data.device)
+    for precision in ("32-true", "16-mixed", "bf16-mixed"):
+        began = time.perf_counter()
+        features = sf.embed(ENCODER, images, precision=precision, device=data.device).features
+        rate, unit = len(images) / (time.perf_counter() - began), features / np.linalg.norm(features, axis=1)[:, None]
+        exact = unit if exact is None else exact
+        print(f"| `{precision}` | {rate:,.0f} | {(unit * exact).sum(1).min():.5f} |", flush=True)
+
+
+class _FirstStep(Callback):
+    at = 0.0
+
+    def on_train_batch_end(self, *_: object) -> None:
+        self.at = self.at or time.perf_counter()
+
+
+def print_distillation(source: str, device: str, folder: Path) -> None:
+    began, watched = time.perf_counter(), [first := _FirstStep(), graphs := CudaGraphs()]
+    overrides = {"trainer.accelerator": device, "trainer.devices": 1, "data.root": folder}
+    settings = DISTILLING | {"overrides": overrides | DISTILLING.get("overrides", {})}
+    run = sf.pretrain(["distill/folder", "gpu"], source, callbacks=watched, out=folder, **settings)
+    speed = f"{run.metrics['train/images_per_second']:,.0f} images a second at {run.encoder.image_size} px"
+    replays = sum(part.replays for part in graphs.parts.values())
+    print(f"\n`distill/folder`: first step after {first.at - began:.0f} s, {speed}, {replays:,} replays.")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser, parts = data_parser("gpu", __doc__), [*NETWORKS, "recipes", "training"]
-    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser, parts = data_parser("gpu", __doc__), [*NETWORKS, "views", "recipes", "embed", "distill"]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=USUAL)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--compile", action="store_true", help="compile our steps, which adds a minute to each")
     args = parser.parse_args(argv)
     with tempfile.TemporaryDirectory() as name:
         data = read_data(args.data, args.photos, args.device, Path(name))
-        print_tables([part for part in args.parts if part in NETWORKS], data, Path(name))
-        if "recipes" in args.parts:
-            print_recipes(data)
-    if "training" in args.parts:
-        train(args.data, args.device)
+        print_tables([part for part in args.parts if part in NETWORKS], data, Path(name), compiled=args.compile)
+        for part, names in (("views", list(VIEWED)), ("recipes", RECIPES)):
+            if part in args.parts:
+                print_recipes(names, data, args.compile)
+        if "embed" in args.parts:
+            print_embedding(data)
+        if "distill" in args.parts:
+            print_distillation(args.photos or args.data, args.device, Path(name))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Rehearsals of the long benchmarks on the CPU, at a tiny size, so that no typo wastes hours or a GPU's time."""
 
 import re
+from functools import partial
 from pathlib import Path
 from subprocess import CompletedProcess
 from types import SimpleNamespace
@@ -16,14 +17,16 @@ pytest.importorskip("gymnasium")
 
 from gymnasium.vector import SyncVectorEnv
 
-from benchmarks import atari, gpu, relic_claim, rrm_figures
+from benchmarks import accuracy, atari, gpu, relic_claim, rrm_figures, shortcuts
 from benchmarks.speed import __main__ as speed
+from benchmarks.speed.clock import Clock
 from benchmarks.speed.settings import NETWORKS
 from ssl_framework import pretrain
 from ssl_framework.agents.recall import Recall
-from ssl_framework.backbones import build_backbone
+from ssl_framework.backbones import backbone_names, build_backbone
+from ssl_framework.backbones.libraries import is_timm_model
 from tests.agents.tiny import agent
-from tests.helpers import TINY, photos, write_folder
+from tests.helpers import TEACHER, TINY, photos, write_folder
 
 pytestmark = pytest.mark.slow
 
@@ -48,34 +51,54 @@ def rehearse(monkeypatch, capsys, photo_folder):
 
 
 def test_each_network_is_timed_beside_lightlys(rehearse, monkeypatch):
-    for work in NETWORKS.values():
-        small = {"backbone": "small_cnn", "image_size": min(work["cuda"]["image_size"], 48), "batch": 2, "steps": 1}
-        build_backbone(work["cuda"]["backbone"], work["cuda"]["image_size"])
-        monkeypatch.setitem(work, "cpu", small)
-    table = speed.network_table("vit", "cuda")[1]
-    extra = [each._replace(arguments=each.arguments | small) for each in table]
-    monkeypatch.setattr(
-        speed,
-        "network_table",
-        lambda name, device, made=speed.network_table: ("Photos", extra) if name == "vit" else made(name, device),
-    )
-    rows = re.findall(r"^\| (lightly|Ours).*? \| [1-9]", rehearse(*NETWORKS).out, re.MULTILINE)
-    assert (rows.count("lightly"), rows.count("Ours")) == (3, 6)
+    monkeypatch.setattr("benchmarks.speed.peers.at_its_best", lambda run, *given: run(0, Clock(*given)).result())
+    for name, work in NETWORKS.items():
+        backbone, side = ("timm/test_vit", 112) if name == "dino-photos" else ("small_cnn", 48)
+        small = {"backbone": backbone, "image_size": min(work["cuda"]["image_size"], side), "batch": 2, "steps": 1}
+        assert (
+            is_timm_model(given.removeprefix("timm/"))
+            if "/" in (given := work["cuda"]["backbone"])
+            else given in backbone_names()
+        )
+        monkeypatch.setitem(work, "cuda", small)
+    monkeypatch.setattr(speed, "network_table", lambda name, *_, made=speed.network_table: made(name, "cuda"))
+    rows = re.findall(r"^\| (lightly|Ours).*? \| [\d,]+ \|", rehearse(*NETWORKS).out, re.MULTILINE)
+    assert (rows.count("lightly"), rows.count("Ours")) == (4, 7)
 
 
 def test_a_recipe_is_timed_with_its_views_share(rehearse, monkeypatch):
-    assert {"simclr/cifar10", "mae/cifar10", "relic/cifar10"} <= set(gpu.RECIPES)
-    monkeypatch.setattr(gpu, "RECIPES", ["simclr/cifar10"])
-    monkeypatch.setattr(gpu, "built", lambda recipe, built=gpu.built: (built(recipe)[0], 2))
-    assert re.search(r"^\| `simclr/cifar10` \| 2 \| \d.* \| \d+% \|", rehearse("recipes").out, re.MULTILINE)
+    assert {"simclr/cifar10", "mae/cifar10", "relic/cifar10", "fast/cifar10"} <= set(gpu.RECIPES)
+    monkeypatch.setattr(gpu, "VIEWED", {"simclr/cifar10": 2, "simclr/imagenet": 2})
+    monkeypatch.setattr(gpu, "built", partial(gpu.built, backbone="small_cnn", backbone_args=TINY["backbone_args"]))
+    assert len(re.findall(r"^\| `simclr/\w+` \| 2 \| \d.* \| \d+% \|", rehearse("views").out, re.MULTILINE)) == 2
 
 
-def test_the_training_run_is_set_beside_a_published_figure_and_resumes(rehearse, monkeypatch):
+def test_embedding_and_distillation_are_timed(rehearse, monkeypatch):
+    small = {"model.teacher": TEACHER, "model.backbone": "small_cnn", "model.image_size": 16, "trainer.max_epochs": 1}
+    for name, value in {"ENCODER": TEACHER, "EMBEDDED": 8, "DISTILLING": {"overrides": small}}.items():
+        monkeypatch.setattr(gpu, name, value)
+    printed = rehearse("embed", "distill").out
+    assert re.search(r"`16-mixed` \| [\d,]+ \| (0\.999|1\.000)", printed)
+    assert re.search(r"first step after \d+ s, [\d,]+ images a second at 16 px", printed)
+
+
+@pytest.mark.needs("imagecorruptions")
+def test_whole_runs_are_scored_beside_lightlys(monkeypatch, capsys):
+    for number, image in enumerate(photos(32)):
+        (folder := Path("small", "test" if number < 2 else "train", str(number % 2))).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image.permute(1, 2, 0).numpy()).save(folder / f"{number}.png")
     small = {"model.backbone": "small_cnn", "model.backbone_args": TINY["backbone_args"], "data.batch_size": 8}
-    monkeypatch.setattr(gpu, "TRAINING", {"trainer.max_epochs": 1, "trainer.precision": "32-true"} | small)
-    first, again = rehearse("training"), rehearse("training")
-    assert re.search(r"after 1 epochs: kNN [\d.]+%.* lightly reports", first.out)
-    assert (again.out.splitlines()[-1], "already reached its end" in again.err) == (first.out.splitlines()[-1], True)
+    monkeypatch.setattr(accuracy, "SMALL", {"trainer.max_epochs": 1, "trainer.precision": "32-true"} | small)
+    flags = "--data small --device cpu --backbone small_cnn --epochs 1 --batch 8 --methods relic"
+    accuracy.main(f"parity fast recipes {flags}".split())
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
+    assert {row[0][2:]: len(row) for row in rows} == {"Run": 9, "ours": 5, "lightly": 5, "fast": 5, "relic": 9}
+
+
+def test_shortcuts_are_timed_and_scored(capsys):
+    write_folder(Path("few/train"), 32, "ab")
+    shortcuts.main(["vit,drop,1", "--data", "few"])
+    assert re.search(r"vit \| drop \| 1 \| \d+ \| [\d.]+%", capsys.readouterr().out)
 
 
 def test_the_rrm_figures_keep_each_audit_and_are_drawn_after_the_last(monkeypatch, capsys):

@@ -118,21 +118,23 @@ TABLES = {
         [_ours("Plain", **_RESNET), _ours("With `checkpoint_activations`", checkpoint_activations=True, **_RESNET)],
     ),
 }
-_LOADING = {
-    "Ours, decoding on the GPU": {"decode_on_device": True},
-    "Ours, 2 workers": {"num_workers": 2},
-    "Ours, 2 workers, decoding on the GPU": {"num_workers": 2, "decode_on_device": True},
-}
-_NEED_PHOTOS = ("views224", "photos", "crops", "resnet", "vit")
+_NEED_PHOTOS = ("views224", "photos", "crops", "resnet", "vit", "dino-photos")
 
 
-def network_table(name: str, device: str) -> tuple[str, list[Contender]]:
-    work = NETWORKS[name][device]
-    title = "SimCLR training of `{backbone}` at {image_size} px and batch {batch}, images a second".format(**work)
-    contenders = [_lightly("simclr", **work), _ours("Ours, with the probe", **work)]
-    if name == "vit" and device == "cuda":
-        contenders += [_ours(title, loading=loading, **work) for title, loading in _LOADING.items()]
-    return title, contenders
+def network_table(name: str, device: str, compiled: bool = False) -> tuple[str, list[Contender]]:
+    work, method = NETWORKS[name][device], name if name == "dino-photos" else "simclr"
+    title = "{} training of `{backbone}` at {image_size} px and batch {batch}, images a second"
+    peer = Contender("lightly", "peers.lightly_dino_on_photos", work, "lightly")
+    ways: dict[str, dict[str, Any]] = {"Ours, with the probe": {}}
+    if device == "cuda":
+        ways = ways if name == "cifar" else {}  # each process takes seconds to start
+        ways["Ours, with the probe and `-c gpu`"] = {"fast": True}
+        ways |= {"Ours, `-c gpu` without the probe": {"fast": True, "probe": False}} if name == "cifar" else {}
+        ways |= {"Ours, decoding on the GPU": {"fast": True, "decode_on_device": True}} if name == "vit" else {}
+    ours = [_ours(title, method, fitting=way, compile=compiled, **work) for title, way in ways.items()]
+    if method == "simclr":
+        return title.format("SimCLR", **work), [_lightly(method, **work), *ours]
+    return title.format("DINO", **work), [peer, *ours]
 
 
 def installed(package: str) -> str | None:
@@ -145,7 +147,8 @@ def installed(package: str) -> str | None:
 def measure(contender: Contender, data: Data, folder: Path) -> dict[str, Any]:
     job, result = folder / "job.json", folder / "result.json"
     job.write_text(json.dumps([contender.function, vars(data), contender.arguments]))
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    paths = [Path(__file__).parents[2], *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths))}
     command = [sys.executable, "-m", "benchmarks.speed", "--job", job]
     done = subprocess.run(command, cwd=folder, env=environment, stdout=PIPE, stderr=STDOUT, text=True, check=False)
     if done.returncode:
@@ -202,7 +205,7 @@ def read_data(source: str, photos: str | None, device: str, folder: Path) -> Dat
     return Data(str(folder / "small.pt"), paths, device)
 
 
-def print_tables(tables: Sequence[str], data: Data, folder: Path, turns: int = 1) -> None:
+def print_tables(tables: Sequence[str], data: Data, folder: Path, turns: int = 1, compiled: bool = False) -> None:
     machine = f"{os.cpu_count()} cores of {platform.machine()}"
     machine += f" and one {torch.cuda.get_device_name()}" if data.device == "cuda" else ""
     packages = filter(None, map(installed, ("torch", "kornia", "lightly", "stable-pretraining")))
@@ -211,7 +214,7 @@ def print_tables(tables: Sequence[str], data: Data, folder: Path, turns: int = 1
         if table == "calls":
             print_calls(data, folder)
             continue
-        title, contenders = network_table(table, data.device) if table in NETWORKS else TABLES[table]
+        title, contenders = network_table(table, data.device, compiled) if table in NETWORKS else TABLES[table]
         if data.photos or table not in _NEED_PHOTOS:
             print_rates(title, contenders, data, folder, turns)
         else:

@@ -30,7 +30,7 @@ from benchmarks.speed.settings import (
 )
 from ssl_framework import BYOL, DINO, MAE, Batch, ImageDataModule, Method, MoCo, Output, SimCLR, View
 from ssl_framework.augment import Pipeline
-from ssl_framework.callbacks import OnlineProbe
+from ssl_framework.callbacks import CudaGraphs, OnlineProbe
 from ssl_framework.data import Decoding, Loader, Split, Splits
 from ssl_framework.data.stores import Files
 from ssl_framework.data.workers import default_workers
@@ -45,6 +45,7 @@ METHODS["dino"] = (
     DINO,
     _ON_A_VIT | {"views": {"local": {"size": LOCAL_SIZE}}, "local_crops": LOCAL_CROPS, "prototypes": PROTOTYPES},
 )
+METHODS["dino-photos"] = (DINO, {"views": None, "hidden_dim": 2048, "dim": 256})
 METHODS["mae"] = (MAE, _ON_A_VIT | DECODER | {"views": None})
 
 
@@ -63,7 +64,7 @@ def training(
     ready_made: bool = False,
     batch: int = BATCH,
     steps: int = STEPS,
-    loading: dict[str, Any] | None = None,
+    fitting: dict[str, Any] | None = None,
     **changes: Any,
 ) -> dict[str, Any]:
     kind, own = METHODS[name]
@@ -75,21 +76,21 @@ def training(
     if ready_made:
         views = method.views(split.images[:batch].to(data.device))
         method.views.__class__ = type("ReadyMade", (Pipeline,), {"__call__": lambda *_: views})
-    return timed_fit(method, split, clock, data.device, not ready_made, **loading or {})
+    return timed_fit(method, split, clock, data.device, **{"probe": not ready_made} | (fitting or {}))
 
 
 def timed_fit(
-    method: Method, split: Split, clock: Clock, device: str, probe: bool = True, **loading: Any
+    method: Method, split: Split, clock: Clock, device: str, probe: bool = True, fast: bool = False, **loading: Any
 ) -> dict[str, Any]:
-    """With the precision and the other settings that `fit` would choose for the device."""
-    module = ImageDataModule("given", clock.items, **loading)
+    """With the precision and the other settings that `fit` would choose for the device. `fast` is `-c gpu`."""
+    module, graphs = ImageDataModule("given", clock.items, preload=fast, **loading), CudaGraphs()
     module.splits = Splits(split, split, [str(label) for label in range(int(split.labels.max()) + 1)])
     options: dict[str, Any] = {"precision": "bf16-mixed", "benchmark": True} if device == "cuda" else {}
     options |= dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    callbacks = [OnlineProbe(), _Ticks(clock)] if probe else [_Ticks(clock)]
+    callbacks = [*[OnlineProbe()] * probe, *[graphs] * fast, _Ticks(clock)]
     options |= {"accelerator": device, "devices": 1, "max_steps": clock.total, "limit_val_batches": 0}
     Trainer(callbacks=callbacks, **options).fit(method, module)
-    return clock.result()
+    return clock.result() | {"note": "; ".join(f"{p.title}: {p.refusal}" for p in graphs.parts.values() if p.refusal)}
 
 
 def photos(data: Data, count: int) -> Split:

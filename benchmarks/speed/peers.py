@@ -55,19 +55,22 @@ def _on_disk(data: Data, transform: Callable[[Image.Image], Any], count: int) ->
     return _Mapped(data.photo_paths(count), lambda path: transform(pil_loader(path)))
 
 
-def _in_memory(data: Data, transform: Callable[[Image.Image], Any], count: int = 10_000) -> Dataset[Any]:
+def in_memory(images: Tensor, transform: Callable[[Image.Image], Any]) -> Dataset[Any]:
     """Decoded already, as in torchvision's CIFAR-10."""
-    pixels = data.images(count)[0].permute(0, 2, 3, 1).contiguous().numpy()
+    pixels = images.permute(0, 2, 3, 1).contiguous().numpy()
     return _Mapped(pixels, lambda array: transform(Image.fromarray(array)))
 
 
-def _lightly_method(name: str, backbone: nn.Module, width: int) -> tuple[nn.Module, Objective]:
+def lightly_method(name: str, backbone: nn.Module, width: int, temperature: float = 0.1) -> tuple[nn.Module, Objective]:
     """What learns, and the loss of two views."""
     from lightly import loss
     from lightly.models import modules, utils
 
     if name == "simclr":
-        net, nt_xent = nn.Sequential(backbone, modules.SimCLRProjectionHead(width, HIDDEN, DIM)), loss.NTXentLoss()
+        net, nt_xent = (
+            nn.Sequential(backbone, modules.SimCLRProjectionHead(width, HIDDEN, DIM)),
+            loss.NTXentLoss(temperature),
+        )
         return net, lambda views: nt_xent(*map(net, views))
     head = modules.BYOLProjectionHead if name == "byol" else modules.MoCoProjectionHead
     net = nn.Sequential(backbone, head(width, HIDDEN, DIM))
@@ -120,28 +123,34 @@ def lightly_training(
     if image_size > 32:
         dataset = _on_disk(data, SimCLRTransform(input_size=image_size, normalize=None), count)
     else:
-        dataset = _in_memory(data, SimCLRTransform(input_size=32, gaussian_blur=0.0, normalize=None), count)
-    return _bare_loop(*_lightly_method(name, network, network.dim), dataset, batch, steps, data.device, helped)
+        dataset = in_memory(data.images(count)[0], SimCLRTransform(input_size=32, gaussian_blur=0.0, normalize=None))
+    bare = network.net if network.patch_size > 1 else network  # our wrapper would lend it a shorter last block
+    return _bare_loop(*lightly_method(name, bare, network.dim), dataset, batch, steps, data.device, helped)
 
 
-def _lightly_dino(vit: nn.Module) -> tuple[nn.Module, Objective, Any]:
+def _lightly_dino(
+    vit: nn.Module,
+    head: Sequence[int] = (HIDDEN, DIM, PROTOTYPES),
+    sizes: Sequence[int] = (32, LOCAL_SIZE),
+    crops: int = LOCAL_CROPS,
+) -> tuple[nn.Module, Objective, Any]:
     from lightly.loss import DINOLoss
     from lightly.models import modules, utils
     from lightly.transforms import DINOTransform
 
-    student = nn.Sequential(vit, modules.DINOProjectionHead(vit.embed_dim, HIDDEN, DIM, PROTOTYPES))
-    teacher = nn.Sequential(deepcopy(vit), modules.DINOProjectionHead(vit.embed_dim, HIDDEN, DIM, PROTOTYPES))
+    student = nn.Sequential(vit, modules.DINOProjectionHead(vit.embed_dim, *head))
+    teacher = nn.Sequential(deepcopy(vit), modules.DINOProjectionHead(vit.embed_dim, *head))
     teacher.requires_grad_(False)
-    criterion = DINOLoss(PROTOTYPES)
+    criterion = DINOLoss(head[-1])
 
     def objective(views: list[Tensor]) -> Tensor:
         utils.update_momentum(student, teacher, 0.99)
         large, small = torch.cat(views[:2]), torch.cat(views[2:])  # one pass for each size, as in its benchmarks
-        scores = [*student(large).chunk(2), *student(small).chunk(LOCAL_CROPS)]
+        scores = [*student(large).chunk(2), *student(small).chunk(crops)]
         return criterion(list(teacher(large).chunk(2)), scores, teacher_temp=0.04)
 
-    transform = DINOTransform(global_crop_size=32, local_crop_size=LOCAL_SIZE, n_local_views=LOCAL_CROPS)
-    return student, objective, transform
+    transform = DINOTransform(global_crop_size=sizes[0], local_crop_size=sizes[1], n_local_views=crops)
+    return nn.ModuleList([student, teacher, criterion]), objective, transform
 
 
 def _lightly_mae(vit: nn.Module) -> tuple[nn.Module, Objective, Any]:
@@ -168,7 +177,16 @@ def lightly_on_a_vit(data: Data, name: str, helped: bool = False) -> dict[str, A
     """As `lightly_training`, for DINO with multi-crop and for MAE."""
     vit = build_backbone(f"timm/{VIT}", 32, **VIT_ARGS).net
     learner, objective, transform = {"dino": _lightly_dino, "mae": _lightly_mae}[name](vit)
-    return _bare_loop(learner, objective, _in_memory(data, transform), VIT_BATCH, VIT_STEPS[name], "cpu", helped)
+    return _bare_loop(
+        learner, objective, in_memory(data.images()[0], transform), VIT_BATCH, VIT_STEPS[name], "cpu", helped
+    )
+
+
+def lightly_dino_on_photos(data: Data, backbone: str, image_size: int, batch: int, steps: int) -> dict[str, Any]:
+    vit, sizes = build_backbone(backbone, image_size).net, (image_size, image_size * 3 // 7)
+    learner, objective, transform = _lightly_dino(vit, (2048, 256, 65_536), sizes, crops=8)
+    dataset = _on_disk(data, transform, max(2000, Clock(batch, steps).total * batch))
+    return _bare_loop(learner, objective, dataset, batch, steps, data.device, helped=False)
 
 
 def lightly_photo_loader(data: Data) -> dict[str, Any]:
@@ -195,7 +213,7 @@ def stable_pretraining(data: Data) -> dict[str, Any]:
         transforms.ToImage(),
     )
     both = transforms.MultiViewTransform([view, view])
-    dataset = _in_memory(data, lambda image: both({"image": image}))
+    dataset = in_memory(data.images()[0], lambda image: both({"image": image}))
 
     def run(workers: int, clock: Clock) -> Clock:
         backbone = build_backbone("small_cnn")

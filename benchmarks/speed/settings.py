@@ -25,12 +25,14 @@ def _work(backbone: str, image_size: int, batch: int, steps: int) -> dict[str, A
     return {"backbone": backbone, "image_size": image_size, "batch": batch, "steps": steps}
 
 
-# SimCLR on the usual networks. Above 32 px, the images are photos on disk.
+# SimCLR on the usual networks, and DINO with the paper's head and eight small crops.
+# Above 32 px, the images are photos on disk.
 # A GPU's round is as long as the queue of 16 workers, so that only the first gains from what they did in the warm-up.
 NETWORKS = {
     "cifar": {"cpu": _work("resnet18_cifar", 32, 32, 1), "cuda": _work("resnet18_cifar", 32, 512, 32)},
     "resnet": {"cpu": _work("resnet18", 112, 32, 2), "cuda": _work("resnet50", 224, 128, 32)},
     "vit": {"cpu": _work(f"timm/{VIT}", 112, 32, 2), "cuda": _work("timm/vit_small_patch16_224", 224, 128, 32)},
+    "dino-photos": {"cpu": _work(f"timm/{VIT}", 112, 8, 2), "cuda": _work("timm/vit_small_patch16_224", 224, 64, 16)},
 }
 
 

@@ -21,12 +21,14 @@ from ssl_framework.data.loader import loader_for
 from ssl_framework.data.seen import marked
 from ssl_framework.data.sources import Source, base_of
 from ssl_framework.distributed import from_all_ranks, rank, waiting_patiently
+from ssl_framework.errors import InputError, require_known, setting
 from ssl_framework.evaluation.features import encoded_batches, features_key, signature_of
 from ssl_framework.options import takes
 from ssl_framework.reports.embeddings import Embeddings, suffixes
 from ssl_framework.reports.result import writable_file
 from ssl_framework.storage.locations import Place
 
+_PRECISIONS = {"32-true": None, "16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 _COLUMNS = {"groups": "groups", "trained_on": "seen"}
 
 
@@ -38,6 +40,7 @@ def embed(
     out: Place | None = None,
     split: str | None = None,
     patches: bool = False,
+    precision: str = "32-true",
     **options: Unpack[FeatureOptions],
 ) -> Embeddings:
     """Compute the features of every image, with its label and path.
@@ -48,7 +51,9 @@ def embed(
         out: A .npz or .csv file to write. If the job is killed, the same call goes on from where it was.
         split: Only this part of the data, such as train or test. By default all parts.
         patches: Also compute the features of each patch, or of each cell of the last feature map.
+        precision: 32-true, or 16-mixed or bf16-mixed, which are meant for a GPU. The features are saved as float32.
     """
+    require_known("precision", precision, _PRECISIONS)
     file = None if out is None else writable_file(out, suffixes(patches), data)
     (source,) = open_encodings([encoder], Images(data, options, split))
     network, images = source.network.to(source.device), source.images
@@ -58,8 +63,9 @@ def embed(
     if patches:
         megabytes = 4 * width * count / 1e6
         announce(f"With {grid[0]} x {grid[1]} patches of {grid[2]:,}, the features take {megabytes:,.0f} MB.")
-    with _spool(file, network, parts.values(), width) as spool:
-        _encode_the_rest(network, parts.values(), patches, spool, keeps=file is None or rank() == 0)
+    with _spool(file, network, parts.values(), width, precision) as spool:
+        with torch.autocast(source.device.type, _PRECISIONS[precision], enabled=precision != "32-true"):
+            _encode_the_rest(network, parts.values(), patches, spool, keeps=file is None or rank() == 0)
         values, rows = spool.in_order(), np.sort(spool.numbers())
         result = Embeddings(
             values[:, : network.dim],
@@ -76,12 +82,14 @@ def embed(
     return result
 
 
-def _spool(file: Path | None, network: Backbone, parts: Iterable[Split], width: int) -> AbstractContextManager[Spool]:
+def _spool(
+    file: Path | None, network: Backbone, parts: Iterable[Split], width: int, precision: str
+) -> AbstractContextManager[Spool]:
     """The first rank collects the rows beside `file`, under a digest of all that decides them."""
     with waiting_patiently():  # for the first rank to look at each file
         if file is None or rank() != 0:
             return nullcontext(Spool(width))
-        keys = [features_key(network, images, "32-true") for images in parts]
+        keys = [features_key(network, images, precision) for images in parts]
         return spool_beside(file, hashlib.sha256(repr([keys, width]).encode()).hexdigest()[:16], width)
 
 
@@ -96,6 +104,8 @@ def _encode_the_rest(network: Backbone, parts: Iterable[Split], patches: bool, s
         wanted = (~is_done).index_fill(0, is_done.nonzero()[:1, 0], True).nonzero()[:, 0]
         rest = images if len(wanted) == len(images) else images.subset(wanted)
         for features, indices in encoded_batches(network, loader_for(network, rest), patches=patches):
+            if torch.is_autocast_enabled(network.mean.device.type) and not features.are_finite():
+                raise InputError(f"The features overflow in 16 bits. Set {setting('precision', '32-true')}.")
             if keeps:
                 is_new = ~is_done[wanted[indices]]
                 spool.add((start + wanted[indices][is_new]).numpy(), features.values[is_new].numpy())

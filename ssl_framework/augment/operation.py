@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -79,10 +80,9 @@ class Operation(AugmentationBase2D):
 
     def uniform(self, ranges: Sequence[Sequence[float]], batch: int) -> Tensor:
         """(batch, len(ranges)) uniform draws, with one column for each (low, high) range."""
-        draws = torch.empty(1 if self.same_on_batch else batch, len(ranges), device=self.device, dtype=torch.float32)
+        empty = partial(torch.empty, 1 if self.same_on_batch else batch, device=self.device, dtype=torch.float32)
         if all(ends == ranges[0] for ends in ranges):
-            draws.uniform_(*ranges[0])
+            draws = empty(len(ranges)).uniform_(*ranges[0])
         else:
-            for column, ends in zip(draws.unbind(1), ranges, strict=True):
-                column.uniform_(*ends)
+            draws = torch.stack([empty().uniform_(*ends) for ends in ranges], 1)
         return draws.expand(batch, -1) if self.same_on_batch else draws

@@ -18,6 +18,7 @@ from ssl_framework.augment.randaugment import RandAugmentStep
 from ssl_framework.augment.spatial import Flip, GaussianBlur, ResizedCrop, Rotation, Shift, center_box, to_float
 from ssl_framework.augment.view import View
 from ssl_framework.errors import InputError, first_line, require_known
+from ssl_framework.nn.compiling import compilable
 from ssl_framework.types import USUAL_FRAMING, Framing
 
 CPU_CHUNK = 2**20  # a CPU augments this many pixel values at once, so that they stay in its cache
@@ -103,7 +104,7 @@ class _Chain:
             for out, some, coins in zip(*(x.split(at_once) for x in (views, images, shared_coins)), strict=True):
                 out.copy_(self._make(some, coins, is_cut))
         else:
-            views = self._make(images, shared_coins, is_cut)
+            views = (_Chain._make if operation.may_branch(images) else _made_whole)(self, images, shared_coins, is_cut)
         for step in self.extra:
             views = step(views)
         return views
@@ -126,6 +127,9 @@ class _Chain:
         for step in self.operations:
             images = step.run(images)
         return images
+
+
+_made_whole = compilable()(_Chain._make)  # a CPU's shortcuts branch on the draws, which would break the graph
 
 
 def _operations(view: View) -> Iterator[Operation]:

@@ -1,5 +1,6 @@
 """The wrapper that gives every network the same interface."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from itertools import groupby
@@ -7,12 +8,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ssl_framework.backbones import vit
-from ssl_framework.errors import InputError, first_line
+from ssl_framework.errors import InputError, first_line, require_between
 from ssl_framework.nn.blocks import blocks_of
 from ssl_framework.nn.compiling import compilable
 from ssl_framework.nn.modes import evaluating
+from ssl_framework.nn.shortcuts import Shortcuts, shortcuts_taken
 from ssl_framework.types import USUAL_FRAMING, ChosenRange, Framing, Size, Tokens, shape_of
 
 T = TypeVar("T")
@@ -71,6 +74,18 @@ class Backbone(nn.Module):
         self._framing = framing
 
     def forward(self, images: Tensor) -> Tensor:
+        return self._training_features(images) if self.training else _features(self.net, self.normalize(images))
+
+    def _training_features(self, images: Tensor) -> Tensor:
+        shortcuts, keep = shortcuts_taken(), None
+        if (shape := tuple(shortcuts.shrunk(side, self.patch_size) for side in images.shape[2:])) != images.shape[2:]:
+            images = F.interpolate(images.float(), shape, mode="bilinear", antialias=True).to(images.dtype)
+        if shortcuts.dropped and torch.is_grad_enabled():  # a momentum teacher sees all patches
+            count = math.prod(shape) // self.patch_size**2
+            order = torch.rand(len(images), count, device=images.device).argsort(1)
+            keep = order[:, : math.ceil(count * (1 - shortcuts.dropped))]
+        if keep is not None or vit.needs_only_its_class_token(self.net):
+            return vit.features(self.net, self.normalize(images), keep)
         return _features(self.net, self.normalize(images))
 
     def forward_maps(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -179,6 +194,14 @@ class Backbone(nn.Module):
             self._dry_run(self.forward, size)
         except (AssertionError, RuntimeError, ValueError) as error:
             raise InputError(f"The backbone can't take {size} px views: {first_line(error)}. Resize them.") from error
+
+    def require_shortcuts(self, shortcuts: Shortcuts) -> None:
+        require_between(0.25, 1, start_scale=shortcuts.side)
+        require_between(0, 0.9, drop_patches=shortcuts.dropped)
+        if shortcuts.dropped:
+            self.maskable_grid()
+        if shortcuts.side < 1:
+            self.require_size(shortcuts.shrunk(self.image_size, self.patch_size))
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Switch to evaluation mode within a `with` block, then restore each layer's previous mode."""

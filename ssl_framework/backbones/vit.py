@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from ssl_framework.nn.compiling import compilable
 
+_MODULE = "timm.models.vision_transformer"
+
 
 def has_tokens(net: nn.Module) -> bool:
     patch_embed = getattr(net, "patch_embed", None)
@@ -16,7 +18,30 @@ def has_tokens(net: nn.Module) -> bool:
 def is_plain_vit(net: nn.Module) -> bool:
     """Whether this is timm's `VisionTransformer` itself, whose steps `tokens` repeats."""
     kind = f"{type(net).__module__}.{type(net).__name__}"
-    return has_tokens(net) and kind == "timm.models.vision_transformer.VisionTransformer"
+    return has_tokens(net) and kind == f"{_MODULE}.VisionTransformer"
+
+
+def needs_only_its_class_token(net: Any) -> bool:
+    """Whether `features` may skip work on the patches in the last block. A hook would expect to see it."""
+    if not is_plain_vit(net) or net.global_pool != "token" or net.grad_checkpointing or "forward" in vars(net):
+        return False
+    is_watched = any(
+        part._forward_hooks or part._forward_pre_hooks for part in (net, net.blocks, net.blocks[-1], net.norm)
+    )
+    return f"{type(net.blocks[-1]).__module__}.{type(net.blocks[-1]).__name__}" == f"{_MODULE}.Block" and not is_watched
+
+
+@compilable()
+def features(net: Any, x: Tensor, keep: Tensor | None) -> Tensor:
+    """The pooled features, from the patches `keep` or from all."""
+    if not needs_only_its_class_token(net):
+        return tokens(net, x, keep, None, None)[0]
+    *earlier, last = net.blocks
+    x = net.norm_pre(net.patch_drop(_embedded(net, x)) if keep is None else _embedded(net, x, keep))
+    for block in earlier:
+        x = block(x)
+    x = x[:, :1] + last.drop_path1(last.ls1(last.attn(last.norm1(x))[:, :1]))
+    return net.forward_head(net.norm(x + last.drop_path2(last.ls2(last.mlp(last.norm2(x))))))
 
 
 @compilable()
@@ -24,19 +49,23 @@ def tokens(
     net: Any, x: Tensor, keep: Tensor | None, mask: Tensor | None, mask_token: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The pooled features and the patch tokens. `Backbone.forward_tokens` describes the arguments."""
-    prefix = net.num_prefix_tokens
     if keep is None and mask is None:
         x = net.forward_features(x)
     else:
-        x = net.patch_embed(x)
-        if mask is not None:
-            x = torch.where(mask.view(*x.shape[:-1], 1), 0 if mask_token is None else mask_token.to(x.dtype), x)
-        x = net._pos_embed(x)
-        if keep is not None:
-            kept = x[:, prefix:].gather(1, keep[..., None].expand(-1, -1, x.shape[2]))
-            x = torch.cat([x[:, :prefix], kept], 1)
-        x = net.norm(net.blocks(net.norm_pre(x)))
-    return net.forward_head(x), x[:, prefix:]
+        x = net.norm(net.blocks(net.norm_pre(_embedded(net, x, keep, mask, mask_token))))
+    return net.forward_head(x), x[:, net.num_prefix_tokens :]
+
+
+def _embedded(
+    net: Any, x: Tensor, keep: Tensor | None = None, mask: Tensor | None = None, mask_token: Tensor | None = None
+) -> Tensor:
+    x, prefix = net.patch_embed(x), net.num_prefix_tokens
+    if mask is not None:
+        x = torch.where(mask.view(*x.shape[:-1], 1), 0 if mask_token is None else mask_token.to(x.dtype), x)
+    x = net._pos_embed(x)
+    if keep is None:
+        return x
+    return torch.cat([x[:, :prefix], x[:, prefix:].gather(1, keep[..., None].expand(-1, -1, x.shape[2]))], 1)
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 from ssl_framework.callbacks.before_after import BeforeAfter
 from ssl_framework.callbacks.checkpoints import LastCheckpoint, SafeCheckpoints, Stopped
 from ssl_framework.callbacks.ema import EMAUpdate
+from ssl_framework.callbacks.graphs import CudaGraphs
 from ssl_framework.callbacks.guards import DivergenceGuard, OverflowRepair
 from ssl_framework.callbacks.keep_best import DriftWarning, KeepBest
 from ssl_framework.callbacks.memory_reuse import MemoryReuse
@@ -17,6 +18,7 @@ from ssl_framework.callbacks.verdict import VerdictCheck
 __all__ = [
     "BeforeAfter",
     "CollapseWarning",
+    "CudaGraphs",
     "DataStatistics",
     "DivergenceGuard",
     "DriftWarning",

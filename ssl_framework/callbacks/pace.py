@@ -176,5 +176,12 @@ class Pace(Callback):
             )
 
 
+def is_worth_compiling(trainer: Trainer) -> bool:
+    """On a GPU, compiling takes up to a minute and saves 1 to 20 ms of a step. No clock decides, so ranks agree."""
+    pace = find_callback(trainer, Pace)
+    minutes, steps = pace and pace.budget.minutes, trainer.estimated_stepping_batches - trainer.global_step
+    return trainer.strategy.root_device.type == "cuda" and (minutes >= 5 if minutes else steps >= 10_000)
+
+
 def _saving_seconds(model: LightningModule) -> float:
     return _SAVING_SECONDS + sum(each.numel() for each in model.parameters()) / _WEIGHTS_PER_SECOND

@@ -8,12 +8,14 @@ from torch.nn import functional as F
 from torchmetrics import MetricCollection
 from torchmetrics.classification import MulticlassAccuracy
 
+from ssl_framework.callbacks.graphs import graphs_of
 from ssl_framework.callbacks.measuring import encode_labelled, labelled_data
 from ssl_framework.callbacks.progress import show_in_bar
 from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule
 from ssl_framework.distributed import gather
 from ssl_framework.errors import require_between, require_positive
+from ssl_framework.nn.graphs import State, state_of, state_of_optimizer
 from ssl_framework.optim.optimizers import AdamW
 from ssl_framework.optim.schedules import cosine
 from ssl_framework.types import UNLABELLED, StepOutputs
@@ -97,10 +99,25 @@ class OnlineProbe(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: "Method", outputs: StepOutputs, *_: object) -> None:
         if self.head is None or self._refit_on:
             return
-        # Every rank takes the same step on the global batch. Features that overflowed are left out.
-        features, labels = gather(outputs["features"]), gather(outputs["labels"])
+        # Every rank takes the same step on the global batch.
+        batch, graphs = (
+            (gather(outputs["features"]), gather(outputs["labels"])),
+            graphs_of(pl_module, "The online probe"),
+        )
+        self.head.train()
+        accuracy = (graphs(self._learn, batch, self._state) if graphs else self._learn(*batch))["accuracy"]
+        pl_module.log("train/probe_top1", accuracy)
+        show_in_bar(pl_module, "probe_top1", accuracy)
+
+    def _state(self) -> State:
+        assert self.head is not None
+        return {**state_of(self.head), **state_of_optimizer(self.optimizer)}
+
+    def _learn(self, features: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """Features that overflowed are left out."""
+        assert self.head is not None
         finite = features.isfinite().all(1)
-        logits = self.head.train()(features.where(finite[:, None], 0))
+        logits = self.head(features.where(finite[:, None], 0))
         labels = labels.where(finite, UNLABELLED)
         count = (labels != UNLABELLED).sum().clamp(min=1)
         loss = F.cross_entropy(logits, labels, ignore_index=UNLABELLED, reduction="sum") / count
@@ -108,9 +125,7 @@ class OnlineProbe(Callback):
         loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
-        accuracy = (logits.argmax(1) == labels).sum() / count
-        pl_module.log("train/probe_top1", accuracy)
-        show_in_bar(pl_module, "probe_top1", accuracy)
+        return {"accuracy": (logits.argmax(1) == labels).sum() / count}
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: "Method") -> None:
         if self.head is None or not self._refit_on or trainer.sanity_checking:

@@ -90,6 +90,7 @@ class ImageDataModule(LightningDataModule):
         mask_folder: The folder of the segmentation masks, which aren't read as images.
         task: What the verdict scores: classify, regress, segment or anomaly. By default the labels decide.
         normal: For anomalies: the name of the normal class. By default the only class of the training split.
+        preload: Keep the training images on the device, decoded once. If they don't fit, copy each batch early.
     """
 
     def __init__(
@@ -116,6 +117,7 @@ class ImageDataModule(LightningDataModule):
         mask_folder: str | None = None,
         task: str | None = None,
         normal: str | None = None,
+        preload: bool = False,
     ) -> None:
         super().__init__()
         require_positive(batch_size=batch_size, channels=channels, max_images=max_images)
@@ -130,7 +132,7 @@ class ImageDataModule(LightningDataModule):
         self._may_choose, self.task, self.normal, self._takes_targets = True, task, normal, True
         self._held_before: Tensor | None = None
         self._workers: Workers | None = None
-        self.num_workers, self.root = num_workers, os.fspath(root)
+        self.num_workers, self.root, self.preload = num_workers, os.fspath(root), preload
         self._seed_is_explicit, self._passes, self._is_being_tuned = seed is not None, 0, False
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
 
@@ -243,7 +245,8 @@ class ImageDataModule(LightningDataModule):
     def train_dataloader(self) -> Loader:
         trainer = self._running_trainer()
         images = self.training_images(trainer and trainer.lightning_module, world_size())
-        return self._loader(images, training=True, shuffle=True, position=self._position)
+        device = trainer.strategy.root_device if trainer and self.preload else None
+        return self._loader(images, training=True, shuffle=True, position=self._position, preload_to=device)
 
     def val_dataloader(self) -> Loader:
         # Shuffle in a fixed order. If the images were sorted by class, a batch's negatives would share one class.

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from torch.utils._pytree import tree_map_only
 
 from ssl_framework.augment import View
 from ssl_framework.backbones import Backbone
+from ssl_framework.console import announce
 from ssl_framework.data.jpegs import cut_on
-from ssl_framework.data.photos import Crops, PhotoCrops
+from ssl_framework.data.photos import Crops, PhotoCrops, side_needed
+from ssl_framework.data.preloading import LARGEST_SIDE, Preloaded, copied_ahead
 from ssl_framework.data.splits import Split
 from ssl_framework.data.stores import LANES, WINDOW, Array, Store, Stream
 from ssl_framework.data.workers import Workers, default_workers
@@ -47,6 +50,7 @@ class Loader(Resumable):
         framing: How images are cut from photos.
         workers: Processes to share with other loaders. Otherwise each pass starts `num_workers` of its own.
         jpeg_device: Where to decode JPEGs for training, in place of the workers.
+        preload_to: The device that keeps all images for training, or if they don't fit, gets each batch early.
     """
 
     split: Split
@@ -62,6 +66,7 @@ class Loader(Resumable):
     framing: Framing = USUAL_FRAMING
     workers: Workers | None = None
     jpeg_device: torch.device | None = None
+    preload_to: torch.device | None = None
 
     @property
     def dataset(self) -> Split:
@@ -74,13 +79,43 @@ class Loader(Resumable):
 
     def __iter__(self) -> Iterator[Batch]:
         epoch, done = self.position()
-        order, images = self._order(epoch)[done * self.batch_size :], self.split.images
-        if not len(order):
+        if not len(order := self._order(epoch)[done * self.batch_size :]):
             return
-        if isinstance(images, Tensor) or (isinstance(images, Array) and images.is_small):
-            yield from (self._batch(indices, images[indices], ()) for indices in order.split(self.batch_size))
+        if self._preloaded:
+            yield from self._preloaded.batches(order, self.batch_size)
+        elif (small := self._small_images) is not None:
+            yield from (self._batch(indices, small[indices], ()) for indices in order.split(self.batch_size))
         else:
-            yield from self._photo_batches(images, order, epoch)
+            yield from self._photo_batches(self.split.store, order, epoch)
+
+    @property
+    def _small_images(self) -> Tensor | Array | None:
+        images = self.split.images
+        return images if isinstance(images, Tensor) or (isinstance(images, Array) and images.is_small) else None
+
+    @cached_property
+    def _preloaded(self) -> Preloaded | None:
+        if self.preload_to is None:
+            return None
+        if self._small_images is not None:
+            return Preloaded.of_small_images(self.split, self.preload_to)
+        # The crops of a whole image follow its proportions, so they stay the same when it is stretched to a square.
+        side, is_whole = side_needed(self.views, self.framing), self.framing.whole and self.framing.crop_share == 1
+        if not (is_whole and side and side <= LARGEST_SIDE) or self.split.is_streamed:
+            needs = f"files, whole_image, and crops for which {LARGEST_SIDE} px are enough"
+            announce(f"The photos are decoded in every epoch. Preloading them needs {needs}.")
+            return None
+        view = View(size=side, crop_scale=None, interpolation=self.framing.interpolation)
+        rows, framing = torch.arange(len(self.split)), self.framing._replace(oblong=None)
+        job = PhotoCrops(self.split.store, rows, self.batch_size, [view], self.seed, 0, framing)
+        return Preloaded.of_photos(self.split, self._cut(job), self.preload_to)
+
+    def _cut(self, job: PhotoCrops) -> Iterator[Crops]:
+        if self.workers is not None and self.workers.can_read(job.store):
+            return self.workers.run(job)
+        batches = math.ceil(len(job.order) / self.batch_size)
+        count = min(self.num_workers, batches) if batches > 1 else 0  # a worker can't speed up a single batch
+        return Workers([job.store], count, self.pin_memory).run(job)
 
     def _order(self, epoch: int) -> Tensor:
         """This rank's indices for the whole epoch."""
@@ -100,8 +135,11 @@ class Loader(Resumable):
     def _batch(self, indices: Tensor, images: Tensor | None, crops: Sequence[Tensor]) -> Batch:
         labels = self.split.labels[indices].masked_fill(indices == PADDING, UNLABELLED)
         batch = Batch(images, labels, indices, crops)
+        if not self.pin_memory:
+            return batch
         # Pin every tensor: any copy from unpinned memory, however small, waits for the GPU to finish its last step.
-        return tree_map_only(Tensor, lambda x: x.pin_memory() if x.is_cpu else x, batch) if self.pin_memory else batch
+        batch = tree_map_only(Tensor, lambda x: x.pin_memory() if x.is_cpu else x, batch)
+        return batch if self.preload_to is None else copied_ahead(batch, self.preload_to)
 
     def _photo_batches(self, store: Store, order: Tensor, epoch: int) -> Iterator[Batch]:
         self.split.skipped.share()
@@ -111,11 +149,7 @@ class Loader(Resumable):
         device = None if whole or any(view.crop_scale is None for view in self.views) else self.jpeg_device
         views = [*whole, *self.views]
         job = PhotoCrops(store, order, self.batch_size, views, self.seed, epoch, self.framing, device is not None)
-        workers = self.workers
-        if workers is None or not workers.can_read(store):
-            count = min(self.num_workers, len(plan)) if len(plan) > 1 else 0  # a worker can't speed up a single batch
-            workers = Workers([store], count, self.pin_memory)
-        for planned, crops in zip(plan, workers.run(job), strict=True):
+        for planned, crops in zip(plan, self._cut(job), strict=True):
             crops = crops if device is None else cut_on(device, crops, views, self.framing)
             self.split.skipped.add(crops.unreadable)
             indices, cut = self._filled(crops, len(planned))

@@ -66,7 +66,7 @@ class PhotoCrops:
         batches = self.order.split(self.batch_size)
         if worker:
             batches = batches[worker.id :: worker.num_workers]
-        read = self.store.shrinkable_to(_side_needed(self.views, self.framing), self.keeps_jpegs).reader(
+        read = self.store.shrinkable_to(side_needed(self.views, self.framing), self.keeps_jpegs).reader(
             torch.cat(batches)
         )
         for batch in batches:
@@ -116,7 +116,7 @@ class _Batches:
         return [view[: self.count] for view in self.views]
 
 
-def _side_needed(views: Sequence[View], framing: Framing) -> int | None:
+def side_needed(views: Sequence[View], framing: Framing) -> int | None:
     """The smallest photo side at which no crop is enlarged. None, for a centre crop, asks for full resolution."""
     sides = []
     for view in views:

@@ -1,7 +1,8 @@
 """Every use of Lightning's private names. Each function has a test, which shows when a new release breaks it."""
 
-from collections.abc import Iterable
-from typing import TypeVar
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.plugins import TorchSyncBatchNorm
@@ -10,9 +11,29 @@ from pytorch_lightning.tuner.lr_finder import _LRCallback
 
 C = TypeVar("C", bound=Callback)
 
+_CONSTANT = ("global_rank", "local_rank", "world_size", "is_global_zero", "max_epochs", "datamodule", "precision")
+
 
 def attached_trainer(module: LightningModule) -> Trainer | None:
     return module._trainer
+
+
+@contextmanager
+def noting_use_of_trainer(module: LightningModule, notes: list[str]) -> Iterator[None]:
+    """Note what `module` asks of its trainer that can change in a run, as `current_epoch` and `log` do."""
+    trainer = module._trainer
+
+    class Watched:
+        def __getattr__(self, name: str) -> Any:
+            if name not in _CONSTANT:
+                notes.append(f"it uses the trainer's {name}. Use schedules(), switches() and the Output's terms")
+            return getattr(trainer, name)
+
+    module._trainer = Watched()  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        module._trainer = trainer
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:

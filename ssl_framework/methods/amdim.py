@@ -28,6 +28,7 @@ class AMDIM(Method):
     """
 
     view_count = 2
+    _needs_every_patch = True
     sync_batchnorm = False
 
     def __init__(

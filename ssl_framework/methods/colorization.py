@@ -25,6 +25,7 @@ class Colorization(Method):
     """
 
     view_count = 1
+    _needs_every_patch = True
     bins: Tensor
 
     def __init__(self, rebalancing: float = 0.5, decoder_widths: Sequence[int] = (256, 256), **kwargs: Any) -> None:

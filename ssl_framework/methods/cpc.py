@@ -32,6 +32,7 @@ class CPC(Method):
     """
 
     view_count = 1
+    _needs_every_patch = True
 
     def __init__(
         self,

@@ -23,6 +23,7 @@ class Denoising(Method):
     """
 
     view_count = 1
+    _needs_every_patch = True
 
     def __init__(
         self, noise: float = 0.1, drop_share: float = 0.0, decoder_widths: Sequence[int] = (256, 128, 64), **kwargs: Any

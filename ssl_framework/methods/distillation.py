@@ -76,6 +76,7 @@ class Distillation(Method):
         if cache and patch_weight:
             raise InputError(f"The cache has no patches. With patch_weight, set {setting('model.cache', 'False')}.")
         super().__init__(**kwargs)
+        self._refuse_shortcuts(patch_weight > 0)
         options: dict[str, Any] = {"image_size": teacher_size, **(teacher_args or {})}
         encoder = _opened(teacher, options, options["image_size"])
         if self.backbone.framing.whole and not options.keys() & {"crop_share", "whole_image"}:

@@ -31,6 +31,7 @@ class IJEPA(Method):
     """
 
     view_count = 1
+    _needs_every_patch = True
 
     def __init__(
         self,

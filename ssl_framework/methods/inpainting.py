@@ -23,6 +23,7 @@ class Inpainting(Method):
     """
 
     view_count = 1
+    _needs_every_patch = True
 
     def __init__(
         self, mask_share: float = 0.25, cells: int = 8, decoder_widths: Sequence[int] = (256, 128, 64), **kwargs: Any

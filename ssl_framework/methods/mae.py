@@ -28,6 +28,7 @@ class MAE(Method):
     """
 
     view_count = 1
+    _needs_every_patch = True
 
     def __init__(
         self,

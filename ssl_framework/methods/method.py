@@ -1,7 +1,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from pytorch_lightning import Callback
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ssl_framework.augment import SIMCLR_VIEWS, Pipeline, View, center_view, edit_views
 from ssl_framework.augment.jigsaw import piece_size
 from ssl_framework.callbacks import DataStatistics, KeepBest, VerdictCheck
+from ssl_framework.callbacks.pace import is_worth_compiling
 from ssl_framework.console import announce
 from ssl_framework.data import Split, Splits
 from ssl_framework.data.datamodule import InputSpec, image_data
@@ -22,6 +23,7 @@ from ssl_framework.nn import Adaptation
 from ssl_framework.nn.batch_norms import settle_batch_norms
 from ssl_framework.nn.blocks import recompute_blocks
 from ssl_framework.nn.memory import resize_banks
+from ssl_framework.nn.shortcuts import NO_SHORTCUTS, Shortcuts
 from ssl_framework.nn.target import Anchor
 from ssl_framework.optim import Optimization
 from ssl_framework.optim.schedules import Progress
@@ -49,6 +51,7 @@ class Method(Step):
     """Whether the objective reads labels. If so, the verdict uses only the validation split."""
     _expects_trained_encoder = False
     _needs_squares = False
+    _needs_every_patch = False  # its objective never asks for pooled features alone, which are what shortcuts cheapen
     _ends_with_puzzle = False  # the backbone sees only the pieces of the last view
 
     _is_prepared = False
@@ -69,8 +72,10 @@ class Method(Step):
         crop_share: float | None = None,
         whole_image: bool | None = None,
         adaptation: dict[str, Any] | None = None,
-        compile: bool = False,
+        compile: bool | Literal["auto"] = False,
         checkpoint_activations: bool = False,
+        start_scale: float = 1.0,
+        drop_patches: float = 0.0,
         **optimization: Any,
     ) -> None:
         """What is left as None follows the method's paper. Another optimiser brings its own `lr` and `weight_decay`.
@@ -92,8 +97,12 @@ class Method(Step):
             whole_image: Stretch images to `image_size` in place of a central crop, unless `crop_share` is set.
             adaptation: Protects a pretrained encoder while it trains, and keeps the best one. A dict with any of
                 `train_blocks`, `adapter_rank`, `heads_first`, `frozen_statistics`, `anchor_weight` and `checks`.
-            compile: Run the backbone and the colour jitter through `torch.compile` in training steps.
+            compile: Run the backbone and the views through `torch.compile` in training steps. With auto, only on a
+                GPU, in a run that is long enough to repay it.
             checkpoint_activations: Save memory by running the backbone's blocks again in the backward pass.
+            start_scale: Save time by shrinking the backbone's images to this share of their sides in the first half of
+                the run. They have their full size in its last fifth.
+            drop_patches: Save time by hiding this share of a ViT's patches from it, on the same schedule.
         """
         super().__init__(**optimization)
         self._save_arguments()
@@ -110,7 +119,9 @@ class Method(Step):
         self.adaptation = None if adaptation is None else Adaptation.of(as_plain(adaptation))
         if self.adaptation:
             self.adaptation.apply(self.backbone, new_channels=channels is not None)
-        if checkpoint_activations and compile:  # a break in the graph would have batch norm count each batch twice
+        if (
+            checkpoint_activations and compile is True
+        ):  # a break in the graph would have batch norm count each batch twice
             raise InputError("compile and checkpoint_activations don't work together. Leave out one of them.")
         if checkpoint_activations:
             recompute_blocks(self.backbone.net)
@@ -122,7 +133,15 @@ class Method(Step):
         self.optimization = self.default_optimization().edit(**self._optimization_edits)
         self.sync_batchnorm = self.sync_batchnorm if sync_batchnorm is None else sync_batchnorm
         self._anchor = Anchor(self.backbone) if self.adaptation and self.adaptation.anchor_weight else None
-        self._seed, self._compiles = draw_seed(), compile
+        self._seed, self._compiles = draw_seed(), compile is True
+        self._may_compile = compile == "auto" and not checkpoint_activations
+        self._shortcuts = Shortcuts(start_scale, drop_patches)
+        self._refuse_shortcuts(self._needs_every_patch)
+        self.backbone.require_shortcuts(self._shortcuts)
+
+    def _refuse_shortcuts(self, needs_every_patch: bool) -> None:
+        if needs_every_patch and self._shortcuts != NO_SHORTCUTS:
+            raise InputError(f"{type(self).__name__} needs every patch here. Leave out start_scale and drop_patches.")
 
     @property
     def progress(self) -> Progress:
@@ -242,6 +261,7 @@ class Method(Step):
             record = torch.cat([self.encoder.trained_on, data.record_of_training(self)]).unique()
             self.backbone.trained_on = self.encoder.trained_on = record
         self.scheduled.follow(self)
+        self._compiles |= self._may_compile and is_worth_compiling(self.trainer)
         start_memories(self)
         self._is_prepared = True
         if self.global_step == 0:

@@ -28,6 +28,7 @@ class RotNet(Method):
     def __init__(self, head_widths: Sequence[int] = (192, 192), **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.convolves = bool(head_widths)
+        self._refuse_shortcuts(self.convolves)
         widths = [*self.backbone.map_widths()[-1:], *head_widths] if head_widths else [self.backbone.dim]
         if len(widths) == len(head_widths) or min(widths) < 1:
             raise InputError("head_widths needs positive widths, and a backbone with a feature map. Or set it to [].")

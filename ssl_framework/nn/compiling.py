@@ -1,7 +1,7 @@
 """Compilation. It wraps no module, so the keys of a checkpoint never change."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache, wraps
 from typing import ParamSpec, TypeVar
@@ -15,14 +15,17 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _IS_ON = ContextVar("compiling", default=False)
+_MOST_CASES = 64
 
 
 @contextmanager
 def compiling(device: torch.device, enabled: bool = True) -> Iterator[None]:
     """Within this block, `compilable` functions run compiled if `device` has a compiler."""
-    token = _IS_ON.set(enabled and has_compiler(device))
+    token = _IS_ON.set(is_on := enabled and has_compiler(device))
     try:
-        yield
+        # Each network, view and size is a case of its own, and past the limit torch would stop compiling.
+        with torch._dynamo.config.patch(recompile_limit=_MOST_CASES) if is_on else nullcontext():
+            yield
     finally:
         _IS_ON.reset(token)
 
@@ -38,7 +41,8 @@ def compilable(any_shape: bool = False) -> Callable[[Callable[P, T]], Callable[P
 
         @wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
-            return (compiled() if _IS_ON.get() else function)(*args, **kwargs)
+            is_outermost = not torch.compiler.is_compiling() and _IS_ON.get()
+            return (compiled() if is_outermost else function)(*args, **kwargs)
 
         return call
 

@@ -25,7 +25,12 @@ class Capturable(torch.optim.Optimizer):
     """The base of these optimisers. A subclass defines `update`.
 
     A group's `lr` and `weight_decay` stay Python numbers, which schedulers and Lightning's tools read and set.
+
+    Attributes:
+        through: What runs the updates, given them as a function and the gradients as its argument.
     """
+
+    through: Callable[..., object] | None = None
 
     def update(self, group: Group, weights: list[Tensor], lr: Tensor, weight_decay: Tensor) -> None:
         """Take one step for the `weights` of `group` that have a gradient."""
@@ -47,10 +52,25 @@ class Capturable(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         self.write_rates()
+        if self.through:
+            self.through(self._update_with, ([weight.grad for weight in self._weights()],))
+        else:
+            self._update_groups()
+        return loss
+
+    def _weights(self) -> list[Tensor]:
+        return [weight for group in self.param_groups for weight in group["params"]]
+
+    def _update_with(self, gradients: list[Tensor | None]) -> dict[str, Tensor]:
+        for weight, gradient in zip(self._weights(), gradients, strict=True):
+            weight.grad = gradient
+        self._update_groups()
+        return {}
+
+    def _update_groups(self) -> None:
         for number, group in enumerate(self.param_groups):
             if weights := [weight for weight in group["params"] if weight.grad is not None]:
                 self.update(group, weights, self._rates[number, "lr"], self._rates[number, "weight_decay"])
-        return loss
 
     def moments(self, name: str, weights: Iterable[Tensor]) -> list[Tensor]:
         """This rank's rows of each weight's state `name`, which starts as zeros."""

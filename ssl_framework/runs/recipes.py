@@ -13,7 +13,7 @@ from ssl_framework.errors import InputError, Spelling, first_line, require_known
 MAX_DEPTH = 30
 MAX_BYTES = 1024**2
 _PACKAGE = Path(__file__).parents[1]
-_OVERLAYS = ("ddp", "fsdp", "wandb")
+_OVERLAYS = ("ddp", "fsdp", "gpu", "wandb")
 
 
 def _bundled(in_wheel: str, in_checkout: str) -> dict[str, Path]:

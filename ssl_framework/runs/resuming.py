@@ -22,7 +22,7 @@ from ssl_framework.storage.checkpoint import RUN
 _OPTIMISING = ("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "precision", "sync_batchnorm")
 TRAINING = ("max_epochs", "max_steps", "limit_train_batches", "overfit_batches", *_OPTIMISING)
 _INCIDENTAL_MODEL = ("compile", "checkpoint_activations", "replay_budget_gb", "saved_replay_gb", "cache_gb")
-_INCIDENTAL_DATA = ("batch_size", "num_workers", "root", "decode_on_device")
+_INCIDENTAL_DATA = ("batch_size", "num_workers", "root", "decode_on_device", "preload")
 
 
 def defining_settings(config: Mapping[str, Any], method: type, devices: int) -> dict[str, Any]:

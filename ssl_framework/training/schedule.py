@@ -9,6 +9,7 @@ from torch import nn
 
 from ssl_framework.errors import InputError
 from ssl_framework.lightning.internals import attached_trainer, is_finding_rate
+from ssl_framework.nn.shortcuts import Shortcuts
 from ssl_framework.optim import Optimization
 from ssl_framework.optim.optimizers import Capturable
 from ssl_framework.optim.scalars import Scalars
@@ -24,6 +25,7 @@ class Phase(NamedTuple):
 
     frozen: tuple[nn.Module, ...]
     switches: Mapping[str, Any]
+    shortcuts: Shortcuts
 
 
 class Scheduled(Scalars):
@@ -45,7 +47,7 @@ class Scheduled(Scalars):
         self.progress = method.progress
         is_heads_only = method.adaptation and self.progress.share < method.adaptation.heads_first
         frozen = *method.frozen_parts(), *([method.backbone] if is_heads_only else [])
-        self.phase = Phase(frozen, method.switches())
+        self.phase = Phase(frozen, method.switches(), method._shortcuts.at(self.progress.share))
         self.write(method.schedules(), method.device)
         if (trainer := attached_trainer(method)) and trainer.training:
             tuned = tuned_arguments(method)

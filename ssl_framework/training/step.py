@@ -4,7 +4,7 @@
     on the device    views, objective (which moves queues and centres), backward, clip, optimiser
     afterwards       callbacks read the detached outputs, and move the targets
 
-Within one `Phase`, the device's part has fixed shapes and addresses and reads nothing back, as a CUDA graph needs.
+Within one `Phase`, the device's part has fixed shapes and addresses and reads nothing back, so a graph can replay it.
 Lightning calls the hooks below from top to bottom, and brings accumulation, precision and DDP. A subclass may replace
 one of these hooks without calling ours, so another hook then does its work.
 """
@@ -17,18 +17,22 @@ from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 
 from ssl_framework.callbacks import EMAUpdate
+from ssl_framework.callbacks.graphs import graphs_of
 from ssl_framework.callbacks.progress import show_in_bar
 from ssl_framework.errors import InputError
 from ssl_framework.lightning.internals import attached_trainer, find_callback
 from ssl_framework.losses import direction_loss
 from ssl_framework.nn.compiling import compiling
+from ssl_framework.nn.graphs import Graphed
 from ssl_framework.nn.memory import Memory, keeping_addresses, memories_of
+from ssl_framework.nn.shortcuts import taking
 from ssl_framework.nn.target import targets_of
 from ssl_framework.optim import Optimization
 from ssl_framework.optim.optimizers import clip_each
 from ssl_framework.options import options_of, takes
 from ssl_framework.seeding import seeded
 from ssl_framework.storage.checkpoint import as_plain
+from ssl_framework.training.replayed import replayed
 from ssl_framework.training.trainable import Trainable
 from ssl_framework.types import Batch, Output, StepOutputs, as_batch, for_callbacks
 
@@ -59,23 +63,27 @@ class Step(Trainable):
             raise InputError("Training needs at least 2 images in a batch. Give the loader drop_last=True.")
         if attached_trainer(self) and not self._is_prepared:  # a subclass has replaced `on_train_start`
             self._prepare()
-        with compiling(self.device, self._compiles), keeping_addresses(self._memories):
-            output = self._run_objective(batch, self.current_epoch, batch_idx)
+        with compiling(self.device, self._compiles):
+            output = self._run_objective(batch, self.current_epoch, batch_idx, graphs=graphs_of(self, "The step"))
         self.log_dict(output.scalars("train"))
         show_in_bar(self, "loss", output.loss)
         return {"loss": output.loss, **for_callbacks(batch, output.features)}
 
-    def _run_objective(self: "Method", batch: Batch, *position: int) -> Output:
+    def _run_objective(self: "Method", batch: Batch, *position: int, graphs: Graphed | None = None) -> Output:
         with seeded(self._seed, self.global_rank, *position, device=self.device):
             self.scheduled.follow(self)  # the host's part ends here
-            views = [view.to(self.dtype) for view in self.views(batch.images, batch.crops)]
+            return replayed(graphs, self, self._on_device, batch) if graphs else self._on_device(batch)
+
+    def _on_device(self: "Method", batch: Batch) -> Output:
+        views = [view.to(self.dtype) for view in self.views(batch.images, batch.crops)]
+        with keeping_addresses(self._memories if self.training else ()), taking(self.scheduled.phase.shortcuts):
             output = self.objective(batch._replace(views=views))
-            if not isinstance(output, Output) or output.features.shape != (len(batch.labels), self.backbone.dim):
-                raise InputError("objective() must return Output(loss, features), with one view's backbone features.")
-            if self.adaptation and self._anchor:  # this takes a pass of its own, as an objective may mask its views
-                pull = direction_loss(self.backbone(views[0]), self._anchor(views[0]))
-                loss = output.loss + self.adaptation.anchor_weight * pull
-                output = Output(loss, output.features, {**output.terms, "anchor": pull})
+        if not isinstance(output, Output) or output.features.shape != (len(batch.labels), self.backbone.dim):
+            raise InputError("objective() must return Output(loss, features), with one view's backbone features.")
+        if self.adaptation and self._anchor:  # this takes a pass of its own, as an objective may mask its views
+            pull = direction_loss(self.backbone(views[0]), self._anchor(views[0]))
+            loss = output.loss + self.adaptation.anchor_weight * pull
+            output = Output(loss, output.features, {**output.terms, "anchor": pull})
         return output
 
     # Lightning runs the backward pass here.

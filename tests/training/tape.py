@@ -2,7 +2,7 @@
 
 import re
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import torch
@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ssl_framework.callbacks import OnlineProbe
+from ssl_framework.callbacks import CudaGraphs, OnlineProbe
 from ssl_framework.seeding import seeded
 from tests.helpers import data, fit
 
@@ -48,6 +48,7 @@ class Tape(TorchDispatchMode):
         return result
 
     @torch.no_grad()
+    @torch.autocast("cpu", enabled=False)
     def replay(self, batch):
         for recorded, new in zip(tensors(self.batch), tensors(batch), strict=True):
             recorded.copy_(new)
@@ -70,6 +71,33 @@ class Conversions(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+class TapeRecorder:
+    """Stands in for CUDA's part of `Graphed`."""
+
+    def record(self, work):
+        with Tape(()) as tape:
+            results = work()
+        return lambda: tape.replay(()), results
+
+    @contextmanager
+    def noting_reads(self, faults):
+        with Tape(()) as tape, Conversions(tape.reads):
+            yield
+        faults += [f"it waits for the device: {read}" for read in tape.reads]
+
+
+class Tapes(CudaGraphs):
+    def _take_stream(self, device):
+        return True
+
+    def _recorder(self):
+        return TapeRecorder()
+
+
+def as_on_a_gpu():
+    return patch("ssl_framework.augment.operation.may_branch", lambda _: False)
+
+
 class Watch:
     """Fits a method with the probe, and watches each step from the end of the host's part to the last callback's end.
 
@@ -90,7 +118,7 @@ class Watch:
         start, end = method.on_train_batch_start, method.on_train_batch_end
         method.on_train_batch_start = lambda *args: (start(*args), self.begin(*args))[0]
         method.on_train_batch_end = lambda *args: (self.finish(*args), end(*args))
-        with self.modes, patch("ssl_framework.augment.operation.may_branch", lambda _: False):  # as on a GPU
+        with self.modes, as_on_a_gpu():
             fit(method, self.probe, datamodule=data(100), limit_train_batches=STEPS + 1, limit_val_batches=0, **options)
 
     def state(self):
@@ -112,7 +140,7 @@ class Watch:
         position = self.method._seed, 0, 0, number
         with seeded(*position):
             self.method.scheduled.follow(self.method)
-        frozen, switches = self.method.scheduled.phase
+        frozen, switches, _ = self.method.scheduled.phase
         self.phases.append(phase := (frozen, *switches.items()))
         self.replayed = None
         if graph := self.graphs.get(phase):

@@ -6,12 +6,8 @@ import pytest
 import torch
 
 from ssl_framework import DINO, MoCo, Output, SimCLR
-from ssl_framework.optim.optimization import OPTIMIZERS
-from tests.helpers import TINY, VARIANTS, assert_identical, fit, tiny
+from tests.helpers import TINY, UNLIKE, VARIANTS, assert_identical, fit, tiny
 from tests.training.tape import STEPS, Watch
-
-DECAYING = {"weight_decay": 0.1, "final_weight_decay": 0.5}
-LATE = {"swav": {"queue_start": 0.6}, "dino": {"teacher_temperature": [0.02, 0.07]}}  # after the graph is recorded
 
 
 def assert_fit_for_a_graph(method, phases=1):
@@ -24,20 +20,9 @@ def assert_fit_for_a_graph(method, phases=1):
         assert_identical(replayed, eager)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", UNLIKE)  # test_graphs.py has them all, without the callbacks
 def test_a_step_keeps_its_addresses_reads_nothing_and_replays(variant):
-    phases = {"swav": 2, "dino": 2, "ibot": 2, "dinov2": 3, "ijepa": 2}.get(variant, 1)
-    assert_fit_for_a_graph(tiny(variant, **LATE.get(variant, {})), phases)
-
-
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_so_does_each_optimiser_while_its_rate_and_decay_move(optimizer):
-    assert_fit_for_a_graph(tiny("byol", optimizer=optimizer, lr=0.02, **DECAYING))
-
-
-def test_so_does_an_adaptation_before_and_after_its_heads_learn_alone():
-    adaptation = {"train_blocks": 1, "adapter_rank": 2, "heads_first": 0.4, "anchor_weight": 1.0, "checks": 0}
-    assert_fit_for_a_graph(tiny("simclr", adaptation=adaptation), phases=2)
+    assert_fit_for_a_graph(tiny(variant), phases=2 if variant == "ibot" else 1)
 
 
 def test_only_logging_steps_read_to_the_host():

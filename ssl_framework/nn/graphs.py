@@ -1,0 +1,244 @@
+"""Runs a function as a CUDA graph, for as long as that gives what the function itself would.
+
+A graph repeats the device's work on fixed addresses, and none of the Python. So a function is first watched for what a
+graph would miss, and its first replays are compared with plain calls from the same state and seed.
+"""
+
+import pickle
+import random
+import warnings
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+from ssl_framework.console import announce
+from ssl_framework.errors import first_line
+
+Results = dict[str, Any]
+"""By name, a tensor or a list of tensors. Inputs and results are copied between calls, so their shapes are fixed."""
+
+State = Mapping[tuple[str, str], Any]
+"""All that a function reads or changes beside its inputs, by its owner's name and its own."""
+
+_WARM_UPS, _CHECKS = 2, 3
+_CHECK_EVERY, _MOST_CHANGES, _MOST_GRAPHS = 1000, 4, 64
+_TOLERANCE, _LIST_TOLERANCE = 1e-3, 5e-2  # a GPU adds up gradients in any order, and maybe in 16 bits
+_OF_TORCH = vars(nn.Module()).keys() - {"training", "_forward_hooks", "_forward_pre_hooks"}
+
+
+class Unfit(Exception):
+    """Says why a graph can't stand in for a function."""
+
+
+class Recorder:
+    """CUDA's part. The current stream mustn't be the default one. Its graphs share memory, as they run in turn."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def record(self, work: Callable[[], Results]) -> tuple[Callable[[], None], Results]:
+        """A function that repeats `work`, and the tensors into which it writes the results."""
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        # Other threads go on pinning the loader's batches.
+        with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
+            results = work()
+        return graph.replay, results
+
+    @contextmanager
+    def noting_reads(self, faults: list[str]) -> Iterator[None]:
+        """A read would break off a recording, after which CUDA's random numbers can be unusable."""
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                yield
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        reads = (each for each in caught if "called a synchronizing" in str(each.message))
+        faults += [f"it waits for the device at {read.filename}:{read.lineno}" for read in reads]
+
+
+@dataclass
+class _Graph:
+    facts: dict[tuple[str, str], Hashable]
+    changes: int = 0
+    calls: int = 0
+    inputs: list[Tensor] = field(default_factory=list)
+    results: Results = field(default_factory=dict)
+    replay: Callable[[], None] = lambda: None
+
+    def run(self, tensors: list[Tensor]) -> Results:
+        torch._foreach_copy_(self.inputs, tensors)
+        self.replay()
+        return self.results
+
+
+class Graphed:
+    """The graphs of one function: one for each `phase` and each shape of its inputs. `title` names it in notes.
+
+    Attributes:
+        refusal: Why the function runs plainly from now on, or None.
+        replays: How many calls a graph has answered alone.
+    """
+
+    def __init__(self, title: str, recorder: Recorder) -> None:
+        self.title, self.replays, self._recorder = title, 0, recorder
+        self.refusal: str | None = None
+        self._graphs: dict[Hashable, _Graph] = {}
+
+    def __call__(
+        self,
+        function: Callable[..., Results],
+        inputs: tuple[Any, ...],
+        state: Callable[[], State],
+        phase: Hashable = None,
+        watching: Callable[[list[str]], AbstractContextManager[None]] = lambda _: nullcontext(),
+    ) -> Results:
+        """`function(*inputs)`. The next call overwrites its results. `watching` notes more that a graph would miss."""
+        if self.refusal:
+            return function(*inputs)
+        leaves, layout = tree_flatten(inputs)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        shapes = tuple((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+        results = None
+        try:
+            graph = self._graph_for((phase, shapes), state())
+            graph.calls += 1
+            if graph.calls < _WARM_UPS:  # this one allocates, compiles and chooses kernels
+                return function(*inputs)
+            if graph.calls == _WARM_UPS:
+                faults: list[str] = []
+                with watching(faults), _noting_draws(faults, tensors[0].device), self._recorder.noting_reads(faults):
+                    results = function(*inputs)
+                if faults:
+                    raise Unfit(faults[0])
+                return results
+            if graph.calls > _WARM_UPS + _CHECKS and graph.calls % _CHECK_EVERY:
+                self.replays += 1
+                return graph.run(tensors)
+            with _undone(state(), tensors[0].device) as (changed, before):
+                if not graph.inputs:
+                    copies = tree_map_only(Tensor, Tensor.clone, leaves)
+                    graph.inputs = [leaf for leaf in copies if isinstance(leaf, Tensor)]
+                    with _undone(state(), tensors[0].device):
+                        record = self._recorder.record
+                        graph.replay, graph.results = record(lambda: function(*tree_unflatten(copies, layout)))
+                replayed = tree_map_only(Tensor, Tensor.clone, graph.run(tensors) | changed)
+            results = function(*inputs)
+            _require_same(replayed, results | changed, before)
+        except (Unfit, torch.OutOfMemoryError) as error:
+            self.refusal = first_line(error) if isinstance(error, Unfit) else "the device hasn't the memory for one"
+            self.release()
+            announce(f"{self.title} goes on without a CUDA graph, because {self.refusal}.")
+        return function(*inputs) if results is None else results
+
+    def release(self) -> None:
+        self._graphs.clear()
+
+    def _graph_for(self, key: Hashable, state: State) -> _Graph:
+        """A graph holds the Python values and the addresses that it was recorded with, so a change starts a new one."""
+        facts = {name: _fact(value) for name, value in state.items()}
+        if (graph := self._graphs.get(key)) is None:
+            if len(self._graphs) == _MOST_GRAPHS:
+                raise Unfit(f"it has over {_MOST_GRAPHS} phases and shapes")
+            graph = self._graphs[key] = _Graph(facts)
+        elif facts != graph.facts:
+            if graph.changes == _MOST_CHANGES:
+                name = next(name for name in facts | graph.facts if facts.get(name) != graph.facts.get(name))
+                raise Unfit(f"{_spelt(name)} keeps being replaced. Keep it in a tensor, and change that in place")
+            graph = self._graphs[key] = _Graph(facts, graph.changes + 1)
+        return graph
+
+
+def state_of(module: nn.Module) -> State:
+    """The parameters, buffers and other attributes of `module` and of all inside it."""
+    return {
+        (owner, name): value
+        for owner, part in module.named_modules()
+        for values in (part._parameters, part._buffers, vars(part))
+        for name, value in values.items()
+        if name not in _OF_TORCH
+    }
+
+
+def state_of_optimizer(optimizer: Optimizer) -> State:
+    """Its weights, moments and settings, without the rates, which ours read from tensors."""
+    state: dict[tuple[str, str], Any] = {}
+    for number, group in enumerate(optimizer.param_groups):
+        state |= {(f"group {number}", name): group[name] for name in group.keys() - {"lr", "weight_decay", "params"}}
+        for place, weight in enumerate(group["params"]):
+            owner, moments = f"group {number}.{place}", optimizer.state.get(weight, {})
+            state |= {(owner, name): value for name, value in (("weight", weight), *moments.items())}
+    return state
+
+
+def _fact(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.data_ptr(), value.requires_grad
+    if isinstance(value, int | float | str):
+        return value
+    return id(value), len(value) if isinstance(value, list | dict | set | deque) else None
+
+
+def _spelt(name: tuple[str, str]) -> str:
+    return ".".join(filter(None, name))
+
+
+@contextmanager
+def _noting_draws(faults: list[str], device: torch.device) -> Iterator[None]:
+    def generators() -> bytes:
+        of_torch = None if device.type == "cpu" else torch.get_rng_state().numpy()
+        return pickle.dumps([random.getstate(), np.random.get_state(), of_torch])
+
+    before = generators()
+    yield
+    faults += ["it draws random numbers on the host"] * (generators() != before)
+
+
+@contextmanager
+def _undone(state: State, device: torch.device) -> Iterator[tuple[dict[str, Tensor], dict[str, Tensor]]]:
+    """Put the tensors and the random numbers back after a trial. Gives the tensors and their earlier values."""
+    named = {_spelt(name): value for name, value in state.items() if isinstance(value, Tensor)}
+    tensors = {name: value.detach() for name, value in named.items() if not value.is_inference()}
+    before = {name: value.clone() for name, value in tensors.items()}
+    try:
+        with torch.random.fork_rng([device] * (device.type == "cuda")):
+            yield tensors, before
+    except (Unfit, torch.OutOfMemoryError):
+        raise
+    except RuntimeError as error:
+        raise Unfit(f"recording it failed: {first_line(error.__context__ or error)}") from error
+    finally:
+        for name, value in tensors.items():
+            value.copy_(before[name])
+
+
+def _require_same(replayed: Results, plain: Results, before: Mapping[str, Tensor]) -> None:
+    """A tensor that outlasts the call is judged by how far it has moved."""
+
+    def length(tensors: Any) -> Tensor:
+        norms = [tensor.double().norm() for tensor in tree_leaves(tensors) if tensor is not None]
+        return torch.stack(norms).norm() if norms else torch.zeros(())
+
+    for name in replayed.keys() ^ plain.keys():
+        raise Unfit(f"it doesn't always give {name}")
+    for name, value in plain.items():
+        pairs = [
+            pair for pair in zip(tree_leaves(value), tree_leaves(replayed[name]), strict=True) if pair[0] is not None
+        ]
+        if all(torch.equal(*pair) for pair in pairs):
+            continue
+        size = length(value.double() - before[name].double() if name in before else value)
+        error = length([ours.double() - theirs.double() for ours, theirs in pairs])
+        # Under 16-mixed, a step may overflow both ways.
+        if size.isfinite() and not error <= size * (_LIST_TOLERANCE if isinstance(value, list) else _TOLERANCE):
+            raise Unfit(f"a replay gave another {name} than the same step without a graph")
