@@ -54,7 +54,7 @@ class ColorJitter(Operation):
                 other = planes.mean((1, 2)) @ weights if kind == CONTRAST else torch.tensordot(weights, planes, 1)
                 planes.mul_(factor).add_(other, alpha=1 - factor).clamp_(0, 1)
             elif len(planes) == 3:
-                image.copy_(_rotate_hue(image, image.new_full((1, 1, 1, 1), factor)))
+                _rotate_hue(image, image.new_full((1, 1, 1, 1), factor), out=image)
 
 
 class Grayscale(Operation):
@@ -125,7 +125,7 @@ def _blend(images: Tensor, weights: Tensor, of_image: Tensor, of_grey: Tensor, o
 
 
 @compilable(any_shape=True)
-def _rotate_hue(images: Tensor, turn: Tensor) -> Tensor:
+def _rotate_hue(images: Tensor, turn: Tensor, out: Tensor | None = None) -> Tensor:
     """A hue shift keeps each pixel's largest and smallest value, and moves it along the hexagon between them."""
     red, green, blue = images.split(1, dim=1)
     least = images.amin(1, keepdim=True)
@@ -136,7 +136,7 @@ def _rotate_hue(images: Tensor, turn: Tensor) -> Tensor:
     primaries = torch.linspace(0, 2 / 3, 3, device=images.device, dtype=images.dtype)  # the hues of R, G and B
     away = turns - primaries.view(3, 1, 1)
     levels = torch.rsub(away.sub_(away.round()).abs_(), 2, alpha=6).clamp_(0, 1)
-    return torch.addcmul(least, levels, chroma)
+    return torch.addcmul(least, levels, chroma, out=out)
 
 
 def luma(operation: Operation, images: Tensor) -> Tensor:

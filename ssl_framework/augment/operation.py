@@ -1,5 +1,4 @@
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -80,9 +79,11 @@ class Operation(AugmentationBase2D):
 
     def uniform(self, ranges: Sequence[Sequence[float]], batch: int) -> Tensor:
         """(batch, len(ranges)) uniform draws, with one column for each (low, high) range."""
-        empty = partial(torch.empty, 1 if self.same_on_batch else batch, device=self.device, dtype=torch.float32)
+        count = 1 if self.same_on_batch else batch
         if all(ends == ranges[0] for ends in ranges):
-            draws = empty(len(ranges)).uniform_(*ranges[0])
+            draws = torch.empty(count, len(ranges), device=self.device, dtype=torch.float32).uniform_(*ranges[0])
         else:
-            draws = torch.stack([empty().uniform_(*ends) for ends in ranges], 1)
+            draws = torch.rand(len(ranges), 1, count, device=self.device, dtype=torch.float32)
+            low, high = (self.per_channel(tuple(each[end] for each in ranges), draws) for end in (0, 1))
+            draws = torch.addcmul(low, draws, high - low).squeeze(1).T
         return draws.expand(batch, -1) if self.same_on_batch else draws

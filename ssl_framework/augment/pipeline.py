@@ -102,17 +102,19 @@ class _Chain:
         if operation.may_branch(images) and len(images) > at_once:
             views = images.new_empty(shape, dtype=torch.float32)
             for out, some, coins in zip(*(x.split(at_once) for x in (views, images, shared_coins)), strict=True):
-                out.copy_(self._make(some, coins, is_cut))
+                out.copy_(self._make(some, coins, is_cut, out))
         else:
             views = (_Chain._make if operation.may_branch(images) else _made_whole)(self, images, shared_coins, is_cut)
         for step in self.extra:
             views = step(views)
         return views
 
-    def _make(self, source: Tensor, shared_coins: Tensor, is_cut: bool) -> Tensor:
+    def _make(self, source: Tensor, shared_coins: Tensor, is_cut: bool, out: Tensor | None = None) -> Tensor:
+        """The views, which may be made in `out`."""
         coins = shared_coins if self.view.shared_flip else None
         if is_cut and self.view.flip and source.dtype == torch.uint8:  # flipping bytes is cheaper than floats
-            return self._finished(to_float(self.flip.run(source.clone(), coins)))
+            flipped = self.flip.run(source.clone(), coins)
+            return self._finished(to_float(flipped) if out is None else out.copy_(flipped).div_(255))
         if is_cut:
             images = to_float(source)
         elif self.crop:

@@ -1,15 +1,22 @@
 """Compilation and activation checkpointing change the time and the memory, and nothing else."""
 
 from copy import deepcopy
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
 from ssl_framework import InputError, register_backbone
+from ssl_framework.augment import BYOL_VIEWS, Pipeline
+from ssl_framework.augment.pipeline import _Chain
 from ssl_framework.backbones import build_backbone, recompute_blocks
+from ssl_framework.callbacks.pace import Pace, is_worth_compiling
+from ssl_framework.nn.compiling import compilable, compiling
 from tests.commands import RUN, checkpoint, command, logged
 from tests.helpers import VARIANTS, assert_identical, data, fit, photos, tiny
+from tests.training.tape import as_on_a_gpu
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -92,3 +99,36 @@ def test_without_a_compiler_a_run_says_so_and_goes_on(tiny_fit, cli, tmp_path):
     assert "val/loss" in logged(RUN)
     assert "already reached its end" in cli(f"{tiny_fit} --name relic --ckpt_path last")  # it is the same run without
     assert checkpoint(RUN)["global_step"] == 6
+
+
+def test_a_gpus_views_compile_whole(monkeypatch):
+    traced = []
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=lambda graph, _: traced.append(graph) or graph)
+    )
+    monkeypatch.setattr("ssl_framework.nn.compiling.has_compiler", lambda _: True)
+    monkeypatch.setattr("ssl_framework.augment.pipeline._made_whole", compilable()(_Chain._make))
+    pipeline, images, found = Pipeline(BYOL_VIEWS[1:], 32), photos(4, 40, 40), []
+    counters.clear()
+    for is_on in (False, True):
+        torch.manual_seed(0)
+        with as_on_a_gpu(), compiling(images.device, is_on):
+            found.append(pipeline(images))
+    assert (len(traced), dict(counters["graph_break"])) == (1, {})
+    assert_identical(*found)
+
+
+@pytest.mark.parametrize(
+    ("device", "minutes", "steps", "is_worth"),
+    [
+        ("cuda", None, 9999, False),
+        ("cuda", None, 10_000, True),
+        ("cuda", 4, 10**9, False),
+        ("cuda", 5, 10**9, True),
+        ("cpu", 60, 10**9, False),
+    ],
+)
+def test_auto_compiles_only_a_long_run_on_a_gpu(device, minutes, steps, is_worth):
+    strategy = SimpleNamespace(root_device=torch.device(device))
+    run = SimpleNamespace(callbacks=[Pace(minutes)], estimated_stepping_batches=steps, global_step=0, strategy=strategy)
+    assert is_worth_compiling(run) == is_worth
