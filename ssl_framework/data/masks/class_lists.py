@@ -1,7 +1,7 @@
 """The files that name the classes of masks, and may give their colours."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,14 +16,17 @@ from ssl_framework.errors import InputError
 
 _FILES = ["labelmap.txt", "label_colors.txt", "class_dict.csv", "label_class_dict.csv", ROBOFLOW, "classes.csv"]
 _FILES += ["classes.txt", "class_names.txt", "obj.names", *yolo.NAMES]
-_COLOUR = r"(?P<colour>\d+[,\s]+\d+[,\s]+\d+)"
+_BANDS = r"[,;\s]+".join([r"(\d+)(?:\.0+)?"] * 3)
+_COLOUR = rf"(?P<colour>{_BANDS})"
 _LINES = (
-    rf"(?P<name>.+?)\s*[:,\s]\s*{_COLOUR}\s*(:.*)?",  # CVAT's labelmap.txt
-    rf"{_COLOUR}\s+(?P<name>.+)",  # CamVid's label_colors.txt
+    rf"(?P<name>.+?)\s*[:,;\s]\s*{_COLOUR}\s*(:.*)?",  # CVAT's labelmap.txt
+    rf"{_COLOUR}[,;\s]+(?P<name>.+)",  # CamVid's label_colors.txt
     r"(?P<number>\d+)\s*[:,;=\s]\s*(?P<name>.+)",
-    r"(?P<name>[^:]+?)(:,*::)?",
+    r"(?P<name>[^:]+?)(:[,;\s]*::)?",
     r"(?P<name>.+)",
 )
+_HAS_COLOUR = "|".join([*(re.sub(r"\?P<\w+>", "", form) for form in _LINES[:2]), r".*\d::"])
+_QUOTED_CELL = r'(?:^|(?<=[,;\t]))"([^"]*)"(?=[,;\t]|$)'
 _TITLES = {"number": r"(class|label)?(id|index|number|value)|pixelvalue", "name": r"(class|label)?(names?)?|category"}
 _TITLES |= {"r": "r(ed)?", "g": "g(reen)?", "b": "b(lue)?", "colour": "(rgb)?(colou?r)?|hex"}
 
@@ -58,7 +61,8 @@ def read_class_list(file: Path) -> ClassList | None:
     read = _in_yaml if suffix in yolo.SUFFIXES else _in_table if suffix == ".csv" else _in_lines
     names, colours = dict[int, str](), dict[int, int]()
     for place, entry in enumerate(each for each in read(file) if each["name"] != "__ignore__"):  # as LabelMe has it
-        name, number, colour = entry["name"], whole(entry.get("number", str(place))), _colour(entry.get("colour", ""))
+        name, number = " ".join(entry["name"].split()), whole(entry.get("number", str(place)))
+        colour = _colour(entry.get("colour", ""))
         if not (name and number.isdecimal()) or (colour is None and "colour" in entry):
             fix = "Give each class a name, and a number from 0 or three colour values up to 255."
             raise InputError(f"{file} has the class {' '.join(entry.values())[:80]!r}. {fix}")
@@ -69,14 +73,19 @@ def read_class_list(file: Path) -> ClassList | None:
 
 
 def _in_lines(file: Path) -> list[_Entry]:
-    lines = [line for line in map(str.strip, decode(file).splitlines()) if line and not line.startswith("#")]
+    """A spreadsheet may have put cells in quotes, changed the separators, and padded the lines with empty cells."""
+    lines = [re.sub(_QUOTED_CELL, r"\1", line.strip()).rstrip(",; \t") for line in decode(file).splitlines()]
+    lines = [line for line in lines if line and not line.startswith("#") and line != "sep="]
     form = next(form for form in _LINES if all(re.fullmatch(form, line) for line in lines))
-    if form in _LINES[3:] and (odd := [line for line in lines if not re.fullmatch(_LINES[0], line)]) and odd != lines:
-        raise InputError(f"{file} has no colour in the line {odd[0][:80]!r}. Write it as name:R,G,B, like the others.")
+    if form not in _LINES[:2] and any(re.fullmatch(_HAS_COLOUR, line) for line in lines):
+        usual = max(_LINES[:2], key=lambda form: sum(bool(re.fullmatch(form, line)) for line in lines))
+        odd = next(line for line in lines if not re.fullmatch(usual, line))
+        fix = f"Write it as {'name:R,G,B' if usual == _LINES[0] else 'R G B name'}."
+        raise InputError(f"{file} has no colour in the line {odd[:80]!r}. {fix}")
     return [found.groupdict() for line in lines if (found := re.fullmatch(form, line))]
 
 
-def _in_table(file: Path) -> Iterator[_Entry]:
+def _in_table(file: Path) -> list[_Entry]:
     for reading in readings(file):
         rows = [cells for _, cells in reading() if not cells[0].startswith("# ")]
         for start, header in enumerate(rows):
@@ -85,7 +94,8 @@ def _in_table(file: Path) -> Iterator[_Entry]:
                 kind: n for n, title in enumerate(titles) for kind in _TITLES if re.fullmatch(_TITLES[kind], title)
             }
             if "name" in places and len(places) > 1:
-                return (_entry(cells, places) for cells in rows[start + 1 :] if cells != header)
+                entries = [_entry(cells, places) for cells in rows[start + 1 :] if cells != header]
+                return entries[:-1] if entries and _is_total(*reversed(entries)) else entries
     raise InputError(f"{file} has no header that is known. Call its columns name, r, g and b, or name and id.")
 
 
@@ -93,6 +103,16 @@ def _entry(cells: list[str], places: dict[str, int]) -> _Entry:
     entry = {kind: "".join(cells[place : place + 1]) for kind, place in places.items()}
     bands = [whole(entry.pop(band)) for band in "rgb" if band in entry]
     return entry | ({"colour": " ".join(bands)} if bands else {})
+
+
+def _is_total(last: _Entry, *others: _Entry) -> bool:
+    """Whether it is a spreadsheet's last row. A class may be called total too, as on receipts."""
+    if not any(re.fullmatch(r"(?i)(grand )?totals?:?|sum:?", cell) for cell in last.values()):
+        return False
+    if "colour" not in last:
+        return not whole(last.get("number", "")).isdecimal()
+    colours = [_colour(each["colour"]) or 0 for each in others]
+    return _colour(last["colour"]) in (None, sum(colours))
 
 
 def _in_yaml(file: Path) -> list[_Entry]:
@@ -104,5 +124,6 @@ def _in_yaml(file: Path) -> list[_Entry]:
 def _colour(text: str) -> int | None:
     if re.fullmatch("#?[0-9a-fA-F]{6}", text):
         return int(text.removeprefix("#"), 16)
-    bands = list(map(int, re.findall(r"-?\d+", text)))
-    return int.from_bytes(bytes(bands)) if len(bands) == 3 and 0 <= min(bands) <= max(bands) <= 255 else None
+    found = re.fullmatch(rf"(?i)(?:rgb)?[(\[\s]*{_BANDS}[)\]\s]*", text)
+    bands = list(map(int, found.groups())) if found else []
+    return int.from_bytes(bytes(bands)) if bands and max(bands) <= 255 else None
