@@ -23,7 +23,7 @@ from ssl_framework.evaluation.tasks.image_task import ImageTask
 from ssl_framework.evaluation.tasks.patch_task import PatchTask
 from ssl_framework.options import takes
 from ssl_framework.reports.evaluation import TaskScores
-from ssl_framework.reports.predictions import Predictions, table_in, with_overlay
+from ssl_framework.reports.predictions import Predictions, folder_beside, table_in, with_overlay
 from ssl_framework.reports.result import writable_file
 from ssl_framework.storage.locations import Place
 
@@ -55,6 +55,8 @@ def predict(
     is_dense, device = isinstance(fitted.task, PatchTask), choose_device(options.get("device"))
     if out is not None and not is_dense:  # only masks and maps need a folder
         writable_file(out, [".csv"])
+    elif file:
+        folder_beside(file, "mask" if fitted.task.name == SEGMENT else "map")
     if tiled is not None and fitted.task.name != SEGMENT:
         raise InputError(f"{setting('tiled')} is for a model that segments. Leave it out.")
     parts, _ = images.parts(fitted.encoder.to(device))

@@ -14,6 +14,8 @@ from PIL import Image
 
 from ssl_framework.console import progress
 from ssl_framework.data.pixels import Picture
+from ssl_framework.data.sources.walking import PREDICTED, holds_images, is_predicted
+from ssl_framework.errors import InputError, setting
 from ssl_framework.evaluation.familiar import FALSE_ALARMS
 from ssl_framework.evaluation.heads.regressor import COVERAGE
 from ssl_framework.evaluation.patches import own_shape
@@ -74,6 +76,14 @@ def table_in(out: Place) -> Path:
     return Path(out) if Path(out).suffix else Path(out, "predictions.csv")
 
 
+def folder_beside(table: Path, kind: str) -> Path:
+    """For the masks or the maps. True masks may have that name, as in train_masks/, and mustn't be replaced."""
+    folder = table.with_name(f"{table.stem}_{kind}s")
+    if folder.is_dir() and not is_predicted(str(folder)) and holds_images(str(folder)):
+        raise InputError(f"The {kind}s would go to {folder}, which has other images. Choose another {setting('out')}.")
+    return folder
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Predictions(Result):
     """The result of `predict`, with an entry for each image. What the model's task doesn't give is None.
@@ -131,7 +141,7 @@ class Predictions(Result):
         if not (arrays := self.masks or self.maps):
             return {}
         title, taken, names = "mask" if self.masks else "map", set[str](), []
-        folder = file.with_name(f"{file.stem}_{title}s")
+        save_text((folder := folder_beside(file, title)) / PREDICTED, "")
         for number, path in enumerate(progress(self.paths, f"Writing {title}s")):
             name, array = Path(path).stem[:200], arrays[number]
             while name.casefold() in taken:  # images in different folders may share a name
@@ -164,13 +174,14 @@ class Predictions(Result):
                 [name, amount(self.values[n]), " to ".join(map(amount, self.intervals[n]))] for name, n in rows.items()
             ]
             return ["Prediction", "Amount", f"{COVERAGE:.0%} interval"], cells
-        if self.masks and self.mask_classes:
-            counts = Counter(
-                self.mask_classes[number] for mask in self.masks for number in np.bincount(mask.ravel()).nonzero()[0]
-            )
-        else:
-            each = {name: int((column > 0.5).sum()) for name, column in (self.probabilities or {}).items()}
-            counts = Counter(each or self.classes)
+        if self.masks and (names := self.mask_classes):
+            pixels = np.array([np.bincount(mask.ravel(), minlength=len(names)) for mask in self.masks])
+            shares, images = pixels.sum(0) / pixels.sum(), np.count_nonzero(pixels, axis=0)
+            found = [n for n in (-shares).argsort(kind="stable")[: 2 * _SHOWN] if images[n]]
+            cells = [[names[n], f"{images[n]:,}", f"{shares[n]:.1%}"] for n in found]
+            return ["Commonest classes", "Images", "Pixels"], cells
+        each = {name: int((column > 0.5).sum()) for name, column in (self.probabilities or {}).items()}
+        counts = Counter(each or self.classes)
         return ["Commonest classes", "Images"], [[name, f"{count:,}"] for name, count in counts.most_common(2 * _SHOWN)]
 
     def _warnings(self) -> Iterator[str]:

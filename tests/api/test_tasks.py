@@ -358,3 +358,19 @@ def test_a_resumed_run_has_a_verdict_unless_a_mask_was_corrected(scenes, capsys)
     scene(30)[1].save("own/masks/12.png")
     assert verdict(ckpt_path="half.ckpt")[1] is None
     assert "There will be no verdict" in capsys.readouterr().err
+
+
+def test_predictions_do_not_replace_true_masks(models, monkeypatch):
+    Path("train_masks").mkdir()
+    scene(0)[1].save("train_masks/0.png")
+    found = sf.predict(models["segment"][0], scene(0)[0])
+    monkeypatch.delattr("ssl_framework.api.predicting._of_patches")
+    for write in (found.save, lambda out: sf.predict(models["segment"][0], scene(0)[0], out=out)):
+        with pytest.raises(sf.InputError, match="train_masks, which has other images"):
+            write("train.csv")
+    assert [file.name for file in Path("train_masks").iterdir()] == ["0.png"]
+
+
+def test_the_summary_of_masks_gives_each_classs_share_of_the_pixels(models):
+    found = sf.predict(models["segment"][0], [scene(0)[0], scene(1)[0]])
+    assert re.search(rf"disc +2 +{(np.stack(found.masks) == 1).mean():.1%}", str(found))

@@ -16,6 +16,8 @@ _UNREADABLE = {".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".svg"}
 _LITTER = {"__macosx", "@eadir", "$recycle.bin", "#recycle", "lost+found", "system volume information", "thumbs.db"}
 _LITTER |= {"dicomdir"}
 _SAMPLED = 5
+PREDICTED = ".predicted"
+"""The empty file that marks a folder of predicted masks or maps. They are neither photos nor true masks."""
 IMAGES = re.compile(r"(jpeg)?(images?|imgs?)|leftimg8bit", re.IGNORECASE)
 ANNOTATIONS = re.compile(
     rf"(?:({'|'.join(PARTS)})[-_ ]?)?"
@@ -90,11 +92,19 @@ def children(folder: str | Path) -> tuple[list[str], list[str]]:
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
-                if not entry.name.startswith(".") and entry.name.lower() not in _LITTER:
+                if (
+                    not entry.name.startswith(".")
+                    and entry.name.lower() not in _LITTER
+                    and not is_predicted(entry.path)
+                ):
                     (folders if _is_folder(entry) else files).append(entry.path)
     except OSError as error:
         raise InputError(f"Can't list {folder}: {error.strerror}. Change its permissions or move it away.") from error
     return sorted(folders), sorted(files)
+
+
+def is_predicted(folder: str) -> bool:
+    return folder.endswith(("_masks", "_maps")) and os.path.lexists(Path(folder, PREDICTED))
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
