@@ -1,7 +1,7 @@
 """Decides which task a source's labels ask for, and reads them as amounts, as masks, or as normal and anomalous."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,19 +14,14 @@ from ssl_framework.data.labels import whole
 from ssl_framework.data.masks import find_masks
 from ssl_framework.data.sources import Source, has_columns, path_of, title_of
 from ssl_framework.data.sources.columns import listed
+from ssl_framework.data.sources.numbers import numbers_in
 from ssl_framework.data.splits import Split, Targets
 from ssl_framework.errors import InputError, require_known, setting
 from ssl_framework.storage.locations import Table
 from ssl_framework.types import UNLABELLED
 
 TASKS = CLASSIFY, MULTI_LABEL, REGRESS, SEGMENT, ANOMALY = "classify", "multi-label", "regress", "segment", "anomaly"
-_MANY_VALUES = 20
-# How numbers are written, each with its separator of thousands and its decimal mark. The one that fits most is used.
-_SPELLINGS = (
-    (r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)?", "", "."),
-    (r"[-+]?([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d+)?", ",", "."),
-    (r"[-+]?([1-9]\d{0,2}(\.\d{3})+|\d+)(,\d+)?", ".", ","),
-)
+_MANY_VALUES, _FEW_VALUES = 20, 7
 
 
 class Asked(NamedTuple):
@@ -58,7 +53,7 @@ def with_targets(catalog: Catalog, source: Source | None, table: Table, asked: A
         )
     if task in (CLASSIFY, MULTI_LABEL) or (is_multi_label and task is None):
         return catalog
-    if task == REGRESS or (task is None and _are_amounts(catalog, source)):
+    if task == REGRESS or (task is None and _are_amounts(catalog, source, asked.needs_labels)):
         return _with_amounts(catalog, title)
     if task is None and not asked.needs_labels:
         return catalog
@@ -77,21 +72,24 @@ def with_targets(catalog: Catalog, source: Source | None, table: Table, asked: A
     return _with_anomalies(catalog, source, table, asked.normal, title) if is_anomaly else catalog
 
 
-def _are_amounts(catalog: Catalog, source: Source | None) -> bool:
-    """Fractions are. Whole numbers are if they are many, and neither count from 0 or 1 nor have as many images each."""
+def _are_amounts(catalog: Catalog, source: Source | None, needs_labels: bool) -> bool:
+    """Fractions are. Whole numbers are unless they count from 0 or 1, or repeat and are few or evenly used."""
     if len(catalog.classes) < 3 or (_is_path(source) and not has_columns(source) and path_of(source).is_dir()):  # type: ignore[union-attr]
         return False
-    numbers = _numbers(catalog.classes)
+    numbers = numbers_in(catalog.classes)
     known, is_many = numbers[numbers.isfinite()], numbers.isfinite().sum() > _MANY_VALUES
     if len(known) < (0.9 if is_many else 1) * len(numbers) or any(re.match(r"0\d", name) for name in catalog.classes):
         return False
     are_amounts = bool(known.frac().any()) and (bool(is_many) or not any("," in name for name in catalog.classes))
+    labels = torch.cat([part.labels for part in catalog.parts.values()])
+    sizes = labels[labels != UNLABELLED].unique(return_counts=True)[1]
+    seldom_repeat = len(sizes) > _FEW_VALUES and bool(sizes.median() == 1)  # so no classifier could learn them
     if are_whole := not known.frac().any():
-        labels = torch.cat([part.labels for part in catalog.parts.values()])
-        sizes = labels[labels != UNLABELLED].unique(return_counts=True)[1]
         is_numbering = known.min() in (0, 1) and known.max() <= 1.25 * len(known)
-        are_amounts = bool(is_many and not is_numbering and (sizes.min() < sizes.max() or sizes.max() == 1))
+        are_amounts = not is_numbering and (seldom_repeat or bool(is_many and sizes.min() < sizes.max()))
     if are_amounts and len(known) < len(numbers):
+        if seldom_repeat and needs_labels:
+            return True  # reading them names the cell that is no number
         odd = catalog.classes[int(numbers.isnan().nonzero()[0])]
         announce(
             f"Taking the labels as classes, since {odd[:40]!r} is no number. If they are amounts, empty such cells."
@@ -104,23 +102,10 @@ def _are_amounts(catalog: Catalog, source: Source | None) -> bool:
     return are_amounts
 
 
-def _numbers(names: Sequence[str]) -> Tensor:
-    """NaN for a name that is no number. Spaces and the signs of money and per cent are ignored."""
-    bare = [re.sub(r"[\s$€£¥₹%]", "", name).replace("\N{MINUS SIGN}", "-") for name in names]
-    readings = (
-        torch.tensor(
-            [float(n.replace(gap, "").replace(mark, ".") if re.fullmatch(form, n) else "nan") for n in bare],
-            dtype=torch.float64,
-        )
-        for form, gap, mark in _SPELLINGS
-    )
-    return max(readings, key=lambda numbers: int(numbers.isfinite().sum()))
-
-
 def _with_amounts(catalog: Catalog, title: str) -> Catalog:
     if not catalog.classes:
         return catalog
-    if odd := (~(numbers := _numbers(catalog.classes)).isfinite()).nonzero()[:, 0].tolist():
+    if odd := (~(numbers := numbers_in(catalog.classes)).isfinite()).nonzero()[:, 0].tolist():
         fix = f"Correct it, empty its cell, or set {setting('data.task', CLASSIFY)}."
         raise InputError(f"{title} has the label {catalog.classes[odd[0]][:40]!r}, which isn't a number. {fix}")
     if len(numbers[_training_labels(catalog)].unique()) < 2:

@@ -334,6 +334,14 @@ def test_a_label_that_is_no_number_keeps_the_classes_and_is_named(capsys):
     assert (len(splits.classes), "'other' is no number" in capsys.readouterr().err) == (30, True)
 
 
+def test_prices_that_seldom_repeat_never_become_classes():
+    images, prices = fashion().train.images, [str(5000 + 700 * n) for n in range(40)]
+    splits = open_source((images[:12], [*prices[:11], prices[0]]), asked=Asked())
+    assert torch.cat([splits.train.amounts, splits.val.amounts]).sum() == 12 * 5000 + 700 * 55
+    with pytest.raises(sf.InputError, match="'POA', which isn't a number"):
+        open_source((images[:41], [*prices, "POA"]), asked=Asked())
+
+
 def test_a_sample_keeps_the_rare_anomalies():
     source = fashion().train.images[:600], ["bad" if n % 100 == 0 else "good" for n in range(600)]
     splits = open_source(source, asked=Asked(normal="good")).sample(20)
@@ -358,6 +366,18 @@ def test_a_resumed_run_has_a_verdict_unless_a_mask_was_corrected(scenes, capsys)
     scene(30)[1].save("own/masks/12.png")
     assert verdict(ckpt_path="half.ckpt")[1] is None
     assert "There will be no verdict" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["found", "train"])
+def test_predictions_among_the_data_are_neither_photos_nor_true_masks(models, name, capsys):
+    write_scenes("all", 10, 0).unlink()
+    found = sf.predict(models["segment"][0], "all", out=f"all/{name}.csv")
+    assert sf.predict(models["anomaly"][0], "all", out="all/odd.csv").paths == found.paths
+    assert sf.predict(models["segment"][0], "all", out=f"all/{name}.csv").paths == found.paths
+    for source, expected in (("all", scene(0)[1]), (f"all/{name}.csv", found.masks[0])):
+        masks = open_source(source, needs_labels=True, asked=Asked()).targets.masks
+        assert np.array_equal(masks.read(found.paths[0], (48, 64)), expected)
+    assert "give that file as the data" not in capsys.readouterr().err
 
 
 def test_predictions_do_not_replace_true_masks(models, monkeypatch):

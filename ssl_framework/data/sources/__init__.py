@@ -179,7 +179,7 @@ def _open(
             return open_shards(shards, root, decoding, minus_one_is_class)
         if catalog is None:
             raise InputError(f"There are no images in {path}. Give a folder of JPEG, PNG or such files.")
-        return catalog if labels is False else with_metadata(catalog, path, table)
+        return catalog if labels is False else with_metadata(catalog, path, table, needs_labels or bool(labels))
     name = path.name.lower()
     if name.endswith(SUFFIXES) and (path.is_file() or re.search(r"[{*?]", text)):
         # In a pattern, a backslash escapes the next character unless it is doubled.
@@ -194,7 +194,7 @@ def _open(
     if coco.is_coco(path):
         return open_listed(coco.photos_in(path, table), path, decoding)
     if name.endswith(manifests.SUFFIXES):
-        return manifests.open_manifest(path, decoding, table, labels is not False)
+        return manifests.open_manifest(path, decoding, table, labels is not False, needs_labels or bool(labels))
     if name.endswith((".npy", ".npz")):
         return open_arrays(path, decoding, labels is not False, minus_one_is_class)
     if has_image_name(name) or is_image(str(path)):

@@ -6,7 +6,8 @@ from contextlib import suppress
 
 from ssl_framework.console import announce
 from ssl_framework.data.catalog import PARTS
-from ssl_framework.data.labels import PRESENT
+from ssl_framework.data.labels import PRESENT, class_names
+from ssl_framework.data.sources.numbers import numbers_in
 from ssl_framework.errors import InputError, require_known, setting
 from ssl_framework.options import given
 from ssl_framework.storage.locations import Column, Table
@@ -24,6 +25,11 @@ _GROUPS = ["group", "patient", "subject", "participant", "person", "individual",
 _GROUPS += ["seq", "clip", "burst", "session", "study", "exam", "specimen", "slide", "lesion", "series", "track"]
 _FEW_GROUPS = 5
 _NAMING = "(id|uid|instanceuid|no|nr|num|number|name)?s?"
+# The last word of a title whose numbers say which image it is or how it is stored, and nothing of what it shows.
+_NOT_LABELS = (
+    r"\w*(index|idx)|(image|img|photo|file|row)?(u?id|no|nr|num|number)|\d*|unnamed|row|order|frame|page|k?fold"
+)
+_NOT_LABELS += r"|date|time|timestamp|[km]?bytes|[km]b|filesize|width|height|px|pixels|channels|dpi|seed|version|hash"
 
 
 def places_in(table: Table, kind: str, header: Sequence[str]) -> list[int]:
@@ -60,6 +66,17 @@ def mask_titles(table: Table, cells: Sequence[str]) -> list[int]:
 def like_labels(titles: Iterable[str]) -> list[str]:
     """The titles, such as fine_label, that suggest labels."""
     return [title for title in titles if re.search("label|class|categor|target|^choice", title.lower())]
+
+
+def are_numeric_labels(title: str, cells: Iterable[str]) -> bool:
+    """Whether a column holds numbers that could be learnt, such as prices. A few of its cells may be mistyped."""
+    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", title).lower())
+    if not words or re.fullmatch(_NOT_LABELS, words[-1]):
+        return False
+    numbers = numbers_in([name for name in class_names(cells) if name])
+    known = numbers[numbers.isfinite()]
+    are_row_numbers = len(known) > 2 and known[0] in (0, 1) and bool((known.diff() == 1).all())
+    return len(known) >= 0.9 * len(numbers) and len(known.unique()) > 1 and not are_row_numbers
 
 
 def tell_of_other_labels(title: str, used: Sequence[str], others: Sequence[str], table: Table) -> None:

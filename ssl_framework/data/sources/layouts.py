@@ -10,6 +10,7 @@ from pathlib import Path
 from ssl_framework.console import announce
 from ssl_framework.data.labels import whole
 from ssl_framework.data.sources.columns import (
+    are_numeric_labels,
     count_usual_titles,
     group_places,
     like_labels,
@@ -69,8 +70,13 @@ class Layout:
         places = [place for place in places_in(table, "mask", self.header) if place != self.path]
         return [n for n in places if table.get("mask_column") is not None or any(map(is_image_name, self._cells(n)))]
 
-    def roles(self, table: Table, with_labels: bool, with_groups: bool) -> tuple[list[int], list[int], list[int]]:
-        """The places of the label, the split and the group. Whatever was guessed is announced."""
+    def roles(
+        self, table: Table, with_labels: bool, with_groups: bool, needs_labels: bool = False
+    ) -> tuple[list[int], list[int], list[int]]:
+        """The places of the label, the split and the group. Whatever was guessed is announced.
+
+        For a job that `needs_labels`, the only other column is the label if it holds numbers.
+        """
         header, fix = self.header, setting("data.label_column")
         if not any(table.get(f"{kind}_column") for kind in ("label", "split", "group")) and (
             flags := self._roboflow_classes()
@@ -89,6 +95,8 @@ class Layout:
             labels = labels or [n for n in others if n > self.path][:1]
         if added:  # Label Studio's answers are named as the user chose, and its templates call them "choice"
             labels = labels or (others if len(others) == 1 else [n for n in others if header[n].lower() == "choice"])
+        if needs_labels and len(others) == 1 and not (labels or masks or table.get("mask_folder")):
+            labels = [n for n in others if are_numeric_labels(header[n], self._cells(n))]
         if with_labels:
             unused = [header[n] for n in others if n not in labels]
             alike = unused if added else like_labels(unused)

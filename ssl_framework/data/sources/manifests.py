@@ -31,8 +31,10 @@ Entries = dict[str, tuple[int, list[str], str, str]]
 """For each image's absolute path: its line, the cells of its label, its part and its group."""
 
 
-def open_manifest(manifest: Path, decoding: Decoding, table: Table, with_labels: bool) -> Catalog:
-    entries, titles = read_entries(manifest, table, with_labels)
+def open_manifest(
+    manifest: Path, decoding: Decoding, table: Table, with_labels: bool, needs_labels: bool = False
+) -> Catalog:
+    entries, titles = read_entries(manifest, table, with_labels, needs_labels=needs_labels)
     _, cells, parts, groups = zip(*entries.values(), strict=True)
     numbers, classes, label_sets = labels_of(cells, titles, manifest, table, parts)
     images = Split(Files.of(list(entries), decoding), numbers, groups=named_groups(groups))
@@ -40,14 +42,16 @@ def open_manifest(manifest: Path, decoding: Decoding, table: Table, with_labels:
 
 
 def read_entries(
-    manifest: Path, table: Table, with_labels: bool, with_groups: bool = False
+    manifest: Path, table: Table, with_labels: bool, with_groups: bool = False, needs_labels: bool = False
 ) -> tuple[Entries, list[str]]:
     """The images, and the titles of the label's columns. Groups come `with_labels` too."""
     folder = Path(table.get("image_folder") or manifest.parent).expanduser().absolute()
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}. Check {setting('data.image_folder')}.")
     layout = layout_of(manifest, table, finder := Finder(folder, manifest))
-    label_places, split_places, group_places = layout.roles(table, with_labels, with_labels or with_groups)
+    label_places, split_places, group_places = layout.roles(
+        table, with_labels, with_labels or with_groups, needs_labels
+    )
     entries: Entries = {}
     are_paths = any(map(finder.exists, layout.first_names()))  # then the other rows' files needn't be checked
     repeats, searched, missing = 0, "", list[str]()

@@ -13,7 +13,7 @@ from ssl_framework.data.groups import named_groups
 from ssl_framework.data.sources.columns import column_options
 from ssl_framework.data.sources.layouts import ROBOFLOW
 from ssl_framework.data.sources.manifests import labels_of, read_entries
-from ssl_framework.data.sources.walking import children, with_wrapped
+from ssl_framework.data.sources.walking import children, is_predicted, with_wrapped
 from ssl_framework.data.splits import Split
 from ssl_framework.errors import InputError
 from ssl_framework.storage.locations import Table
@@ -35,12 +35,13 @@ def names_pixel_values(file: Path) -> bool:
     return bool(re.search(rb"(?i)pixel.?value", file.read_bytes()[:200].replace(b"\0", b"")))
 
 
-def with_metadata(catalog: Catalog, root: Path, table: Table) -> Catalog:
+def with_metadata(catalog: Catalog, root: Path, table: Table, needs_labels: bool = False) -> Catalog:
     """Give a folder's images the labels and groups of its metadata. Class folders win, unless a column is named."""
     files, with_labels = metadata_in(root), not catalog.classes or table.get("label_column") is not None
     if files and not with_labels:
         announce(f"The classes are the subfolders of {root}. To use {files[0].name}, name its label column.")
     tables = (file for file in children(root)[1] if file.lower().endswith((".csv", ".tsv")))
+    tables = (file for file in tables if not any(is_predicted(f"{file[:-4]}_{kind}") for kind in ("masks", "maps")))
     if with_labels and not files and (other := next(tables, None)):
         announce(f"If {other} has the labels of these images, give that file as the data.")
     cells: dict[str, dict[str, str]] = {}
@@ -48,7 +49,7 @@ def with_metadata(catalog: Catalog, root: Path, table: Table) -> Catalog:
     parts_of: dict[str, str] = {}
     for file in files:
         try:
-            entries, found = read_entries(file, table, with_labels, with_groups=True)
+            entries, found = read_entries(file, table, with_labels, with_groups=True, needs_labels=needs_labels)
         except InputError as error:
             if column_options(table):
                 raise
