@@ -57,7 +57,8 @@ def fit_regressor(values: Tensor, amounts: Tensor, groups: Tensor, factors: Tens
     # The logarithm's mean is too low for the amount's, by Duan's factor.
     offsets = [amounts.new_zeros(()), *(own.exp().mean().log() for own in residuals[1:])]
     guesses = [code - own + offset for code, own, offset in zip(codes.T, residuals, offsets, strict=True)]
-    errors = [(amounts - (own.exp() - shift if n else own)).abs().mean() for n, own in enumerate(guesses)]
+    guesses = [(own.exp() - shift if n else own).clamp(amounts.min(), amounts.max()) for n, own in enumerate(guesses)]
+    errors = [(amounts - own).abs().mean() for own in guesses]
     chosen = int(torch.stack(errors).argmin())
 
     penalty, half = PENALTIES[places[chosen]], conformal_bound(residuals[chosen].abs(), groups, 1 - COVERAGE)
@@ -83,10 +84,11 @@ def _shift_for_logarithms(amounts: Tensor) -> Tensor:
 
 
 def _limits(amounts: Tensor) -> Tensor:
-    """A prediction stays near the amounts that were seen. An interval stops only where they pile up, and at 0."""
+    """A prediction stays among the amounts that were seen, as one odd image's exponential could outweigh all errors.
+
+    An interval holds its prediction, and stops only where the amounts pile up, and at 0.
+    """
     low, high = amounts.min().item(), amounts.max().item()
     is_floor, is_ceiling = ((amounts == end).sum() >= max(3, _PILED_UP * len(amounts)) for end in (low, high))
     floor, ceiling = low if is_floor else 0 if low >= 0 else -math.inf, high if is_ceiling else math.inf
-    return amounts.new_tensor(
-        [[max(floor, 2 * low - high), floor, floor], [min(ceiling, 2 * high - low), ceiling, ceiling]]
-    )
+    return amounts.new_tensor([[low, floor, low], [high, high, ceiling]])

@@ -38,6 +38,11 @@ class Regress(ImageTask):
             total > 1e-20 * targets.square().sum(), math.nan
         )
 
+    def estimate(self, predicted: Tensor, targets: Tensor, folds: Folds, seed: int) -> tuple[float, list[float]]:
+        """The unexplained share can't fall below 0, so the interval's upper end is taken on that share's logarithm."""
+        value, (low, high) = super().estimate(predicted, targets, folds, seed)
+        return value, [low, 1 - (1 - value) * math.exp((low - value) / (1 - value)) if value < 1 else high]
+
     def score(self, predicted: Tensor, targets: Tensor, folds: Folds, seed: int) -> Score:
         values, low, high = predicted.T
         more = {
