@@ -17,7 +17,7 @@ from ssl_framework.data import Split, Splits
 from ssl_framework.data.inspection import has_pixels
 from ssl_framework.data.sources import Source
 from ssl_framework.data.splits import HELD_OUT
-from ssl_framework.data.targets import Asked
+from ssl_framework.data.targets import ANOMALY, Asked
 from ssl_framework.errors import InputError, require_between, require_positive, setting
 from ssl_framework.evaluation.chunks import float64_device
 from ssl_framework.evaluation.comparison import MIN_IMAGES
@@ -84,7 +84,8 @@ def compare(
         raise InputError(
             "The features and the images aren't for the same task. Compare encoders, or embed the same data."
         )
-    task_of(next(iter(sources.values())))
+    if task_of(leading := next(iter(sources.values()))).name == ANOMALY:
+        _require_anomalies(leading.splits, images.title)
 
     encoded = {name: _encoded(name, source, bool(split), len(sources)) for name, source in sources.items()}
     first, *others = encoded.values()
@@ -138,6 +139,12 @@ class _Encoded(NamedTuple):
     splits: Splits
     facts: dict[str, Any]
     patches: Patches | None = None
+
+
+def _require_anomalies(splits: Splits, title: str) -> None:
+    if not any(side.column("amounts").any() for side in (splits.train, splits.val)):
+        fix = "Add a few, as a class of their own. `learn` needs none."
+        raise InputError(f"Encoders are ranked by how well they find anomalies, and {title} has none. {fix}")
 
 
 def _by_name(sources: Sequence[OfImages]) -> dict[str, OfImages]:

@@ -83,7 +83,7 @@ class Comparison(Document):
         how = f"by {self.repeats} x {self.folds}-fold cross-validation"
         how = how if self.protocol == CROSS_VALIDATED else "after fitting it to the training images"
         probe = "A bank of normal patches" if self.task == ANOMALY else "A linear probe"
-        classes = f" in {len(self.classes):,} classes" * bool(self.classes)
+        classes = f" in {len(self.classes):,} classes" * (bool(self.classes) and self.task != ANOMALY)
         sentences = [f"{probe} on {self.samples:,} images{classes}, {how}."]
         sentences += in_words(vars(self))
         if self.uneven:

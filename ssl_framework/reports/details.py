@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from ssl_framework.data import Split, Splits
@@ -75,8 +76,10 @@ def _of_amounts(tested: Tested, figures: Mapping[str, Any], images: Split, split
     axes.vlines(values[some], low[some], high[some], color=formats.BLUE, alpha=0.12, label="Each prediction's interval")
     for which, colour, label in ((is_held, formats.BLUE, "Within it"), (~is_held, _ORANGE, "Outside it")):
         axes.plot(values[some][which], truth[some][which], "o", ms=3, color=colour, label=label)
-    if min(truth.min(), low.min()) > 0 and truth.max() > 20 * truth.min():
-        axes.set(xscale="log", yscale="log")
+    if (least := min(truth.min(), values.min())) > 0 and truth.max() > 20 * truth.min():
+        axes.set(xscale="log", yscale="log", ylim=(least / 2, 2 * max(truth.max(), values.max())))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:,.10g}")
     figure.legend(loc="outside upper center", ncols=4, frameon=False)
     worst = (values - truth).abs().argsort(descending=True)[: 3 * _SHOWN].tolist()
     lines = (
@@ -122,6 +125,13 @@ def _of_anomalies(tested: Tested, figures: Mapping[str, Any], images: Split, spl
         f"The threshold is set for {100 * figures['stated_false_alarms']:g}% false alarms, by normal training images "
         "that were held out in turn."
     ]
+    is_normal = splits.train.followed_by(splits.val).column("amounts") == 0
+    groups = len(tested.folds.rows.groups[tested.folds.learning & is_normal].unique())
+    if groups < (needed := math.ceil(1 / figures["stated_false_alarms"] - 1)):
+        sentences.append(
+            f"That rate needs {needed:,} different normal parts or scenes, and there are {groups:,}, so the true rate "
+            "may be twice as high."
+        )
     counts = {
         "false_alarms": (len(images) - figures["anomalies"], "normal"),
         "detected": (figures["anomalies"], "anomalous"),
@@ -143,7 +153,8 @@ def _of_anomalies(tested: Tested, figures: Mapping[str, Any], images: Split, spl
     axes = figure.add_subplot(xlabel="Score. The line is the threshold", ylabel="Images")
     axes.hist([scores[~is_odd], scores[is_odd]], 30, color=[formats.BLUE, _ORANGE], label=["Normal", "Anomalous"])
     axes.axvline(1, color="black", lw=1)
-    axes.legend(frameon=False)
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
     note = "Each row has an image, any true mask, and its heat map. Red is above the threshold, and yellow near it."
     pictures = [formats.image(figure, "The scores of normal and of anomalous images"), formats.note(note)]
     kinds = (

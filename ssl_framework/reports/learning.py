@@ -14,6 +14,7 @@ from ssl_framework.evaluation.intervals import Difference
 from ssl_framework.evaluation.protocols import in_words
 from ssl_framework.evaluation.saved_classifier import Fitted
 from ssl_framework.evaluation.tasks import task_named
+from ssl_framework.evaluation.tasks.patch_task import PatchTask
 from ssl_framework.reports import formats
 from ssl_framework.reports.details import Details
 from ssl_framework.reports.evaluation import Mistake, TaskScores
@@ -127,10 +128,11 @@ class Model(TaskScores):
         learnt = f"{self.labelled_images:,} {'normal images' if self.task == ANOMALY else f'labelled images{classes}'}"
         learnt += f" and {self.unlabelled_images:,} unlabelled images" * uses_them
         is_crossed, count = self.scored["protocol"] == CROSS_VALIDATED, self.scored["samples"]
+        chooses = is_crossed and not isinstance(task, PatchTask)
         how = f"cross-validated on {count:,} images" if is_crossed else f"measured on {count:,} held-out images"
         sentences = [
             f"The model is a {head}{' classifier' * (not task.head)} on {self.choices['look']}, from {learnt}.",
-            f"Its score is {how}{', and each fold made its own choices' * is_crossed}.",
+            f"Its score is {how}{', and each fold made its own choices' * chooses}.",
         ]
         return " ".join(
             [*sentences, *in_words(self.scored), "Ranges are 95% intervals."][: 1 if math.isnan(self.score) else None]

@@ -136,6 +136,7 @@ def test_a_folder_of_masks_is_cross_validated_with_a_transformer_in_tiles_and_li
     model = sf.learn("all", encoder=encoder, image_size=32, tiles=2, out="model")
     assert (model.scored["protocol"], model.scored["samples"], model.image_size) == ("cross-validated", 9, 60)
     assert "2 x 2 tiles" in model.choices["look"]
+    assert "choices" not in str(model)
     assert mean_iou(sf.predict("model", scene(50)[0]).masks, [scene(50)[1]]) > 0.7
 
 
@@ -182,6 +183,14 @@ def test_a_detectors_memory_is_bounded_and_keeps_a_rare_normal_look(monkeypatch)
     without = sf.learn(images[3:], encoder=TEACHER, task="anomaly", **SIZE)
     known, unknown = (sf.predict(each, images[:3]).scores for each in (model, without))
     assert (2 * known < unknown).all()
+
+
+def test_too_few_good_parts_for_the_rate_of_false_alarms_are_pointed_out(models, parts):
+    rows = (f"{parts}/train/good/{n:03}.png,good,{n // 3}" for n in range(24))
+    Path("shots.csv").write_text("\n".join(["path,label,group", *rows]))
+    few = sf.evaluate(TEACHER, "shots.csv", **SIZE)
+    assert "That rate needs 19 different normal parts or scenes, and there are 8," in " ".join(str(few).split())
+    assert "That rate" not in " ".join(str(models["anomaly"][0]).split())
 
 
 def test_the_normal_class_can_be_named_among_others(parts):
@@ -394,3 +403,16 @@ def test_predictions_do_not_replace_true_masks(models, monkeypatch):
 def test_the_summary_of_masks_gives_each_classs_share_of_the_pixels(models):
     found = sf.predict(models["segment"][0], [scene(0)[0], scene(1)[0]])
     assert re.search(rf"disc +2 +{(np.stack(found.masks) == 1).mean():.1%}", str(found))
+
+
+def test_good_images_alone_give_a_model_without_a_score_and_no_ranking(parts, cli, monkeypatch):
+    for command, stem in (("learn", "learning"), ("evaluate", "evaluation")):
+        printed = cli(f"{command} --encoder {TEACHER} --data {parts}/train/good --task anomaly --out {command}")
+        page = re.sub(r'src="[^"]*"', "", Path(command, f"{stem}.html").read_text())
+        for text in (" ".join(printed.split()), page):
+            assert "There is no score. To measure one, give both normal and anomalous images to test on." in text
+            assert not re.search(r"\bnan\b|AUROC|held-out|95% interval", text)
+        assert json.loads(Path(command, f"{stem}.json").read_text())["score"] is None
+    monkeypatch.delattr(patches.Patches, "grids")
+    with pytest.raises(sf.InputError, match=r"find anomalies, and .*good has none"):
+        sf.compare([TEACHER, TEACHER], parts / "train/good", task="anomaly")
