@@ -100,7 +100,10 @@ class VerdictCheck(Callback):
         if (judge := self._judge) is None:
             return
         if not isinstance(judge.task, PatchTask):
-            seen = Seen(self.features(pl_module).values)
+            if not (seen := Seen(self.features(pl_module).values)).values.any():
+                announce(
+                    "The last encoder gives NaN, infinity or only zeros, so it scores as one that ignores the image."
+                )
         else:
             try:
                 seen = _seen(pl_module, pl_module.encoder, judge.splits)[0]

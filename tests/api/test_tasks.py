@@ -20,7 +20,7 @@ from ssl_framework.data import open_source
 from ssl_framework.data.targets import Asked
 from ssl_framework.evaluation import patches
 from ssl_framework.evaluation.heads import detector
-from tests.helpers import TEACHER, TINY, VIT, fashion, fit, require_hub, stop_at, tiny
+from tests.helpers import TEACHER, TINY, VIT, Hook, fashion, fit, require_hub, stop_at, tiny
 from tests.scenes import part, scene, write_parts, write_prices, write_scenes
 
 SIZE = {"image_size": 64}
@@ -416,3 +416,21 @@ def test_good_images_alone_give_a_model_without_a_score_and_no_ranking(parts, cl
     monkeypatch.delattr(patches.Patches, "grids")
     with pytest.raises(sf.InputError, match=r"find anomalies, and .*good has none"):
         sf.compare([TEACHER, TEACHER], parts / "train/good", task="anomaly")
+
+
+@pytest.mark.parametrize("task", ["segment", "anomaly", "regress"])
+def test_an_encoder_that_ends_with_nan_is_never_called_better(models, prices, task, capsys):
+    def diverge(_, method):
+        next(method.encoder.parameters()).data.fill_(math.nan)
+
+    data, check = sf.ImageDataModule(fashion().train.images[200:216], 8, labelled=models[task][2]), VerdictCheck()
+    fit(tiny("simclr"), Hook(on_train_end=diverge), check, datamodule=data, limit_val_batches=0)
+    if task == "regress":
+        assert "The last encoder gives NaN" in capsys.readouterr().err
+        assert check.verdict.end == pytest.approx(
+            metrics.r2_score(prices[1][80:], [prices[1][:80].mean()] * 40), abs=1e-4
+        )
+        assert not check.verdict.beats_baseline
+    else:
+        assert "There is no verdict. The encoder gives NaN" in capsys.readouterr().err
+        assert (check.verdict, list(Path().rglob("verdict.json"))) == (None, [])
