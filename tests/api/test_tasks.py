@@ -20,7 +20,7 @@ from ssl_framework.data import open_source
 from ssl_framework.data.targets import Asked
 from ssl_framework.evaluation import patches
 from ssl_framework.evaluation.heads import detector
-from tests.helpers import TEACHER, TINY, VIT, fashion, fit, require_hub, stop_at, tiny
+from tests.helpers import TEACHER, TINY, VIT, Hook, fashion, fit, require_hub, stop_at, tiny
 from tests.scenes import part, scene, write_parts, write_prices, write_scenes
 
 SIZE = {"image_size": 64}
@@ -136,6 +136,7 @@ def test_a_folder_of_masks_is_cross_validated_with_a_transformer_in_tiles_and_li
     model = sf.learn("all", encoder=encoder, image_size=32, tiles=2, out="model")
     assert (model.scored["protocol"], model.scored["samples"], model.image_size) == ("cross-validated", 9, 60)
     assert "2 x 2 tiles" in model.choices["look"]
+    assert "choices" not in str(model)
     assert mean_iou(sf.predict("model", scene(50)[0]).masks, [scene(50)[1]]) > 0.7
 
 
@@ -182,6 +183,14 @@ def test_a_detectors_memory_is_bounded_and_keeps_a_rare_normal_look(monkeypatch)
     without = sf.learn(images[3:], encoder=TEACHER, task="anomaly", **SIZE)
     known, unknown = (sf.predict(each, images[:3]).scores for each in (model, without))
     assert (2 * known < unknown).all()
+
+
+def test_too_few_good_parts_for_the_rate_of_false_alarms_are_pointed_out(models, parts):
+    rows = (f"{parts}/train/good/{n:03}.png,good,{n // 3}" for n in range(24))
+    Path("shots.csv").write_text("\n".join(["path,label,group", *rows]))
+    few = sf.evaluate(TEACHER, "shots.csv", **SIZE)
+    assert "That rate needs 19 different normal parts or scenes, and there are 8," in " ".join(str(few).split())
+    assert "That rate" not in " ".join(str(models["anomaly"][0]).split())
 
 
 def test_the_normal_class_can_be_named_among_others(parts):
@@ -334,6 +343,14 @@ def test_a_label_that_is_no_number_keeps_the_classes_and_is_named(capsys):
     assert (len(splits.classes), "'other' is no number" in capsys.readouterr().err) == (30, True)
 
 
+def test_prices_that_seldom_repeat_never_become_classes():
+    images, prices = fashion().train.images, [str(5000 + 700 * n) for n in range(40)]
+    splits = open_source((images[:12], [*prices[:11], prices[0]]), asked=Asked())
+    assert torch.cat([splits.train.amounts, splits.val.amounts]).sum() == 12 * 5000 + 700 * 55
+    with pytest.raises(sf.InputError, match="'POA', which isn't a number"):
+        open_source((images[:41], [*prices, "POA"]), asked=Asked())
+
+
 def test_a_sample_keeps_the_rare_anomalies():
     source = fashion().train.images[:600], ["bad" if n % 100 == 0 else "good" for n in range(600)]
     splits = open_source(source, asked=Asked(normal="good")).sample(20)
@@ -358,3 +375,62 @@ def test_a_resumed_run_has_a_verdict_unless_a_mask_was_corrected(scenes, capsys)
     scene(30)[1].save("own/masks/12.png")
     assert verdict(ckpt_path="half.ckpt")[1] is None
     assert "There will be no verdict" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["found", "train"])
+def test_predictions_among_the_data_are_neither_photos_nor_true_masks(models, name, capsys):
+    write_scenes("all", 10, 0).unlink()
+    found = sf.predict(models["segment"][0], "all", out=f"all/{name}.csv")
+    assert sf.predict(models["anomaly"][0], "all", out="all/odd.csv").paths == found.paths
+    assert sf.predict(models["segment"][0], "all", out=f"all/{name}.csv").paths == found.paths
+    for source, expected in (("all", scene(0)[1]), (f"all/{name}.csv", found.masks[0])):
+        masks = open_source(source, needs_labels=True, asked=Asked()).targets.masks
+        assert np.array_equal(masks.read(found.paths[0], (48, 64)), expected)
+    assert "give that file as the data" not in capsys.readouterr().err
+
+
+def test_predictions_do_not_replace_true_masks(models, monkeypatch):
+    Path("train_masks").mkdir()
+    scene(0)[1].save("train_masks/0.png")
+    found = sf.predict(models["segment"][0], scene(0)[0])
+    monkeypatch.delattr("ssl_framework.api.predicting._of_patches")
+    for write in (found.save, lambda out: sf.predict(models["segment"][0], scene(0)[0], out=out)):
+        with pytest.raises(sf.InputError, match="train_masks, which has other images"):
+            write("train.csv")
+    assert [file.name for file in Path("train_masks").iterdir()] == ["0.png"]
+
+
+def test_the_summary_of_masks_gives_each_classs_share_of_the_pixels(models):
+    found = sf.predict(models["segment"][0], [scene(0)[0], scene(1)[0]])
+    assert re.search(rf"disc +2 +{(np.stack(found.masks) == 1).mean():.1%}", str(found))
+
+
+def test_good_images_alone_give_a_model_without_a_score_and_no_ranking(parts, cli, monkeypatch):
+    for command, stem in (("learn", "learning"), ("evaluate", "evaluation")):
+        printed = cli(f"{command} --encoder {TEACHER} --data {parts}/train/good --task anomaly --out {command}")
+        page = re.sub(r'src="[^"]*"', "", Path(command, f"{stem}.html").read_text())
+        for text in (" ".join(printed.split()), page):
+            assert "There is no score. To measure one, give both normal and anomalous images to test on." in text
+            assert not re.search(r"\bnan\b|AUROC|held-out|95% interval", text)
+        assert json.loads(Path(command, f"{stem}.json").read_text())["score"] is None
+    monkeypatch.delattr(patches.Patches, "grids")
+    with pytest.raises(sf.InputError, match=r"find anomalies, and .*good has none"):
+        sf.compare([TEACHER, TEACHER], parts / "train/good", task="anomaly")
+
+
+@pytest.mark.parametrize("task", ["segment", "anomaly", "regress"])
+def test_an_encoder_that_ends_with_nan_is_never_called_better(models, prices, task, capsys):
+    def diverge(_, method):
+        next(method.encoder.parameters()).data.fill_(math.nan)
+
+    data, check = sf.ImageDataModule(fashion().train.images[200:216], 8, labelled=models[task][2]), VerdictCheck()
+    fit(tiny("simclr"), Hook(on_train_end=diverge), check, datamodule=data, limit_val_batches=0)
+    if task == "regress":
+        assert "The last encoder gives NaN" in capsys.readouterr().err
+        assert check.verdict.end == pytest.approx(
+            metrics.r2_score(prices[1][80:], [prices[1][:80].mean()] * 40), abs=1e-4
+        )
+        assert not check.verdict.beats_baseline
+    else:
+        assert "There is no verdict. The encoder gives NaN" in capsys.readouterr().err
+        assert (check.verdict, list(Path().rglob("verdict.json"))) == (None, [])
