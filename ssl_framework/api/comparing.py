@@ -108,13 +108,15 @@ def compare(
     if judge.task is DEFAULT:
         best = chosen.accuracy(leader)
         doubts, baselines = [*against_guessing(best, splits.classes)], (best.baseline, best.balanced_baseline)
+        lead = best.leading - baselines[bool(best.uneven)]
     else:
         value, (low, _), baseline, _ = judge.score(leader)
         doubts, baselines = [no_signal(value, baseline)] * (low <= baseline), (baseline, baseline)
+        lead = value - baseline
     doubts += trained_on(chosen.about())
     return Comparison(
         contenders,
-        *recommend(contenders),
+        *recommend(contenders, lead),
         data=images.title or first.name,
         task=judge.task.name,
         classes=list(judge.task.classes(splits)),

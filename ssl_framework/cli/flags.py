@@ -33,7 +33,7 @@ _MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
 _RECIPE_EDITS = r"--(model\.|trainer\.|data\.(batch_size|num_workers))"
 _UNDER_FIT = {"recipe": "-c", "data": "--data.source", "backbone": "--model.backbone"}
 _UNDER_FIT |= {"backbone_args": "--model.init_from_args"}
-_ELSEWHERE = {"data.root": "--data_root", "data.labels": "--labels"}
+_ELSEWHERE = {"data.root": "--data_root", "data.labels": "--labels", "data.task": "--task", "data.normal": "--normal"}
 _ELSEWHERE |= {f"data.{name}": f"--{name}" for name in options_of(Table)}
 
 

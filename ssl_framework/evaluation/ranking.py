@@ -74,17 +74,21 @@ def ranked(entries: Sequence[tuple[str, Tensor, dict[str, Any]]], judge: Judge) 
     return contenders
 
 
-def recommend(contenders: Sequence[Contender]) -> tuple[str, str]:
-    """The most accurate encoder, unless one that can't be told from it is much faster."""
+def recommend(contenders: Sequence[Contender], lead: float) -> tuple[str, str]:
+    """The best encoder, unless one that can't be told from it is much faster.
+
+    That one must keep half of the best one's `lead` over ignoring the image, however wide the intervals are.
+    """
     best, *others = contenders
     if not (close := [each for each in others if each.interval[1] >= 0]):
-        return best.name, f"Use {best.name}" + (": it is clearly the most accurate." if others else ", the only one.")
-    fastest = max(close, key=lambda each: each.images_per_second or 0)
+        return best.name, f"Use {best.name}" + (": it clearly scores highest." if others else ", the only one.")
+    useful = (each for each in close if -each.difference <= lead / 2)
+    fastest = max(useful, key=lambda each: each.images_per_second or 0, default=best)
     gain = (fastest.images_per_second or 0) / (best.images_per_second or float("inf"))
     if gain >= _WORTH_SWITCHING:
         return fastest.name, (
             f"Use {fastest.name}: it is {gain:.1f} times as fast as {best.name}, and these labels can't tell them "
-            f"apart. It could still be up to {-100 * fastest.interval[0]:.1f} points less accurate."
+            f"apart. It could still score up to {-100 * fastest.interval[0]:.1f} points lower."
         )
     rivals = " or ".join(each.name for each in close)
     return best.name, f"Use {best.name}: it scores highest, though these labels can't tell it from {rivals}."

@@ -54,7 +54,8 @@ def test_only_training_is_told_that_it_can_go_without_labels(cli, good, tiny_fit
 @pytest.mark.parametrize(("speed", "high", "chosen"), [(300, 0.01, "fast"), (120, 0.01, "best"), (300, -0.01, "best")])
 def test_a_much_faster_encoder_is_recommended_only_on_a_tie(speed, high, chosen):
     best = Contender("best", 0.8, 0.0, [0.0, 0.0], 8, 1, 32, 100)
-    assert recommend([best, Contender("fast", 0.78, -0.02, [-0.05, high], 8, 1, 32, speed)])[0] == chosen
+    assert recommend([best, Contender("fast", 0.78, -0.02, [-0.05, high], 8, 1, 32, speed)], lead=0.3)[0] == chosen
+    assert recommend([best, Contender("fast", 0.78, -0.02, [-0.05, high], 8, 1, 32, speed)], lead=0.03)[0] == best.name
 
 
 def test_a_features_file_gives_what_its_encoder_gives(good, small_folder):

@@ -42,10 +42,12 @@ class Regressor(Head):
 def fit_regressor(values: Tensor, amounts: Tensor, groups: Tensor, factors: Tensor | None = None) -> Regressor:
     """The groups that are left out in turn choose the penalty and whether to take logarithms, and set the intervals.
 
-    The features are centred and multiplied by their `factors`, which by default standardise them.
+    The features are centred and multiplied by their `factors`, which by default standardise the more varied half.
     """
     standardize, amounts = Standardizer(values, amounts.device, torch.float64), amounts.double()
-    standardize.scale = standardize.scale if factors is None else factors.to(standardize.scale)
+    # A feature that is seldom above 0 would be scaled up so far that one new image's error outweighed all others.
+    usual = standardize.scale.clamp(max=standardize.scale[standardize.scale > 0].nanmedian().nan_to_num())
+    standardize.scale = usual if factors is None else factors.to(standardize.scale)
     ridge = LeftOutRidge(standardize(values), torch.ones_like(amounts)[:, None], groups)
     shift = _shift_for_logarithms(amounts)
     codes = torch.stack([amounts, *(amounts + shift[:, None]).log()], 1)
