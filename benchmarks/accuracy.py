@@ -1,6 +1,7 @@
 """Whole runs on CIFAR-10, for one GPU. If it is stopped, the same command resumes our runs.
 
-parity    our SimCLR and lightly's, with the same settings
+ours      our SimCLR for 100 epochs
+lightly   lightly's, with the same settings
 fast      fast/cifar10, to set beside lightly's time and accuracy
 recipes   the cifar10 recipes of the mission's methods, each with its audit and its corruption error
 """
@@ -81,7 +82,11 @@ def lightlys(args: argparse.Namespace) -> tuple[sf.backbones.Backbone, str]:
 def same_settings(args: argparse.Namespace) -> dict[str, Any]:
     model = {"backbone": args.backbone, "views": SMALL_VIEWS, "hidden_dim": HIDDEN, "dim": DIM, "optimizer": "sgd"}
     model |= {"lr": LR, "lr_scaling": "none", "weight_decay": WEIGHT_DECAY, "temperature": TEMPERATURE}
-    run = {"data.batch_size": args.batch, "trainer.max_epochs": args.epochs, "trainer.callbacks": ["OnlineProbe"]}
+    run = {
+        "data.batch_size": args.batch,
+        "trainer.max_epochs": args.epochs,
+        "trainer.callbacks": ["OnlineProbe", "CudaGraphs"],
+    }
     run |= {"trainer.check_val_every_n_epoch": args.epochs} | (
         {"trainer.precision": "32-true"} if args.device == "cpu" else {}
     )
@@ -102,24 +107,25 @@ def print_row(title: str, encoder: Any, seconds: str, args: argparse.Namespace, 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="+", choices=["parity", "fast", "recipes"])
+    parser.add_argument("parts", nargs="+", choices=["ours", "lightly", "fast", "recipes"])
     parser.add_argument("--data", default="cifar10", help="a dataset's name, or a folder with train/ and test/")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS, help="for recipes")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--backbone", default="resnet18_cifar", help="for parity")
-    parser.add_argument("--epochs", type=int, default=100, help="for parity")
-    parser.add_argument("--batch", type=int, default=512, help="for parity")
+    parser.add_argument("--backbone", default="resnet18_cifar", help="for ours and lightly")
+    parser.add_argument("--epochs", type=int, default=100, help="for ours and lightly")
+    parser.add_argument("--batch", type=int, default=512, help="for ours and lightly")
     parser.add_argument("--out", default="runs/accuracy")
     args = parser.parse_args(argv)
 
     titles = "Run", "Seconds + start", "kNN", "Linear", "Online probe", "Robustness", "Rationality", "Memorization"
     print(f"| {' | '.join(titles)} | Corruption error |\n" + "|---" * 9 + "|")
-    if "parity" in args.parts:
+    if "ours" in args.parts:
         print_row("ours", *ours("simclr/cifar10", "parity", args, **same_settings(args)), args)
+    if "lightly" in args.parts:
         torch.manual_seed(0)
         print_row("lightly", *lightlys(args), args)
     if "fast" in args.parts:
-        print_row("fast", *ours("fast/cifar10", "fast", args), args)
+        print_row("fast", *ours("fast/cifar10", "fast", args, **{"model.compile": args.device == "cuda"}), args)
     for method in args.methods if "recipes" in args.parts else ():
         print_row(method, *ours(f"{method}/cifar10", method, args), args, is_audited=True)
 

@@ -24,7 +24,7 @@ from ssl_framework.nn.graphs import Graphed, Recorder
 from ssl_framework.runs.job import quiet_console
 from ssl_framework.runs.recipes import recipes
 
-STEPS, ROUNDS = 8, 5
+STEPS, ROUNDS = 32, 3  # a round is as long as the workers' queue
 RECIPES = [name for name in recipes() if name.endswith("/cifar10") and not name.startswith(("linear", "finetune"))]
 VIEWED = {"simclr/cifar10": 512, "simclr/imagenet": 128, "dino/imagenet": 64}
 USUAL = ["cifar", "resnet", "dino-photos", "embed"]

@@ -90,7 +90,7 @@ def test_whole_runs_are_scored_beside_lightlys(monkeypatch, capsys):
     small = {"model.backbone": "small_cnn", "model.backbone_args": TINY["backbone_args"], "data.batch_size": 8}
     monkeypatch.setattr(accuracy, "SMALL", {"trainer.max_epochs": 1, "trainer.precision": "32-true"} | small)
     flags = "--data small --device cpu --backbone small_cnn --epochs 1 --batch 8 --methods relic"
-    accuracy.main(f"parity fast recipes {flags}".split())
+    accuracy.main(f"ours lightly fast recipes {flags}".split())
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
     assert {row[0][2:]: len(row) for row in rows} == {"Run": 9, "ours": 5, "lightly": 5, "fast": 5, "relic": 9}
 

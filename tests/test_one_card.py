@@ -15,10 +15,10 @@ from tests.helpers import UNLIKE, assert_identical, data, fit, tiny
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("backend", "ranks"), [("gloo", 2), ("nccl", 1)])
-def test_ranks_on_one_card_learn_and_stay_equal(backend, ranks, device="cuda"):
+def test_ranks_on_one_card_learn_and_stay_equal(backend, ranks):
     launch = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
-    result = python("-m", "torch.distributed.run", *launch, __file__, backend, device, PYTHONPATH=path)
+    result = python("-m", "torch.distributed.run", *launch, __file__, backend, "cuda", PYTHONPATH=path)
     assert result.returncode == 0, result.stderr
     first, *others = (torch.load(f"{rank}.pt", "cpu") for rank in range(ranks))
     assert_identical(others, [first] * len(others))

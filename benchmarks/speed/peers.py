@@ -92,7 +92,7 @@ def _bare_loop(
     learner: nn.Module, objective: Objective, dataset: Dataset[Any], batch: int, steps: int, device: str, helped: bool
 ) -> dict[str, Any]:
     """Training without a probe. `helped` lends it our allocator settings. A GPU gets the switches that ours gets."""
-    optimizer, on_a_gpu = torch.optim.AdamW(learner.to(device).parameters(), LR), device == "cuda"
+    optimizer, on_a_gpu = torch.optim.AdamW(learner.to(device).parameters(), LR, fused=True), device == "cuda"
     MemoryReuse(helped).on_train_start(None, SimpleNamespace(device=torch.device(device)))
     torch.backends.cudnn.benchmark = on_a_gpu
 

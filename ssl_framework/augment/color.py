@@ -116,7 +116,7 @@ def _jitter(images: Tensor, shares: Tensor, hue: Tensor, hue_turn: int, weights:
     return images
 
 
-# `_blend` and `_rotate_hue` are compiled separately. If fused, they would be recomputed for every later mean.
+# A CPU compiles `_blend` and `_rotate_hue` separately. If fused, they would be recomputed for every later mean.
 @compilable(any_shape=True)
 def _blend(images: Tensor, weights: Tensor, of_image: Tensor, of_grey: Tensor, of_mean: Tensor) -> Tensor:
     shade = grey(images, weights)

@@ -73,9 +73,10 @@ class Operation(AugmentationBase2D):
     def per_channel(self, values: tuple[float, ...], images: Tensor) -> Tensor:
         """A (C, 1, 1) constant. It is filled in on the device, as a copy from the host would stall a GPU."""
         key = values, images.device, images.dtype
-        if key not in self._constants:
-            self._constants[key] = torch.stack([images.new_full((1, 1), value) for value in values])
-        return self._constants[key]
+        kept = {} if torch.compiler.is_compiling() else self._constants  # or the next call would compile again
+        if key not in kept:
+            kept[key] = torch.stack([images.new_full((1, 1), value) for value in values])
+        return kept[key]
 
     def uniform(self, ranges: Sequence[Sequence[float]], batch: int) -> Tensor:
         """(batch, len(ranges)) uniform draws, with one column for each (low, high) range."""

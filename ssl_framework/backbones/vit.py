@@ -1,5 +1,6 @@
 """Masks and attention on an unchanged timm vision transformer."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +24,10 @@ def is_plain_vit(net: nn.Module) -> bool:
 
 def needs_only_its_class_token(net: Any) -> bool:
     """Whether `features` may skip work on the patches in the last block. A hook would expect to see it."""
-    if not is_plain_vit(net) or net.global_pool != "token" or net.grad_checkpointing or "forward" in vars(net):
+    if not is_plain_vit(net) or net.global_pool != "token" or net.grad_checkpointing:
+        return False
+    # A block that is run again in the backward pass has its own `forward`, and needn't be if little is left of it.
+    if "forward" in vars(net) or type(vars(net.blocks[-1]).get("forward")) not in (type(None), partial):
         return False
     is_watched = any(
         part._forward_hooks or part._forward_pre_hooks for part in (net, net.blocks, net.blocks[-1], net.norm)

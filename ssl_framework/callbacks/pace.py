@@ -7,6 +7,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 
 from ssl_framework import clock
 from ssl_framework.callbacks.costs import Costs, validation_cost
+from ssl_framework.callbacks.graphs import CudaGraphs
 from ssl_framework.callbacks.verdict import VerdictCheck
 from ssl_framework.console import announce
 from ssl_framework.data.datamodule import image_data
@@ -26,6 +27,7 @@ FEWEST_TAUGHT = 256
 
 _VALIDATION_SHARE = 0.07
 _UNTIMED_STEPS = 2  # these start the workers, compile and allocate
+_RECORDING_STEPS = 5
 _TIMED_STEPS, _TIMED_SHARE, _MOST_TIMED_SECONDS = 10, 0.03, 30.0
 _CHECK_SECONDS = 2.0
 _FEWEST_STEPS, _USEFUL_STEPS = 30, 200
@@ -80,6 +82,7 @@ class Pace(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._seen_step, self._first_step = trainer.global_step, trainer.global_step + _UNTIMED_STEPS
+        self._first_step += _RECORDING_STEPS * bool(find_callback(trainer, CudaGraphs))
         self._next_check = 0 if math.isfinite(trainer.estimated_stepping_batches) else math.inf
         self._step_seconds = 0.0
         if images := getattr(pl_module, "affordable_images", None):  # all that a teacher had time for

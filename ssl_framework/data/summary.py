@@ -13,7 +13,8 @@ def of_parts(title: str, parts: Mapping[str, Split], classes: Sequence[str] | No
     """`classes` is None for a command that reads no labels."""
     ordered = sorted(parts, key=lambda name: (name != "train", name == "test"))
     counts = [f"{len(parts[name]):,} {name}".removesuffix(f" {WHOLE}") for name in ordered]
-    text = f"Data: {title} has {' and '.join(filter(None, [', '.join(counts[:-1]), counts[-1]]))} image{'s' * (counts != ['1'])}"
+    listed = " and ".join(filter(None, [", ".join(counts[:-1]), counts[-1]]))
+    text = f"Data: {title} has {listed} image{'s' * (listed != '1')}"
     if classes:
         names = ", ".join(repr(name[:24]) for name in classes[:_NAMED]) + ", ..." * (len(classes) > _NAMED)
         without = sum(int((split.labels == UNLABELLED).sum()) for split in parts.values())

@@ -27,6 +27,10 @@ class LeftOutRidge:
         basis, shrinkage = self.basis, self.variances / (self.variances + penalty * len(targets))
         residuals = targets - basis @ (shrinkage[:, None] * (basis.T @ targets))
         for members in self._batches:  # (groups, size). Its residuals grow by the inverse of I - its hat
+            if members.shape[1] == 1:  # the usual case, in which the hat is one number
+                rows = members[:, 0]
+                residuals[rows] /= 1 - basis[rows].square_() @ shrinkage[:, None] - self.roots[rows] ** 2 / len(targets)
+                continue
             own = torch.cat([basis[members] * shrinkage.sqrt(), self.roots[members] / len(targets) ** 0.5], 2)
             if own.shape[1] <= own.shape[2]:
                 residuals[members] = _solved(own @ own.mT, residuals[members])

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,10 @@ Results = dict[str, Any]
 State = Mapping[tuple[str, str], Any]
 """All that a function reads or changes beside its inputs, by its owner's name and its own."""
 
+_Watching = Callable[[list[str]], AbstractContextManager[None]]
+
 _WARM_UPS, _CHECKS = 2, 3
-_CHECK_EVERY, _MOST_CHANGES, _MOST_GRAPHS = 1000, 4, 64
+_CHECK_EVERY, _MOST_CHANGES, _MOST_GRAPHS, _FEW_ITEMS = 1000, 4, 64, 100
 _TOLERANCE, _LIST_TOLERANCE = 1e-3, 5e-2  # a GPU adds up gradients in any order, and maybe in 16 bits
 _OF_TORCH = vars(nn.Module()).keys() - {"training", "_forward_hooks", "_forward_pre_hooks"}
 
@@ -39,18 +42,29 @@ class Unfit(Exception):
 
 
 class Recorder:
-    """CUDA's part. The current stream mustn't be the default one. Its graphs share memory, as they run in turn."""
+    """CUDA's part, for all graphs of a run. The current stream mustn't be the default one.
+
+    The graphs run in turn, so they share their memory, and cuBLAS's workspace. Freeing one could free those, so they
+    all stay until `close`.
+    """
 
     def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
+        self.is_closed = False
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def record(self, work: Callable[[], Results]) -> tuple[Callable[[], None], Results]:
         """A function that repeats `work`, and the tensors into which it writes the results."""
+        pool, number = self._graphs[0].pool() if self._graphs else None, len(self._graphs)
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         # Other threads go on pinning the loader's batches.
-        with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
             results = work()
-        return graph.replay, results
+        self._graphs.append(graph)
+        return lambda: self._graphs[number].replay(), results
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._graphs.clear()
 
     @contextmanager
     def noting_reads(self, faults: list[str]) -> Iterator[None]:
@@ -101,48 +115,66 @@ class Graphed:
         inputs: tuple[Any, ...],
         state: Callable[[], State],
         phase: Hashable = None,
-        watching: Callable[[list[str]], AbstractContextManager[None]] = lambda _: nullcontext(),
+        watching: _Watching = lambda _: nullcontext(),
     ) -> Results:
         """`function(*inputs)`. The next call overwrites its results. `watching` notes more that a graph would miss."""
-        if self.refusal:
+        if not self.is_on:
             return function(*inputs)
-        leaves, layout = tree_flatten(inputs)
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        shapes = tuple((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
-        results = None
+        taken: list[Results] = []  # a plain call counts as the step, whatever is found afterwards
         try:
-            graph = self._graph_for((phase, shapes), state())
-            graph.calls += 1
-            if graph.calls < _WARM_UPS:  # this one allocates, compiles and chooses kernels
-                return function(*inputs)
-            if graph.calls == _WARM_UPS:
-                faults: list[str] = []
-                with watching(faults), _noting_draws(faults, tensors[0].device), self._recorder.noting_reads(faults):
-                    results = function(*inputs)
-                if faults:
-                    raise Unfit(faults[0])
-                return results
-            if graph.calls > _WARM_UPS + _CHECKS and graph.calls % _CHECK_EVERY:
-                self.replays += 1
-                return graph.run(tensors)
-            with _undone(state(), tensors[0].device) as (changed, before):
-                if not graph.inputs:
-                    copies = tree_map_only(Tensor, Tensor.clone, leaves)
-                    graph.inputs = [leaf for leaf in copies if isinstance(leaf, Tensor)]
-                    with _undone(state(), tensors[0].device):
-                        record = self._recorder.record
-                        graph.replay, graph.results = record(lambda: function(*tree_unflatten(copies, layout)))
-                replayed = tree_map_only(Tensor, Tensor.clone, graph.run(tensors) | changed)
-            results = function(*inputs)
-            _require_same(replayed, results | changed, before)
-        except (Unfit, torch.OutOfMemoryError) as error:
-            self.refusal = first_line(error) if isinstance(error, Unfit) else "the device hasn't the memory for one"
-            self.release()
-            announce(f"{self.title} goes on without a CUDA graph, because {self.refusal}.")
-        return function(*inputs) if results is None else results
+            return self._call(function, inputs, state, phase, watching, taken)
+        except Unfit as error:
+            self.refusal = first_line(error)
+        except torch.OutOfMemoryError:
+            self.refusal = "the device hasn't the memory, for this or any other part"
+            self._recorder.close()
+        self.release()
+        announce(f"{self.title} goes on without a CUDA graph, because {self.refusal}.")
+        return taken[0] if taken else function(*inputs)
+
+    @property
+    def is_on(self) -> bool:
+        return not (self.refusal or self._recorder.is_closed)
 
     def release(self) -> None:
         self._graphs.clear()
+
+    def _call(
+        self,
+        function: Callable[..., Results],
+        inputs: tuple[Any, ...],
+        state: Callable[[], State],
+        phase: Hashable,
+        watching: _Watching,
+        taken: list[Results],
+    ) -> Results:
+        leaves, layout = tree_flatten(inputs)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        shapes = tuple((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+        graph, device = self._graph_for((phase, shapes), state()), tensors[0].device
+        graph.calls += 1
+        if graph.calls > _WARM_UPS + _CHECKS and graph.calls % _CHECK_EVERY:
+            self.replays += 1
+            return graph.run(tensors)
+        if graph.calls < _WARM_UPS:  # this one allocates, compiles and chooses kernels
+            return function(*inputs)
+        if graph.calls == _WARM_UPS:
+            faults: list[str] = []
+            with watching(faults), _noting_draws(faults, device), self._recorder.noting_reads(faults):
+                taken.append(function(*inputs))
+            if faults:
+                raise Unfit(faults[0])
+            return taken[0]
+        if not graph.inputs:
+            copies = tree_map_only(Tensor, Tensor.clone, leaves)
+            graph.inputs = [leaf for leaf in copies if isinstance(leaf, Tensor)]
+            with _undone(state(), device):
+                graph.replay, graph.results = self._recorder.record(lambda: function(*tree_unflatten(copies, layout)))
+        with _undone(state(), device) as (changed, before):
+            replayed = tree_map_only(Tensor, Tensor.clone, changed | graph.run(tensors))
+        taken.append(function(*inputs))
+        _require_same(replayed, changed | taken[0], before)
+        return taken[0]
 
     def _graph_for(self, key: Hashable, state: State) -> _Graph:
         """A graph holds the Python values and the addresses that it was recorded with, so a change starts a new one."""
@@ -181,12 +213,15 @@ def state_of_optimizer(optimizer: Optimizer) -> State:
     return state
 
 
-def _fact(value: Any) -> Hashable:
+def _fact(value: Any, is_item: bool = False) -> Hashable:
     if isinstance(value, Tensor):
         return value.data_ptr(), value.requires_grad
     if isinstance(value, int | float | str):
         return value
-    return id(value), len(value) if isinstance(value, list | dict | set | deque) else None
+    if is_item or not isinstance(value, list | dict | set | deque):
+        return id(value)
+    items = value.values() if isinstance(value, dict) else value
+    return len(value), *(_fact(item, is_item=True) for item in islice(items, _FEW_ITEMS))
 
 
 def _spelt(name: tuple[str, str]) -> str:

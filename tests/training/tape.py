@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ssl_framework.callbacks import CudaGraphs, OnlineProbe
+from ssl_framework.nn.graphs import Recorder
 from ssl_framework.seeding import seeded
 from tests.helpers import data, fit
 
@@ -71,7 +72,7 @@ class Conversions(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-class TapeRecorder:
+class TapeRecorder(Recorder):
     """Stands in for CUDA's part of `Graphed`."""
 
     def record(self, work):
@@ -87,10 +88,7 @@ class TapeRecorder:
 
 
 class Tapes(CudaGraphs):
-    def _take_stream(self, device):
-        return True
-
-    def _recorder(self):
+    def _start(self, device):
         return TapeRecorder()
 
 

@@ -1,6 +1,8 @@
 """`CudaGraphs` gives the plain run. On a CPU, a tape of operations stands in for a graph, and all else is real."""
 
 import random
+import weakref
+from itertools import count
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from pytorch_lightning.plugins import MixedPrecision
 
 from ssl_framework import Output, SimCLR
 from ssl_framework.callbacks import CudaGraphs, LastCheckpoint, OnlineProbe
+from ssl_framework.nn.graphs import Graphed
 from ssl_framework.optim.optimization import OPTIMIZERS
 from tests.helpers import TINY, VARIANTS, Hook, assert_identical, data, fit, stop_at, tiny
 from tests.training.tape import TapeRecorder, Tapes, as_on_a_gpu
@@ -164,11 +167,12 @@ def test_trials_leave_no_trace_in_a_tensor_that_is_no_buffer():
     assert same_run(lambda: Own("averages in place"))["The step"].replays == 3
 
 
-def test_a_value_that_a_callback_changes_gets_a_new_graph():
+@on_both
+def test_a_value_that_a_callback_changes_gets_a_new_graph(device):
     warmer = Hook(
         on_train_batch_end=lambda trainer, method: setattr(method, "temperature", 1 + trainer.global_step // 7)
     )
-    assert same_run(lambda: tiny("simclr"), warmer, steps=13)["The step"].replays == 2
+    assert same_run(lambda: tiny("simclr"), warmer, steps=13, device=device)["The step"].replays == 2
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError])
@@ -178,7 +182,21 @@ def test_a_recording_that_fails_half_way_loses_nothing(error, monkeypatch):
         raise error("no")
 
     monkeypatch.setattr(TapeRecorder, "record", record)
-    assert all(part.refusal and not part.replays for part in same_run(lambda: tiny("moco-v2")).values())
+    assert not any(part.is_on or part.replays for part in same_run(lambda: tiny("moco-v2")).values())
+
+
+def test_a_plain_step_that_finds_no_memory_is_retried_without_what_the_graph_held():
+    held, graphs, calls = [], Graphed("It", TapeRecorder()), count(1)
+
+    def double(x):
+        if (call := next(calls)) == 3:  # the recording
+            held.append(weakref.ref(x))
+        elif call == 4:
+            raise torch.OutOfMemoryError
+        return {"y": 2 * x, "is held": torch.tensor(any(each() is not None for each in held))}
+
+    *_, last = (graphs(double, (torch.ones(2),), dict) for _ in range(3))
+    assert (last["y"].tolist(), bool(last["is held"]), graphs.is_on) == ([2, 2], False, False)
 
 
 def test_without_a_gpu_a_note_says_so(capsys):
