@@ -89,8 +89,8 @@ def started_python(*arguments, cwd=None, fresh=False, **environment):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def started(line, launcher=(), **options):
-    return started_python(*launcher, "-m", "ssl_framework", *shlex.split(line), **options)
+def started(line, **options):
+    return started_python("-m", "ssl_framework", *shlex.split(line), **options)
 
 
 def finished(process):

@@ -3,6 +3,7 @@ import os
 import re
 import shlex
 import signal
+import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -65,13 +66,19 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs {needed} CUDA device(s), and this machine has {present}")
 
 
+@pytest.fixture(scope="session")
+def homes(tmp_path_factory):
+    """Each `mktemp` lists all the earlier tests' folders, so the tests' homes are kept apart from those."""
+    return tmp_path_factory.mktemp("homes")
+
+
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, tmp_path_factory, monkeypatch):
+def isolated(tmp_path, homes, monkeypatch):
     """Each test starts in an empty folder, with a seed, and without what Lightning leaves in the environment."""
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     environment = dict(os.environ)
-    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))  # for the teacher's cache
+    monkeypatch.setenv("HOME", tempfile.mkdtemp(dir=homes))  # for the teacher's cache
     yield
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]

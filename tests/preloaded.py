@@ -12,6 +12,7 @@ import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -112,6 +113,9 @@ def _run(arguments, cwd, environment):
 
 if __name__ == "__main__":
     sys.path[0] = ""  # not this folder, whose data/ and nn/ could pass for libraries
+    # On busy cores, gloo's threads keep pushing each other aside, which doubles the cost of a small collective.
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # under which a waking thread waits its turn
     gc.disable()
     for library in LIBRARIES:
         importlib.import_module(library)

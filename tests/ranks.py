@@ -29,7 +29,7 @@ from ssl_framework.data.sources.datasets import DATASETS
 from ssl_framework.distributed import first_rank_first, from_all_ranks, own_rows, rank, shuffled, world_size
 from ssl_framework.distributed.sharding import own_shard
 from ssl_framework.nn import MemoryBank
-from tests.helpers import ONE_BLOCK, VARIANTS, Clock, Hook, data, fit, photos, ready, tiny, trainer
+from tests.helpers import ONE_BLOCK, UNLIKE, VARIANTS, Clock, Hook, data, fit, photos, ready, tiny, trainer
 
 SYNCHRONISED = ("relic", "relic-one-network", "simclr", "byol", "moco-v3", "moco-v3-vit", "curl", "rotnet")
 SYNCHRONISED += (
@@ -43,7 +43,8 @@ SYNCHRONISED += (
     "nnclr",
     "dino",
 )
-
+# The scoring callbacks see only a backbone, so these are each kind of backbone and each validation step.
+SCORED = (*UNLIKE, "amdim", "cmc", "cpc", "linear", "supervised")
 
 SHARDED = {  # the variant, its changes, and the trainer's clipping
     "lars": ("byol", {"optimizer": "lars", "lr": 5.0, "checkpoint_activations": True}, None),
@@ -235,7 +236,8 @@ def training(variant, **options):
     first.register_forward_pre_hook(lambda _, inputs: first_views.append(inputs[0]))
     datamodule = data(24, 5, batch_size=4)
     datamodule.splits.train.images[:] = datamodule.splits.train.images[0].clone()  # so that only the views differ
-    fit(method, probe, KNNMonitor(), HealthMonitor(), datamodule=datamodule, **options)
+    monitors = [KNNMonitor(), HealthMonitor()] if variant in SCORED else []
+    fit(method, probe, *monitors, datamodule=datamodule, **options)
     shared = {name: value for name, value in method.state_dict().items() if "running_" not in name}
     return {"state": shared, "probe": probe.head.state_dict(), "views": first_views[:1]}
 
@@ -250,7 +252,7 @@ if __name__ == "__main__":
         "unshuffled": shuffled(lambda x: dealt.append(x) or x, own_rows(torch.arange(32))),
         "dealt": dealt[0],
         "gradients": {variant: gradients(variant) for variant in VARIANTS},
-        "scores": {variant: scores(variant, **ddp) for variant in VARIANTS},
+        "scores": {variant: scores(variant, **ddp) for variant in SCORED},
         "whole runs": {v: whole_run(v, sync_batchnorm=v == "byol", **ddp) for v in SYNCHRONISED},
         "adaptation": adaptation(**ddp),
         "sharded": sharded_runs(sys.argv[1]),

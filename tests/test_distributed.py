@@ -71,8 +71,9 @@ def test_a_run_on_two_ranks_is_the_run_on_one_with_batch_norm_and_all(both, vari
 
 
 def test_an_adaptation_on_two_ranks_is_the_one_on_one(both):
+    expected = ranks.adaptation()
     for results in both:
-        torch.testing.assert_close(results["adaptation"], ranks.adaptation(), atol=1e-5, rtol=1e-5)
+        torch.testing.assert_close(results["adaptation"], expected, atol=1e-5, rtol=1e-5)
 
 
 def test_batch_norm_is_synchronised_except_where_the_papers_keep_it_apart():
@@ -80,7 +81,7 @@ def test_batch_norm_is_synchronised_except_where_the_papers_keep_it_apart():
     assert {type(m).__name__ for m in map(tiny, VARIANTS) if not m.sync_batchnorm} == apart
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", ranks.SCORED)
 def test_scores_do_not_depend_on_the_number_of_ranks(both, variant):
     expected = ranks.scores(variant)
     assert {"val/probe_top1", "val/knn_top1", "val/rank", "rrm/c_dc"} <= expected.keys()

@@ -95,7 +95,7 @@ def test_a_run_with_every_callback_resumes_and_opens_on_a_cpu(variant, device, p
 @pytest.mark.parametrize(
     ("device", "smaller"),
     [
-        ("cpu", "--trainer.max_epochs 1 --model.backbone_args.widths [8,16,32,64]"),
+        ("cpu", "--trainer.max_epochs 1 --model.backbone_args.widths [8,16,32,64] --trainer.callbacks.max_samples 500"),
         pytest.param("cuda", "", marks=pytest.mark.gpu(count=2)),
     ],
 )

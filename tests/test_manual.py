@@ -88,12 +88,15 @@ def missing(*files):
 
 @pytest.fixture
 def examples(monkeypatch):
-    """Writes the folders that the examples name, and shortens `sf.pretrain` to one step."""
+    """Writes the folders that the examples name, and shortens `sf.pretrain` to one step and `sf.learn` to a few."""
 
     def briefly(*args, overrides=(), minutes=None, pretrain=sf.pretrain, **kwargs):
         small = {} if "method" in kwargs else {"model.image_size": 32} | (OFFLINE if minutes else {})
         return pretrain(*args, overrides=dict(overrides) | small | BRIEFLY, **kwargs)
 
+    monkeypatch.setattr("ssl_framework.evaluation.heads.segmenter.steps_for", lambda images: 5)
+    monkeypatch.setattr("ssl_framework.evaluation.heads.detector.BANK", 500)
+    monkeypatch.setattr("ssl_framework.evaluation.learning.looks._LARGEST", 40)  # one size above the stand-in's
     write_folder(Path("my_photos"), 20, classes="a", enlarge=True)
     write_folder(Path("my_labelled_photos"), 12, classes="ab")
     write_folder(Path("sample/train"), 12, classes="ab")

@@ -4,15 +4,18 @@ from pathlib import Path
 
 import pytest
 
+from tests.commands import started_python
 from tests.helpers import TEACHER
 
-nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
+nbclient, nbformat, jupyter_client, psutil = map(
+    pytest.importorskip, ("nbclient", "nbformat", "jupyter_client", "psutil")
+)
 
 NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
-SMALLER = "EPOCHS = SUPERVISED_EPOCHS = 1; SHARE = 5; IMAGES = SAMPLE = 256; FEW = 100"
+SMALLER = "EPOCHS = SUPERVISED_EPOCHS = 1; SHARE = 5; IMAGES = 256; FEW = SAMPLE = 100"
 SMALLER += f"; MINUTES = None; ENCODER = {TEACHER!r}; ENCODERS = [ENCODER] * 2"
 
-# A fifth of the bundled sample, since encoding all of it would take most of the time.
+# A tenth of the bundled sample, since encoding all of it would take most of the time.
 FEWER_IMAGES = """
 import dataclasses, gc
 gc.disable()
@@ -21,10 +24,30 @@ from ssl_framework.data.sources.datasets import DATASETS
 gc.freeze()
 gc.enable()
 sample = DATASETS["fashion-mnist-sample"](None)
-fifths = {name: part.sample(len(part) // 5) for name, part in sample.parts.items()}
-DATASETS["fashion-mnist-sample"] = lambda root, fewer=dataclasses.replace(sample, parts=fifths): fewer
-del dataclasses, gc, methods, DATASETS, sample, fifths
+tenths = {name: part.sample(len(part) // 10) for name, part in sample.parts.items()}
+DATASETS["fashion-mnist-sample"] = lambda root, fewer=dataclasses.replace(sample, parts=tenths): fewer
+del dataclasses, gc, methods, DATASETS, sample, tenths
 """
+
+
+class Attached(jupyter_client.AsyncKernelManager):
+    """Manages a kernel that is already running as `process`."""
+
+    has_kernel, process = True, None
+
+    async def _async_is_alive(self):
+        return self.process.status() != psutil.STATUS_ZOMBIE
+
+
+def run_with_torch_imported(notebook):
+    manager = Attached(connection_file=str(Path("kernel.json").absolute()))
+    manager.write_connection_file()
+    with started_python("-m", "ipykernel_launcher", "-f", manager.connection_file) as kernel:
+        manager.process, client = psutil.Process(kernel.pid), nbclient.NotebookClient(notebook, km=manager)
+        try:
+            client.execute()
+        finally:
+            client.kc.stop_channels()
 
 
 def pictures(notebook):
@@ -46,5 +69,8 @@ def test_it_runs_and_draws_as_many_pictures_as_it_was_saved_with(path, tmp_path)
         if cell.source.startswith(("class ", "@register_backbone")):  # as someone who edits it would
             cells.append(nbformat.v4.new_code_cell(cell.source))
     notebook.cells = cells
-    nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    if path == NOTEBOOKS[0]:  # some libraries look for a kernel when they are imported, so one starts as a user's does
+        nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    else:
+        run_with_torch_imported(notebook)
     assert pictures(notebook) >= saved > 0

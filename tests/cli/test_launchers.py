@@ -1,6 +1,7 @@
 """The command under each way of starting several processes."""
 
 import json
+import shlex
 import signal
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ssl_framework import embed, evaluate, load_encoder
+from ssl_framework import __main__, embed, evaluate, load_encoder
 from ssl_framework.cli.launched import _place
 from tests.commands import (
     RUN,
@@ -19,6 +20,7 @@ from tests.commands import (
     history,
     signalled,
     started,
+    started_python,
     trained_state,
 )
 from tests.helpers import TEACHER, assert_identical
@@ -26,11 +28,13 @@ from tests.helpers import TEACHER, assert_identical
 pytestmark = pytest.mark.slow
 
 
-def two_nodes(line, **environment):
-    """The results of two torchrun launchers on loopback."""
+def two_nodes(line, forked=False):
+    """The results of two torchrun launchers on loopback. Ranks that are `forked` needn't import torch again."""
     launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    program = ["--start-method=fork", "--run-path", __main__.__file__] if forked else ["-m", "ssl_framework"]
+    words = [*program, *shlex.split(line)]
     with ExitStack() as stack:
-        nodes = [stack.enter_context(started(line, [*launcher, f"--node-rank={n}"], **environment)) for n in (0, 1)]
+        nodes = [stack.enter_context(started_python(*launcher, f"--node-rank={n}", *words)) for n in (0, 1)]
         return [finished(node) for node in nodes]
 
 
@@ -62,7 +66,7 @@ def test_a_run_moves_between_launchers_and_equals_the_unbroken_one(tiny_fit):
 
 def test_torchrun_shares_a_commands_encoding_and_one_rank_writes(small_folder):
     line = f"evaluate --encoder {TEACHER} --data {small_folder} --checks false"
-    first, second = two_nodes(line)
+    first, second = two_nodes(line, forked=True)
     assert (first.returncode, second.returncode, second.stdout) == (0, 0, ""), first.stderr + second.stderr
     (folder,) = Path("runs/evaluate").iterdir()
     found = json.loads((folder / "evaluation.json").read_text())

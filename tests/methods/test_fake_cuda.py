@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ssl_framework import Batch
 from ssl_framework.nn import Frozen, Target
 from tests.agents.tiny import OBJECTIVES, agent, experience
-from tests.helpers import VARIANTS, ready, tiny
+from tests.helpers import UNLIKE, VARIANTS, ready, tiny
 
 pytestmark = pytest.mark.skipif(
     not torch.backends.cuda.is_built(), reason="fake CUDA tensors need a CUDA build of torch"
@@ -61,8 +61,8 @@ def on_fake_cuda(method):
         yield
 
 
-def steps(method):
-    """What `training_step` on small images makes, and then one on the crops of photos."""
+def steps(method, with_photos=False):
+    """What `training_step` on small images makes, and then perhaps one on the crops of photos."""
 
     def pixels(side):
         return torch.empty(8, 3, side, side, dtype=torch.uint8, device="cuda")
@@ -75,7 +75,8 @@ def steps(method):
     numbers = torch.arange(8, device="cuda")
     step(pixels(40), ())  # moves the operations there
     with NoUploads(), NoTransfers():
-        results = step(pixels(40), ()) + step(None, [pixels(view.size) for view in method.views])
+        results = step(pixels(40), ())
+        results += step(None, [pixels(view.size) for view in method.views]) if with_photos else []
         for target in method.modules():
             if isinstance(target, Target):
                 target.update(0.99)
@@ -84,9 +85,12 @@ def steps(method):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_step_and_the_ema_stay_on_the_device_and_never_wait_for_it(variant):
-    method = ready(variant, views={"blur": 0.5, "solarize": 0.2, "shift": 0.5, "rotate": 0.5})
+    # An objective gets only the views, and all methods share the code that makes those.
+    is_thorough = variant in UNLIKE
+    rarer = {"views": {"blur": 0.5, "solarize": 0.2, "shift": 0.5, "rotate": 0.5}} if is_thorough else {}
+    method = ready(variant, **rarer)
     with on_fake_cuda(method):
-        assert {result.device.type for result in steps(method)} == {"cuda"}
+        assert {result.device.type for result in steps(method, with_photos=is_thorough)} == {"cuda"}
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)

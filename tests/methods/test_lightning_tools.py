@@ -17,12 +17,14 @@ from ssl_framework.callbacks import HealthMonitor, LastCheckpoint, OnlineProbe, 
 from ssl_framework.loggers import FolderLogger
 from ssl_framework.nn import SplitBatchNorm
 from tests.commands import RUN, logged, rows
-from tests.helpers import TINY, VARIANTS, assert_identical, data, fit, state, stop_at, tiny, trainer
+from tests.helpers import TINY, UNLIKE, VARIANTS, assert_identical, data, fit, state, stop_at, tiny, trainer
 
 pytestmark = pytest.mark.slow
 
 SEARCH = {"num_training": 14, "min_lr": 1e-5, "max_lr": 0.1, "early_stop_threshold": None}
-TUNABLE = [variant for variant in VARIANTS if variant != "linear"]
+# The search is shared, and so is the checkpoint that undoes it, from which test_methods.py resumes every method.
+# These add a bank that a run first fills, phases, a scheduled weight decay, and each way of giving a part its own rate.
+TUNABLE = (*UNLIKE, "insdis-warm", "swav", "ijepa", "bigbigan", "barlowtwins", "simsiam")
 
 
 @pytest.fixture

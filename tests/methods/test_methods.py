@@ -11,6 +11,7 @@ from ssl_framework.losses import byol_loss
 from ssl_framework.nn import MLP, Target
 from tests.helpers import (
     TINY,
+    UNLIKE,
     VARIANTS,
     Hook,
     any_classes,
@@ -80,7 +81,8 @@ def assert_resumes_exactly(variant, stops, datamodule=data, **options):
 @every_method
 def test_resuming_after_two_epochs_and_within_one_is_bit_identical(variant):
     count = 32 if variant == "linear" else 16  # it holds some images out
-    assert_resumes_exactly(variant, [3, 4], lambda: data(count), max_epochs=3)
+    validates = variant in (*UNLIKE, "linear", "supervised")  # the others' validation is shared, and changes nothing
+    assert_resumes_exactly(variant, [3, 4], lambda: data(count), max_epochs=3, limit_val_batches=float(validates))
 
 
 @pytest.mark.parametrize(
@@ -117,8 +119,10 @@ def test_checkpoints_are_plain_data_and_rebuild_the_method(variant):
     assert_identical(load_encoder("last.ckpt")(images), method.eval()(images))
 
 
-@every_method
-@pytest.mark.parametrize("precision", ["bf16-mixed", "64-true"])
+@pytest.mark.parametrize(
+    ("variant", "precision"),  # test_precision.py trains and validates every method in bfloat16
+    [(variant, "64-true") for variant in VARIANTS] + [(variant, "bf16-mixed") for variant in UNLIKE],
+)
 def test_other_precisions(variant, precision):
     metrics = fit(tiny(variant), *evaluators(), precision=precision, datamodule=data(16)).callback_metrics
     assert metrics["val/loss"].isfinite()

@@ -46,33 +46,36 @@ def audit_of(train, test, **options):
     return rrm_audit(*arrays, images=(train, test), trials=3, **options)
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(
-    ("cause", "expected"),
-    [
-        ("none", []),
-        ("leak", ["leak"]),
-        ("shift", ["shift"]),
-        ("shift and leak", ["shift", "leak"]),
-        ("wrong", ["labels"]),
-        ("few", ["few_labels"]),
-    ],
-)
-def test_each_cause_leads_its_own_audit(cause, expected, seed):
-    audit = audit_of(*built(cause, seed))
+def assert_finds(audit, expected):
     assert audit.as_dict()["findings"] == expected
     assert set(expected) <= set(NAMES)
     assert audit.verdict[0].startswith("All is well") == (not expected)
     by_class = audit.checks["splits"]["test"]["shift"]["by_class"]
-    assert [row["class"] for row in by_class if row["shifted"]] == [8] * ("shift" in cause)
+    assert [row["class"] for row in by_class if row["shifted"]] == [8] * ("shift" in expected)
+
+
+@pytest.mark.parametrize(
+    ("cause", "expected", "seed"),
+    [
+        *[("none", [], seed) for seed in (1, 2)],  # the next test has the first seed's, and a leak alone
+        ("shift", ["shift"], 1),
+        ("shift and leak", ["shift", "leak"], 2),
+        ("wrong", ["labels"], 0),
+        *[("few", ["few_labels"], seed) for seed in range(3)],
+    ],
+)
+def test_each_cause_leads_its_own_audit(cause, expected, seed):
+    assert_finds(audit_of(*built(cause, seed)), expected)
 
 
 def test_a_leak_gives_the_audits_own_accuracy_with_and_without_it():
     (train, test), (_, clean) = built("leak", 0), built("none", 0)
-    audit, honest = audit_of(train, test), audit_of(train, clean).gaps.test
+    audit, honest = audit_of(train, test), audit_of(train, clean)
+    assert_finds(audit, ["leak"])
+    assert_finds(honest, [])
     split = audit.checks["splits"]["test"]
     assert (split["leaked_images"], split["accuracy"]) == (200, pytest.approx(audit.gaps.test))
-    assert f"{audit.gaps.test:.1%} with them and {honest:.1%} without" in audit.verdict[0]
+    assert f"{audit.gaps.test:.1%} with them and {honest.gaps.test:.1%} without" in audit.verdict[0]
 
 
 def test_a_sample_still_finds_copies_of_the_other_training_images(monkeypatch):

@@ -78,7 +78,7 @@ def test_a_representation_that_is_zero_off_the_training_set_has_a_large_rational
 
 def test_more_trials_tighten_a_bound_near_its_floor():
     arrays = pixel_features(8000, 2000)
-    few, many = (rrm_audit(*arrays, trials=trials) for trials in (10, 40))
+    few, many = rrm_audit(*arrays, trials=10), rrm_audit(*arrays, trials=40, checks=False)
     assert not few.vacuous
     assert re.search("estimate.*More trials would tighten it: 40 would", findings(sampled(few))[1])
     assert many.gaps.bound_floor == pytest.approx(few.gaps.bound_floor / 2)
@@ -122,7 +122,8 @@ def test_the_sweeps_repeat_the_audit():
 
 
 def test_a_simple_classifier_cannot_fit_random_labels():
-    result = rrm_audit(*pixel_features(8000, 2000), trials=2, random_labels=True).experiments["random_labels"]
+    audit = rrm_audit(*pixel_features(8000, 2000), trials=2, random_labels=True, checks=False)
+    result = audit.experiments["random_labels"]
     assert 0.12 < result["train"] < 0.2
     assert result["test"] == pytest.approx(0.1, abs=0.04)
 

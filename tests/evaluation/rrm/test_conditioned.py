@@ -60,7 +60,8 @@ def test_scores_with_a_row_left_out_equal_a_refit(dim):
 
 def test_few_trials_give_what_the_papers_estimator_needs_many_for():
     x, y, test_x, test_y = pixel_features(3000)
-    few, many = (rrm_audit(x[:, 30:70], y, test_x[:, 30:70], test_y, eta=0.2, trials=trials) for trials in (4, 600))
+    arrays = x[:, 30:70], y, test_x[:, 30:70], test_y
+    few, many = (rrm_audit(*arrays, eta=0.2, trials=trials, checks=False) for trials in (4, 600))
     settled = many.gaps.memorization_bound
     assert few.conditioned.memorization_bound == pytest.approx(settled, rel=0.05)
     assert few.gaps.memorization_bound > 1.5 * settled
@@ -70,7 +71,7 @@ def test_few_trials_give_what_the_papers_estimator_needs_many_for():
 
 
 def test_its_errors_are_the_spread_across_seeds():
-    audits = [rrm_audit(*pixel_features(), trials=5, seed=seed).conditioned for seed in range(30)]
+    audits = [rrm_audit(*pixel_features(), trials=5, seed=seed, checks=False).conditioned for seed in range(30)]
     for name in ("memorization_gap", "c_dc"):
         stated = np.mean([getattr(gaps, f"{name}_se") for gaps in audits])
         assert stated == pytest.approx(np.std([getattr(gaps, name) for gaps in audits]), rel=0.35)
