@@ -84,6 +84,15 @@ def isolated(tmp_path, homes, monkeypatch):
         del os.environ[name]
 
 
+@pytest.fixture(autouse=True)
+def without_a_gpu(request, monkeypatch):
+    """A test that isn't marked `gpu` runs as on a machine without one, and so do its processes."""
+    if not request.node.get_closest_marker("gpu") and torch.cuda.device_count():
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs a command line in this process, and returns what it printed."""

@@ -96,7 +96,7 @@ def test_whole_runs_are_scored_beside_lightlys(monkeypatch, capsys):
 
 
 def test_shortcuts_are_timed_and_scored(capsys):
-    write_folder(Path("few/train"), 32, "ab")
+    write_folder(Path("few/train"), 40, "ab")
     shortcuts.main(["vit,drop,1", "--data", "few"])
     assert re.search(r"vit \| drop \| 1 \| \d+ \| [\d.]+%", capsys.readouterr().out)
 

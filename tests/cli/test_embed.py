@@ -14,7 +14,7 @@ from ssl_framework.api.embedding import Embeddings
 from ssl_framework.api.spool import spool_beside
 from ssl_framework.callbacks import LastCheckpoint
 from ssl_framework.data import read_image
-from tests.helpers import fashion, fit, tiny, write_folder, write_shards
+from tests.helpers import TEACHER, fashion, fit, photos, tiny, write_folder, write_shards
 
 EMBED = "embed --encoder last.ckpt"
 
@@ -138,3 +138,20 @@ def test_features_are_not_held_in_memory():
 def test_bad_flags(refusal, flags, message):
     Path("list.csv").touch()
     assert message in refusal(f"{EMBED} {flags}")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+def test_16_bits_give_nearly_the_same_features_as_float32(precision, device):
+    exact, narrow = (
+        embed(TEACHER, photos(4), precision=each, device=device).features for each in ("32-true", precision)
+    )
+    cosines = torch.cosine_similarity(torch.tensor(exact), torch.tensor(narrow))
+    assert (narrow.dtype, np.array_equal(exact, narrow), cosines.min() > 0.999) == (np.float32, False, True)
+
+
+def test_features_that_overflow_are_refused():
+    encoder = load_encoder(TEACHER)
+    next(encoder.parameters()).data *= 1e6
+    with pytest.raises(InputError, match="overflow in 16 bits"):
+        embed(encoder, photos(2), precision="16-mixed")
