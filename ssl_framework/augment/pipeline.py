@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from ssl_framework.augment.randaugment import RandAugmentStep
 from ssl_framework.augment.spatial import Flip, GaussianBlur, ResizedCrop, Rotation, Shift, center_box, to_float
 from ssl_framework.augment.view import View
 from ssl_framework.errors import InputError, first_line, require_known
+from ssl_framework.threads import one_thread
 from ssl_framework.types import USUAL_FRAMING, Framing
 
 CPU_CHUNK = 2**20  # a CPU augments this many pixel values at once, so that they stay in its cache
@@ -56,7 +57,7 @@ class Pipeline(Sequence[View]):
         if source is None:
             raise ValueError("Views need images or crops.")
         # Workers are busy on the other cores, and each small operation would wait for a thread that has none.
-        threads = _on_one_thread() if crops and operation.may_branch(source) else nullcontext()
+        threads = one_thread() if crops and operation.may_branch(source) else nullcontext()
         with threads, torch.autocast(source.device.type, enabled=False):
             for chain in self._chains:
                 chain.move_to(source.device)
@@ -64,16 +65,6 @@ class Pipeline(Sequence[View]):
             if crops:
                 return [chain(crop, coins, is_cut=True) for chain, crop in zip(self._chains, crops, strict=True)]
             return [chain(source, coins, is_cut=False) for chain in self._chains]
-
-
-@contextmanager
-def _on_one_thread() -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 class _Chain:
