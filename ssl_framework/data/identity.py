@@ -94,10 +94,14 @@ def pixel_digests(images: Tensor | Store) -> list[str | None]:
 
 
 def are_files(store: Store) -> bool:
+    return consists_of(store, Files)
+
+
+def consists_of(store: Store, *kinds: type[Store]) -> bool:
     if isinstance(store, Joined):
         parts = (store.first, store.rows < len(store.first)), (store.second, store.rows >= len(store.first))
-        return all(are_files(part) for part, is_used in parts if is_used.any())
-    return isinstance(store, Files)
+        return all(consists_of(part, *kinds) for part, is_used in parts if is_used.any())
+    return isinstance(store, kinds)
 
 
 def _status(name: str) -> os.stat_result | None:

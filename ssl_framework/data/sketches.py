@@ -2,10 +2,11 @@
 
 import hashlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, reduce
+from functools import cached_property, lru_cache, partial, reduce
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,19 @@ from torch.nn import functional as F
 
 from ssl_framework.console import progress
 from ssl_framework.data.files import UnreadableImage
-from ssl_framework.data.identity import are_files
+from ssl_framework.data.identity import are_files, consists_of
 from ssl_framework.data.pixels import Picture
 from ssl_framework.data.splits import Split
-from ssl_framework.data.stores import Joined, Store
+from ssl_framework.data.stores import Array, Files, Joined, Store
+from ssl_framework.data.workers import can_fork, forked_map
+from ssl_framework.threads import cores, one_thread
 
 SIDE, DECODED_SIDE = 16, 256
-LUMA = torch.tensor([0.299, 0.587, 0.114])
+_LUMA = 0.299, 0.587, 0.114
+LUMA = torch.tensor(_LUMA)
 _RANGE_FROM, _CHUNK, _AT_ONCE = 20, 4096, 64
+_FOR_A_PROCESS, _MOST_PROCESSES = 1000, 8  # with fewer images, starting it takes longer than it saves
+_SMALL = 2**16  # numbers in an image
 _COLUMNS = ("pixels", "finer", "sides", "digests", "blank")
 _BLANK = 2  # the range of each channel of an image that shows nothing, in grey levels
 
@@ -56,35 +62,20 @@ class Sketches:
     @classmethod
     def of(cls, splits: Sequence[Split]) -> "Sketches":
         store, shades = reduce(_joined, (split.store for split in splits)), _deep_range(splits[0])
-        count = len(store)
-        pixels, finer = np.zeros((count, 3, SIDE, SIDE), np.float16), np.zeros((count, 2 * SIDE, 2 * SIDE), np.uint8)
-        (sides, digests), blank = np.zeros((2, count), np.int64), torch.zeros(count, dtype=torch.bool)
-        read = _reader(store.shrinkable_to(DECODED_SIDE), torch.arange(count), shades)
-
-        def sketch(row: int) -> None:
-            if picture := read(row):
-                bands, sides[row] = bands_of(picture), min(picture[0].size)
-                small = _shrunk(bands, SIDE).clip(-1e4, 1e4)
-                pixels[row] = small if len(small) == 3 else small.mean(0)
-                finer[row] = grey_of(torch.from_numpy(_shrunk(bands, 2 * SIDE))).round().clamp(0, 255)
-                blank[row] = _is_flat(small) and _is_flat(bands)
-                digest = hashlib.sha1(b"".join(plane.tobytes() for plane in picture), usedforsecurity=False)
-                digests[row] = int.from_bytes(digest.digest()[:7])
-
-        # Only files can be read side by side, and that pays only if decoding them takes most of the time.
-        sketch(0)
-        threads = torch.get_num_threads() if are_files(store) and sides[0] >= DECODED_SIDE else 1
+        read = _reader(store.shrinkable_to(DECODED_SIDE), torch.arange(len(store)), shades)
+        columns = _empty_columns(len(store))
         # Decoders change the warning filters, and threads would restore them in the wrong order.
-        with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(threads) as pool:
-            for some in progress(torch.arange(1, count).split(_AT_ONCE), "Looking for copies"):
-                list((pool.map if threads > 1 else map)(sketch, some.tolist()))
+        with warnings.catch_warnings(action="ignore"), one_thread():
+            for some, chunk in _in_chunks(read, store):
+                for column, values in zip(columns, chunk, strict=True):
+                    column[some.start : some.stop] = values
+        pixels, finer, sides, digests, blank = map(torch.from_numpy, columns)
         # A large JPEG was decoded at a fraction of its size, which hides a fine pattern.
-        doubtful = (blank & torch.from_numpy(sides >= DECODED_SIDE)).nonzero()[:, 0]
+        doubtful = (blank & (sides >= DECODED_SIDE)).nonzero()[:, 0]
         read = _reader(store.shrinkable_to(None), doubtful, shades)
         for row in doubtful.tolist():
-            blank[row] = (picture := read(row)) is not None and _is_flat(bands_of(picture))
-        tensor = torch.from_numpy
-        return cls(tensor(pixels), tensor(finer), tensor(sides), tensor(digests), blank, store, shades)
+            blank[row] = (picture := read(row)) is not None and bool(_is_flat(bands_of(picture)))
+        return cls(pixels, finer, sides, digests, blank, store, shades)
 
     def subset(self, rows: Tensor) -> "Sketches":
         columns: dict[str, Any] = {name: getattr(self, name)[rows] for name in _COLUMNS}
@@ -110,12 +101,19 @@ class Sketches:
 
 def bands_of(picture: Picture) -> np.ndarray:
     """(C, H, W) floats, since rounding a shrunk image to 8 bits would add as much as compression does."""
-    return np.dstack([np.asarray(plane) for plane in picture]).transpose(2, 0, 1).astype(np.float32, "C")
+    return _as_bands([np.asarray(plane) for plane in picture])
+
+
+def _as_bands(planes: Sequence[np.ndarray]) -> np.ndarray:
+    return np.dstack(planes).transpose(2, 0, 1).astype(np.float32, "C")
 
 
 def grey_of(bands: Tensor) -> Tensor:
     """(..., C, H, W) to (..., H, W)."""
-    return bands.movedim(-3, -1) @ LUMA if bands.shape[-3] == 3 else bands.mean(-3)
+    if bands.shape[-3] != 3:
+        return bands.mean(-3)
+    red, green, blue = bands.unbind(-3)
+    return (red * _LUMA[0]).add_(green, alpha=_LUMA[1]).add_(blue, alpha=_LUMA[2])
 
 
 def orientations(grey: Tensor) -> Tensor:
@@ -131,11 +129,60 @@ def slope_of(grey: Tensor) -> Tensor:
 def shrinking(spans: Tensor, length: int, side: int) -> Tensor:
     """The (..., side, length) weights of a triangular filter, which shrinks the (..., 2) spans of [0, 1] to `side`."""
     start, end = (spans * length)[..., None, None].unbind(-3)
-    step, edges = (end - start) / side, torch.arange(length)
-    offsets = edges + 0.5 - start - (torch.arange(side)[:, None] + 0.5) * step
+    step, edges = (end - start) / side, torch.arange(length, device=spans.device)
+    offsets = edges + 0.5 - start - (torch.arange(side, device=spans.device)[:, None] + 0.5) * step
     inside = (end - edges).clamp(0, 1) - (start - edges).clamp(0, 1)
     weights = (1 - offsets.abs() / step.clamp(min=1)).clamp(min=0) * inside
     return weights / weights.sum(-1, keepdim=True)
+
+
+def _empty_columns(count: int) -> list[np.ndarray]:
+    """The `_COLUMNS` of images that can't be read."""
+    pixels, finer = np.zeros((count, 3, SIDE, SIDE), np.float16), np.zeros((count, 2 * SIDE, 2 * SIDE), np.uint8)
+    return [pixels, finer, np.zeros(count, np.int64), np.zeros(count, np.int64), np.zeros(count, bool)]
+
+
+def _in_chunks(read: Pictures, store: Store) -> Iterator[tuple[range, list[np.ndarray]]]:
+    """All rows with their `_COLUMNS`, side by side if the store allows it."""
+    sketch, rows = partial(_sketched, read), range(len(store))
+    yield rows[:1], (first := sketch(rows[:1]))
+    # Threads pay only if decoding takes most of the time. The rest holds Python's lock.
+    threads = cores() if are_files(store) and first[_COLUMNS.index("sides")][0] >= DECODED_SIDE else 1
+    processes, size = min(cores(), _MOST_PROCESSES, len(rows) // _FOR_A_PROCESS), max(1, _AT_ONCE // threads)
+    chunks = [rows[start : start + size] for start in rows[1::size]]
+    pool = ThreadPoolExecutor(threads)
+    try:
+        if threads == 1 and processes > 1 and consists_of(store, Files, Array) and can_fork():
+            sketched = forked_map(sketch, chunks, processes)
+        else:
+            sketched = pool.map(sketch, chunks) if threads > 1 else map(sketch, chunks)
+        yield from zip(progress(chunks, "Looking for copies"), sketched, strict=True)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _sketched(read: Pictures, rows: range) -> list[np.ndarray]:
+    """The `_COLUMNS` of some rows. Neighbours of one small size are shrunk together."""
+    columns = pixels, finer, sides, digests, blank = _empty_columns(len(rows))
+
+    def readable() -> Iterator[tuple[int, np.ndarray]]:
+        for place, row in enumerate(rows):
+            if picture := read(row):
+                planes = [np.asarray(plane) for plane in picture]
+                digest = hashlib.sha1(b"".join(plane.tobytes() for plane in planes), usedforsecurity=False)
+                sides[place], digests[place] = min(picture[0].size), int.from_bytes(digest.digest()[:7])
+                yield place, _as_bands(planes)
+
+    for _, alike in groupby(readable(), lambda each: each[1].shape if each[1].size <= _SMALL else each[0]):
+        places, images = zip(*alike, strict=True)
+        batch, at = torch.from_numpy(np.stack(images) if len(images) > 1 else images[0][None]), list(places)
+        small = _shrunk(batch, SIDE).clamp(-1e4, 1e4)
+        pixels[at] = (small if small.shape[1] == 3 else small.mean(1, keepdim=True)).half().numpy()
+        finer[at] = grey_of(_shrunk(batch, 2 * SIDE)).round().clamp(0, 255).byte().numpy()
+        blank[at] = [
+            is_flat and _is_flat(bands) for is_flat, bands in zip(_is_flat(small.numpy()), images, strict=True)
+        ]
+    return columns
 
 
 def _joined(first: Store, second: Store) -> Store:
@@ -164,14 +211,15 @@ def _deep_range(split: Split) -> tuple[float, float]:
     return (float(ends.min()), float(ends.max())) if ends.min() < ends.max() else (0, 1)
 
 
-def _is_flat(bands: np.ndarray) -> bool:
-    return bool(np.ptp(bands, (1, 2)).max() <= _BLANK)
+def _is_flat(bands: np.ndarray) -> np.ndarray:
+    """For each (C, H, W) image."""
+    return np.ptp(bands, (-2, -1)).max(-1) <= _BLANK
 
 
-def _shrunk(bands: np.ndarray, side: int) -> np.ndarray:
-    return _whole(bands.shape[1], side) @ bands @ _whole(bands.shape[2], side).T
+def _shrunk(bands: Tensor, side: int) -> Tensor:
+    return _whole(bands.shape[-2], side) @ (bands @ _whole(bands.shape[-1], side).T)
 
 
 @lru_cache(1024)
-def _whole(length: int, side: int) -> np.ndarray:
-    return shrinking(torch.tensor([0.0, 1.0]), length, side).numpy()
+def _whole(length: int, side: int) -> Tensor:
+    return shrinking(torch.tensor([0.0, 1.0]), length, side)

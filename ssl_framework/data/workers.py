@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from multiprocessing import resource_tracker
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -28,6 +28,8 @@ _MOST_WORKERS = 16
 _KNOWS_SENDERS = hasattr(signal, "sigwaitinfo")  # macOS and Windows can't tell who sent a signal
 _SIGNALS = {getattr(signal, f"SIG{name}") for name in ("INT", "TERM", "HUP", "USR1", "USR2") if _KNOWS_SENDERS}
 
+T = TypeVar("T")
+
 
 def default_workers(devices: int) -> int:
     """Each device's share of the CPUs, up to 16."""
@@ -36,6 +38,30 @@ def default_workers(devices: int) -> int:
     if slurm_tasks() > 1 and "SLURM_CPUS_PER_TASK" in os.environ:
         return min(max(1, int(os.environ["SLURM_CPUS_PER_TASK"]) - 1), _MOST_WORKERS)  # srun has shared them out
     return min(suggested_max_num_workers(devices), _MOST_WORKERS)
+
+
+def _start_method() -> str:
+    usual = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    return "spawn" if usual == "forkserver" else usual  # a signal to the process group would kill a fork server
+
+
+def can_fork() -> bool:
+    return _start_method() == "fork" and not multiprocessing.current_process().daemon
+
+
+def forked_map(function: Callable[[Any], T], tasks: Sequence[Any], count: int) -> Iterator[T]:
+    """`map` in `count` processes, for work that holds Python's lock. The function should return no tensors."""
+    loader: DataLoader[Any] = DataLoader(
+        tasks,  # type: ignore[arg-type]
+        batch_size=None,
+        collate_fn=function,
+        num_workers=count,
+        worker_init_fn=_leave_signals_to_the_parent,
+        multiprocessing_context="fork",
+        generator=torch.Generator(),
+    )
+    with _signals_blocked():
+        return iter(loader)
 
 
 class Workers:
@@ -89,8 +115,7 @@ class Workers:
         self._tasks[:], self._current = [work if index < self.count else None for index in range(batches)], work
         if self._loader is not None:
             return iter(self._loader)
-        usual = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-        method = "spawn" if usual == "forkserver" else usual  # a signal to the process group would kill a fork server
+        method = _start_method()
         self._loader = DataLoader(
             _Cutter(self.stores),
             batch_size=None,
