@@ -149,7 +149,9 @@ def manifest_rows(images: Iterable[tuple[str, str, str]], classes: Sequence[str]
     # Images without splits would take them from the names of their folders.
     unsplit = "train" if any(part == WHOLE and part_in_path(path) in ("val", "test") for path, _, part in rows) else ""
     splits = {part: part for part in PARTS.values()} | {WHOLE: unsplit}
-    return ([as_cell(path), labels[name], splits.get(part, quoted(part))] for path, name, part in rows)
+    return (
+        [as_cell(path), labels[name], splits[part] if part in splits else quoted(part)] for path, name, part in rows
+    )
 
 
 def as_cell(name: str) -> str:
