@@ -92,6 +92,16 @@ def _loss(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
     return losses.where(logits > -math.inf, 0).sum(1) @ weights.to(logits)
 
 
+def _losses_and_errors(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and its gradient by the logits, which it overwrites."""
+    if labels.ndim == 1:
+        logs = torch.log_softmax(logits, 1, out=logits)
+        own = logs.gather(1, labels[:, None])
+        return -own[:, 0], logs.exp_().scatter_(1, labels[:, None], own.expm1())
+    targets = labels.to(logits)
+    return F.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1), logits.sigmoid_().sub_(targets)
+
+
 class _Problem:
     """Rotates the features onto their principal axes and scales them, so that L-BFGS converges in tens of steps."""
 
@@ -120,6 +130,20 @@ class _Problem:
         self.weight = (weight / scale).where(scale > 0, 0).float() @ self.axes
         self.bias = (classifier.bias[self.seen] + weight @ self.standardize.mean.double()).nan_to_num(0, 0, 0).float()
 
+    def _cross_entropy(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Its weighted mean and both gradients. Autograd would make several more copies of the logits."""
+        loss, by_weight, by_bias = (
+            bias.new_zeros((), dtype=torch.float64),
+            torch.zeros_like(weight),
+            torch.zeros_like(bias),
+        )
+        for x, labels, shares in zip(*(t.split(self.rows) for t in (self.x, self.labels, self.shares)), strict=True):
+            losses, errors = _losses_and_errors(F.linear(x, weight, bias), labels)
+            loss += losses @ shares
+            by_weight.addmm_(errors.mul_(shares[:, None]).T, x)
+            by_bias += errors.sum(0)
+        return loss, by_weight, by_bias
+
     def solve(self, penalty: float, tolerance: float = _TOLERANCE) -> Logistic:
         scale, bias_scale = (_CURVATURE * self.variances + penalty).rsqrt(), _CURVATURE**-0.5
         v, c = (self.weight / scale).requires_grad_(), (self.bias / bias_scale).requires_grad_()
@@ -136,18 +160,11 @@ class _Problem:
 
         def objective() -> float:
             next(passes)
-            solver.zero_grad()
-            total = 0.0
-            for x, labels, shares in zip(
-                *(t.split(self.rows) for t in (self.x, self.labels, self.shares)), strict=True
-            ):
-                weight = v * scale
-                logits = F.linear(x, weight, c * bias_scale)
-                loss = _loss(logits, labels, shares) + penalty / 2 * weight.square().sum() * len(x) / len(self.x)
-                loss.backward()
-                total += loss.item()
-            self.loss = total
-            return total
+            weight = v.detach() * scale
+            loss, by_weight, by_bias = self._cross_entropy(weight, c.detach() * bias_scale)
+            v.grad, c.grad = by_weight.add_(weight, alpha=penalty).mul_(scale), by_bias * bias_scale
+            self.loss = (loss + penalty / 2 * weight.square().sum()).item()
+            return self.loss
 
         solver.step(objective)
         self.weight, self.bias = v.detach() * scale, c.detach() * bias_scale
