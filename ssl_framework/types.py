@@ -10,6 +10,8 @@ from torch import Tensor
 
 from ssl_framework.errors import InputError, require_between, require_positive
 
+CPU = torch.device("cpu")
+
 NO_GROUP = 0
 UNLABELLED = -1
 PADDING = -1

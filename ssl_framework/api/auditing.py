@@ -40,6 +40,7 @@ from ssl_framework.reports.audit import Audits
 from ssl_framework.reports.result import writable_folder
 from ssl_framework.seeding import derive_seed, seeded
 from ssl_framework.storage.locations import Place, Table
+from ssl_framework.threads import threads_for
 from ssl_framework.types import in_pixels
 
 _TRAININGS = ".partial.trainings"
@@ -173,13 +174,18 @@ def _of_features(source: OfImages | FourArrays, seed: int, device: torch.device,
         total = len(source.splits.train) * (1 + copies) + len(source.splits.val)
         announce(f"Encoding {total:,} images at {in_pixels(source.network.size)} with {source.name}.")
     if isinstance(source, FourArrays):
-        return rrm_audit(**source.arrays(), **options, device=float64_device(device))
+        return _of_arrays(source.arrays(), device, options)
     train, test, splits, rows = labelled = source.labelled().with_new_tests()
     arrays: dict[str, Any] = dict(zip(ARRAYS, (*train, *test), strict=True))
     arrays |= {"class_names": splits.classes, "images": labelled.readable_images(), "rows": rows}
     if isinstance(source, Encoding) and copies:
         arrays["augmented_features"] = _augmented(source, splits.train, (copies, *train.values.shape), seed)
-    return rrm_audit(**arrays, **options, device=float64_device(device))
+    return _of_arrays(arrays, device, options)
+
+
+def _of_arrays(arrays: dict[str, Any], device: torch.device, options: dict[str, Any]) -> Audit:
+    with threads_for(device):
+        return rrm_audit(**arrays, **options, device=float64_device(device))
 
 
 def _augmented(source: Encoding, images: Split, shape: tuple[int, ...], seed: int) -> Tensor:

@@ -91,7 +91,7 @@ def compare(
     for other in (first, *others):
         _require_same_images(other, first)
     splits = _known_to_any([each.splits for each in encoded.values()])
-    rows = Rows.of(splits, [[each.values] for each in encoded.values()], pooled=True)
+    rows = Rows.of(splits, [[each.values] for each in encoded.values()], pooled=True, device=device)
     if not (judge := Judge.of(splits, rows, seed, repeats)).can_score:
         few = "No class has two images, so none can be both learnt and tested. Label more."
         raise InputError(few if splits.classes else f"{judge.task.title} needs more kinds of test images. Label more.")

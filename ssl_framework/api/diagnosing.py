@@ -36,12 +36,12 @@ def diagnose(
         drop_suspects: How many of the likeliest wrong labels to leave empty in cleaned.csv.
     """
     require_between(0, drop_suspects=drop_suspects)
-    choose_device(options.get("device"))  # refuses a wrong one, even where nothing is left to encode
+    device = choose_device(options.get("device"))
     folder = None if out is None else diagnosis_folder(out, data)
     source = open_one(encoder, features, Images(data, options))
     parts = source.parts()
     require_finite(source.name, *(part.features for part in parts.rows.values()))
-    inventory = Inventory(parts)
+    inventory = Inventory(parts, device)
     return Diagnosis(
         source.name,
         source.data,

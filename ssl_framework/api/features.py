@@ -56,6 +56,7 @@ class OfImages(ABC):
 
     name: str
     data: str
+    images: Images
 
     @property
     @abstractmethod
@@ -80,7 +81,7 @@ class OfImages(ABC):
         return train, test, replace(splits, train=of_train, val=of_test)
 
     def labelled(self) -> Labelled:
-        return Labelled.of(*self.encoded(self.splits))
+        return Labelled.of(*self.encoded(self.splits), choose_device(self.images.options.get("device")))
 
 
 class Encoding(OfImages):

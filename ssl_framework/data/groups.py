@@ -14,13 +14,14 @@ from ssl_framework.data.inspection import has_pixels
 from ssl_framework.data.sketches import Sketches
 from ssl_framework.data.splits import Split
 from ssl_framework.seeding import seeded_permutation
-from ssl_framework.types import NO_GROUP, UNLABELLED
+from ssl_framework.types import CPU, NO_GROUP, UNLABELLED
 
 MAX_SKETCHED = 20_000
 """Among more images, only features and exact copies link them. Decoding them all once more would take too long."""
 
 _MIN_ROWS, _SAMPLED, _AT_ONCE = 12, 2000, 2**22
 _AXES, _WHITENED = 192, 128
+_TILE, _ROUNDING = 1024, 1e-3  # rows; a share of a squared length
 _NEIGHBOUR = 50
 _BY_CHANCE = 0.02  # links for each image, if the images are unrelated
 _BURST = 0.3  # as a share of the mean distance
@@ -28,6 +29,7 @@ _COPY, _SURE, _WELL_WITHIN = 0.5, 0.65, 0.8  # lengths of links
 _AT_THE_EDGE, _NEARLY_ALL = 0.45, 2 / 3  # shares of the rows
 _MAX_LINKS = 16
 _LARGEST, _MOST_OF_A_CLASS, _MOSTLY_CUT = 1 / 3, 2 / 3, 0.5
+_LOOKING = "Looking for groups"
 _MISSING = {"", "none", "nan", "na", "n/a", "null", "unknown"}
 
 
@@ -63,7 +65,10 @@ class Links(NamedTuple):
 
 
 class Space:
-    """Points for the images, each with a radius within which an unrelated image seldom lies."""
+    """Points for the images, each with a radius within which an unrelated image seldom lies.
+
+    It computes on the device of the points, and gives its links on the CPU.
+    """
 
     def __init__(self, points: Tensor, sample: Tensor, rule: Rule) -> None:
         self.points, self.squares, self.sample = points, points.square().sum(1), points[sample]
@@ -78,32 +83,64 @@ class Space:
         """Each is measured when it is first needed."""
         for chunk in rows[self._radii[rows].isnan()].unique().split(_AT_ONCE // len(self.sample)):
             distances = torch.cdist(self.points[chunk], self.sample)
-            near = self.share * distances.topk(self.rank + 1, largest=False, sorted=False).values.amax(1)
+            nearest = distances.topk(self.rank + 1, largest=False, sorted=False).values
+            radii, burst = self.share * nearest.amax(1), _BURST * distances.mean(1, keepdim=True)
             # A long burst fills that whole neighbourhood. It shows as a crowd with empty space around it.
-            burst = _BURST * distances.mean(1, keepdim=True)
+            (crowded,) = (2 * (nearest < burst).sum(1) > self.rank).nonzero(as_tuple=True)
+            distances, burst = distances[crowded], burst[crowded]
             crowd, around = (distances < burst).sum(1), (distances < 2 * burst).sum(1)
-            self._radii[chunk] = near.maximum(burst[:, 0] * ((2 * crowd > self.rank) & (around <= 1.1 * crowd)))
+            radii[crowded] = radii[crowded].maximum(burst[:, 0] * (around <= 1.1 * crowd))
+            self._radii[chunk] = radii
         return self._radii[rows]
 
     def links(self, rows: Tensor, candidates: Tensor | None) -> Iterator[Links]:
         """The links of `rows` to any other row, or only to their `candidates`."""
-        width = len(self.points) if candidates is None else candidates.shape[1] * self.points.shape[1]
-        for chunk in progress(rows.split(max(64, _AT_ONCE // max(1, width))), "Looking for groups"):
-            chunk, others = self._nearest(chunk) if candidates is None else (chunk, candidates[chunk])
+        rows = rows.to(self.points.device)
+        if candidates is None:
+            rows, width = self._with_company(rows), len(self.points)
+        else:
+            candidates, width = candidates.to(rows.device), candidates.shape[1] * self.points.shape[1]
+        for chunk in progress(rows.split(max(64, _AT_ONCE // max(1, width))), _LOOKING):
+            others = self._nearest(chunk) if candidates is None else candidates[chunk]
             distances = (self.points[others] - self.points[chunk, None]).norm(dim=2)
             lengths = distances / torch.minimum(self.radii(others), self.radii(chunk)[:, None])
             row, place = ((lengths < 1) & (others != chunk[:, None])).nonzero().T
-            yield Links(torch.stack([chunk[row], others[row, place]]), lengths[row, place].float())
+            yield Links(torch.stack([chunk[row], others[row, place]]).cpu(), lengths[row, place].float().cpu())
 
-    def _nearest(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Those of `rows` that have another within their radius, and their nearest. Sorting all would be slow."""
-        farther = torch.addmm(self.squares, self.points[rows], self.points.T, alpha=-2)
-        farther[torch.arange(len(rows)), rows] = torch.inf
-        has_any = farther.amin(1) + self.squares[rows] < self.radii(rows).square()
-        return rows[has_any], farther[has_any].topk(min(_MAX_LINKS, len(self.points)), largest=False).indices
+    def _with_company(self, rows: Tensor) -> Tensor:
+        """Those of `rows` that may have another within their radius. It measures each pair once, in float32."""
+        order = torch.cat(
+            [rows, torch.ones_like(self.squares, dtype=torch.bool).index_fill(0, rows, False).nonzero()[:, 0]]
+        )
+        points, squares = self.points[order].float(), self.squares[order, None].float()
+        points, least = (
+            torch.cat([points, squares, torch.ones_like(squares)], 1),
+            torch.full_like(squares[:, 0], torch.inf),
+        )
+        side = _TILE * (4 if points.is_cuda else 1)
+        for start in progress(range(0, len(rows), side), _LOOKING):
+            own = slice(start, min(start + side, len(rows)))
+            queries = torch.cat([-2 * points[own, :-2], points[own, -2:].flip(1)], 1)
+            for first in range(start, len(points), side):
+                others = slice(first, first + side)
+                squared = queries @ points[others].T
+                if first == start:
+                    squared.diagonal().fill_(torch.inf)
+                least[own].clamp_(max=squared.amin(1))
+                least[others].clamp_(max=squared.amin(0))
+        reach = self.radii(rows).square()
+        return rows[least[: len(rows)] < reach + _ROUNDING * (reach + self.squares[rows])]
+
+    def _nearest(self, rows: Tensor) -> Tensor:
+        farther = torch.addmm(self.squares, self.points[rows], self.points.T, alpha=-2).scatter_(
+            1, rows[:, None], torch.inf
+        )
+        return farther.topk(min(_MAX_LINKS, len(self.points)), largest=False).indices
 
 
-def spaces_of(parts: Sequence[Tensor], rules: Sequence[Rule] = (_PLAIN, _WHITE)) -> list[Space]:
+def spaces_of(
+    parts: Sequence[Tensor], rules: Sequence[Rule] = (_PLAIN, _WHITE), device: torch.device = CPU
+) -> list[Space]:
     """The principal components of the rows of `parts`: a space for each of the `rules`.
 
     A class takes up a few strong components, and what tells one object from the next is spread over the weak ones.
@@ -113,7 +150,7 @@ def spaces_of(parts: Sequence[Tensor], rules: Sequence[Rule] = (_PLAIN, _WHITE))
         return []
     sample = seeded_permutation(count, 0)[:_SAMPLED].sort().values
     are_drawn = torch.zeros(count, dtype=torch.bool).index_fill(0, sample, True).split(list(map(len, parts)))
-    values = torch.cat([part[rows].cpu() for part, rows in zip(parts, are_drawn, strict=True)]).double()
+    values = torch.cat([part[rows].to(device) for part, rows in zip(parts, are_drawn, strict=True)]).double()
     mean = values.mean(0)
     if not (scale := (values - mean).abs().max()) > 0:  # a collapsed encoder says nothing of the images
         return []
@@ -124,7 +161,7 @@ def spaces_of(parts: Sequence[Tensor], rules: Sequence[Rule] = (_PLAIN, _WHITE))
     variances, axes = variances[kept], F.normalize(values.T @ axes[:, kept] if is_wide else axes[:, kept], dim=0)
     chunks = (chunk for part in parts for chunk in part.split(_SAMPLED))
     axes = axes.to(torch.promote_types(parts[0].dtype, torch.float32))
-    points = torch.cat([((chunk.cpu() - mean) / scale).to(axes) @ axes for chunk in chunks])
+    points = torch.cat([((chunk.to(device) - mean) / scale).to(axes) @ axes for chunk in chunks])
     # Whitening as many components as there are images would make all distances equal.
     floor = variances[min(_WHITENED, len(sample) // 5, len(variances) - 1)]
     whitened = F.normalize(points * variances.clamp(min=floor).rsqrt().to(points))
@@ -157,15 +194,17 @@ def groups_of(
     sketches: Sketches | None = None,
     around: Tensor | None = None,
     candidates: Tensor | None = None,
+    device: torch.device = CPU,
 ) -> Tensor:
     """`find_groups` by the images' `sketches`, and by each encoder's `features`, which may come in pieces.
 
     Args:
         around: A mask of the rows whose groups are wanted. Other rows may be left alone. By default all.
         candidates: (N, k) rows to which each may be linked, where a search of all pairs would take too long.
+        device: Where to search. It must have float64.
     """
-    spaces = [space for parts in features for space in spaces_of(parts)]
-    spaces += _spaces_of_pixels(sketches) if sketches else []
+    spaces = [space for parts in features for space in spaces_of(parts, device=device)]
+    spaces += _spaces_of_pixels(sketches, device) if sketches else []
     links = _search(spaces, torch.ones_like(labels, dtype=torch.bool) if around is None else around, candidates)
     copies = sketches.digests if sketches else None
     groups = find_groups(labels, given, links, copies)
@@ -183,14 +222,14 @@ def groups_of(
     return joined if can_join else alike
 
 
-def _spaces_of_pixels(sketches: Sketches) -> list[Space]:
+def _spaces_of_pixels(sketches: Sketches, device: torch.device) -> list[Space]:
     """Two spaces that ignore the exposure, and one in which a turned or flipped copy lies at its original.
 
     They are in float64, so that every rank of a run draws the same split from them, however it rounds.
     """
     grey = sketches.grey(slice(None)).flatten(1).double()
-    turned = spaces_of([sketches.outlines().double()], [_COPIES])
-    return spaces_of([F.normalize(grey - grey.mean(1, keepdim=True), eps=1)]) + turned
+    turned = spaces_of([sketches.outlines().double()], [_COPIES], device)
+    return spaces_of([F.normalize(grey - grey.mean(1, keepdim=True), eps=1)], device=device) + turned
 
 
 def find_groups(labels: Tensor, given: Tensor, links: Links | None = None, copies: Tensor | None = None) -> Tensor:

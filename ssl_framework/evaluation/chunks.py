@@ -19,11 +19,14 @@ Scorer = Callable[[Tensor], Tensor]
 """A group of fitted classifiers: (rows, dim) features to (rows, labelings, classes) scores."""
 
 
-def with_room(device: torch.device, features: Tensor) -> torch.device:
-    """Where to fit classifiers to `features`: on `device` if it has float64 and the memory, or else on the CPU."""
+def with_room(device: torch.device, *features: Tensor, copies: int = 1) -> torch.device:
+    """Where to hold `copies` of the `features`: on `device` if it has float64 and the memory, or else on the CPU."""
     if (device := float64_device(device)).type == "cuda":
         torch.cuda.empty_cache()
-        needed, (free, _) = features.nbytes + _WORKING_BYTES, torch.cuda.mem_get_info(device)
+        needed, (free, _) = (
+            copies * sum(each.nbytes for each in features) + _WORKING_BYTES,
+            torch.cuda.mem_get_info(device),
+        )
         if needed > free:
             announce(f"Fitting on the CPU, as it needs {needed / 1e9:.1f} GB and the GPU has {free / 1e9:.1f} GB free.")
             return torch.device("cpu")

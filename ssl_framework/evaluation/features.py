@@ -21,7 +21,7 @@ from ssl_framework.data.seen import only_new
 from ssl_framework.distributed import gather
 from ssl_framework.errors import InputError
 from ssl_framework.evaluation.folds import Rows, moved_to
-from ssl_framework.types import PADDING, UNLABELLED, Batch
+from ssl_framework.types import CPU, PADDING, UNLABELLED, Batch
 
 
 class Features(NamedTuple):
@@ -62,9 +62,9 @@ class Labelled(NamedTuple):
     rows: Rows
 
     @classmethod
-    def of(cls, train: Features, test: Features, splits: Splits) -> "Labelled":
+    def of(cls, train: Features, test: Features, splits: Splits, device: torch.device = CPU) -> "Labelled":
         """If the split is ours, rows change sides so that the test side has whole groups, and new images if it can."""
-        rows = Rows.of(splits, [[train.values, test.values]])
+        rows = Rows.of(splits, [[train.values, test.values]], device=device)
         if (moved := moved_to(held := rows.is_test, splits)) is splits:
             return cls(train, test, splits, rows)
         both = Features.join([train, test])

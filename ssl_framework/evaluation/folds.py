@@ -29,10 +29,12 @@ from ssl_framework.data.holding_out import in_whole_groups
 from ssl_framework.data.seen import are_enough
 from ssl_framework.data.sketches import Sketches
 from ssl_framework.data.splits import HELD_OUT
+from ssl_framework.evaluation.chunks import with_room
 from ssl_framework.evaluation.imbalance import Accuracy, are_uneven, balancing_weights
 from ssl_framework.evaluation.intervals import Z_95, Difference, paired_difference
 from ssl_framework.seeding import derive_seed, seeded_permutation, turns_in_class
-from ssl_framework.types import NO_GROUP
+from ssl_framework.threads import threads_for
+from ssl_framework.types import CPU, NO_GROUP
 
 FOLDS = 5
 CROSS_VALIDATED, TEST_SPLIT, NEW_GROUPS = "cross-validated", "test split", "new groups"
@@ -76,19 +78,22 @@ class Rows:
         return cls(labels.cpu(), rows, "none", rows < 0, rows >= len(rows) - tested, tested > 0, False)
 
     @classmethod
-    def of(cls, splits: Splits, features: Sequence[Sequence[Tensor]], pooled: bool = False) -> "Rows":
+    def of(
+        cls, splits: Splits, features: Sequence[Sequence[Tensor]], pooled: bool = False, device: torch.device = CPU
+    ) -> "Rows":
         """The rows of `splits.train`, and then those of `splits.val`.
 
         Args:
             features: For each encoder, its features of those rows, in any pieces. All have the same say in the groups.
             pooled: The rows will be cross-validated however many they are, unless the split is the user's.
+            device: Where to look for the groups.
         """
         sides = [side for side in (splits.train, splits.val) if len(side)]
         labels, given, seen = (torch.cat([s.column(name) for s in sides]) for name in ("labels", "groups", "seen"))
         plain = cls.plain(labels if splits.label_sets is None else torch.zeros_like(labels), len(splits.val))
         is_users = splits.val_part != HELD_OUT and len(sides) == 2
         rows = replace(plain, seen=seen, is_users_split=is_users, class_sizes=splits.class_sizes)
-        return rows.grouped(given, features, sketches_of(sides), pooled and not is_users)
+        return rows.grouped(given, features, sketches_of(sides), pooled and not is_users, device=device)
 
     def grouped(
         self,
@@ -97,6 +102,7 @@ class Rows:
         sketches: Sketches | None = None,
         whole: bool = False,
         candidates: Tensor | None = None,
+        device: torch.device = CPU,
     ) -> "Rows":
         """With the `given` groups and those that can be inferred. A split of ours moves, so that it cuts none."""
         labels, is_given = self.labels, bool((given != NO_GROUP).any())
@@ -104,7 +110,10 @@ class Rows:
             announce("Ignoring the data's groups: no two classes have two groups each, so none could be tested on.")
             given, is_given = torch.zeros_like(given), False
         around = None if whole or len(labels) <= _ALL_GROUPS else self.is_test | (~self.seen & self.seen.any())
-        if not can_keep_apart(labels, groups := groups_of(labels, given, features, sketches, around, candidates)):
+        device = with_room(device, *(part for parts in features for part in parts), copies=2)
+        with threads_for(device):
+            groups = groups_of(labels, given, features, sketches, around, candidates, device)
+        if not can_keep_apart(labels, groups):
             groups = self.groups
         is_given &= not (groups[pairs_within(given)].diff(dim=0) != 0).any()  # inference may have overruled them
         grouping = "given" if is_given else "none" if torch.equal(groups, self.groups) else "inferred"

@@ -10,7 +10,15 @@ from hypothesis import strategies as st
 
 import ssl_framework as sf
 from ssl_framework.data import Split, catalog_of, open_source
-from ssl_framework.data.groups import components, grouped_share, groups_by_pixels, groups_in_class, groups_of
+from ssl_framework.data.groups import (
+    Links,
+    components,
+    grouped_share,
+    groups_by_pixels,
+    groups_in_class,
+    groups_of,
+    spaces_of,
+)
 from ssl_framework.data.holding_out import in_whole_groups
 from ssl_framework.types import NO_GROUP
 from tests.helpers import fashion, shots, write_folder
@@ -156,3 +164,13 @@ def test_classes_that_are_one_object_each_and_a_collapsed_encoder_make_no_groups
     labels = torch.arange(600) % 30
     assert grouped_share(inferred(torch.randn(30, 64)[labels] + 0.2 * torch.randn(600, 64), labels)) == 0
     assert grouped_share(inferred(torch.ones(600, 64), labels)) == 0
+
+
+@pytest.mark.parametrize("searched", [slice(None), slice(5, None, 3)], ids=["all", "some"])
+def test_a_search_in_tiles_finds_the_links_of_a_search_of_all_pairs(searched, monkeypatch):
+    monkeypatch.setattr("ssl_framework.data.groups._TILE", 32)
+    values, rows = torch.randn(150, 24), torch.arange(150)
+    values[100:] = values[:50] + torch.linspace(0, 0.8, 50)[:, None] * torch.randn(50, 24)
+    for space in spaces_of([values[torch.randperm(150)]]):
+        found, expected = (Links.join(space.links(rows[searched], each)).ends for each in (None, rows.expand(150, -1)))
+        assert sorted(found.T.tolist()) == sorted(expected.T.tolist()) != []

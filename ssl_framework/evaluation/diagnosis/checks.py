@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ssl_framework.data import Split
 from ssl_framework.data.groups import MAX_SKETCHED, components, grouped_share, pairs_within
 from ssl_framework.data.sketches import Sketches
 from ssl_framework.evaluation.arrays import Label
+from ssl_framework.evaluation.chunks import float64_device
 from ssl_framework.evaluation.diagnosis.copies import CANDIDATES, copies_by_features, copies_by_pixels
 from ssl_framework.evaluation.diagnosis.labels import wrong_share
 from ssl_framework.evaluation.diagnosis.neighbours import nearest, nearest_among, projection
@@ -21,7 +23,7 @@ from ssl_framework.evaluation.features import Features
 from ssl_framework.evaluation.folds import Rows
 from ssl_framework.evaluation.intervals import accuracy
 from ssl_framework.seeding import seeded_permutation
-from ssl_framework.types import NO_GROUP, UNLABELLED
+from ssl_framework.types import CPU, NO_GROUP, UNLABELLED
 
 SAMPLED_TRAIN, SAMPLED_TEST = 10_000, 5_000
 LABELS_PER_DIMENSION = 2
@@ -67,7 +69,7 @@ class Checked:
 
     Attributes:
         facts: The measurements, which docs/reference/findings.md lists.
-        features: The features, in at most 512 dimensions.
+        features: The features, in at most 512 dimensions. Only their values are on the device.
         neighbours: Each row's nearest other rows.
         groups: The first row of each row's copies.
         related: The first row of each row's group, such as a patient. Copies are in one group.
@@ -94,13 +96,15 @@ def check(
     classes: Sequence[Label],
     whole: Part | None = None,
     known: Rows | None = None,
+    device: torch.device = CPU,
 ) -> Checked:
     """Check every row. If `training[0]` is a sample of `whole`, the other training parts only serve to find leaks.
 
-    `known` has the groups of all parts' rows, if they have been looked for already.
+    `known` has the groups of all parts' rows, if they have been looked for already. The searches and the fits
+    run on `device`, which must have float64.
     """
     parts = [*training, *tests.values()]
-    project = projection(max(training, key=len).features.values, _PROBE_DIM)
+    project = projection(max(training, key=len).features.values, _PROBE_DIM, device)
     values = project([part.features.values for part in parts])
     labels, rows = torch.cat([part.features.labels.cpu() for part in parts]), torch.arange(len(values))
     is_training = rows < sum(map(len, training))
@@ -161,27 +165,29 @@ def _sketches(parts: Sequence[Part], known: Rows | None) -> Sketches | None:
 
 def _with_groups(parts: Sequence[Part], features: Features, sketches: Sketches | None, neighbours: Tensor) -> Rows:
     given, rows = torch.cat([part.given_groups() for part in parts]), Rows.plain(features.labels)
-    if len(rows) > MAX_SKETCHED:  # too many to compare all pairs
-        return rows.grouped(given, [[features.values]], whole=True, candidates=neighbours)
-    return rows.grouped(given, [[features.values]], sketches, whole=True)
+    grouped = partial(rows.grouped, given, [[features.values]], whole=True, device=features.values.device)
+    return grouped(candidates=neighbours) if len(rows) > MAX_SKETCHED else grouped(sketches)  # too many for all pairs
 
 
-def check_a_sample(train: Part, test: Part, classes: Sequence[Label], name: str, rows: Rows) -> dict[str, Any]:
+def check_a_sample(
+    train: Part, test: Part, classes: Sequence[Label], name: str, rows: Rows, device: torch.device
+) -> dict[str, Any]:
     """The facts of samples of both splits. Each test image is also compared with its nearest training images."""
-    train, test = (replace(part, features=part.features.to(torch.device("cpu"))) for part in (train, test))
+    train, test = (replace(part, features=part.features.to(CPU)) for part in (train, test))
+    device = float64_device(device)
     tested = seeded_permutation(len(test), 0)[:SAMPLED_TEST].sort().values
     test = test.rows(tested) if len(test) > SAMPLED_TEST else test
     if len(train) <= (size := max(SAMPLED_TRAIN, 10 * len(classes))):
         known = rows.subset(torch.cat([torch.arange(len(train)), len(train) + tested]))
-        return check([train], {name: test}, classes, known=known).facts
+        return check([train], {name: test}, classes, known=known, device=device).facts
     sample, rest = seeded_permutation(len(train), 0).tensor_split([size])
     if train.features.values.shape[1]:
-        project = projection(train.features.values, _SEARCH_DIM)
+        project = projection(train.features.values, _SEARCH_DIM, device)
         near = nearest_among(project([test.features.values]), project([train.features.values]), 1)
         rest = rest[torch.isin(rest, near)]
     places = [each.sort().values for each in (sample, rest) if len(each)]
     known = rows.subset(torch.cat([*places, len(train) + tested]))
-    return check(list(map(train.rows, places)), {name: test}, classes, train, known).facts
+    return check(list(map(train.rows, places)), {name: test}, classes, train, known, device).facts
 
 
 def conflicts(groups: Tensor, labels: Tensor) -> Tensor:
@@ -201,10 +207,10 @@ def first_of_each(groups: Tensor, among: Tensor) -> Tensor:
 
 def _copies(sketches: Sketches | None, values: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each row's neighbours, group, blankness and rank among its copies."""
-    searched = projection(values, _SEARCH_DIM)([values])
+    searched = projection(values, _SEARCH_DIM, values.device)([values])
     neighbours = nearest(searched, NEIGHBOURS if values.shape[1] else 0)
     if sketches:
-        groups, ranks = copies_by_pixels(sketches, neighbours, labels)
+        groups, ranks = copies_by_pixels(sketches, neighbours, labels, values.device)
         return neighbours, groups, sketches.blank, ranks
     groups, blank = copies_by_features(values, neighbours[:, :CANDIDATES]), torch.zeros(len(values), dtype=torch.bool)
     return neighbours, groups, blank, torch.arange(len(values))

@@ -15,12 +15,13 @@ from torch import Tensor
 from ssl_framework.console import progress
 from ssl_framework.data.groups import components, pairs_within
 from ssl_framework.data.pixels import Picture
-from ssl_framework.data.sketches import DECODED_SIDE, SIDE, Pictures, Sketches, orientations, slope_of
+from ssl_framework.data.sketches import DECODED_SIDE, SIDE, Pictures, Sketches, grey_of, orientations, slope_of
 from ssl_framework.evaluation.chunks import row_chunks
 from ssl_framework.evaluation.diagnosis.crops import MIN_SIDE, aligned, find_crops, is_distinctive
 from ssl_framework.evaluation.diagnosis.matching import GREYS, shows_no_more
 from ssl_framework.evaluation.diagnosis.neighbours import distances_to, nearest
-from ssl_framework.types import UNLABELLED
+from ssl_framework.threads import one_thread
+from ssl_framework.types import CPU, UNLABELLED
 
 CANDIDATES = 8
 # Sketches of copies differ by what compression leaves, in grey levels, and by resampling, which moves edges a little.
@@ -45,14 +46,16 @@ class Copies(NamedTuple):
     ranks: Tensor
 
 
-def copies_by_pixels(sketches: Sketches, proposed: Tensor, labels: Tensor) -> Copies:
-    """`proposed` has each row's neighbours in feature space.
+def copies_by_pixels(sketches: Sketches, proposed: Tensor, labels: Tensor, device: torch.device = CPU) -> Copies:
+    """`proposed` has each row's neighbours in feature space. The sketches are compared on `device`.
 
     A cropped or greyed image with a label of its own is no copy: what it leaves out may be what the label is about.
     """
     rows, is_usable = torch.arange(len(labels)), (sketches.sides > 0) & ~sketches.blank
-    originals, ranks = _whole_copies(sketches, proposed[:, :CANDIDATES], labels, is_usable)
-    sources = _cropped_copies(sketches, proposed[:, :CANDIDATES], labels, originals, is_usable)
+    pairs, limit = _look_alikes(sketches, proposed[:, :CANDIDATES], is_usable, device)
+    originals, ranks = _whole_copies(sketches, pairs, limit, labels)
+    pairs = _possible_crops(sketches, proposed[:, :CANDIDATES], labels, originals, is_usable)
+    sources = _cropped_copies(sketches, pairs, *find_crops(sketches, pairs[0], pairs[1], device))
     above, depths = originals, torch.zeros_like(rows)
     while (is_crop := sources[above] != above).any():
         above, depths = sources[above], depths + is_crop
@@ -73,9 +76,9 @@ def copies_by_features(values: Tensor, neighbours: Tensor) -> Tensor:
     return components(len(values), torch.stack([rows, neighbours[rows, columns]]))
 
 
-def _whole_copies(sketches: Sketches, proposed: Tensor, labels: Tensor, is_usable: Tensor) -> tuple[Tensor, Tensor]:
+@one_thread()
+def _whole_copies(sketches: Sketches, pairs: Tensor, limit: float, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's original, which is itself unless it is a copy, and its rank among its look-alikes."""
-    pairs, limit = _look_alikes(sketches, proposed, is_usable)
     near, families = defaultdict[int, list[int]](list), defaultdict[int, list[int]](list)
     for a, b in [*pairs.T.tolist(), *pairs.flip(0).T.tolist()]:
         near[a].append(b)
@@ -95,17 +98,17 @@ def _whole_copies(sketches: Sketches, proposed: Tensor, labels: Tensor, is_usabl
     return originals, ranks
 
 
-def _look_alikes(sketches: Sketches, proposed: Tensor, is_usable: Tensor) -> tuple[Tensor, float]:
+def _look_alikes(sketches: Sketches, proposed: Tensor, is_usable: Tensor, device: torch.device) -> tuple[Tensor, float]:
     """The (2, pairs) whose sketches differ as little as those of copies do, and that limit on `_differences`.
 
     An encoder may put a flipped or greyed copy far from its original, so similar sketches are candidates too.
     """
-    outlines = sketches.outlines()
+    outlines = sketches.outlines().to(device)
     alike = nearest(outlines - outlines.mean(0), CANDIDATES)
     candidates = torch.cat([alike, proposed], 1)
     differences = torch.empty(candidates.shape)
     for rows in row_chunks(len(candidates), 8 * max(1, candidates.shape[1]) * SIDE**2, "Comparing pixels"):
-        differences[rows] = _differences(sketches, rows, candidates[rows]).flatten(2).amin(2)
+        differences[rows] = _differences(sketches, rows, candidates[rows], device).flatten(2).amin(2)
     limit = float(_MAX_SLACK)
     if alike.shape[1] == CANDIDATES and is_usable.any():
         # Where many images look alike, only the closest pairs are worth decoding.
@@ -118,7 +121,7 @@ def _look_alikes(sketches: Sketches, proposed: Tensor, is_usable: Tensor) -> tup
 
 def _original(sketches: Sketches, read: Pictures, row: int, others: Tensor, labels: Tensor, limit: float) -> int:
     """Which of `others` the row is a whole copy of, or else the row."""
-    differences = _differences(sketches, slice(row, row + 1), others[None])[0]
+    differences = _differences(sketches, slice(row, row + 1), others[None], CPU)[0]
     differences[_has_own_label(labels, row, others) & (labels[others] != UNLABELLED), :, 1:] = torch.inf
     # The sketch of a fine pattern is flat, and fits every way round, so try it unturned first.
     differences[:, 1:] += 0.1
@@ -132,17 +135,21 @@ def _original(sketches: Sketches, read: Pictures, row: int, others: Tensor, labe
     return row
 
 
-def _cropped_copies(
+def _possible_crops(
     sketches: Sketches, proposed: Tensor, labels: Tensor, originals: Tensor, is_usable: Tensor
 ) -> Tensor:
-    """For each of the `originals`, the one that it was cropped from, or else itself."""
-    sources = torch.arange(len(labels))
-    rows, others = sources[:, None].expand_as(proposed).flatten(), proposed.flatten()
+    """(2, pairs) of the `originals`, of which the first may have been cropped from the second."""
+    rows, others = torch.arange(len(labels))[:, None].expand_as(proposed).flatten(), proposed.flatten()
     is_possible = is_usable[rows] & is_usable[others] & (sketches.sides[others] >= MIN_SIDE)
     pairs = originals[torch.stack([rows, others])[:, is_possible]].unique(dim=1)
     shared = labels.scatter_reduce(0, originals, labels, "amax")  # a label on any of an image's copies counts
-    pairs = pairs[:, (pairs[0] != pairs[1]) & ~_has_own_label(shared, *pairs)]
-    errors, mirrored, boxes = find_crops(sketches, *pairs)
+    return pairs[:, (pairs[0] != pairs[1]) & ~_has_own_label(shared, *pairs)]
+
+
+@one_thread()
+def _cropped_copies(sketches: Sketches, pairs: Tensor, errors: Tensor, mirrored: Tensor, boxes: Tensor) -> Tensor:
+    """For each row, the one that it was cropped from, or else itself. It confirms what `find_crops` has found."""
+    sources = torch.arange(len(sketches.sides))
     is_crop = errors.isfinite() & ((boxes[:, 2:] - boxes[:, :2]).prod(1) < _NEARLY_ALL)
     options = defaultdict[int, list[int]](list)
     for index in is_crop.nonzero()[errors[is_crop].argsort(stable=True), 0].tolist():
@@ -179,22 +186,23 @@ def _turned(picture: Picture, orientation: int) -> Picture:
     return [plane.transpose(_TURNS[orientation - 1]) for plane in picture] if orientation else picture
 
 
-def _differences(sketches: Sketches, rows: slice, candidates: Tensor) -> Tensor:
+def _differences(sketches: Sketches, rows: slice, candidates: Tensor, device: torch.device) -> Tensor:
     """How much each row's sketch differs from its candidates', as a share of what copying causes.
 
     The result is (rows, candidates, 8, 4): for each orientation of the row, with the candidate as it is and in `GREYS`.
     """
-    own, others = sketches.grey(rows), sketches.grey(candidates)
+    ours, theirs = (sketches.pixels[which].to(device).float() for which in (rows, candidates))
+    own, others = grey_of(ours), grey_of(theirs)
     mean = own.mean((1, 2), keepdim=True)
     turned = orientations(own - mean).flatten(2)
-    colours = sketches.pixels[candidates].float().flatten(3)
-    mixed = torch.cat([others.flatten(2)[:, :, None], GREYS @ colours], 2)
-    errors = torch.cdist(mixed.flatten(1, 2) - mean, turned).unflatten(1, (-1, 4)).mT / SIDE
-    is_greyed = sketches.is_grey[rows, None] & ~sketches.is_grey[candidates]
-    errors[is_greyed, :, 0] += 0.01  # so that the first of `GREYS` wins their tie
-    tints = (sketches.pixels[rows, None].float().mean((3, 4)) - colours.mean(3)).abs().amax(2)
-    errors[tints > _TINT, :, 0] = torch.inf
-    errors[~is_greyed, :, 1:] = torch.inf
+    errors = turned.new_full((*candidates.shape, 8, 1 + len(GREYS)), torch.inf)
+    is_greyed = (sketches.is_grey[rows, None] & ~sketches.is_grey[candidates]).to(device)
+    is_tinted = (ours[:, None].mean((3, 4)) - theirs.mean((3, 4))).abs().amax(2) > _TINT
+    plain = torch.cdist(others.flatten(2) - mean, turned) / SIDE + 0.01 * is_greyed[..., None]  # `GREYS` win a tie
+    errors[..., 0] = plain.masked_fill_(is_tinted[..., None], torch.inf)
+    row, place = is_greyed.nonzero().T
+    mixed = GREYS.to(device) @ theirs[row, place].flatten(2)
+    errors[row, place, :, 1:] = torch.cdist(turned[row], mixed - mean[row]) / SIDE
     slopes = torch.minimum(slope_of(own[:, None]), slope_of(others))
     sides = torch.minimum(sketches.sides[rows, None], sketches.sides[candidates]).clamp(SIDE, DECODED_SIDE)
-    return errors / (_COMPRESSION + _RESAMPLING * slopes * SIDE / sides)[..., None, None]
+    return errors / (_COMPRESSION + _RESAMPLING * slopes * SIDE / sides.to(device))[..., None, None]

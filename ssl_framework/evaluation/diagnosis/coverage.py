@@ -34,12 +34,15 @@ def label_next(
     pool, known = values[rows], values[labelled[seeded_permutation(len(labelled), 0)[:_LABELLED]]]
     squares = torch.cdist(pool, pool).square_()
     width = squares.mean().clamp(min=1e-30) / 2
-    closeness, covered = squares.div_(-width).exp_(), torch.zeros(len(pool))
+    closeness, covered = squares.div_(-width).exp_(), pool.new_zeros(len(pool))
     if len(known):
         covered = ((pool - known[nearest_among(pool, known, 1)[:, 0]]).square().sum(1) / -width).exp()
     chosen, weights = list[int](), torch.ones(len(pool)) if doubts is None else doubts[rows].float()
+    weights = weights.to(pool.device)
     for _ in range(min(count, len(pool))):
-        gains = torch.cat([(chunk - covered).relu_() @ weights for chunk in closeness.split(256)])
+        gains = torch.cat(
+            [(chunk - covered).relu_() @ weights for chunk in closeness.split(len(pool) if pool.is_cuda else 256)]
+        )
         gains[chosen] = -1
         chosen.append(int(gains.argmax()))
         covered = covered.maximum(closeness[chosen[-1]])

@@ -25,15 +25,18 @@ _COMPRESSION, _RESAMPLING = 1, 0.1  # grey levels, and a share of the slope
 _TEXTURED, _REPEATED = 0.2, 0.6  # the least share of a crop that has detail, and its greatest autocorrelation
 
 
-def find_crops(sketches: Sketches, crops: Tensor, originals: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def find_crops(
+    sketches: Sketches, crops: Tensor, originals: Tensor, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor]:
     """For each pair of rows: how much they differ at best (inf if too much), whether mirrored, and in which box."""
     errors, mirrored, boxes = (
         torch.empty(len(crops)),
         torch.empty(len(crops), dtype=torch.bool),
         torch.empty(len(crops), 4),
     )
-    for rows in row_chunks(len(crops), len(_SPANS) * SIDE**2 * 2, "Looking for crops"):
-        found = _located(sketches.finer[crops[rows]].float(), sketches.finer[originals[rows]].float())
+    width = len(_SPANS) * SIDE**2 * 2 // (8 if device.type == "cuda" else 1)
+    for rows in row_chunks(len(crops), width, "Looking for crops"):
+        found = _located(*(sketches.finer[each[rows]].to(device).float() for each in (crops, originals)))
         errors[rows], mirrored[rows], boxes[rows] = found
     return errors, mirrored, boxes
 
@@ -63,10 +66,11 @@ def is_distinctive(crop: Picture) -> bool:
 
 
 def _located(crops: Tensor, originals: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    errors, mirrored, boxes = _searched(_view(crops, torch.tensor(WHOLE), _COARSE), originals)
+    whole = torch.tensor(WHOLE, device=crops.device)
+    errors, mirrored, boxes = _searched(_view(crops, whole, _COARSE), originals)
     crops, rows = crops.flip(2).where(mirrored[:, None, None], crops), (errors < _ROUGH).nonzero()[:, 0]
     for side, limit in ((_COARSE, _NEARER), (SIDE, _CLOSE)):
-        target, sources, box = _view(crops[rows], torch.tensor(WHOLE), side), originals[rows], boxes[rows]
+        target, sources, box = _view(crops[rows], whole, side), originals[rows], boxes[rows]
         solver = _solver(target)
         for _ in range(3):
             box = _moved(box, solver, target - _view(sources, box, side))
@@ -77,7 +81,8 @@ def _located(crops: Tensor, originals: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _searched(targets: Tensor, originals: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Try every pair of `_SPANS`, as it is and mirrored. The squared difference is expanded, which is far quicker."""
-    mean, weights = targets.mean((1, 2), keepdim=True), shrinking(_SPANS, SIDE, _COARSE)
+    spans = _SPANS.to(targets.device)
+    mean, weights = targets.mean((1, 2), keepdim=True), shrinking(spans, SIDE, _COARSE)
     strips = torch.einsum("dyh,nhw->ndyw", weights, F.avg_pool2d(originals, 2) - mean).contiguous()
     squares = (strips.mT @ strips).flatten(2) @ (weights.mT @ weights).flatten(1).T
     spread = torch.einsum("nmyx,axw->nmayw", torch.stack([targets, targets.flip(2)], 1) - mean[:, None], weights)
@@ -85,7 +90,7 @@ def _searched(targets: Tensor, originals: Tensor) -> tuple[Tensor, Tensor, Tenso
     least, best = (squares[:, None] - 2 * products).flatten(1).min(1)
     mirrored, down, across = torch.unravel_index(best, (2, len(_SPANS), len(_SPANS)))
     errors = (least / _COARSE**2 + _rms(targets - mean).square()).clamp(min=0).sqrt() / _contrast(targets)
-    return errors, mirrored.bool(), torch.stack([_SPANS[across], _SPANS[down]], 2).flatten(1)
+    return errors, mirrored.bool(), torch.stack([spans[across], spans[down]], 2).flatten(1)
 
 
 def _view(images: Tensor, boxes: Tensor, side: int) -> Tensor:
@@ -96,12 +101,13 @@ def _view(images: Tensor, boxes: Tensor, side: int) -> Tensor:
 def _solver(targets: Tensor) -> Tensor:
     """The (..., 4, pixels) least-squares map from a difference to the moves of a box's edges (Lucas and Kanade)."""
     (height, width), (down, across) = targets.shape[-2:], torch.gradient(targets, dim=(-2, -1))
-    x, y = (torch.arange(width) + 0.5) / width, (torch.arange(height)[:, None] + 0.5) / height
+    x, y = ((torch.arange(side, device=targets.device) + 0.5) / side for side in (width, height))
+    y = y[:, None]
     effects = [across * width * (1 - x), down * height * (1 - y), across * width * x, down * height * y]
     jacobian = torch.stack(effects, -3).flatten(-2)
     normal = (jacobian @ jacobian.mT).double()
-    damping = (1e-6 * normal.amax((-2, -1), keepdim=True) + 1) * torch.eye(4)  # stripes don't fix the edges along them
-    return torch.linalg.inv(normal + damping).float() @ jacobian
+    damping = 1e-6 * normal.amax((-2, -1), keepdim=True) + 1  # stripes don't fix the edges along them
+    return torch.linalg.inv(normal + damping * torch.eye(4, device=normal.device)).float() @ jacobian
 
 
 def _moved(boxes: Tensor, solver: Tensor, differences: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -12,13 +13,15 @@ from torch import Tensor
 from ssl_framework.data import Split
 from ssl_framework.data.catalog import TRAINING_PARTS
 from ssl_framework.errors import InputError
+from ssl_framework.evaluation.chunks import with_room
 from ssl_framework.evaluation.diagnosis import coverage
-from ssl_framework.evaluation.diagnosis.checks import Part, check, conflicts, first_of_each
+from ssl_framework.evaluation.diagnosis.checks import Checked, Part, check, conflicts, first_of_each
 from ssl_framework.evaluation.diagnosis.findings import findings_of, names_of, verdict_of
 from ssl_framework.evaluation.diagnosis.labels import Suspects, rank_suspects
 from ssl_framework.evaluation.logistic import require_classes
 from ssl_framework.storage.plain_files import as_json
-from ssl_framework.types import NO_GROUP, UNLABELLED
+from ssl_framework.threads import threads_for
+from ssl_framework.types import CPU, NO_GROUP, UNLABELLED
 
 TO_LABEL = 100
 MAX_PROBABILITIES = 200_000_000
@@ -40,18 +43,35 @@ def require_size(labels: Iterable[Tensor], classes: Sequence[str]) -> None:
         raise InputError(f"{size} is over the limit, {MAX_PROBABILITIES:,}. Diagnose some of the classes at a time.")
 
 
+def _ranked_suspects(checked: Checked) -> tuple[Tensor, Suspects]:
+    """The labelled training rows and their scores, likeliest wrong first. Empty if there are too few to judge."""
+    if checked.facts["held_out_accuracy"] is None:
+        return torch.empty(0, dtype=torch.long), Suspects(torch.empty(0), torch.empty(0, dtype=torch.long))
+    is_judged = checked.is_training & (checked.features.labels != UNLABELLED)
+    (rows,) = is_judged.nonzero(as_tuple=True)
+    train = checked.features if is_judged.all() else checked.features.rows(rows)
+    scores, suggested = rank_suspects(train, checked.related[rows])
+    order = scores.argsort(descending=True, stable=True)
+    return rows[order], Suspects(scores[order], suggested[order])
+
+
 class Inventory:
     """Checks a dataset. The rows of `checked` are those of `parts` in order, and `paths` names them."""
 
-    def __init__(self, dataset: Parts) -> None:
+    def __init__(self, dataset: Parts, device: torch.device = CPU) -> None:
         # Without a part to train on, there is nothing to leak from, and all images count as one set.
         training = {name: part for name, part in dataset.rows.items() if name in TRAINING_PARTS} or dataset.rows
         tests = {name: part for name, part in dataset.rows.items() if name not in training}
         self.parts, self.classes = training | tests, dataset.classes
         self.paths = [path for name in self.parts for path in dataset.names[name]]
-        self.checked = check(list(training.values()), tests, self.classes)
-        self.labels, self._starts = self.checked.features.labels, [0, *accumulate(map(len, self.parts.values()))]
-        self.suspects = self._ranked_suspects()
+        self._starts = [0, *accumulate(map(len, self.parts.values()))]
+        device = with_room(device, *(part.features.values for part in self.parts.values()), copies=4)
+        with threads_for(device):
+            self.checked = checked = check(list(training.values()), tests, self.classes, device=device)
+            self.labels, self.suspects = checked.features.labels, _ranked_suspects(checked)
+            self.outliers = coverage.outliers(checked.features.values, checked.neighbours, checked.groups)
+            self.to_label = self._to_label()
+        self.checked = replace(checked, features=checked.features.to(CPU))  # a result holds none of a GPU's memory
 
     def summary(self) -> dict[str, Any]:
         """The keys of diagnosis.json, but for the titles of the encoder and the data."""
@@ -110,29 +130,13 @@ class Inventory:
             "conflicting": bool(self.conflicting[group[0]]),
         }
 
-    def _ranked_suspects(self) -> tuple[Tensor, Suspects]:
-        """The labelled training rows and their scores, likeliest wrong first. Empty if there are too few to judge."""
-        checked, is_judged = self.checked, self.checked.is_training & (self.labels != UNLABELLED)
-        if checked.facts["held_out_accuracy"] is None:
-            return torch.empty(0, dtype=torch.long), Suspects(torch.empty(0), torch.empty(0, dtype=torch.long))
-        (rows,) = is_judged.nonzero(as_tuple=True)
-        train = checked.features if is_judged.all() else checked.features.rows(rows)
-        scores, suggested = rank_suspects(train, checked.related[rows])
-        order = scores.argsort(descending=True, stable=True)
-        return rows[order], Suspects(scores[order], suggested[order])
-
     def given_groups(self) -> list[str]:
         """If the source has groups: a number for that of each image of `cleaned`, or "" for one that has none."""
         groups = torch.cat([part.given_groups() for part in self.parts.values()])[self._kept].tolist()
         numbers = {group: str(number) for number, group in enumerate(dict.fromkeys([NO_GROUP, *groups])) if number}
         return [numbers.get(group, "") for group in groups] if numbers else []
 
-    @cached_property
-    def outliers(self) -> Tensor:
-        return coverage.outliers(self.checked.features.values, self.checked.neighbours, self.checked.groups)
-
-    @cached_property
-    def to_label(self) -> Tensor:
+    def _to_label(self) -> Tensor:
         checked, is_labelled = self.checked, self.labels != UNLABELLED
         (rows,) = (checked.is_training & ~is_labelled & self._kept).nonzero(as_tuple=True)
         known = (checked.is_training & is_labelled).nonzero()[:, 0]

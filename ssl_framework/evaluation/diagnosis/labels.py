@@ -51,7 +51,7 @@ def rank_suspects(train: Features, groups: Tensor) -> Suspects:
     """Score each label by what three classifiers make of its row, and by how often its kind of mistake is made.
 
     Args:
-        train: The labelled rows, of at least two classes.
+        train: The labelled rows, of at least two classes. The classifiers are fitted on the device of their values.
         groups: Each row's group. No row is judged by the labels of its own group.
     """
     classes, labels = train.labels.unique(return_inverse=True)

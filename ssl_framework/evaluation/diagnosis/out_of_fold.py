@@ -27,7 +27,7 @@ Classifier = Callable[[Tensor], Tensor]
 
 
 class OutOfFold(NamedTuple):
-    """Rows as unit vectors, with their folds.
+    """Rows as unit vectors, with their folds, all on one device. The logits are given on the CPU.
 
     Attributes:
         points: (N, dim), with the widest principal axis first.
@@ -46,7 +46,8 @@ class OutOfFold(NamedTuple):
         # A fit lacks a fifth of the rows. Where rows are few, averaging over several divisions makes up for that.
         repeats = min(max(_REPEATED // (len(labels) * classes), 1), _REPEATS)
         held = torch.stack([mask for seed in range(repeats) for mask in held_out(labels, seed, groups)])
-        return cls(_on_sphere(values, order[:_AXES_FROM]), labels, held, order[: max(_FITTED_ON, 50 * classes)])
+        columns = labels, held, order[: max(_FITTED_ON, 50 * classes)]
+        return cls(_on_sphere(values, order[:_AXES_FROM]), *(each.to(values.device) for each in columns))
 
     @property
     def classes(self) -> int:
@@ -54,6 +55,7 @@ class OutOfFold(NamedTuple):
 
     def linear(self, guesses: Tensor, weights: Tensor) -> Tensor:
         """Linear discriminant analysis: a Gaussian for the weighted rows of each guess, all of one shape."""
+        guesses, weights = guesses.to(self.points.device), weights.to(self.points.device)
 
         def fit(rows: Tensor) -> Classifier:
             (_, means), some = self._means(self.points[rows], guesses[rows], weights[rows]), rows[:_SHAPE_FROM]
@@ -66,6 +68,7 @@ class OutOfFold(NamedTuple):
     def quadratic(self, guesses: Tensor, weights: Tensor) -> Tensor:
         """Regularised discriminant analysis (Friedman, 1989): the same on the widest axes, each of its own shape."""
         points = self.points[:, : math.isqrt(_COVARIANCES // self.classes)]
+        guesses, weights = guesses.to(points.device), weights.to(points.device)
 
         def fit(rows: Tensor) -> Classifier:
             rows = rows[guesses[rows].argsort()]
@@ -74,7 +77,7 @@ class OutOfFold(NamedTuple):
             members = offsets.split(guesses[rows].bincount(minlength=self.classes).tolist())
             scatters = torch.stack([each.T @ each for each in members])
             factors = _factors((scatters / sizes[:, None, None]).lerp(scatters.sum(0) / sizes.sum(), _POOLED))
-            whiten = torch.linalg.solve_triangular(factors, torch.eye(points.shape[1]), upper=False)
+            whiten = torch.linalg.solve_triangular(factors, _identity_like(factors), upper=False)
             shift, volumes = -(whiten @ means[:, :, None]).flatten(), factors.diagonal(dim1=1, dim2=2).log().sum(1)
             whiten = whiten.flatten(0, 1)
             return lambda x: -F.linear(x, whiten, shift).unflatten(1, means.shape).square_().sum(2) / 2 - volumes
@@ -87,6 +90,7 @@ class OutOfFold(NamedTuple):
         Its loss is forward correction (Patrini et al., 2017), and its preconditioner is Falkon's (Rudi et al., 2017).
         """
         landmarks, shape = self.points[self.fitted[:_LANDMARKS]], (len(self.held), self.classes)
+        mistakes = mistakes.to(landmarks.device)
 
         def likeness(points: Tensor) -> Tensor:
             return (points @ landmarks.T).sub_(1).mul_(_SHARPNESS).exp_()
@@ -96,7 +100,7 @@ class OutOfFold(NamedTuple):
         scale = (_CURVATURE * len(self.fitted) / len(landmarks) * spectrum**2 + _PENALTY * spectrum).rsqrt()
         parts = self.fitted.split(NUMBERS_AT_ONCE // max(len(landmarks), math.prod(shape)))
         chunks = [(likeness(self.points[rows]), self.labels[rows], ~self.held[:, rows]) for rows in parts]
-        v = torch.zeros(math.prod(shape), len(landmarks), requires_grad=True)  # all fits share each pass
+        v = landmarks.new_zeros(math.prod(shape), len(landmarks)).requires_grad_()  # all fits share each pass
 
         def objective() -> Tensor:
             weight = (v.detach() * scale @ axes.T).requires_grad_()
@@ -116,20 +120,20 @@ class OutOfFold(NamedTuple):
         for rows in row_chunks(len(logits), max(weight.shape), "Checking the labels"):
             by_fit = (likeness(self.points[rows]) @ weight.T).unflatten(1, shape)
             logits[rows] = (by_fit * self.held.T[rows, :, None]).sum(1)
-        return logits.div_(self.held[:, 0].sum())
+        return logits.div_(int(self.held[:, 0].sum()))
 
     def _logits(self, fit: Callable[[Tensor], Classifier], points: Tensor, width: int) -> Tensor:
         logits = torch.zeros(len(points), self.classes)
         for held in progress(self.held, "Modelling the classes"):
             classifier = fit(self.fitted[~held[self.fitted]])
             for rows in held.nonzero()[:, 0].split(NUMBERS_AT_ONCE // max(width, points.shape[1])):
-                logits[rows] += classifier(points[rows])
-        return logits.div_(self.held[:, 0].sum())
+                logits[rows.cpu()] += classifier(points[rows]).cpu()
+        return logits.div_(int(self.held[:, 0].sum()))
 
     def _means(self, points: Tensor, guesses: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Each class's size and mean. A row at the centre defines an empty class. It overwrites `points`."""
-        sizes = torch.ones(self.classes).index_add_(0, guesses, weights)
-        sums = torch.zeros(self.classes, points.shape[1]).index_add_(0, guesses, points.mul_(weights[:, None]))
+        sizes = points.new_ones(self.classes).index_add_(0, guesses, weights)
+        sums = points.new_zeros(self.classes, points.shape[1]).index_add_(0, guesses, points.mul_(weights[:, None]))
         return sizes, sums / sizes[:, None]
 
 
@@ -143,9 +147,9 @@ def _on_sphere(values: Tensor, sample: Tensor) -> Tensor:
     least = values.amin(0)
     roots = (values[sample] - least).sqrt_()
     mean = roots.mean(0)
-    with seeded(0):
-        axes = torch.svd_lowrank(roots - mean, min(_DIM, *roots.shape))[2]
-    points = torch.empty(len(values), axes.shape[1])
+    with seeded(0):  # on the CPU, so that every device gets the same axes
+        axes = torch.svd_lowrank((roots - mean).cpu(), min(_DIM, *roots.shape))[2].to(values.device)
+    points = values.new_empty(len(values), axes.shape[1])
     for rows in row_chunks(len(values), values.shape[1], "Projecting"):
         points[rows] = F.normalize((values[rows] - least).sqrt_().sub_(mean) @ axes)
     return points
@@ -154,4 +158,8 @@ def _on_sphere(values: Tensor, sample: Tensor) -> Tensor:
 def _factors(covariances: Tensor) -> Tensor:
     """Their Cholesky factors, after making them rounder."""
     added = _ROUND * covariances.diagonal(dim1=-2, dim2=-1).mean() + 1e-6
-    return torch.linalg.cholesky(covariances + added * torch.eye(covariances.shape[-1]))
+    return torch.linalg.cholesky(covariances + added * _identity_like(covariances))
+
+
+def _identity_like(matrices: Tensor) -> Tensor:
+    return torch.eye(matrices.shape[-1], device=matrices.device)

@@ -83,6 +83,7 @@ def _within_classes(train: Side, test: Side) -> tuple[Tensor, Tensor]:
     ours, theirs = (side.rows(seeded_permutation(len(side.labels), 0)[:_MAX_IMAGES]) for side in (train, test))
     values, labels = torch.cat([ours.values, theirs.values]), torch.cat([ours.labels, theirs.labels])
     if (labels != UNLABELLED).all():
+        labels = labels.to(values.device)
         sums = values.new_zeros(int(labels.max()) + 1, values.shape[1]).index_add_(0, labels, values)
         values -= sums[labels] / labels.bincount()[labels, None]
     return values[: len(ours.labels)], values[len(ours.labels) :]

@@ -36,6 +36,7 @@ from ssl_framework.evaluation.rrm.trials import (
     on_features,
     require_size,
 )
+from ssl_framework.types import CPU
 
 
 @dataclass(frozen=True)
@@ -133,14 +134,14 @@ def rrm_audit(
     gaps, test_count = trials.gaps(), len(arrays.test.labels)
     conditioned = trials.conditioned.gaps(gaps) if trials.conditioned else None
     audit = Audit(gaps, chosen, count, test_count, dim, classes, learner.bits, trials.by_class(), results, conditioned)
-    rows = rows or _rows_of(arrays.train, arrays.test, images, infers=checks)
+    rows = rows or _rows_of(arrays.train, arrays.test, images, checks, device)
     audit = replace(audit, scored=_scored(trials, arrays.test, rows))
     if not checks:
         return audit
     if isinstance(classifier, Ridge) and tries_penalties(audit):
         better = better_penalty(classifier, arrays.train.labels, rows.common_groups()[:count], chosen.penalty)
         audit = replace(audit, better_penalty=better)
-    return replace(audit, checks=_checked(arrays.train, arrays.test, images, trials, classes, rows))
+    return replace(audit, checks=_checked(arrays.train, arrays.test, images, trials, classes, rows, device))
 
 
 def rrm_audit_procedure(
@@ -195,14 +196,18 @@ def rrm_audit_procedure(
     return replace(audit, checks=_checked(of_train, of_test, images, done, classes, rows)) if images else audit
 
 
-def _rows_of(train: Features, test: Features, images: tuple[Split, Split] | None, infers: bool) -> Rows:
+def _rows_of(
+    train: Features, test: Features, images: tuple[Split, Split] | None, infers: bool, device: torch.device = CPU
+) -> Rows:
     rows = Rows.plain(torch.cat([train.labels, test.labels]), len(test.labels))
     given, seen = torch.zeros_like(rows.groups), rows.seen
     if images:
         given, seen = (torch.cat([side.column(name) for side in images]) for name in ("groups", "seen"))
     if not infers:
         return replace(rows, seen=seen).grouped(given, [])
-    return replace(rows, seen=seen).grouped(given, [[train.values, test.values]], sketches_of(images or ()))
+    return replace(rows, seen=seen).grouped(
+        given, [[train.values, test.values]], sketches_of(images or ()), device=device
+    )
 
 
 def _scored(trials: Trials, test: Features, rows: Rows) -> dict[str, Any]:
@@ -224,9 +229,10 @@ def _checked(
     trials: Trials,
     classes: Sequence[Label],
     rows: Rows,
+    device: torch.device = CPU,
 ) -> dict[str, Any]:
     (of_train, of_test), hits = images or (None, None), trials.test_predictions == test.labels
-    return check_a_sample(Part(train, of_train), Part(test, of_test, hits), classes, "test", rows)
+    return check_a_sample(Part(train, of_train), Part(test, of_test, hits), classes, "test", rows, device)
 
 
 def _experiments(

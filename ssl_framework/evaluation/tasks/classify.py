@@ -69,15 +69,17 @@ class Classify(ImageTask):
         best = self.predict(head, test.values).to(test.labels.device)
         confusion = (test.labels * count + best[:, 0]).bincount(minlength=count**2).view(count, count)
         by_class, tested = confusion.diag() / confusion.sum(1), Classes.of(test, count)
+        on_device = test.to(head.weight.device)
+        by_means = Classes.of(train, count).predict(on_device.values)
         ratios = tested.fisher_ratios().cpu()
         quantiles = ratios.quantile(ratios.new_tensor([0.25, 0.5, 0.75])).tolist() if len(ratios) else [math.nan] * 3
         crossed = {name: headline[name] for name in ("linear_top1", "interval", "samples")}
         scores = {name: value for name, value in basic.scores.items() if name != "chance"} | {
             "linear_top5": accuracy((best == test.labels[:, None]).any(1)),
             "balanced_accuracy": by_class.nanmean().item(),
-            "knn_top1": knn_accuracy(train, test.to(head.weight.device), KNN_K, KNN_TEMPERATURE),
+            "knn_top1": knn_accuracy(train, on_device, KNN_K, KNN_TEMPERATURE),
             "knn_settings": {"k": capped(KNN_K, train), "temperature": KNN_TEMPERATURE},
-            "mean_classifier_top1": accuracy(Classes.of(train, count).predict(test.values) == test.labels),
+            "mean_classifier_top1": accuracy(by_means == on_device.labels),
             "within_class_variance": tested.within_class_variance(),
             "fisher_ratio": dict(zip(("lower_quartile", "median", "upper_quartile"), quantiles, strict=True)),
             "by_label_share": [
@@ -128,8 +130,9 @@ def evaluate_features(
         raise InputError(
             f"There are {len(given):,} groups for {len(rows):,} training and test rows. Give one for each."
         )
-    rows = rows.grouped(torch.zeros_like(rows.groups) if given is None else given, [[train.values, test.values]])
-    return TASK.evaluate(train, test, rows, classes, seed, device or train.values.device)
+    given, device = torch.zeros_like(rows.groups) if given is None else given, device or train.values.device
+    rows = rows.grouped(given, [[train.values, test.values]], device=device)
+    return TASK.evaluate(train, test, rows, classes, seed, device)
 
 
 def _mistakes(head: Logistic, test: Features, guesses: Tensor, classes: Sequence[str]) -> list[tuple[int, list[str]]]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ssl_framework.console import progress
-from ssl_framework.evaluation.chunks import with_room
+from ssl_framework.evaluation.chunks import float64_device, with_room
 from ssl_framework.evaluation.diagnosis import Part, check_a_sample, findings_of, names_of, verdict_of
 from ssl_framework.evaluation.diagnosis.findings import trained_on
 from ssl_framework.evaluation.features import Features, Labelled
@@ -18,6 +18,7 @@ from ssl_framework.evaluation.geometry import rankme
 from ssl_framework.evaluation.logistic import fit_logistic
 from ssl_framework.evaluation.tasks.task import Answers, Evaluation, Score, Task, Tested
 from ssl_framework.storage.plain_files import as_json
+from ssl_framework.threads import threads_for
 from ssl_framework.types import UNLABELLED
 
 _ROWS_AT_ONCE = 4096
@@ -60,7 +61,7 @@ class ImageTask(Task):
             f"{self.metric}_interval": score.interval,
             "chance": score.baseline,
             "penalty": float(head.penalty),
-            "rankme": rankme(test.values),
+            "rankme": rankme(test.values.to(float64_device(device))),
             "train_samples": len(train.labels),
             "test_samples": len(test.labels),
             "seed": seed,
@@ -87,8 +88,9 @@ class ImageTask(Task):
         splits = labelled.splits
         train = Features(labelled.train.values, self.targets(splits.train, splits))
         test = Features(labelled.test.values, self.targets(splits.val, splits))
-        evaluation = self.evaluate(train, test, labelled.rows, splits.classes, seed, with_room(device, train.values))
-        facts = _check(labelled, evaluation.predictions) if checks else None
+        with threads_for(device := with_room(device, train.values)):
+            evaluation = self.evaluate(train, test, labelled.rows, splits.classes, seed, device)
+            facts = _check(labelled, evaluation.predictions, device) if checks else None
         found = findings_of(facts, [*self.doubts(evaluation.scores), *trained_on(evaluation.scores["headline"])])
         checked = {"findings": names_of(found), "verdict": verdict_of(facts, found), "checks": as_json(facts)}
         return replace(evaluation, scores=evaluation.scores | checked)
@@ -100,11 +102,11 @@ def _rows_of(train: Features, test: Features, which: Tensor) -> Features:
     return Features.join([train.rows(first), test.rows(second)]) if second.any() else train.rows(first)
 
 
-def _check(labelled: Labelled, predictions: Tensor | None) -> dict[str, Any]:
+def _check(labelled: Labelled, predictions: Tensor | None, device: torch.device) -> dict[str, Any]:
     """The checks of labels need one class for each image, so they are run only if there are `predictions` of those."""
     (train, test, splits, rows), (of_train, of_test) = labelled, labelled.readable_images() or (None, None)
     if predictions is None:
         train, test = (Features(values, torch.full_like(labels, UNLABELLED)) for values, labels in (train, test))
-        return check_a_sample(Part(train, of_train), Part(test, of_test), [], splits.val_part, rows)
+        return check_a_sample(Part(train, of_train), Part(test, of_test), [], splits.val_part, rows, device)
     tested = Part(test, of_test, predictions == test.labels)
-    return check_a_sample(Part(train, of_train), tested, splits.classes, splits.val_part, rows)
+    return check_a_sample(Part(train, of_train), tested, splits.classes, splits.val_part, rows, device)
