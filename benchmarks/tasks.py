@@ -27,6 +27,13 @@ def listed(table: Path) -> Rows:
     return [row | {key: table.parent / row[key] for key in row.keys() & {"path", "mask"}} for row in rows]
 
 
+def write_table(table: Path, rows: Rows) -> None:
+    with table.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+
+
 def of_split(rows: Rows, split: str) -> Rows:
     return [row for row in rows if row["split"] == split]
 
@@ -92,10 +99,7 @@ CASES: dict[str, Callable[[Path], Rows]] = {
 
 def run(name: str, rows: Rows, out: Path, flags: Sequence[str]) -> str:
     (folder := out / name).mkdir(parents=True, exist_ok=True)
-    with (table := out / f"{name}.csv").open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
+    write_table(table := out / f"{name}.csv", rows)
     command, began = (
         [sys.executable, "-m", "ssl_framework", "learn", "--data", table, "--out", folder],
         time.monotonic(),
