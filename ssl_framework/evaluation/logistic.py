@@ -1,4 +1,4 @@
-"""Logistic regression on standardised features, solved to convergence."""
+"""Logistic regression on standardised features, by L-BFGS. At the smallest penalties it stops short of the minimum."""
 
 import itertools
 import math
