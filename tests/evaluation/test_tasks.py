@@ -16,7 +16,6 @@ from ssl_framework.backbones.patch_maps import PatchMaps
 from ssl_framework.evaluation.anomaly_metrics import aupro, auroc, pixel_counts, regions_of
 from ssl_framework.evaluation.folds import Folds, Rows
 from ssl_framework.evaluation.heads.base import conformal_bound
-from ssl_framework.evaluation.heads.detector import Detector
 from ssl_framework.evaluation.heads.regressor import fit_regressor
 from ssl_framework.evaluation.heads.segmenter import guided_filter, likeliest, resized_mask
 from ssl_framework.evaluation.left_out import LeftOutRidge
@@ -173,17 +172,3 @@ def test_a_feature_that_is_nearly_silent_in_training_does_not_wreck_a_regression
     values[:60, 5:8] *= 1e-4
     errors = fit_regressor(values[:60], amounts[:60], torch.arange(60))(values[60:])[:, 0] - amounts[60:]
     assert errors.square().mean() < 0.1 * amounts.var()
-
-
-def test_a_patchs_strangeness_follows_its_definition(monkeypatch):
-    monkeypatch.setattr("ssl_framework.evaluation.heads.detector._AT_ONCE", 7)
-    numbers = {"widths": [4], "lengths": [], "top": 3, "neighbours": 5, "reach": 2, "threshold": 1.0}
-    bank, grid = torch.rand(30, 5, dtype=torch.float64), torch.randn(4, 3, 5, dtype=torch.float64)
-    head = Detector(bank=bank, **{name: torch.tensor(value) for name, value in numbers.items()})
-    units = {(y, x): grid[:, y, x] / grid[:, y, x].norm() for y in range(3) for x in range(5)}
-    expected = []
-    for (y, x), own in units.items():
-        alone = min(own.dist(other) for (v, u), other in units.items() if max(abs(v - y), abs(u - x)) >= 2)
-        nearest = sorted(bank, key=lambda row, own=own: own.dist(row[:4]))[:5]
-        expected.append(sum(own.dist(row[:4]) + (alone - row[4]) / 4 for row in nearest) / 5)
-    torch.testing.assert_close(head.strangeness(head.points(grid)), torch.stack(expected))

@@ -28,7 +28,7 @@ CLASSES = "normal", "anomalous"
 THRESHOLD_SHADE = 128
 """In a map of bytes, the shade of the score 1."""
 
-_FEWEST = 3
+_FEWEST, _TOP = 3, 3
 
 
 class Anomaly(PatchTask):
@@ -70,9 +70,9 @@ class Anomaly(PatchTask):
     def fit(self, study: Study, train: Tensor) -> Detector:
         if len(rows := (train & (study.targets == 0)).nonzero()[:, 0].tolist()) < _FEWEST:
             raise InputError(f"A threshold needs {_FEWEST} normal images to learn from, and has {len(rows)}. Add more.")
-        return fit_detector(
-            study.patches, rows, study.folds.rows.groups, study.effort.false_alarms, study.effort.is_best
-        )
+        cells = math.prod(study.patches.shape[1:])
+        top = min(_TOP, math.ceil(cells / 4)) if study.effort.is_best else math.ceil(cells / 100)
+        return fit_detector(study.patches, rows, study.folds.rows.groups, study.effort.false_alarms, top)
 
     def summary(self, outputs: Any, mask: Tensor | None, shape: Sequence[int], target: Tensor) -> tuple[Tensor, Tensor]:
         """The score, followed by the `pixel_counts`. An anomaly without a mask counts no pixel."""
