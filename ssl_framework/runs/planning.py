@@ -21,7 +21,6 @@ from ssl_framework.evaluation.rivals import scaled
 
 _TEACHER_SHARE, _USUAL_MINUTES = 0.2, 20
 _TEACHER_SIDES = (224, 196, 168)  # a smaller teacher has too little to teach, however many images it sees
-_MANY_IMAGES, _NEAR_TEACHER_SIDE = 2000, 98  # with so many images, its pixels are what holds a student back
 
 
 class Machine(NamedTuple):
@@ -51,7 +50,7 @@ def plan(model: Mapping[str, Any], data: ImageDataModule, machine: Machine, minu
     data.decoding = replace(data.decoding, channels=channels)
     images = min(len(data.splits.train), data.max_images or len(data.splits.train))
     is_shrunk = is_student and start is not None and start.patch_size > 1
-    side = max(machine.shrunk_side, _NEAR_TEACHER_SIDE * (images >= _MANY_IMAGES)) if is_shrunk else machine.side
+    side = machine.shrunk_side if is_shrunk else machine.side
     # An epoch needs several steps, and a small set learns more from small batches.
     batch = min(
         machine.batch_size // (1 + is_shrunk), max(16, 2 ** (images // 16).bit_length() // 2), max(2, images // 2)

@@ -29,7 +29,7 @@ def test_the_device_the_data_and_the_budget_decide(vit):
         found = plan(model, sf.ImageDataModule(images(count)), machine, minutes)
         return [found[name] for name in ("model.image_size", "model.teacher_size", "data.batch_size", "model.lr")]
 
-    assert (chosen(CPU), chosen(CPU, count=1000)[0]) == ([98, 168, 16, 3e-5], 70)
+    assert chosen(CPU) == [70, 168, 16, 3e-5]
     assert chosen(CPU, start=None) == [112, 168, 32, 3e-3]
     assert chosen(GPU) == [112, 224, 128, 8e-5]
     assert chosen(GPU, count=300)[2] == 16
