@@ -52,7 +52,7 @@ class ColorJitter(Operation):
                 planes.mul_(factor).clamp_(0, 1)
             elif kind != HUE:
                 other = planes.mean((1, 2)) @ weights if kind == CONTRAST else torch.tensordot(weights, planes, 1)
-                planes.mul_(factor).add_(other, alpha=1 - factor).clamp_(0, 1)
+                planes.lerp_(other, 1 - factor).clamp_(0, 1)
             elif len(planes) == 3:
                 _rotate_hue(image, image.new_full((1, 1, 1, 1), factor), out=image)
 

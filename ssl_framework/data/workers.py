@@ -33,11 +33,11 @@ T = TypeVar("T")
 
 def default_workers(devices: int) -> int:
     """Each device's share of the CPUs, up to 16."""
-    from pytorch_lightning.utilities import suggested_max_num_workers  # slow to import, and an export doesn't need it
-
     if slurm_tasks() > 1 and "SLURM_CPUS_PER_TASK" in os.environ:
         return min(max(1, int(os.environ["SLURM_CPUS_PER_TASK"]) - 1), _MOST_WORKERS)  # srun has shared them out
-    return min(suggested_max_num_workers(devices), _MOST_WORKERS)
+    # Lightning has this rule too, but importing it would add two seconds to every command that doesn't train.
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(max(1, cpus // devices - 1), _MOST_WORKERS)
 
 
 def _start_method() -> str:

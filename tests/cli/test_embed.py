@@ -14,6 +14,7 @@ from ssl_framework.api.embedding import Embeddings
 from ssl_framework.api.spool import spool_beside
 from ssl_framework.callbacks import LastCheckpoint
 from ssl_framework.data import read_image
+from tests.commands import python
 from tests.helpers import TEACHER, fashion, fit, photos, tiny, write_folder, write_shards
 
 EMBED = "embed --encoder last.ckpt"
@@ -155,3 +156,12 @@ def test_features_that_overflow_are_refused():
     next(encoder.parameters()).data *= 1e6
     with pytest.raises(InputError, match="overflow in 16 bits"):
         embed(encoder, photos(2), precision="16-mixed")
+
+
+@pytest.mark.slow
+def test_a_command_that_does_not_train_does_not_wait_for_lightning_to_load(photo_folder):
+    code = (
+        "import sys; from ssl_framework.cli import main; main(sys.argv[1:]); print('pytorch_lightning' in sys.modules)"
+    )
+    result = python("-c", code, "embed", "--encoder", TEACHER, "--data", photo_folder, "--out", "f.npz", fresh=True)
+    assert result.stdout.endswith("False\n"), result.stderr
