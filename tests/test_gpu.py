@@ -1,4 +1,4 @@
-"""On real GPUs, which `make bench-gpu` runs. tests/training/test_step.py checks on a CPU what it can of these."""
+"""On real GPUs, which `make test-gpu` runs. tests/training/test_step.py checks on a CPU what it can of these."""
 
 from contextlib import contextmanager
 from pathlib import Path

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 
@@ -40,6 +41,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         for name, (_, summary) in COMMANDS.items():
             listed.add_parser(name, help=summary)
         parser.parse_args([command])
+    if command in ("evaluate", "compare", "rrm", "diagnose"):
+        # These make many small calls. Between them, torch's threads would spin and starve other jobs of the cores.
+        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     try:
         require_known("command", command, COMMANDS)
         with as_flags(command, args), clock.counting():
