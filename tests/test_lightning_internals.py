@@ -40,6 +40,16 @@ def test_attached_trainer():
     assert fit(method, max_steps=1) is internals.attached_trainer(method)
 
 
+def test_noting_use_of_trainer():
+    fitted, notes = fit(method := tiny("simclr"), max_steps=1), []
+    with internals.noting_use_of_trainer(method, notes):
+        assert (method.global_rank, method.global_step) == (0, 1)
+    assert ([note.partition(".")[0] for note in notes], method.trainer) == (
+        ["it uses the trainer's global_step"],
+        fitted,
+    )
+
+
 def test_set_max_steps():
     shorten = Hook(on_train_batch_start=lambda t, _: internals.set_max_steps(t, 6))
     fitted = fit(tiny("simclr"), shorten, max_epochs=-1, max_steps=100)

@@ -22,4 +22,4 @@ trainer:
   max_epochs: 40
   precision: bf16-mixed
   check_val_every_n_epoch: null
-  callbacks: [OnlineProbe, KNNMonitor]
+  callbacks: [OnlineProbe, KNNMonitor, HealthMonitor]

@@ -1,7 +1,7 @@
 """Every use of Lightning's private names. Each function has a test, which shows when a new release breaks it."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from pytorch_lightning import Callback, LightningModule, Trainer
@@ -18,7 +18,7 @@ def attached_trainer(module: LightningModule) -> Trainer | None:
     return module._trainer
 
 
-@contextmanager
+@contextlib.contextmanager
 def noting_use_of_trainer(module: LightningModule, notes: list[str]) -> Iterator[None]:
     """Note what `module` asks of its trainer that can change in a run, as `current_epoch` and `log` do."""
     trainer = module._trainer
