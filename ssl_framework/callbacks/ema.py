@@ -2,7 +2,9 @@ from collections.abc import Sequence
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
+from torch import Tensor
 
+from ssl_framework.callbacks.graphs import graphs_of
 from ssl_framework.callbacks.guards import SkippedSteps
 from ssl_framework.lightning.internals import callbacks_of
 from ssl_framework.nn import Snapshot, Target
@@ -40,10 +42,19 @@ class EMAUpdate(Callback):
         has_stepped, self._step = trainer.global_step != self._step, trainer.global_step
         if not has_stepped or self._skips.just_skipped():
             return
-        for target, decay in self._decays.items():
-            target.update(self._on_device[target])
-            if not isinstance(target, Snapshot):
-                pl_module.log("train/ema_decay", torch.tensor(decay))  # a float would be copied to the device
+        decays = tuple(self._on_device[target] for target in self._decays)
+        averaged = [decay for target, decay in self._decays.items() if not isinstance(target, Snapshot)]
+        if averaged and (graphs := graphs_of(pl_module, "The EMA update")):
+            graphs(self._update, decays)
+        else:
+            self._update(*decays)
+        if averaged:
+            pl_module.log("train/ema_decay", torch.tensor(averaged[-1]))  # a float would be copied to the device
+
+    def _update(self, *decays: Tensor) -> dict[str, Tensor]:
+        for target, decay in zip(self._decays, decays, strict=True):
+            target.update(decay)
+        return {}
 
     def _write_decays(self, trainer: Trainer, method: LightningModule) -> None:
         share = self._step / trainer.estimated_stepping_batches

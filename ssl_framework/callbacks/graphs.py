@@ -1,3 +1,4 @@
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 
@@ -7,12 +8,13 @@ from pytorch_lightning.strategies import SingleDeviceStrategy
 
 from ssl_framework.console import announce
 from ssl_framework.lightning.internals import attached_trainer, find_callback
-from ssl_framework.nn.graphs import Graphed, Recorder, state_of_optimizer
+from ssl_framework.nn.graphs import Graphed, Recorder
+from ssl_framework.nn.state import Holder, State, holders_of, holders_of_optimizer
 from ssl_framework.optim.optimizers import Capturable
 
 
 class CudaGraphs(Callback):
-    """Runs the objective with its views and gradients, the optimiser and the online probe as CUDA graphs.
+    """Runs the objective with its views and gradients, the optimiser, the EMA and the online probe as CUDA graphs.
 
     That saves launching each kernel from Python, which is most of a small step. A part whose graph would differ from
     its plain steps goes on without one, and a note says why. It needs one CUDA GPU.
@@ -32,8 +34,8 @@ class CudaGraphs(Callback):
         if self._recorder is None:
             announce("Going on without CUDA graphs, which need a run on one CUDA GPU, without DDP.")
         for optimizer in trainer.optimizers[:1]:
-            if isinstance(optimizer, Capturable) and (graphs := graphs_of(pl_module, "The optimiser")):
-                optimizer.through = partial(graphs, state=partial(state_of_optimizer, optimizer))
+            if isinstance(optimizer, Capturable):
+                optimizer.through = graphs_of(pl_module, "The optimiser", partial(holders_of_optimizer, optimizer))
                 self._undoing.callback(setattr, optimizer, "through", None)
 
     def _start(self, device: torch.device) -> Recorder | None:
@@ -56,11 +58,16 @@ class CudaGraphs(Callback):
         self.on_train_end(trainer, pl_module)
 
 
-def graphs_of(module: LightningModule, title: str) -> Graphed | None:
-    """The graphs of the part `title`, if this run has `CudaGraphs` and the part can use them."""
+def graphs_of(
+    module: LightningModule, title: str, holders: Callable[[], Iterable[Holder]] | None = None
+) -> Graphed | None:
+    """The graphs of the part `title`, if this run has `CudaGraphs` and the part can use them.
+
+    The `holders` have the part's state. By default it is the whole module's.
+    """
     graphs = (trainer := attached_trainer(module)) and find_callback(trainer, CudaGraphs)
     if not (graphs and graphs._recorder):
         return None
     if title not in graphs.parts:
-        graphs.parts[title] = Graphed(title, graphs._recorder)
+        graphs.parts[title] = Graphed(title, graphs._recorder, State(holders or partial(holders_of, module)))
     return graphs.parts[title] if graphs.parts[title].is_on else None

@@ -15,7 +15,7 @@ from ssl_framework.console import announce
 from ssl_framework.data import ImageDataModule
 from ssl_framework.distributed import gather
 from ssl_framework.errors import require_between, require_positive
-from ssl_framework.nn.graphs import State, state_of, state_of_optimizer
+from ssl_framework.nn.state import Holder, holders_of, holders_of_optimizer
 from ssl_framework.optim.optimizers import AdamW
 from ssl_framework.optim.schedules import cosine
 from ssl_framework.types import UNLABELLED, StepOutputs
@@ -100,18 +100,16 @@ class OnlineProbe(Callback):
         if self.head is None or self._refit_on:
             return
         # Every rank takes the same step on the global batch.
-        batch, graphs = (
-            (gather(outputs["features"]), gather(outputs["labels"])),
-            graphs_of(pl_module, "The online probe"),
-        )
+        batch = gather(outputs["features"]), gather(outputs["labels"])
+        graphs = graphs_of(pl_module, "The online probe", self._holders)
         self.head.train()
-        accuracy = (graphs(self._learn, batch, self._state) if graphs else self._learn(*batch))["accuracy"]
+        accuracy = (graphs(self._learn, batch) if graphs else self._learn(*batch))["accuracy"]
         pl_module.log("train/probe_top1", accuracy)
         show_in_bar(pl_module, "probe_top1", accuracy)
 
-    def _state(self) -> State:
+    def _holders(self) -> list[Holder]:
         assert self.head is not None
-        return {**state_of(self.head), **state_of_optimizer(self.optimizer)}
+        return [*holders_of(self.head), *holders_of_optimizer(self.optimizer)]
 
     def _learn(self, features: Tensor, labels: Tensor) -> dict[str, Tensor]:
         """Features that overflowed are left out."""

@@ -7,34 +7,28 @@ graph would miss, and its first replays are compared with plain calls from the s
 import pickle
 import random
 import warnings
-from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from ssl_framework.console import announce
 from ssl_framework.errors import first_line
+from ssl_framework.nn.state import Name, State
 
 Results = dict[str, Any]
 """By name, a tensor or a list of tensors. Inputs and results are copied between calls, so their shapes are fixed."""
 
-State = Mapping[tuple[str, str], Any]
-"""All that a function reads or changes beside its inputs, by its owner's name and its own."""
-
 _Watching = Callable[[list[str]], AbstractContextManager[None]]
 
 _WARM_UPS, _CHECKS = 2, 3
-_CHECK_EVERY, _MOST_CHANGES, _MOST_GRAPHS, _FEW_ITEMS = 1000, 4, 64, 100
+_CHECK_EVERY, _MOST_CHANGES, _MOST_GRAPHS = 1000, 4, 64
 _TOLERANCE, _LIST_TOLERANCE = 1e-3, 5e-2  # a GPU adds up gradients in any order, and maybe in 16 bits
-_OF_TORCH = vars(nn.Module()).keys() - {"training", "_forward_hooks", "_forward_pre_hooks"}
 
 
 class Unfit(Exception):
@@ -83,7 +77,7 @@ class Recorder:
 
 @dataclass
 class _Graph:
-    facts: dict[tuple[str, str], Hashable]
+    facts: dict[Name, Hashable]
     changes: int = 0
     calls: int = 0
     inputs: list[Tensor] = field(default_factory=list)
@@ -100,12 +94,13 @@ class Graphed:
     """The graphs of one function: one for each `phase` and each shape of its inputs. `title` names it in notes.
 
     Attributes:
+        state: All that the function reads or changes beside its inputs. Each call refreshes it first.
         refusal: Why the function runs plainly from now on, or None.
         replays: How many calls a graph has answered alone.
     """
 
-    def __init__(self, title: str, recorder: Recorder) -> None:
-        self.title, self.replays, self._recorder = title, 0, recorder
+    def __init__(self, title: str, recorder: Recorder, state: State) -> None:
+        self.title, self.state, self.replays, self._recorder = title, state, 0, recorder
         self.refusal: str | None = None
         self._graphs: dict[Hashable, _Graph] = {}
 
@@ -113,16 +108,16 @@ class Graphed:
         self,
         function: Callable[..., Results],
         inputs: tuple[Any, ...],
-        state: Callable[[], State],
         phase: Hashable = None,
         watching: _Watching = lambda _: nullcontext(),
     ) -> Results:
         """`function(*inputs)`. The next call overwrites its results. `watching` notes more that a graph would miss."""
+        self.state.refresh()
         if not self.is_on:
             return function(*inputs)
         taken: list[Results] = []  # a plain call counts as the step, whatever is found afterwards
         try:
-            return self._call(function, inputs, state, phase, watching, taken)
+            return self._call(function, inputs, phase, watching, taken)
         except Unfit as error:
             self.refusal = first_line(error)
         except torch.OutOfMemoryError:
@@ -143,7 +138,6 @@ class Graphed:
         self,
         function: Callable[..., Results],
         inputs: tuple[Any, ...],
-        state: Callable[[], State],
         phase: Hashable,
         watching: _Watching,
         taken: list[Results],
@@ -151,7 +145,7 @@ class Graphed:
         leaves, layout = tree_flatten(inputs)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         shapes = tuple((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
-        graph, device = self._graph_for((phase, shapes), state()), tensors[0].device
+        graph, device = self._graph_for((phase, shapes)), tensors[0].device
         graph.calls += 1
         if graph.calls > _WARM_UPS + _CHECKS and graph.calls % _CHECK_EVERY:
             self.replays += 1
@@ -168,63 +162,31 @@ class Graphed:
         if not graph.inputs:
             copies = tree_map_only(Tensor, Tensor.clone, leaves)
             graph.inputs = [leaf for leaf in copies if isinstance(leaf, Tensor)]
-            with _undone(state(), device):
+            with _undone(self.state, device):
                 graph.replay, graph.results = self._recorder.record(lambda: function(*tree_unflatten(copies, layout)))
-        with _undone(state(), device) as (changed, before):
+        with _undone(self.state, device) as (changed, before):
             replayed = tree_map_only(Tensor, Tensor.clone, changed | graph.run(tensors))
         taken.append(function(*inputs))
         _require_same(replayed, changed | taken[0], before)
         return taken[0]
 
-    def _graph_for(self, key: Hashable, state: State) -> _Graph:
+    def _graph_for(self, key: Hashable) -> _Graph:
         """A graph holds the Python values and the addresses that it was recorded with, so a change starts a new one."""
-        facts = {name: _fact(value) for name, value in state.items()}
+        facts = self.state.facts
         if (graph := self._graphs.get(key)) is None:
             if len(self._graphs) == _MOST_GRAPHS:
                 raise Unfit(f"it has over {_MOST_GRAPHS} phases and shapes")
             graph = self._graphs[key] = _Graph(facts)
-        elif facts != graph.facts:
+        elif facts is not graph.facts and facts != graph.facts:
             if graph.changes == _MOST_CHANGES:
                 name = next(name for name in facts | graph.facts if facts.get(name) != graph.facts.get(name))
                 raise Unfit(f"{_spelt(name)} keeps being replaced. Keep it in a tensor, and change that in place")
             graph = self._graphs[key] = _Graph(facts, graph.changes + 1)
+        graph.facts = facts
         return graph
 
 
-def state_of(module: nn.Module) -> State:
-    """The parameters, buffers and other attributes of `module` and of all inside it."""
-    return {
-        (owner, name): value
-        for owner, part in module.named_modules()
-        for values in (part._parameters, part._buffers, vars(part))
-        for name, value in values.items()
-        if name not in _OF_TORCH
-    }
-
-
-def state_of_optimizer(optimizer: Optimizer) -> State:
-    """Its weights, moments and settings, without the rates, which ours read from tensors."""
-    state: dict[tuple[str, str], Any] = {}
-    for number, group in enumerate(optimizer.param_groups):
-        state |= {(f"group {number}", name): group[name] for name in group.keys() - {"lr", "weight_decay", "params"}}
-        for place, weight in enumerate(group["params"]):
-            owner, moments = f"group {number}.{place}", optimizer.state.get(weight, {})
-            state |= {(owner, name): value for name, value in (("weight", weight), *moments.items())}
-    return state
-
-
-def _fact(value: Any, is_item: bool = False) -> Hashable:
-    if isinstance(value, Tensor):
-        return value.data_ptr(), value.requires_grad
-    if isinstance(value, int | float | str):
-        return value
-    if is_item or not isinstance(value, list | dict | set | deque):
-        return id(value)
-    items = value.values() if isinstance(value, dict) else value
-    return len(value), *(_fact(item, is_item=True) for item in islice(items, _FEW_ITEMS))
-
-
-def _spelt(name: tuple[str, str]) -> str:
+def _spelt(name: Name) -> str:
     return ".".join(filter(None, name))
 
 
@@ -242,7 +204,7 @@ def _noting_draws(faults: list[str], device: torch.device) -> Iterator[None]:
 @contextmanager
 def _undone(state: State, device: torch.device) -> Iterator[tuple[dict[str, Tensor], dict[str, Tensor]]]:
     """Put the tensors and the random numbers back after a trial. Gives the tensors and their earlier values."""
-    named = {_spelt(name): value for name, value in state.items() if isinstance(value, Tensor)}
+    named = {_spelt(name): value for name, value in state.values.items() if isinstance(value, Tensor)}
     tensors = {name: value.detach() for name, value in named.items() if not value.is_inference()}
     before = {name: value.clone() for name, value in tensors.items()}
     try:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ssl_framework.lightning.internals import noting_use_of_trainer
-from ssl_framework.nn.graphs import Graphed, Results, state_of
+from ssl_framework.nn.graphs import Graphed, Results
 from ssl_framework.types import Batch, Output
 
 if TYPE_CHECKING:
@@ -17,12 +17,11 @@ if TYPE_CHECKING:
 
 def replayed(graphs: Graphed, method: "Method", work: Callable[[Batch], Output], batch: Batch) -> Output:
     """`work(batch)`, whose loss already knows its gradients. Accumulation, scaling and hooks then work as always."""
-    weights = [weight for weight in method.parameters() if weight.requires_grad]
 
     def with_gradients(batch: Batch, scale: Tensor) -> Results:
         output = work(batch)
         with torch.autocast(scale.device.type, enabled=False):
-            gradients = torch.autograd.grad(output.loss * scale, weights, allow_unused=True)
+            gradients = torch.autograd.grad(output.loss * scale, graphs.state.weights, allow_unused=True)
         torch.clear_autocast_cache()  # or a recording and a plain step would share their copies of the weights
         scalars = {name: value.detach() for name, value in output.scalars("train").items()}
         return {**scalars, "features": output.features.detach(), "gradient": list(gradients)}
@@ -31,11 +30,10 @@ def replayed(graphs: Graphed, method: "Method", work: Callable[[Batch], Output],
     if scaler := getattr(method.trainer.precision_plugin, "scaler", None):
         scale = scaler.scale(scale)
     phase = method.scheduled.phase._replace(switches=repr(method.scheduled.phase.switches))  # type: ignore[arg-type]
-    found = graphs(
-        with_gradients, (batch, scale), partial(state_of, method), phase, partial(noting_use_of_trainer, method)
-    )
+    found = graphs(with_gradients, (batch, scale), phase, partial(noting_use_of_trainer, method))
     terms = {name.removeprefix("train/"): found[name].clone() for name in found if name.startswith("train/")}
-    return Output(_Known.apply(terms.pop("loss"), scale, found["gradient"], *weights), found["features"].clone(), terms)
+    loss = _Known.apply(terms.pop("loss"), scale, found["gradient"], *graphs.state.weights)
+    return Output(loss, found["features"].clone(), terms)
 
 
 class _Known(torch.autograd.Function):

@@ -11,6 +11,7 @@ from pytorch_lightning.plugins import MixedPrecision
 from ssl_framework import Output, SimCLR
 from ssl_framework.callbacks import CudaGraphs, LastCheckpoint, OnlineProbe
 from ssl_framework.nn.graphs import Graphed
+from ssl_framework.nn.state import State
 from ssl_framework.optim.optimization import OPTIMIZERS
 from tests.helpers import TINY, VARIANTS, Hook, assert_identical, data, fit, stop_at, tiny
 from tests.training.tape import TapeRecorder, Tapes, as_on_a_gpu
@@ -44,7 +45,8 @@ def same_run(build, *callbacks, device="cpu", own=dict, **options):
 
 
 def assert_replayed(parts):
-    assert {name: part.refusal for name, part in parts.items()} == dict.fromkeys(PARTS)
+    assert parts.keys() >= PARTS
+    assert {name: part.refusal for name, part in parts.items()} == dict.fromkeys(parts)
     assert all(part.replays for part in parts.values())
 
 
@@ -60,7 +62,8 @@ def test_every_method_is_replayed(variant, device):
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_so_is_each_optimiser_while_its_rate_and_decay_move(optimizer, device):
     decaying = {"weight_decay": 0.1, "final_weight_decay": 0.5}
-    assert_replayed(same_run(lambda: tiny("byol", optimizer=optimizer, lr=0.02, **decaying), device=device))
+    assert_replayed(parts := same_run(lambda: tiny("byol", optimizer=optimizer, lr=0.02, **decaying), device=device))
+    assert "The EMA update" in parts
 
 
 def test_so_is_an_adaptation_after_its_heads_have_learnt_alone():
@@ -186,7 +189,7 @@ def test_a_recording_that_fails_half_way_loses_nothing(error, monkeypatch):
 
 
 def test_a_plain_step_that_finds_no_memory_is_retried_without_what_the_graph_held():
-    held, graphs, calls = [], Graphed("It", TapeRecorder()), count(1)
+    held, graphs, calls = [], Graphed("It", TapeRecorder(), State(list)), count(1)
 
     def double(x):
         if (call := next(calls)) == 3:  # the recording
@@ -195,7 +198,7 @@ def test_a_plain_step_that_finds_no_memory_is_retried_without_what_the_graph_hel
             raise torch.OutOfMemoryError
         return {"y": 2 * x, "is held": torch.tensor(any(each() is not None for each in held))}
 
-    *_, last = (graphs(double, (torch.ones(2),), dict) for _ in range(3))
+    *_, last = (graphs(double, (torch.ones(2),)) for _ in range(3))
     assert (last["y"].tolist(), bool(last["is held"]), graphs.is_on) == ([2, 2], False, False)
 
 
