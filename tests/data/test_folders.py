@@ -221,3 +221,11 @@ def test_test_images_and_masks_are_never_trained_on(layout, classes, capsys):
 def test_classes_may_have_names_like_those_of_splits_and_annotations(classes):
     write_folder(Path("set/wrapper"), 3, classes)
     assert catalog_of("set").classes == classes
+
+
+@pytest.mark.parametrize(("tested", "classes"), [(2, list("abc")), (1, [])])
+def test_folders_of_one_image_are_classes_if_the_test_split_shows_it(tmp_path, capsys, tested, classes):
+    write_folder(tmp_path / "train", 1, classes="abc")
+    write_folder(tmp_path / "test", tested, classes="abc")
+    assert list(open_source(tmp_path).classes) == classes
+    assert ("If they are classes, set" in capsys.readouterr().err) == (not classes)

@@ -31,7 +31,7 @@ from ssl_framework.types import UNLABELLED
 
 _SAMPLED = 2000
 _NO_LABEL = "no_label"
-_NESTED = "its subfolders have subfolders"
+_NESTED, _SINGLE = "its subfolders have subfolders", "its subfolders hold fewer than two images each"
 
 
 class NoClasses(InputError):
@@ -51,10 +51,12 @@ def open_folder(
     flaw = train.why_not_classes(may_nest=train.root != root, insist=bool(labels))
     if set(known) & set(train.top_folders) or (needs_labels and train.has_one_class):
         flaw = None
+    if flaw == _SINGLE and any(listings[name].has_classes_of(train) for name in listings.keys() & {"val", "test"}):
+        flaw = None
     if flaw and labels:
         raise NoClasses(f"The subfolders of {train.root} aren't classes: {flaw}. Sort the images into class folders.")
     if flaw and labels is None and any(name and not IMAGES.fullmatch(name) for name in set(train.top_folders)):
-        fix = f" If they are classes, set {setting('data.labels', 'True')}." * (flaw == _NESTED)
+        fix = f" If they are classes, set {setting('data.labels', 'True')}." * (flaw in (_NESTED, _SINGLE))
         announce(f"Reading {train.root} as unlabelled: {flaw}.{fix}")
 
     labelled = [] if flaw or labels is False else [train]
@@ -95,6 +97,9 @@ class _Listing:
         name, *others = set(self.top_folders)
         return bool(name) and not others and not IMAGES.fullmatch(name)
 
+    def has_classes_of(self, other: "_Listing") -> bool:
+        return not self.why_not_classes(may_nest=True) and set(self.top_folders) <= set(other.top_folders)
+
     def why_not_classes(self, may_nest: bool, insist: bool = False) -> str | None:
         names = set(self.top_folders)
         if "" in names:
@@ -104,7 +109,7 @@ class _Listing:
         if insist:
             return None
         if 2 * len(names) > len(self.paths):
-            return "its subfolders hold fewer than two images each"
+            return _SINGLE
         depth = os.fspath(self.root).rstrip(os.sep).count(os.sep) + 2
         if not may_nest and any(path.count(os.sep) > depth for path in self.paths):
             return _NESTED

@@ -145,6 +145,9 @@ def check(
         span, start = slice(start, start + len(part)), start + len(part)
         test = Side(values[span], labels[span], probe.predict(values[span]) == labels[span]) if probe else None
         new = (test or _without_labels(values[span])).rows((related == rows)[span])
+        if probe and facts["beats_guessing"] is False:  # leaving out handicaps a class with few images
+            scored = new.rows(new.labels != UNLABELLED)
+            facts["beats_guessing"] = probe.is_above_chance(scored.hits, scored.labels)
         hits = part.hits.cpu() if part.hits is not None else test and test.hits
         unseen = ~torch.isin(labels[span], train.labels) & (labels[span] != UNLABELLED)
         facts["splits"][name] = _about_leaks(hits, labels[span], leaked[span], is_cut[span]) | {

@@ -180,7 +180,11 @@ def _wrong_labels(facts: Facts) -> Finding | None:
         return Finding("labels", wrong["mean"], text)
     for name, split in facts["splits"].items():
         shift = split["shift"]
-        if shift and -shift["drop"] >= max(MIN_DROP, 3 * shift["drop_se"]) and shift["auc"] < 0.6:
+        if (
+            shift
+            and -shift["drop"] - _cost_of_leaving_out(shift) >= max(MIN_DROP, 3 * shift["drop_se"])
+            and shift["auc"] < 0.6
+        ):
             text = (
                 f"The training labels look less reliable than the {name} labels. The images are alike, but a "
                 f"classifier agrees with {shift['test']:.1%} of the {name} labels and only {shift['held_out']:.1%} of "
@@ -188,6 +192,11 @@ def _wrong_labels(facts: Facts) -> Finding | None:
             )
             return Finding("labels", -shift["drop"] / shift["test"], text)
     return None
+
+
+def _cost_of_leaving_out(shift: Facts) -> float:
+    """A left-out image's class lacks one of its n images in the fit. That cost up to 2 / n of accuracy in simulations."""
+    return sum(2 / row["train_images"] * row["test_images"] for row in shift["by_class"]) / max(1, shift["test_images"])
 
 
 def _leak(name: str, split: Facts) -> str:

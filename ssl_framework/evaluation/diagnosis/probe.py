@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ssl_framework.data.groups import groups_in_class
 from ssl_framework.evaluation.chunks import predict, score_chunks
 from ssl_framework.evaluation.comparison import best_penalty
 from ssl_framework.evaluation.features import Features
@@ -65,19 +66,29 @@ class Probe:
 
     def beats_guessing(self) -> bool | None:
         """Whether the mean accuracy over the classes is clearly above chance. None if there are too few groups."""
+        if not (can_be_learnt := groups_in_class(self.labels, self.groups) > 1).any():
+            return None
         hits = self.fair_guesses == self.labels if are_uneven(self.labels) else self.hits
-        weights, chance = balancing_weights(self.labels), 1 / len(self.labels.unique())
-        if share_of(hits, self.groups, weights).low > chance:
+        hits, labels, groups = (column[can_be_learnt] for column in (hits, self.labels, self.groups))
+        if self.is_above_chance(hits, labels, groups):
             return True
-        return None if len(self.groups.unique()) < _FEW_GROUPS and share_of(hits, None, weights).low > chance else False
+        return None if len(self.groups.unique()) < _FEW_GROUPS and self.is_above_chance(hits, labels) else False
+
+    def is_above_chance(self, hits: Tensor, labels: Tensor, groups: Tensor | None = None) -> bool:
+        """Of rows that it hasn't seen. If they are of fewer classes than its own, chance is higher."""
+        return len(labels) > 0 and share_of(hits, groups, balancing_weights(labels)).low > 1 / len(labels.unique())
 
     def gain_from_doubling(self) -> Difference | None:
-        """The accuracy with all labels against that with half of them, or None if they can't be halved."""
+        """The accuracy with all labels against that with half of them, or None if they can't be halved.
+
+        Each half is scored by a fit to the other. Leaving rows out of a half would handicap small classes the most.
+        """
         halved, train = torch.empty_like(self.hits), Features(self.ridge.features, self.labels)
         for half in halves(self.labels, self.groups):
             if len(self.labels[half].unique()) < 2:
                 return None
-            halved[half] = Probe.fit(train.rows(half), self.ridge.classes, self.groups[half]).hits
+            other, probe = train.rows(~half), Probe.fit(train.rows(half), self.ridge.classes, self.groups[half])
+            halved[~half] = probe.predict(other.values) == other.labels
         return paired_difference(self.hits, halved, self.groups)
 
 

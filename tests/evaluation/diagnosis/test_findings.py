@@ -18,6 +18,7 @@ from ssl_framework.data import Split
 from ssl_framework.evaluation import Features, ridge_accuracy, rrm_audit, rrm_audit_procedure
 from ssl_framework.evaluation.arrays import ARRAYS
 from ssl_framework.evaluation.diagnosis import checks, coverage, shift
+from ssl_framework.evaluation.diagnosis.findings import findings_of, names_of
 from ssl_framework.evaluation.diagnosis.labels import wrong_share
 from ssl_framework.evaluation.rrm.causes import NAMES, advice
 from tests.helpers import fashion, pixel_features
@@ -181,3 +182,34 @@ def test_the_images_to_label_next_cover_the_clusters_that_have_no_label():
     values = 3 * torch.randn(8, 16)[clusters] + 0.3 * torch.randn(400, 16)
     chosen = coverage.label_next(values, torch.arange(3, 400), torch.arange(3), 5)
     assert sorted(clusters[chosen].tolist()) == [3, 4, 5, 6, 7]
+
+
+def few_in_each_class(count, signal, classes=200):
+    """The facts of simulated features whose labels are all right."""
+    draws = torch.Generator().manual_seed(0)
+    means = signal * torch.randn(classes, 64, generator=draws)
+    train, test = (
+        checks.Part(Features(means[labels] + torch.randn(len(labels), 64, generator=draws), labels))
+        for labels in (torch.arange(classes * each) % classes for each in (count, 5))
+    )
+    return checks.check([train], {"test": test}, range(classes)).facts
+
+
+def faults_in(facts):
+    return set(names_of(findings_of(facts))) - {"few_labels"}
+
+
+@pytest.mark.parametrize(("count", "signal"), [(1, 1.4), (2, 0.4), (2, 0.9), (3, 0.6), (8, 0.6)])
+def test_classes_of_few_images_pass_neither_for_wrong_labels_nor_for_noise(count, signal):
+    assert faults_in(few_in_each_class(count, signal)) == set()
+
+
+def test_noise_in_classes_of_few_images_is_still_found():
+    assert faults_in(few_in_each_class(3, signal=0)) == {"no_signal"}
+
+
+@pytest.mark.parametrize("count", [2, 4, 6])
+def test_the_gain_from_doubling_is_no_more_than_new_images_show(count):
+    half, whole = (few_in_each_class(each, 0.6, classes=20) for each in (count // 2, count))
+    gain = whole["splits"]["test"]["accuracy"] - half["splits"]["test"]["accuracy"]
+    assert whole["gain_from_doubling"]["low"] < gain
