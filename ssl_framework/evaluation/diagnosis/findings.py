@@ -195,7 +195,7 @@ def _wrong_labels(facts: Facts) -> Finding | None:
 
 
 def _cost_of_leaving_out(shift: Facts) -> float:
-    """A left-out image's class lacks one of its n images in the fit. That cost up to 2 / n of accuracy in simulations."""
+    """A left-out image's class lacks one of its n images. In simulations, that cost up to 2 / n of accuracy."""
     return sum(2 / row["train_images"] * row["test_images"] for row in shift["by_class"]) / max(1, shift["test_images"])
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ssl_framework.console import progress
 from ssl_framework.evaluation.arrays import Label
-from ssl_framework.evaluation.features import Features
 from ssl_framework.evaluation.ridge import Ridge
 from ssl_framework.seeding import seeded_permutation
 from ssl_framework.types import UNLABELLED
@@ -40,7 +39,7 @@ def measure_shift(train: Side, test: Side, classes: Sequence[Label]) -> dict[str
     by_class, chances = [], []
     for label in progress(shared, "Comparing the splits"):
         ours, theirs = train.rows(train.labels == label), test.rows(test.labels == label)
-        told_apart = _told_apart(ours.values, theirs.values, FALSE_ALARMS / len(shared))
+        told_apart = _told_apart(ours, theirs, FALSE_ALARMS / len(shared))
         by_class.append({"class": classes[label]} | _accuracies(ours.hits, theirs.hits) | told_apart)
         chances.append(_chance_of_so_few(ours.hits, theirs.hits))
     aucs = sorted(row["auc"] for row in by_class if not math.isnan(row["auc"]))
@@ -51,7 +50,7 @@ def measure_shift(train: Side, test: Side, classes: Sequence[Label]) -> dict[str
         )
         row["shifted"] = has_dropped or (row["distinct"] and most_are_alike)
 
-    overall = _pooled(by_class) | _told_apart(*_within_classes(train, test), FALSE_ALARMS)
+    overall = _pooled(by_class) | _told_apart(train, test, FALSE_ALARMS)
     allowed = _GIVEN_DISTINCT if overall["distinct"] else FALSE_ALARMS
     has_dropped = overall["drop"] >= MIN_DROP and _tail(overall["drop"] / overall["drop_se"]) < allowed
     is_shifted = has_dropped or any(row["shifted"] for row in by_class) if by_class else overall["distinct"]
@@ -78,31 +77,39 @@ def _pooled(by_class: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return pooled
 
 
-def _within_classes(train: Side, test: Side) -> tuple[Tensor, Tensor]:
-    """Samples of both splits' features, less the mean of each one's class."""
+def _told_apart(train: Side, test: Side, false_alarms: float) -> dict[str, Any]:
+    """The area under the ROC curve of a linear classifier that guesses a left-out image's split within its class."""
     ours, theirs = (side.rows(seeded_permutation(len(side.labels), 0)[:_MAX_IMAGES]) for side in (train, test))
     values, labels = torch.cat([ours.values, theirs.values]), torch.cat([ours.labels, theirs.labels])
-    if (labels != UNLABELLED).all():
-        labels = labels.to(values.device)
-        sums = values.new_zeros(int(labels.max()) + 1, values.shape[1]).index_add_(0, labels, values)
-        values -= sums[labels] / labels.bincount()[labels, None]
-    return values[: len(ours.labels)], values[len(ours.labels) :]
-
-
-def _told_apart(train: Tensor, test: Tensor, false_alarms: float) -> dict[str, Any]:
-    """The area under the ROC curve of a linear classifier that guesses each left-out image's split."""
-    train, test = (values[seeded_permutation(len(values), 0)[:_MAX_IMAGES]] for values in (train, test))
-    if min(m := len(train), n := len(test)) < _MIN_IMAGES:
+    _, classes, sizes = (labels * (labels != UNLABELLED).all()).unique(return_inverse=True, return_counts=True)
+    has_mates = sizes[classes] > 1
+    is_test = (torch.arange(len(labels)) >= len(ours.labels))[has_mates]
+    if min(m := int((~is_test).sum()), n := int(is_test.sum())) < _MIN_IMAGES:
         return {"auc": math.nan, "auc_se": math.nan, "distinct": False}
-    both = Features(torch.cat([train, test]), (torch.arange(m + n) >= m).long())
-    scores = torch.cat([chunk[:, 1] for _, chunk in Ridge(both.values, 2, _PENALTY).left_out(both.labels)])
-    # Leaving an image out lowers its own split's share, which is the intercept. That alone would give the split away.
-    scores = (scores - (n - both.labels.double()) / (m + n - 1)).round(decimals=9)
+    scores = _left_out_scores(values[has_mates], is_test.double(), classes[has_mates]).round(decimals=9)
     ordered = scores[:m].sort().values
     wins = sum(torch.searchsorted(ordered, scores[m:], right=right).sum().item() for right in (False, True)) / 2
     # Mann and Whitney's variance for splits that are alike, doubled since each image also helps to score the others.
     auc, error = wins / (m * n), math.sqrt(2 * (m + n + 1) / (12 * m * n))
     return {"auc": auc, "auc_se": error, "distinct": auc >= MIN_AUC and _tail((auc - 0.5) / error) < false_alarms}
+
+
+def _left_out_scores(values: Tensor, targets: Tensor, classes: Tensor) -> Tensor:
+    """What its features add to each row's prediction, by ridge regression on the others with intercepts by class.
+
+    A row is left out of its class's means too. Otherwise those would give its split away, the more so in a small class.
+    """
+
+    def of_class(columns: Tensor) -> Tensor:
+        own = classes.to(columns.device)
+        sums = columns.new_zeros(int(own.max()) + 1, columns.shape[1]).index_add_(0, own, columns)
+        return sums[own] / own.bincount()[own, None]
+
+    ridge, sizes = Ridge(values := values - of_class(values), 2, _PENALTY), classes.bincount()[classes].double()
+    (scorer,), shares = ridge.fit(targets.long()[None]), of_class(targets[:, None])[:, 0]
+    fitted = scorer(values)[:, 0, 1].cpu().double() - targets.mean() + shares
+    leverage = ridge.own_leverage - 1 / len(values) + 1 / sizes
+    return (fitted - leverage * targets) / (1 - leverage) - (sizes * shares - targets) / (sizes - 1)
 
 
 def _tail(z: float) -> float:

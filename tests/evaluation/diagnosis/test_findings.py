@@ -169,12 +169,25 @@ def test_the_exact_test_is_scipys(held_out, test):
     assert shift._chance_of_so_few(torch.tensor(held_out), torch.tensor(test)) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(("train", "test", "dim"), [(200, 30, 20), (40, 15, 300)])
-def test_the_auc_of_splits_that_are_alike_is_a_half_within_its_stated_error(train, test, dim):
-    results = [shift._told_apart(torch.randn(train, dim), torch.randn(test, dim), 0.005) for _ in range(150)]
+def side_of(count, means):
+    labels = torch.arange(count) % len(means)
+    return shift.Side(means[labels] + torch.randn(count, means.shape[1]), labels, labels >= 0)
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "dim", "classes"), [(200, 30, 20, 1), (40, 15, 300, 1), (10, 80, 300, 10), (90, 30, 200, 30)]
+)
+def test_the_auc_of_splits_that_are_alike_is_a_half_within_its_stated_error(train, test, dim, classes):
+    means = torch.randn(classes, dim)
+    results = [shift._told_apart(side_of(train, means), side_of(test, means), 0.005) for _ in range(150)]
     aucs, error = np.array([result["auc"] for result in results]), results[0]["auc_se"]
     assert abs(aucs.mean() - 0.5) < 0.3 * error + 3 * error / math.sqrt(150)
     assert aucs.std() == pytest.approx(error, rel=0.25)
+
+
+def test_a_shift_is_seen_in_small_classes():
+    means = 3 * torch.randn(30, 50)
+    assert shift._told_apart(side_of(90, means), side_of(30, means + 0.6), 0.005)["distinct"]
 
 
 def test_the_images_to_label_next_cover_the_clusters_that_have_no_label():
