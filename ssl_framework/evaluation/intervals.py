@@ -35,6 +35,8 @@ class Spread(NamedTuple):
         one_more: What one more group with an error of 1 would add. With it, agreement by luck still leaves a width.
         images: How many images of equal weight the mean is worth.
         groups: The same for groups.
+        farthest: How far a mean of values from 0 to 1 can stray in 95% of samples, whatever they are (Hoeffding, 1963).
+            One image of a rare class leaves no variance to estimate, and then this is the narrower bound.
     """
 
     mean: float
@@ -42,6 +44,7 @@ class Spread(NamedTuple):
     one_more: float
     images: float
     groups: float
+    farthest: float
 
     @classmethod
     def of(cls, values: Tensor, groups: Tensor | None, weights: Tensor | None) -> "Spread":
@@ -54,7 +57,8 @@ class Spread(NamedTuple):
         # A group pulls the mean towards itself by its share, which hides that much of its error.
         variance = (errors.square() / (1 - shares).clamp(min=1e-9)).sum().item() * (1 - 1 / len(values))
         second, fourth = (shares.pow(power).sum().item() for power in (2, 4))
-        return cls(mean, variance, fourth / second, 1 / weights.square().sum().item(), second**2 / fourth)
+        images, farthest = 1 / weights.square().sum().item(), math.sqrt(second * math.log(2 / 0.05) / 2)
+        return cls(mean, variance, fourth / second, images, second**2 / fourth, farthest)
 
 
 def accuracy(hits: Tensor) -> float:
@@ -79,7 +83,8 @@ def share_of(
     mean = min(1.0, spread.mean)
     worth = (mean * (1 - mean) + 1 / spread.groups) / (spread.variance + spread.one_more)
     worth = min(worth, spread.images) * min(1, student_t(spread.images) / student_t(spread.groups)) ** 2
-    return Estimate(mean, *wilson_interval(mean, worth / widening))
+    (low, high), farthest = wilson_interval(mean, worth / widening), spread.farthest * math.sqrt(widening)
+    return Estimate(mean, max(low, mean - farthest), min(high, mean + farthest))
 
 
 def paired_difference(
@@ -88,6 +93,7 @@ def paired_difference(
     """The gain of `hits` over `baseline`, on the same images."""
     spread = Spread.of(hits.double() - baseline.double(), groups, weights)
     half = student_t(spread.groups) * math.sqrt(widening * spread.variance + spread.one_more)
+    half = min(half, 2 * spread.farthest * math.sqrt(widening))  # a difference runs from -1 to 1
     return Difference(spread.mean, max(-1.0, spread.mean - half), min(1.0, spread.mean + half))
 
 

@@ -23,6 +23,18 @@ def test_copies_of_each_image_narrow_no_interval():
     )
 
 
+@pytest.mark.parametrize(
+    ("sizes", "accuracies", "widest"),
+    [([80, 26, 7, 5, 1], [0.99, 0.85, 0.9, 0.4, 0.3], 0.65), ([50] * 9 + [1], [0.98] * 9 + [0.5], 0.3)],
+)
+def test_one_image_of_a_rare_class_leaves_the_balanced_interval_useful_and_true(sizes, accuracies, widest):
+    labels, chances = torch.repeat_interleave(torch.tensor(sizes)), torch.tensor(accuracies)
+    found = [Accuracy.of(torch.rand(len(labels)) < chances[labels], labels, None, True) for _ in range(200)]
+    lows, highs = torch.tensor([each.balanced_interval for each in found]).T
+    assert ((lows <= chances.mean()) & (chances.mean() <= highs)).float().mean() >= 0.95
+    assert (highs - lows).max() < widest
+
+
 def test_students_percentile():
     assert [student_t(n) for n in (2, 3, 5, 30)] == pytest.approx(stats.t.ppf(0.975, [1, 2, 4, 29]), rel=0.02)
 

@@ -63,7 +63,13 @@ def _accuracies(held_out: Tensor, test: Tensor) -> dict[str, Any]:
     for name, hits in (("held_out", held_out), ("test", test)):
         pulled = (int(hits.sum()) + 0.5) / (len(hits) + 1)
         row |= {name: int(hits.sum()) / len(hits), f"{name}_se": math.sqrt(pulled * (1 - pulled) / len(hits))}
-    row |= {"drop": row["held_out"] - row["test"], "drop_se": math.hypot(row["held_out_se"], row["test_se"])}
+    # If the splits are alike, they share one accuracy. A few images that all happen to be right would hide their error.
+    shared = (int(held_out.sum() + test.sum()) + 0.5) / (len(held_out) + len(test) + 1)
+    if_alike = math.sqrt(shared * (1 - shared) * (1 / len(held_out) + 1 / len(test)))
+    row |= {
+        "drop": row["held_out"] - row["test"],
+        "drop_se": max(if_alike, math.hypot(row["held_out_se"], row["test_se"])),
+    }
     return {"train_images": len(held_out), "test_images": len(test)} | row
 
 

@@ -185,6 +185,12 @@ def test_the_auc_of_splits_that_are_alike_is_a_half_within_its_stated_error(trai
     assert aucs.std() == pytest.approx(error, rel=0.25)
 
 
+def test_a_few_training_images_that_are_all_right_by_luck_show_no_shift():
+    train, test = (side_of(count, torch.zeros(2, 8)) for count in (25, 400))
+    assert not shift.measure_shift(train, test._replace(hits=torch.arange(400) >= 50), "ab")["shifted"]
+    assert shift.measure_shift(train, test._replace(hits=torch.arange(400) >= 160), "ab")["shifted"]
+
+
 def test_a_shift_is_seen_in_small_classes():
     means = 3 * torch.randn(30, 50)
     assert shift._told_apart(side_of(90, means), side_of(30, means + 0.6), 0.005)["distinct"]
