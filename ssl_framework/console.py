@@ -1,7 +1,9 @@
 """Notes and progress on standard error, from the first process only."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
@@ -9,12 +11,25 @@ from tqdm.auto import tqdm
 from ssl_framework.distributed import is_first_process
 
 T = TypeVar("T")
+_said: ContextVar[set[str]] = ContextVar("said")
 
 
 def announce(message: str) -> None:
     """Print a line without tearing a progress bar."""
-    if is_first_process():
+    said = _said.get(set())
+    if is_first_process() and message not in said:
         tqdm.write(message, file=sys.stderr)
+    said.add(message)
+
+
+@contextmanager
+def without_repeats() -> Iterator[None]:
+    """Announce each line once, for work that may read the same files several times."""
+    token = _said.set(set())
+    try:
+        yield
+    finally:
+        _said.reset(token)
 
 
 def progress(items: Iterable[T], description: str) -> Iterable[T]:

@@ -8,7 +8,7 @@ from typing import cast
 
 from torch import Tensor
 
-from ssl_framework.console import announce
+from ssl_framework.console import announce, without_repeats
 from ssl_framework.data.apart import apart_from_labelled, of_new_groups, without_copies
 from ssl_framework.data.catalog import TRAINING_PARTS, Catalog
 from ssl_framework.data.groups import can_keep_apart, find_groups, groups_by_pixels, with_their_groups
@@ -17,7 +17,7 @@ from ssl_framework.data.inspection import in_memory, looked_over
 from ssl_framework.data.labels import sort_classes
 from ssl_framework.data.pixels import Decoding
 from ssl_framework.data.seen import are_in
-from ssl_framework.data.sources import DEFAULT_ROOT, Source, base_of, catalog_of, require_table, title_of
+from ssl_framework.data.sources import DEFAULT_ROOT, Source, base_of, catalog_of, path_of, require_table, title_of
 from ssl_framework.data.sources.folders import NoClasses
 from ssl_framework.data.splits import HELD_OUT, Split, Splits
 from ssl_framework.data.targets import REGRESS, Asked, with_targets
@@ -29,6 +29,7 @@ from ssl_framework.types import UNLABELLED
 UNLABELLED_VALIDATION_IMAGES = 2000
 
 
+@without_repeats()
 def open_source(
     source: Source,
     root: str = DEFAULT_ROOT,
@@ -92,7 +93,7 @@ def open_source(
         raise InputError(f"{setting('data.validation')} takes no masks or anomalies. {fix}")
     train, val, val_part = _choose(with_labels, title, val_part)
     unused = _unused(own_parts, val_part if validation is None else "")
-    if labelled is not None:
+    if labelled is not None and _identity(labelled) != _identity(source):
         unused += _unused(catalog.parts)
     pool = None if labelled is None else _training_images(catalog, title_of(source))
     found = looked_over({name: split for name, split in (("train", train), ("val", val), ("pool", pool)) if split})
@@ -176,6 +177,10 @@ def _as_before(images: Split, record: Tensor | None) -> tuple[Split, Split] | No
     whole = with_their_groups(held, find_groups(images.labels, images.column("groups")))
     held = whole if whole.sum() <= 2 * held.sum() else held  # else the run didn't go by these groups
     return images.subset(~held), images.subset(held)
+
+
+def _identity(source: Source) -> object:
+    return path_of(source) or (source if isinstance(source, str) else id(source))
 
 
 def _unused(parts: Mapping[str, Split], val_part: str = "") -> Counter[str]:

@@ -172,6 +172,17 @@ def test_a_validation_folder_may_have_one_class_and_a_labelled_one_single_images
     assert (splits.labelled.labels.tolist(), splits.val.labels.tolist()) == ([0, 1], [1, -1])
 
 
+def test_a_folder_that_is_its_own_labelled_set_is_described_once(tmp_path, capsys):
+    for folder in ("set/images", "other"):
+        for part, count in (("train", 12), ("val", 4), ("test", 2)):
+            write_folder(Path(folder, part), count, "ab")
+    write_folder(Path("set/masks"), 1, "ab")
+    for _ in range(2):
+        assert open_source("set", labelled=tmp_path / "set").unused == {"test": 4}
+        assert capsys.readouterr().err.count("as annotations of the images") == 1
+    assert open_source("set", labelled="other").unused == {"test": 8, "val": 8}
+
+
 def test_bad_folders(tmp_path, small_folder):
     (tmp_path / "empty").mkdir()
     shutil.make_archive("images", "zip", small_folder)
