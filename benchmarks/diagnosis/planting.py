@@ -31,7 +31,7 @@ def _cropped(image: Image.Image, rng: np.random.Generator) -> Image.Image:
     """Anywhere, keeping 60 to 95% of each side."""
     size = (rng.uniform(0.6, 0.95, 2) * image.size).astype(int)
     corner = rng.integers(0, image.size - size + 1)
-    return image.crop((*corner, *(corner + size)))
+    return image.crop((*corner.tolist(), *(corner + size).tolist()))
 
 
 def _marked(
