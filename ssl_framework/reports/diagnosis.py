@@ -119,6 +119,7 @@ def _overview(inventory: Inventory) -> Iterator[tuple[str, str]]:
             yield "  accuracy with and without them", " and ".join(both)
         if not math.isnan(shift["drop"]):
             yield f"Accuracy on new {name} images", _percent(shift["test"], shift["test_se"])
+        if shift["train_images"] > len(shift["by_class"]):  # a class's only image can't be held out and still be known
             yield "  on held-out training images", _percent(shift["held_out"], shift["held_out_se"])
         if not math.isnan(shift["auc"]):
             yield f"Telling {name} from training (AUC)", _auc(shift)

@@ -57,6 +57,8 @@ def verdict_of(facts: Facts | None, findings: Sequence[Finding]) -> list[str]:
     shifts = {name: split["shift"] for name, split in facts["splits"].items() if split["shift"]}
     too_small = [name for name in shifts if facts["splits"][name]["images"] < _ENOUGH_TESTED]
     shifts = {name: shift for name, shift in shifts.items() if name not in too_small}
+    if shifts and facts["train_images"] < _ENOUGH_TESTED:
+        too_small, shifts = ["training"], {}
     distinct = {name: shift["auc"] for name, shift in shifts.items() if shift["distinct"]}
     seen += ["no shift that costs accuracy" if distinct else "no shift between the splits"] * bool(shifts)
     seen += ["no sign that many labels are wrong"] * bool(wrong)

@@ -45,9 +45,11 @@ def require_size(labels: Iterable[Tensor], classes: Sequence[str]) -> None:
 
 def _ranked_suspects(checked: Checked) -> tuple[Tensor, Suspects]:
     """The labelled training rows and their scores, likeliest wrong first. Empty if there are too few to judge."""
-    if checked.facts["held_out_accuracy"] is None:
-        return torch.empty(0, dtype=torch.long), Suspects(torch.empty(0), torch.empty(0, dtype=torch.long))
     is_judged = checked.is_training & (checked.features.labels != UNLABELLED)
+    sizes = checked.features.labels[is_judged].bincount()
+    # No classifier agrees with a class's only label. If most labels are such, that would pass for wrong labels.
+    if checked.facts["held_out_accuracy"] is None or 2 * (sizes == 1).sum() > sizes.sum():
+        return torch.empty(0, dtype=torch.long), Suspects(torch.empty(0), torch.empty(0, dtype=torch.long))
     (rows,) = is_judged.nonzero(as_tuple=True)
     train = checked.features if is_judged.all() else checked.features.rows(rows)
     scores, suggested = rank_suspects(train, checked.related[rows])

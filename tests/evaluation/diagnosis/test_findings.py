@@ -232,3 +232,18 @@ def test_the_gain_from_doubling_is_no_more_than_new_images_show(count):
     half, whole = (few_in_each_class(each, 0.6, classes=20) for each in (count // 2, count))
     gain = whole["splits"]["test"]["accuracy"] - half["splits"]["test"]["accuracy"]
     assert whole["gain_from_doubling"]["low"] < gain
+
+
+@pytest.mark.parametrize(
+    ("classes", "count", "is_compared", "is_held_out"),
+    [(3, 1, False, False), (60, 1, True, False), (60, 3, True, True)],
+)
+def test_splits_and_labels_are_judged_only_as_far_as_the_training_images_allow(classes, count, is_compared, is_held_out):
+    draws = np.random.default_rng(0)
+    means, (y, test_y) = draws.normal(size=(classes, 64)), (np.arange(classes * n) % classes for n in (count, 12))
+    x, test_x = (means[labels] + draws.normal(size=(len(labels), 64)) for labels in (y, test_y))
+    found = sf.diagnose(features=dict(zip(ARRAYS, (x, y, test_x, test_y), strict=True)))
+    assert ("too few training images to show a shift" in " ".join(found.verdict)) != is_compared
+    assert is_compared or "no shift" not in " ".join(found.verdict)
+    assert len(found.suspects) == len(y) * is_held_out
+    assert ("  on held-out training images" in str(found)) == is_held_out
