@@ -238,7 +238,7 @@ def test_the_gain_from_doubling_is_no_more_than_new_images_show(count):
     ("classes", "count", "is_compared", "is_held_out"),
     [(3, 1, False, False), (60, 1, True, False), (60, 3, True, True)],
 )
-def test_splits_and_labels_are_judged_only_as_far_as_the_training_images_allow(classes, count, is_compared, is_held_out):
+def test_splits_and_labels_are_judged_only_with_enough_training_images(classes, count, is_compared, is_held_out):
     draws = np.random.default_rng(0)
     means, (y, test_y) = draws.normal(size=(classes, 64)), (np.arange(classes * n) % classes for n in (count, 12))
     x, test_x = (means[labels] + draws.normal(size=(len(labels), 64)) for labels in (y, test_y))
