@@ -71,15 +71,14 @@ class State:
         short = [items for items in inner if len(items) <= _MOST_ITEMS]
         views = [holder.values.values() for holder in holders]
         self._sized, self._views = views + inner, list(filter(None, views + short))
-        self._counts = [name not in ignored for _, own, ignored in holders for name in own] + [True] * sum(
-            map(len, short)
-        )
+        self._is_watched = [name not in ignored for _, own, ignored in holders for name in own]
+        self._is_watched += [True] * sum(map(len, short))
         self._objects = list(self._watched())
         self._tensors = [value for value in self._objects if isinstance(value, Tensor)]
         self._listed = self._outline()
 
     def _watched(self) -> Iterator[Any]:
-        return compress(chain.from_iterable(self._views), self._counts)
+        return compress(chain.from_iterable(self._views), self._is_watched)
 
     def _outline(self) -> list[int]:
         tensors = self._tensors

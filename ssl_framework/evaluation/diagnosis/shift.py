@@ -58,19 +58,22 @@ def measure_shift(train: Side, test: Side, classes: Sequence[Label]) -> dict[str
 
 
 def _accuracies(held_out: Tensor, test: Tensor) -> dict[str, Any]:
-    """The errors are those of accuracies pulled a little towards a half, so that they are never 0."""
     row: dict[str, Any] = {}
     for name, hits in (("held_out", held_out), ("test", test)):
-        pulled = (int(hits.sum()) + 0.5) / (len(hits) + 1)
-        row |= {name: int(hits.sum()) / len(hits), f"{name}_se": math.sqrt(pulled * (1 - pulled) / len(hits))}
+        row |= {name: int(hits.sum()) / len(hits), f"{name}_se": math.sqrt(_variance(hits) / len(hits))}
     # If the splits are alike, they share one accuracy. A few images that all happen to be right would hide their error.
-    shared = (int(held_out.sum() + test.sum()) + 0.5) / (len(held_out) + len(test) + 1)
-    if_alike = math.sqrt(shared * (1 - shared) * (1 / len(held_out) + 1 / len(test)))
+    if_alike = math.sqrt(_variance(torch.cat([held_out, test])) * (1 / len(held_out) + 1 / len(test)))
     row |= {
         "drop": row["held_out"] - row["test"],
         "drop_se": max(if_alike, math.hypot(row["held_out_se"], row["test_se"])),
     }
     return {"train_images": len(held_out), "test_images": len(test)} | row
+
+
+def _variance(hits: Tensor) -> float:
+    """That of one hit. The accuracy is pulled a little towards a half, so that it is never 0."""
+    pulled = (int(hits.sum()) + 0.5) / (len(hits) + 1)
+    return pulled * (1 - pulled)
 
 
 def _pooled(by_class: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -111,7 +114,8 @@ def _left_out_scores(values: Tensor, targets: Tensor, classes: Tensor) -> Tensor
         sums = columns.new_zeros(int(own.max()) + 1, columns.shape[1]).index_add_(0, own, columns)
         return sums[own] / own.bincount()[own, None]
 
-    ridge, sizes = Ridge(values := values - of_class(values), 2, _PENALTY), classes.bincount()[classes].double()
+    values = values - of_class(values)
+    ridge, sizes = Ridge(values, 2, _PENALTY), classes.bincount()[classes].double()
     (scorer,), shares = ridge.fit(targets.long()[None]), of_class(targets[:, None])[:, 0]
     fitted = scorer(values)[:, 0, 1].cpu().double() - targets.mean() + shares
     leverage = ridge.own_leverage - 1 / len(values) + 1 / sizes
