@@ -64,7 +64,8 @@ class Detector(Head):
 
 def _nearest(points: Tensor, bank: Tensor, is_barred: Tensor | None = None) -> Tensor:
     """The distance from each of the `points` to the nearest row of the `bank` that isn't barred."""
-    squares = bank.square().sum(1) + (0 if is_barred is None else 1e9 * is_barred.to(bank))
+    # norm makes no copy of the bank. One for each image would fragment the heap.
+    squares = bank.norm(dim=1).square() + (0 if is_barred is None else 1e9 * is_barred.to(bank))
     chunks = zip(bank.split(_AT_ONCE), squares.split(_AT_ONCE), strict=True)
     least = torch.stack([F.linear(-2 * points, *chunk).amin(-1) for chunk in chunks]).amin(0)
     return (least + points.square().sum(-1)).clamp(min=0).sqrt()
@@ -85,7 +86,7 @@ def fit_detector(patches: Patches, rows: Sequence[int], groups: Tensor, false_al
     head.bank, owners = _sample(head, patches, order[:_FIRST_IMAGES] if is_large else order, groups)
     if is_large:  # the patches that are least like a random half of the bank make up its other half
         usual, owners = head.bank[: BANK // 2], owners[: BANK // 2]
-        _, rare, of_rare = _rarest(head, patches, order, groups, usual)
+        rare, of_rare = _rarest(head, patches, order, groups, usual)
         # Nothing was added near the random half, so barring one of its groups would leave a hole that new images lack.
         is_apart = ~torch.isin(groups, owners)
         order = (
@@ -112,19 +113,19 @@ def _sample(head: Detector, patches: Patches, rows: Sequence[int], groups: Tenso
     return torch.cat(points)[order], torch.cat(owners)[order]
 
 
-def _rarest(head: Detector, patches: Patches, rows: Sequence[int], groups: Tensor, usual: Tensor) -> list[Tensor]:
-    """The distances, the points and the groups of the patches that are farthest from the `usual` ones."""
-    found: list[Sequence[Tensor]] = []
-
-    def farthest() -> list[Tensor]:
-        columns = list(map(torch.cat, zip(*found, strict=True)))
-        kept = columns[0].topk(min(BANK // 2, len(columns[0]))).indices.cpu()
-        return [column[kept] for column in columns]
-
+def _rarest(
+    head: Detector, patches: Patches, rows: Sequence[int], groups: Tensor, usual: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The points of the patches that are farthest from the `usual` ones, and the group of each."""
+    # These are filled in place. Small tensors kept from each image would fragment the heap by gigabytes.
+    room = BANK // 2
+    farthest, rare, owners = usual.new_full((room,), -1), usual.new_empty(room, usual.shape[1]), groups.new_empty(room)
     for row, grid in progress(patches.grids(rows), "Collecting normal patches"):
         points = head.points(grid)
-        distances, places = _nearest(points, usual).topk(min(len(points), math.ceil(BANK / len(rows))))
-        found.append((distances, points[places], groups[row].expand(len(places))))
-        if len(found) > 1000:
-            found[:] = [farthest()]
-    return farthest()
+        distances, places = _nearest(points, usual).topk(min(len(points), room, math.ceil(BANK / len(rows))))
+        least, slots = farthest.topk(len(places), largest=False)
+        is_farther = distances > least
+        slots, distances, places = (column[is_farther] for column in (slots, distances, places))
+        farthest[slots], rare[slots], owners[slots.cpu()] = distances, points[places], groups[row]
+    kept = farthest.topk(int((farthest >= 0).sum())).indices
+    return rare[kept], owners[kept.cpu()]
