@@ -105,7 +105,7 @@ VARIANTS = {
     "dinov2": (DINOv2, ONE_BLOCK | PROTOTYPES | {"backbone_args": REGISTERS, "gram_weight": 2.0, "gram_start": 0.5}),
     "mae": (MAE, ONE_BLOCK | {"decoder_dim": 8, "decoder_depth": 1, "decoder_heads": 2}),
     "ijepa": (IJEPA, ONE_BLOCK | {"predictor_dim": 8, "predictor_depth": 1, "predictor_heads": 2}),
-    "distill": (Distillation, TAUGHT),
+    "distill": (Distillation, TAUGHT | {"mix_share": 0.5}),
     "distill-patches": (Distillation, TAUGHT | {"cache": False, "patch_weight": 0.5}),
     "supervised": (Supervised, {"num_classes": 10}),
     "linear": (LinearEval, {"lr": None, "num_classes": 10}),

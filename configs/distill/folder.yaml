@@ -1,5 +1,5 @@
 # Distil DINOv2-small into a fast copy of itself, on your own images. Add --data.source FOLDER --minutes N.
-# The run chooses both sizes, the batch and the rate. --model.backbone names another student.
+# The run chooses both sizes, the batch and the rates. --model.backbone names another student.
 cpu_bfloat16: true
 plan: true
 model:
@@ -8,6 +8,7 @@ model:
     teacher: hf/facebook/dinov2-small
     backbone: hf/facebook/dinov2-small
     whole_image: true
+    mix_share: 0.5
 trainer:
   max_epochs: 30
   check_val_every_n_epoch: null

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ssl_framework.augment import CROP_AND_FLIP, View
+from ssl_framework.augment.mixing import PatchMix
 from ssl_framework.backbones import Backbone
 from ssl_framework.console import announce, progress
 from ssl_framework.data import Split, Splits
@@ -50,6 +51,8 @@ class Distillation(Method):
         patch_weight: The weight of a loss on patch features. It needs `cache` to be False.
         cache_gb: The most that all teachers' features may take on disk. The least recently used ones are deleted
             first, and never this run's.
+        mix_share: The largest expected share of a view's patches that come from another image. The mean is a third of
+            it. Mixing keeps the student from memorising a small set.
 
     Attributes:
         affordable_images: In a run sized by `minutes`, how many images the teacher had time for, if not all.
@@ -69,10 +72,12 @@ class Distillation(Method):
         temperature: float = 0.1,
         patch_weight: float = 0.0,
         cache_gb: float = 10.0,
+        mix_share: float = 0.0,
         **kwargs: Any,
     ) -> None:
         require_positive(temperature=temperature)
         require_between(0, similarity_weight=similarity_weight, patch_weight=patch_weight, cache_gb=cache_gb)
+        require_between(0, 1, mix_share=mix_share)
         if cache and patch_weight:
             raise InputError(f"The cache has no patches. With patch_weight, set {setting('model.cache', 'False')}.")
         super().__init__(**kwargs)
@@ -92,7 +97,7 @@ class Distillation(Method):
             temperature,
         )
         self.similarity_weight, self.patch_weight, self.cache_gb = similarity_weight, patch_weight, cache_gb
-        self._signature = signature_of(encoder)
+        self.mix_share, self._signature = mix_share, signature_of(encoder)
         self.backbone.chosen_range = encoder.chosen_range or self.backbone.chosen_range  # both see the same pixels
         self.head = nn.Linear(self.backbone.dim, encoder.dim)
         if patch_weight:
@@ -102,13 +107,16 @@ class Distillation(Method):
         self.affordable_images: int | None = None
 
     def objective(self, batch: Batch) -> Output:
-        terms = {}
+        terms, mix = {}, None
+        if self.training and self.mix_share:
+            mix = PatchMix.draw(batch.views[0], self.backbone.patch_size, self.mix_share)
+            batch = batch._replace(views=[mix.images(batch.views[0])])
         if self.patch_weight:
             student, teacher = self.backbone.forward_tokens(batch.views[0]), self.teacher.forward_tokens(batch.views[0])
             terms["patches"] = patch_loss(student._replace(patches=self.patch_head(student.patches)), teacher)
             features, taught = student.pooled, teacher.pooled
         else:
-            features, taught = self.backbone(batch.views[0]), self._taught(batch)
+            features, taught = self.backbone(batch.views[0]), self._taught(batch, mix)
         predicted = self.head(features)
         # An image that the teacher couldn't read may be readable by now. As its own target, it teaches nothing.
         target = torch.where(_has_features(taught)[:, None], taught - self.centre, predicted.detach())
@@ -123,9 +131,12 @@ class Distillation(Method):
         assert self._cached is not None
         return self._cached.float().cpu()
 
-    def _taught(self, batch: Batch) -> Tensor:
-        is_cached = self.training and self._cached is not None
-        return self._cached[batch.indices] if is_cached else self.teacher(batch.views[0])  # type: ignore[index]
+    def _taught(self, batch: Batch, mix: PatchMix | None = None) -> Tensor:
+        if not self.training or self._cached is None:
+            return self.teacher(batch.views[0])
+        taught = self._cached[batch.indices]
+        # A mix has features only if both of its images do.
+        return mix.targets(taught) * (mix.targets(_has_features(taught)[:, None].float()) == 1) if mix else taught
 
     def default_views(self) -> Sequence[View]:
         # Cached features describe the whole image, so a view must show most of it.

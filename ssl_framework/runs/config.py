@@ -98,7 +98,7 @@ class Config:
             chosen = {}
         else:
             self._data = self._unopened_data()
-            chosen = plan(model, self._data, Machine.of(settings.trainer), settings.minutes)
+            chosen = plan(model, self._data, Machine.of(settings.trainer, settings.cpu_bfloat16), settings.minutes)
         unset = {f"model.{name}" for name, value in model.items() if value is None}
         for name in chosen.keys() & (unset | {"data.batch_size"} - request.settings.keys()):
             settings[name.replace("model.", "model.init_args.")] = chosen[name]

@@ -33,7 +33,7 @@ from ssl_framework.loggers import FolderLogger
 from ssl_framework.runs.config import Config
 from ssl_framework.runs.folder import Start, folder_of, running
 from ssl_framework.runs.merging import as_list
-from ssl_framework.runs.planning import is_on_cuda
+from ssl_framework.runs.planning import cpu_has_bfloat16, is_on_cuda
 from ssl_framework.runs.request import ROOT, Request
 from ssl_framework.runs.resuming import RunRecord, defining_settings, plan_start
 from ssl_framework.types import UNLABELLED
@@ -212,15 +212,10 @@ def _layout(trainer: Namespace) -> dict[str, Any]:
     return layout | ({"strategy": "ddp"} if trainer.strategy == "auto" and per_node * nodes > 1 else {})
 
 
-def _cpu_has_bfloat16() -> bool:
-    # ONEDNN_MAX_CPU_ISA can keep oneDNN from those instructions, and bfloat16 is then far slower than float32.
-    return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
 def _precision(trainer: Namespace, cpu_bfloat16: bool) -> dict[str, Any]:
     is_unset = trainer.precision is None and not trainer.plugins
     if not is_on_cuda(trainer):
-        is_faster = trainer.accelerator in ("auto", "cpu") and _cpu_has_bfloat16()
+        is_faster = trainer.accelerator in ("auto", "cpu") and cpu_has_bfloat16()
         return {"precision": "bf16-mixed"} if cpu_bfloat16 and is_unset and is_faster else {}
     has_bf16 = torch.cuda.get_device_capability()[0] >= 8
     if trainer.precision == "bf16-mixed" and not has_bf16:

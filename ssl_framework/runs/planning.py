@@ -1,4 +1,4 @@
-"""The sizes, the batch and the rate that a recipe with `plan: true` leaves to the device and the data.
+"""The sizes, the batch and the rates that a recipe with `plan: true` leaves to the device and the data.
 
 The plan goes by counts of operations and not by a clock, so that all ranks of a run make the same one.
 """
@@ -21,6 +21,7 @@ from ssl_framework.evaluation.rivals import scaled
 
 _TEACHER_SHARE, _USUAL_MINUTES = 0.2, 20
 _TEACHER_SIDES = (224, 196, 168)  # a smaller teacher has too little to teach, however many images it sees
+_FLOAT32_CORE, _BFLOAT16_CORE = 6e10, 1.5e11  # operations a second
 
 
 class Machine(NamedTuple):
@@ -37,10 +38,15 @@ class Machine(NamedTuple):
     batch_size: int
 
     @classmethod
-    def of(cls, trainer: Any) -> "Machine":
+    def of(cls, trainer: Any, cpu_bfloat16: bool) -> "Machine":
         """The one that the `trainer` section of a config asks for."""
-        cores = min(16, torch.get_num_threads()) if _is_alone(trainer) else 2
-        return cls(2e13, 224, 112, 256) if is_on_cuda(trainer) else cls(6e10 * cores, 112, 70, 32)
+        if is_on_cuda(trainer):
+            return cls(2e13, 224, 112, 256)
+        if not _is_alone(trainer):  # its nodes may differ
+            return cls(2 * _FLOAT32_CORE, 112, 70, 32)
+        wants_bfloat16 = cpu_bfloat16 if trainer.precision is None else trainer.precision == "bf16-mixed"
+        core = _BFLOAT16_CORE if wants_bfloat16 and cpu_has_bfloat16() else _FLOAT32_CORE
+        return cls(core * min(16, torch.get_num_threads()), 112, 70, 32)
 
 
 def plan(model: Mapping[str, Any], data: ImageDataModule, machine: Machine, minutes: float | None) -> dict[str, Any]:
@@ -58,14 +64,22 @@ def plan(model: Mapping[str, Any], data: ImageDataModule, machine: Machine, minu
     chosen: dict[str, Any] = {"model.image_size": _side_near(start, side) if start else side, "data.batch_size": batch}
     if start and model["init_from"] is None and antialiased(start):
         chosen["model.backbone_args"] = antialiased(start)
-    if is_student and model["optimizer"] is None:  # at a higher rate, a pretrained transformer forgets what it knew
-        chosen["model.lr"] = float(f"{3e-5 * math.sqrt(max(1, batch / 16)):.1g}") if is_shrunk else 3e-3
+    if is_student and model["optimizer"] is None and model["lr"] is None:
+        chosen |= _rates_of(start, batch, model["layer_decay"]) if start and is_shrunk else {"model.lr": 3e-3}
     if is_student and model["teacher_size"] is None and "image_size" not in (model["teacher_args"] or {}):
         teacher = load_encoder(model["teacher"], **model["teacher_args"] or {})
         seconds = _TEACHER_SHARE * 60 * (minutes or _USUAL_MINUTES)
         chosen["model.teacher_size"] = _teacher_side(teacher, seconds * machine.operations_per_second / images)
         chosen |= {"model.teacher_args": antialiased(teacher)} if antialiased(teacher) else {}
     return chosen
+
+
+def _rates_of(transformer: Backbone, batch: int, layer_decay: float | None) -> dict[str, float]:
+    """Its first layers forget what they knew unless their rate is low, and its last ones have much to learn."""
+    blocks, of_middle_block = len(transformer.blocks()), 3e-5 * math.sqrt(max(1, batch / 16))
+    decay = round(0.7 ** (12 / max(12, blocks)), 2)
+    rate = of_middle_block / decay ** ((blocks + 1) / 2) if layer_decay is None else of_middle_block
+    return {"model.lr": float(f"{rate:.1g}"), "model.layer_decay": decay}
 
 
 def _pretrained_start(model: Mapping[str, Any]) -> Backbone | None:
@@ -94,6 +108,11 @@ def _teacher_side(teacher: Backbone, operations: float) -> int:
 
 def is_on_cuda(trainer: Any) -> bool:
     return trainer.accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available()
+
+
+def cpu_has_bfloat16() -> bool:
+    # ONEDNN_MAX_CPU_ISA can keep oneDNN from those instructions, and bfloat16 is then far slower than float32.
+    return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def _is_alone(trainer: Any) -> bool:

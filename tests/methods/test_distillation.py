@@ -9,6 +9,8 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
@@ -16,6 +18,7 @@ from torchvision.datasets import ImageFolder
 
 from ssl_framework import ImageDataModule, InputError, export_encoder, load_encoder
 from ssl_framework.augment import UNAUGMENTED
+from ssl_framework.augment.mixing import PatchMix
 from ssl_framework.backbones import build_backbone
 from ssl_framework.callbacks import LastCheckpoint
 from ssl_framework.callbacks.pace import Pace
@@ -24,6 +27,7 @@ from ssl_framework.data.identity import digest_of
 from ssl_framework.data.loader import loader_for
 from ssl_framework.evaluation import encode
 from ssl_framework.storage.feature_cache import FeatureCache
+from ssl_framework.types import Batch
 from tests.commands import checkpoint, command
 from tests.helpers import TEACHER, VIT, Hook, assert_identical, data, fit, photos, state, tiny, trainer, write_folder
 
@@ -64,6 +68,47 @@ def test_a_student_that_is_the_teacher_starts_with_next_to_no_loss(cache):
     same = {"teacher": "vit", "init_from": "vit", "image_size": 28, "views": [UNAUGMENTED], "lr": 0.0, "cache": cache}
     fitted = fit(tiny("distill", **same), datamodule=data(128, batch_size=32))
     assert fitted.callback_metrics["val/direction"] < 0.05  # a random head gives about 1
+
+
+@given(st.integers(2, 5), st.integers(1, 4), st.integers(1, 4), st.sampled_from([1, 4, 14]), st.floats(0, 1))
+def test_a_mix_swaps_whole_patches_and_its_target_has_their_shares(count, rows, columns, patch, most):
+    torch.manual_seed(count)
+    side = patch if patch > 1 else 16
+    images = torch.eye(count)[:, :, None, None].expand(-1, -1, rows * side, columns * side)  # a channel for each image
+    mix = PatchMix.draw(images, patch, most)
+    mixed = mix.images(images)
+    assert torch.equal(F.avg_pool2d(mixed, side), F.max_pool2d(mixed, side))
+    torch.testing.assert_close(mix.targets(torch.eye(count)), mixed.mean((2, 3)))
+
+
+def test_a_mix_swaps_a_third_of_its_largest_share_on_average():
+    torch.manual_seed(0)
+    shares = PatchMix.draw(torch.empty(4000, 0, 60, 60), 2, 0.6).swapped.mean((1, 2, 3))
+    assert (shares.mean().item(), shares.max().item()) == (pytest.approx(0.2, abs=0.01), pytest.approx(0.6, abs=0.06))
+
+
+@pytest.mark.parametrize("cache", [True, False])
+def test_the_targets_describe_the_mixed_views_and_validation_mixes_nothing(cache):
+    method = tiny("distill", **VIT, cache=cache, mix_share=1.0, similarity_weight=0.0).requires_grad_(False)
+    # A teacher that is linear in the pixels of plain images gives a mix exactly the mix of their features.
+    colours = torch.rand(8, 3)
+    method.teacher.forward = lambda images: images.mean((2, 3)) @ torch.eye(3, len(method.centre))
+    views, rows, seen = colours[:, :, None, None].expand(-1, -1, *method.backbone.shape), torch.arange(8), []
+    method._cached = method.teacher(views) if cache else None
+    method.backbone.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    for is_training in (True, False):
+        output = method.train(is_training).objective(Batch(None, rows, rows, views=[views]))
+        assert torch.equal(seen[-1], views) != is_training
+        cosines = F.cosine_similarity(method.head(output.features).double(), method.teacher(seen[-1]).double())
+        assert output.loss.item() == pytest.approx(1 - cosines.mean().item(), abs=1e-6)
+
+
+def test_a_mix_with_an_image_that_has_no_features_has_none():
+    method, rows = tiny("distill"), torch.arange(4)
+    method._cached = torch.tensor([[0.0], [1], [2], [4]])
+    for swapped, expected in (([1, 0], [0, 0, 1.5, 3]), ([0, 0], [0, 1, 2, 4])):
+        mix = PatchMix(torch.tensor(swapped).float().expand(4, 1, 1, 2))
+        assert method._taught(Batch(None, rows, rows), mix)[:, 0].tolist() == expected
 
 
 def test_a_vit_learns_a_convolutional_teachers_patches():
@@ -293,6 +338,7 @@ def test_with_a_plain_loader_the_teacher_runs_at_every_step(capsys):
         ({"patch_weight": 1.0}, "The cache has no patches"),
         ({"channels": 4}, "teacher takes 3 channels and the student 4"),
         ({"teacher": "facebook/dinov2-small"}, "write hf/facebook/dinov2-small"),
+        ({"mix_share": 1.5}, "mix_share must be"),
         ({"temperature": 0}, "temperature must be a positive"),
     ],
 )

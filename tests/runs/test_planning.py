@@ -1,6 +1,7 @@
 """What a recipe with `plan: true` chooses, and the student's rivals in the verdict."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tests.helpers import TEACHER
 
 CPU, GPU = Machine(1e6, 112, 70, 32), Machine(1e12, 224, 112, 256)
 UNSET = dict.fromkeys(("init_from_args", "backbone_args", "channels", "optimizer", "teacher_size", "teacher_args"))
+UNSET |= dict.fromkeys(("lr", "layer_decay"))
 
 
 @pytest.fixture
@@ -29,12 +31,47 @@ def test_the_device_the_data_and_the_budget_decide(vit):
         found = plan(model, sf.ImageDataModule(images(count)), machine, minutes)
         return [found[name] for name in ("model.image_size", "model.teacher_size", "data.batch_size", "model.lr")]
 
-    assert chosen(CPU) == [70, 168, 16, 3e-5]
+    assert chosen(CPU) == [70, 168, 16, 4e-5]
     assert chosen(CPU, start=None) == [112, 168, 32, 3e-3]
-    assert chosen(GPU) == [112, 224, 128, 8e-5]
+    assert chosen(GPU) == [112, 224, 128, 1e-4]
     assert chosen(GPU, count=300)[2] == 16
     assert chosen(CPU, count=20)[2] == 10
     assert 168 < chosen(CPU, count=300, minutes=145)[1] < 224
+
+
+@pytest.mark.parametrize(
+    ("depth", "given", "rates"),
+    [
+        (12, {}, (3e-4, 0.7)),
+        (24, {}, (3e-4, 0.84)),
+        (12, {"layer_decay": 1.0}, (3e-5, 0.7)),  # the given decay stays, so the rate must suit the first block
+        (12, {"lr": 1e-4}, (None, None)),
+        (12, {"optimizer": "sgd"}, (None, None)),
+    ],
+)
+def test_a_transformers_middle_block_has_one_rate_at_any_depth(depth, given, rates):
+    sf.export_encoder(build_backbone("timm/test_vit", 28, patch_size=14, embed_dim=16, depth=depth), "deep")
+    model = UNSET | {"teacher": "deep", "teacher_size": 28, "init_from": "deep"} | given
+    found = plan(model, sf.ImageDataModule(images(400)), CPU, None)
+    assert (found.get("model.lr"), found.get("model.layer_decay")) == rates
+
+
+@pytest.mark.parametrize(
+    ("has_it", "is_allowed", "changes", "is_faster"),
+    [
+        (True, True, {}, True),
+        (True, False, {"precision": "bf16-mixed"}, True),
+        (True, False, {}, False),
+        (False, True, {}, False),
+        (True, True, {"precision": "32-true"}, False),
+        (True, True, {"num_nodes": 2}, False),
+    ],
+)
+def test_the_plan_counts_on_bfloat16_only_where_it_will_run(has_it, is_allowed, changes, is_faster, monkeypatch):
+    monkeypatch.setattr("ssl_framework.runs.planning.cpu_has_bfloat16", lambda: has_it)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    trainer = SimpleNamespace(**{"accelerator": "cpu", "devices": 1, "num_nodes": 1, "precision": None} | changes)
+    assert Machine.of(trainer, is_allowed).operations_per_second == (3e11 if is_faster else 1.2e11)
 
 
 @pytest.mark.slow
@@ -42,10 +79,10 @@ def test_the_plan_fills_only_what_is_unset_and_is_printed_saved_and_kept(cli, sm
     command = f"fit -c distill/folder --data.source {small_folder} --model.teacher vit --model.init_from vit"
     command += " --model.teacher_size 140 --name a --trainer.max_steps"
     printed = cli(f"{command} 1")
-    assert "these images: model.image_size 70, data.batch_size 16, model.lr 3e-05.\n" in printed
+    assert "these images: model.image_size 70, data.batch_size 16, model.lr 4e-05, model.layer_decay 0.7.\n" in printed
     saved = config("runs/a/version_0")["model"]["init_args"]
-    assert (saved["image_size"], saved["teacher_size"], saved["lr"]) == (70, 140, 3e-5)
-    monkeypatch.setattr(Machine, "of", lambda _: GPU)
+    assert (saved["image_size"], saved["teacher_size"], saved["lr"]) == (70, 140, 4e-5)
+    monkeypatch.setattr(Machine, "of", lambda *_: GPU)
     assert "had already reached its end" in cli(f"{command} 1 --ckpt_path last")
 
 
