@@ -139,3 +139,20 @@ def center_crop(picture: Picture, size: int, framing: Framing, side: int | None 
     box, resampling = (left, top, left + width, top + height), Image.Resampling[framing.interpolation.upper()]
     shape = [round(each * (side or size) / size) for each in framing.shape(size)]
     return [plane.crop(box).resize((shape[1], shape[0]), resampling) for plane in picture]
+
+
+def on_white(values: np.ndarray, opaque: float, decoding: Decoding) -> np.ndarray:
+    colour, opacity = values[..., :-1], values[..., -1:] / opaque
+    if decoding.measures:
+        return colour
+    return as_type(colour * opacity + decoding.range_of(colour)[1] * (1 - opacity), values.dtype)
+
+
+def as_type(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A range may reach past the type's limits, where integers would wrap around."""
+    return (values if dtype.kind == "f" else values.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)).astype(dtype)
+
+
+def turned(values: np.ndarray, orientation: int) -> np.ndarray:
+    values = values.swapaxes(0, 1) if orientation > 4 else values
+    return values[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]

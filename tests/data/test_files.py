@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from ssl_framework import InputError
-from ssl_framework.data import files, open_source, read_image
+from ssl_framework.data import open_source, read_image, tiff
 from ssl_framework.data.files import UnreadableImage
 from tests.helpers import assert_identical, photos
 
@@ -223,7 +223,7 @@ def test_three_pages_are_rgb_only_if_they_are_channels(dtype, axes, pages):
 @pytest.mark.parametrize("zeros", [0, 15])
 @pytest.mark.parametrize("form", ["unspecified", "assocalpha", "unassalpha", "planar", "lzw", "grey"])
 def test_near_infrared_that_is_marked_as_alpha_fades_nothing(form, zeros, capsys):
-    files._tell_of_bands.cache_clear()
+    tiff._tell_of_bands.cache_clear()
     bands = np.random.default_rng(0).integers(1, 256, (20, 24, 2 if form == "grey" else 4), np.uint8)
     bands[:zeros, :, -1] = 0  # water
     if form in ("lzw", "grey"):

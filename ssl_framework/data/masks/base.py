@@ -11,7 +11,7 @@ import torch
 from PIL import ExifTags, Image
 from torch import Tensor
 
-from ssl_framework.data.files import turned
+from ssl_framework.data.pixels import turned
 from ssl_framework.errors import InputError
 
 IGNORED = 255
