@@ -58,7 +58,7 @@ def gradients(variant):
     # timm resamples a ViT's positions for small crops in float32, and KoLeo is defined within a rank.
     changes = {"views": {"local": {"size": 16}}} if variant in ("ibot", "dinov2") else {}
     changes |= {"koleo_weight": 0.0} if variant == "dinov2" else {}
-    changes |= {"mix_share": 0.0} if variant == "distill" else {}  # a rank mixes only its own images
+    changes |= {"mix_share": 0.0} if variant == "distill-mixed" else {}  # a rank mixes only its own images
     method = ready(variant, **changes).double()
     for module in method.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
@@ -95,7 +95,6 @@ def whole_run(variant, devices=1, **options):
     changes = {"backbone": "timm/test_efficientnet", "backbone_args": {}, "image_size": 64} if variant == "byol" else {}
     views = [fixed | {"solarize": 0}, fixed | {"solarize": 1}][: VARIANTS[variant][0].view_count]
     changes |= {} if variant == "linear" else {"optimizer": "lars", "lr": 5.0}
-    changes |= {"mix_share": 0.0} if variant == "distill" else {}
     method, probe = tiny(variant, views=views, **changes), OnlineProbe()
     fit(method, probe, datamodule=data(32, 5, 8 // devices), precision="64-true", devices=devices, **options)
     return method.state_dict() | probe.head.state_dict()

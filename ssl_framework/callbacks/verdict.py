@@ -28,6 +28,7 @@ from ssl_framework.evaluation.tasks import DEFAULT, task_for
 from ssl_framework.evaluation.tasks.patch_task import PatchTask
 from ssl_framework.evaluation.verdict import FILE, Verdict
 from ssl_framework.lightning.internals import callbacks_of, is_dev_run
+from ssl_framework.losses.numerics import no_autocast
 from ssl_framework.nn import Frozen
 from ssl_framework.types import UNLABELLED
 
@@ -219,7 +220,7 @@ def _start_and_rivals(method: "Method") -> tuple[dict[str, Backbone], dict[str, 
     teacher = next((part for part in method.modules() if isinstance(part, Frozen)), None)
     if teacher is None:
         return {"start": method.encoder}, {}
-    with method.trainer.precision_plugin.forward_context():
+    with no_autocast(method.encoder.mean):  # as `embed`, `predict` and an export will run them
         rivals, speeds = rivals_of(method.encoder, teacher.encoder, teacher.at_size)
     return {"start": method.encoder} | rivals, speeds
 

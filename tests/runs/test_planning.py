@@ -89,10 +89,12 @@ def test_the_plan_fills_only_what_is_unset_and_is_printed_saved_and_kept(cli, sm
 @pytest.mark.slow
 def test_the_verdict_scores_the_teacher_at_twice_the_students_time(small_folder, vit, monkeypatch):
     def by_area(encoder):
+        assert not torch.is_autocast_enabled("cpu")  # users won't get the speed of the run's precision
         return {"image_size": encoder.size, "images_per_second": 1e6 / encoder.image_size**2}
 
     monkeypatch.setattr(rivals, "size_and_speed", by_area)
     overrides = {"model.teacher": vit, "model.init_from": vit, "trainer.max_steps": 1}
+    overrides |= {"trainer.precision": "bf16-mixed"}
     verdict = sf.pretrain("distill/folder", small_folder, overrides=overrides).verdict
     assert {name: each["image_size"] for name, each in verdict.rivals.items()} == {
         "student": 70,
