@@ -8,7 +8,6 @@ model:
     teacher: hf/facebook/dinov2-small
     backbone: hf/facebook/dinov2-small
     whole_image: true
-    mix_share: 0.5
 trainer:
   max_epochs: 30
   check_val_every_n_epoch: null

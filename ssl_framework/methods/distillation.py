@@ -52,7 +52,7 @@ class Distillation(Method):
         cache_gb: The most that all teachers' features may take on disk. The least recently used ones are deleted
             first, and never this run's.
         mix_share: The largest expected share of a view's patches that come from another image. The mean is a third of
-            it. Mixing keeps the student from memorising a small set.
+            it. By default nothing is mixed, unless a recipe's plan chooses to.
 
     Attributes:
         affordable_images: In a run sized by `minutes`, how many images the teacher had time for, if not all.
@@ -72,7 +72,7 @@ class Distillation(Method):
         temperature: float = 0.1,
         patch_weight: float = 0.0,
         cache_gb: float = 10.0,
-        mix_share: float = 0.0,
+        mix_share: float | None = None,
         **kwargs: Any,
     ) -> None:
         require_positive(temperature=temperature)

@@ -19,7 +19,7 @@ from ssl_framework.encoders import load_encoder
 from ssl_framework.encoders.hub import is_pretrained_backbone
 from ssl_framework.evaluation.rivals import scaled
 
-_TEACHER_SHARE, _USUAL_MINUTES = 0.2, 20
+_TEACHER_SHARE, _USUAL_MINUTES, _MANY_IMAGES = 0.2, 20, 2000
 _TEACHER_SIDES = (224, 196, 168)  # a smaller teacher has too little to teach, however many images it sees
 _FLOAT32_CORE, _BFLOAT16_CORE = 6e10, 1.5e11  # operations a second
 
@@ -65,7 +65,7 @@ def plan(model: Mapping[str, Any], data: ImageDataModule, machine: Machine, minu
     if start and model["init_from"] is None and antialiased(start):
         chosen["model.backbone_args"] = antialiased(start)
     if is_student and model["optimizer"] is None and model["lr"] is None:
-        chosen |= _rates_of(start, batch, model["layer_decay"]) if start and is_shrunk else {"model.lr": 3e-3}
+        chosen |= _teaching(start, batch, images, model["layer_decay"]) if start and is_shrunk else {"model.lr": 3e-3}
     if is_student and model["teacher_size"] is None and "image_size" not in (model["teacher_args"] or {}):
         teacher = load_encoder(model["teacher"], **model["teacher_args"] or {})
         seconds = _TEACHER_SHARE * 60 * (minutes or _USUAL_MINUTES)
@@ -74,12 +74,14 @@ def plan(model: Mapping[str, Any], data: ImageDataModule, machine: Machine, minu
     return chosen
 
 
-def _rates_of(transformer: Backbone, batch: int, layer_decay: float | None) -> dict[str, float]:
-    """Its first layers forget what they knew unless their rate is low, and its last ones have much to learn."""
-    blocks, of_middle_block = len(transformer.blocks()), 3e-5 * math.sqrt(max(1, batch / 16))
+def _teaching(transformer: Backbone, batch: int, images: int, layer_decay: float | None) -> dict[str, float]:
+    """At a higher rate, a pretrained transformer forgets what it knew. Only many images make up for that."""
+    rate, blocks = 3e-5 * math.sqrt(max(1, batch / 16)), len(transformer.blocks())
+    if images < _MANY_IMAGES or layer_decay is not None:
+        return {"model.lr": float(f"{rate:.1g}")}
     decay = round(0.7 ** (12 / max(12, blocks)), 2)
-    rate = of_middle_block / decay ** ((blocks + 1) / 2) if layer_decay is None else of_middle_block
-    return {"model.lr": float(f"{rate:.1g}"), "model.layer_decay": decay}
+    rate /= decay ** ((blocks + 1) / 2)  # the middle block keeps the low rate
+    return {"model.lr": float(f"{rate:.1g}"), "model.layer_decay": decay, "model.mix_share": 0.5}
 
 
 def _pretrained_start(model: Mapping[str, Any]) -> Backbone | None:

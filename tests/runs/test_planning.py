@@ -40,20 +40,21 @@ def test_the_device_the_data_and_the_budget_decide(vit):
 
 
 @pytest.mark.parametrize(
-    ("depth", "given", "rates"),
+    ("depth", "count", "given", "expected"),
     [
-        (12, {}, (3e-4, 0.7)),
-        (24, {}, (3e-4, 0.84)),
-        (12, {"layer_decay": 1.0}, (3e-5, 0.7)),  # the given decay stays, so the rate must suit the first block
-        (12, {"lr": 1e-4}, (None, None)),
-        (12, {"optimizer": "sgd"}, (None, None)),
+        (12, 2500, {}, [3e-4, 0.7, 0.5]),
+        (24, 2500, {}, [3e-4, 0.84, 0.5]),
+        (12, 900, {}, [3e-5, None, None]),
+        (12, 2500, {"layer_decay": 1.0}, [3e-5, None, None]),
+        (12, 2500, {"lr": 1e-4}, [None] * 3),
+        (12, 2500, {"optimizer": "sgd"}, [None] * 3),
     ],
 )
-def test_a_transformers_middle_block_has_one_rate_at_any_depth(depth, given, rates):
+def test_a_transformers_last_blocks_learn_faster_only_from_many_images(depth, count, given, expected):
     sf.export_encoder(build_backbone("timm/test_vit", 28, patch_size=14, embed_dim=16, depth=depth), "deep")
     model = UNSET | {"teacher": "deep", "teacher_size": 28, "init_from": "deep"} | given
-    found = plan(model, sf.ImageDataModule(images(400)), CPU, None)
-    assert (found.get("model.lr"), found.get("model.layer_decay")) == rates
+    found = plan(model, sf.ImageDataModule(images(count)), CPU, None)
+    assert [found.get(f"model.{name}") for name in ("lr", "layer_decay", "mix_share")] == expected
 
 
 @pytest.mark.parametrize(
@@ -79,9 +80,9 @@ def test_the_plan_fills_only_what_is_unset_and_is_printed_saved_and_kept(cli, sm
     command = f"fit -c distill/folder --data.source {small_folder} --model.teacher vit --model.init_from vit"
     command += " --model.teacher_size 140 --name a --trainer.max_steps"
     printed = cli(f"{command} 1")
-    assert "these images: model.image_size 70, data.batch_size 16, model.lr 4e-05, model.layer_decay 0.7.\n" in printed
+    assert "these images: model.image_size 70, data.batch_size 16, model.lr 3e-05.\n" in printed
     saved = config("runs/a/version_0")["model"]["init_args"]
-    assert (saved["image_size"], saved["teacher_size"], saved["lr"]) == (70, 140, 4e-5)
+    assert (saved["image_size"], saved["teacher_size"], saved["lr"]) == (70, 140, 3e-5)
     monkeypatch.setattr(Machine, "of", lambda *_: GPU)
     assert "had already reached its end" in cli(f"{command} 1 --ckpt_path last")
 
