@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -17,7 +17,8 @@ import torch
 import yaml
 
 import ssl_framework as sf
-from benchmarks.learn import SETS, manifest, pool_and_test
+from benchmarks.learn import SETS, Row, manifest, pool_and_test
+from ssl_framework.backbones import Backbone
 from ssl_framework.data import open_source
 from ssl_framework.data.loader import loader_for
 from ssl_framework.evaluation import Features, encode, ridge_accuracy
@@ -25,7 +26,7 @@ from ssl_framework.evaluation.comparison import tuned_ridge
 from ssl_framework.seeding import seeded_permutation, share_of_each_class
 
 Score = Callable[[Features, Features], float]
-_LABELS, _DRAWN_FROM = 200, 400
+_LABELS, DRAWN_FROM = 200, 400
 
 
 def fit(recipe: str, minutes: float, out: Path, name: str, *flags: str) -> tuple[sf.Run, float]:
@@ -49,6 +50,18 @@ def over_ten_draws(share: float) -> Score:
     return score
 
 
+def score_of(encoder: Backbone, labelled: Sequence[Row], test: Sequence[Row]) -> float:
+    classes = sorted({label for _, label, _ in (*labelled, *test)})
+    sides = (
+        Features(
+            torch.tensor(sf.embed(encoder, [path for path, _, _ in side]).features),
+            torch.tensor([classes.index(label) for _, label, _ in side]),
+        )
+        for side in (labelled, test)
+    )
+    return over_ten_draws(_LABELS / len(labelled))(*sides)
+
+
 def cifar(folder: Path, out: Path, runs: dict[str, float]) -> Iterator[list[str]]:
     splits = open_source(folder, val_part="test")
     for name, minutes in runs.items():
@@ -61,30 +74,17 @@ def cifar(folder: Path, out: Path, runs: dict[str, float]) -> Iterator[list[str]
 def student(data: Path, name: str, unlabelled: int, minutes: float, out: Path) -> Iterator[list[str]]:
     """`distill/folder` as a user runs it. The rivals of its verdict are then scored on test images of new groups."""
     out.mkdir(parents=True, exist_ok=True)
-    train, test = pool_and_test(name, data.absolute(), unlabelled + _DRAWN_FROM)
-    labelled, title = train[-_DRAWN_FROM:], f"{name}-{unlabelled}"
+    train, test = pool_and_test(name, data.absolute(), unlabelled + DRAWN_FROM)
+    labelled, title = train[-DRAWN_FROM:], f"{name}-{unlabelled}"
     pool, few = manifest(out / "pool.csv", [], train[:unlabelled]), manifest(out / "few.csv", labelled[:_LABELS])
     run, taken = fit("distill/folder", minutes, out, title, "--data.source", str(pool), "--data.labelled", str(few))
     given = yaml.safe_load((run.folder / "config.yaml").read_text())["model"]["init_args"]
-    classes = sorted({label for _, label, _ in train})
     assert run.verdict
     for rival, facts in (run.verdict.rivals or {}).items():
         options = {"image_size": facts["image_size"], "whole_image": True, **given["teacher_args"]}
         encoder = run.encoder if rival == "student" else sf.load_encoder(given["teacher"], **options)
-        sides = (
-            Features(
-                torch.tensor(sf.embed(encoder, [path for path, _, _ in side]).features),
-                torch.tensor([classes.index(label) for _, label, _ in side]),
-            )
-            for side in (labelled, test)
-        )
         about = f"{rival} at {facts['image_size']} px, {facts['images_per_second']:.0f} a second"
-        yield [
-            title,
-            about,
-            f"{over_ten_draws(_LABELS / _DRAWN_FROM)(*sides):.1%}",
-            f"{taken:.2f}" * (rival == "student"),
-        ]
+        yield [title, about, f"{score_of(encoder, labelled, test):.1%}", f"{taken:.2f}" * (rival == "student")]
 
 
 def solar_manifest(folder: Path, out: Path) -> Path:

@@ -79,8 +79,13 @@ def with_student(lesson: Lesson, student: str, minutes: float | None, is_free: b
     for name, each in predicted.items():
         rivals[name]["score"] = task.score(each, targets, folds, lesson.seed).value
     rivals[STUDENT]["image_size"] = method.encoder.size
-    gap = task.difference(predicted[STUDENT], predicted[TEACHER], targets, folds, lesson.seed)
-    return Made(network, of_student, learnt[STUDENT], pool, trial, rivals, list(gap[1:]))
+
+    def interval_against(name: str) -> list[float]:
+        return list(task.difference(predicted[STUDENT], predicted[name], targets, folds, lesson.seed)[1:])
+
+    if SHRUNK in rivals:
+        rivals[SHRUNK]["interval"] = interval_against(SHRUNK)
+    return Made(network, of_student, learnt[STUDENT], pool, trial, rivals, interval_against(TEACHER))
 
 
 def _apart(lesson: Lesson, pool: Split) -> tuple[Folds, Split, Tensor]:

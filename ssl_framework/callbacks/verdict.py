@@ -124,6 +124,8 @@ class VerdictCheck(Callback):
             name: speed | {"score": judge.score(hits[name]).value}
             for name, speed in self._before.get("speeds", {}).items()
         }
+        if SHRUNK in rivals:
+            rivals[SHRUNK]["interval"] = list(judge.difference(end, hits[SHRUNK])[1:])
         self.verdict = verdict = replace(verdict, **kept, rivals=rivals or None)
         gain = {"gain": verdict.end - verdict.start, "gain_low": verdict.interval[0], "gain_high": verdict.interval[1]}
         log_now(trainer, "verdict", _logged(judge, verdict.end, verdict.teacher) | gain)

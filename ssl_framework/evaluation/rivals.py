@@ -69,6 +69,8 @@ def in_words(rivals: Mapping[str, Mapping[str, Any]], against_teacher: Differenc
         SHRUNK: "Use the shrunk teacher, unless you need the student's speed.",
         STUDENT: "Use the student.",
     }[choice := choice_among(rivals, against_teacher)]
+    low, high = rivals.get(SHRUNK, {}).get("interval", (0, 0))
+    doubt = f" These labels can't tell the student from the {SHRUNK}." * (choice != TEACHER and low < 0 < high)
     if choice != TEACHER and (against_teacher.outcome == "worse" or against_teacher.mean < -2 * _TIE):
         advice = f"If the teacher is fast enough, use it. If not, {advice[0].lower()}{advice[1:]}"
-    return [*lines, f"Against the teacher, the student has {against_teacher}. {advice}"]
+    return [*lines, f"Against the teacher, the student has {against_teacher}. {advice}{doubt}"]

@@ -135,8 +135,7 @@ class Distillation(Method):
         if not self.training or self._cached is None:
             return self.teacher(batch.views[0])
         taught = self._cached[batch.indices]
-        # A mix has features only if both of its images do.
-        return mix.targets(taught) * (mix.targets(_has_features(taught)[:, None].float()) == 1) if mix else taught
+        return mix.targets(taught) * mix.all(_has_features(taught))[:, None] if mix else taught
 
     def default_views(self) -> Sequence[View]:
         # Cached features describe the whole image, so a view must show most of it.

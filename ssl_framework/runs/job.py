@@ -12,8 +12,6 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import torch
-from jsonargparse import Namespace
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import EarlyStopping, Timer
 from pytorch_lightning.callbacks import ProgressBar as AnyProgressBar
@@ -32,8 +30,8 @@ from ssl_framework.lightning.internals import callbacks_of, find_callback
 from ssl_framework.loggers import FolderLogger
 from ssl_framework.runs.config import Config
 from ssl_framework.runs.folder import Start, folder_of, running
+from ssl_framework.runs.hardware import settings_for_here
 from ssl_framework.runs.merging import as_list
-from ssl_framework.runs.planning import cpu_has_bfloat16, is_on_cuda
 from ssl_framework.runs.request import ROOT, Request
 from ssl_framework.runs.resuming import RunRecord, defining_settings, plan_start
 from ssl_framework.types import UNLABELLED
@@ -188,39 +186,6 @@ def short_errors() -> Iterator[None]:
             raise
         fix = f"Check the path and its permissions; runs are written under {setting(ROOT)}."
         raise InputError(f"Can't use {error.filename}: {error.strerror}. {fix}") from error
-
-
-def settings_for_here(trainer: Namespace, cpu_bfloat16: bool = False) -> dict[str, Any]:
-    """What to change in the `trainer` section of a config. config.yaml keeps the section as it was given."""
-    tunes = is_on_cuda(trainer) and trainer.benchmark is None and not trainer.deterministic
-    return _layout(trainer) | _precision(trainer, cpu_bfloat16) | ({"benchmark": True} if tunes else {})
-
-
-def _layout(trainer: Namespace) -> dict[str, Any]:
-    """Take the numbers of devices and nodes from torchrun or SLURM, so that users give them only once."""
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        per_node = int(os.environ["LOCAL_WORLD_SIZE"])
-        nodes = int(os.environ["WORLD_SIZE"]) // per_node
-    elif slurm_tasks() and os.environ.get("SLURM_NTASKS_PER_NODE", "").isdecimal() and trainer.devices not in (1, "1"):
-        per_node, nodes = int(os.environ["SLURM_NTASKS_PER_NODE"]), int(os.environ["SLURM_NNODES"])
-        if per_node == 1 and torch.cuda.device_count() > 1:  # a mistake, which Lightning explains
-            return {}
-    else:
-        return {}
-    layout: dict[str, Any] = {"devices": per_node} if trainer.devices in ("auto", 1, "1") else {}
-    layout |= {"num_nodes": nodes} if trainer.num_nodes == 1 else {}
-    return layout | ({"strategy": "ddp"} if trainer.strategy == "auto" and per_node * nodes > 1 else {})
-
-
-def _precision(trainer: Namespace, cpu_bfloat16: bool) -> dict[str, Any]:
-    is_unset = trainer.precision is None and not trainer.plugins
-    if not is_on_cuda(trainer):
-        is_faster = trainer.accelerator in ("auto", "cpu") and cpu_has_bfloat16()
-        return {"precision": "bf16-mixed"} if cpu_bfloat16 and is_unset and is_faster else {}
-    has_bf16 = torch.cuda.get_device_capability()[0] >= 8
-    if trainer.precision == "bf16-mixed" and not has_bf16:
-        announce(f"This GPU only emulates bf16. {setting('trainer.precision', '16-mixed')} is faster on it.")
-    return {"precision": "bf16-mixed" if has_bf16 else "16-mixed"} if is_unset else {}
 
 
 @contextmanager

@@ -4,7 +4,6 @@ The plan goes by counts of operations and not by a clock, so that all ranks of a
 """
 
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from ssl_framework.data import ImageDataModule
 from ssl_framework.encoders import load_encoder
 from ssl_framework.encoders.hub import is_pretrained_backbone
 from ssl_framework.evaluation.rivals import scaled
+from ssl_framework.runs.hardware import is_alone, is_on_cuda, uses_cpu_bfloat16
 
 _TEACHER_SHARE, _USUAL_MINUTES, _MANY_IMAGES = 0.2, 20, 2000
 _TEACHER_SIDES = (224, 196, 168)  # a smaller teacher has too little to teach, however many images it sees
@@ -42,10 +42,9 @@ class Machine(NamedTuple):
         """The one that the `trainer` section of a config asks for."""
         if is_on_cuda(trainer):
             return cls(2e13, 224, 112, 256)
-        if not _is_alone(trainer):  # its nodes may differ
+        if not is_alone(trainer):  # its nodes may differ
             return cls(2 * _FLOAT32_CORE, 112, 70, 32)
-        wants_bfloat16 = cpu_bfloat16 if trainer.precision is None else trainer.precision == "bf16-mixed"
-        core = _BFLOAT16_CORE if wants_bfloat16 and cpu_has_bfloat16() else _FLOAT32_CORE
+        core = _BFLOAT16_CORE if uses_cpu_bfloat16(trainer, cpu_bfloat16) else _FLOAT32_CORE
         return cls(core * min(16, torch.get_num_threads()), 112, 70, 32)
 
 
@@ -106,18 +105,3 @@ def _teacher_side(teacher: Backbone, operations: float) -> int:
     per_pixel = counter.get_total_flops() / math.prod(teacher.shape)
     side = next((side for side in _TEACHER_SIDES if per_pixel * side**2 <= operations), _TEACHER_SIDES[-1])
     return _side_near(teacher, side)
-
-
-def is_on_cuda(trainer: Any) -> bool:
-    return trainer.accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available()
-
-
-def cpu_has_bfloat16() -> bool:
-    # ONEDNN_MAX_CPU_ISA can keep oneDNN from those instructions, and bfloat16 is then far slower than float32.
-    return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
-def _is_alone(trainer: Any) -> bool:
-    """Whether the `trainer` section, and any launcher, ask for one process."""
-    is_launched = int(os.environ.get("WORLD_SIZE", 1)) > 1 or int(os.environ.get("SLURM_NTASKS", 1)) > 1
-    return trainer.devices in (1, "1") and trainer.num_nodes == 1 and not is_launched

@@ -12,7 +12,7 @@ from ssl_framework import ImageDataModule, View
 from ssl_framework.callbacks import KNNMonitor, LastCheckpoint, Stopped, VerdictCheck
 from ssl_framework.data import Loader, open_source
 from ssl_framework.data.workers import Workers, _for_lanes, default_workers
-from ssl_framework.runs.job import settings_for_here
+from ssl_framework.runs.hardware import settings_for_here
 from tests.helpers import Hook, assert_identical, fit, state, stop_at, tiny, write_shards
 
 

@@ -83,7 +83,7 @@ def test_a_mix_swaps_whole_patches_and_its_target_has_their_shares(count, rows, 
 
 def test_a_mix_swaps_a_third_of_its_largest_share_on_average():
     torch.manual_seed(0)
-    shares = PatchMix.draw(torch.empty(4000, 0, 60, 60), 2, 0.6).swapped.mean((1, 2, 3))
+    shares = PatchMix.draw(torch.empty(4000, 0, 60, 60), 2, 0.6).swapped.float().mean((1, 2, 3))
     assert (shares.mean().item(), shares.max().item()) == (pytest.approx(0.2, abs=0.01), pytest.approx(0.6, abs=0.06))
 
 
@@ -107,7 +107,7 @@ def test_a_mix_with_an_image_that_has_no_features_has_none():
     method, rows = tiny("distill"), torch.arange(4)
     method._cached = torch.tensor([[0.0], [1], [2], [4]])
     for swapped, expected in (([1, 0], [0, 0, 1.5, 3]), ([0, 0], [0, 1, 2, 4])):
-        mix = PatchMix(torch.tensor(swapped).float().expand(4, 1, 1, 2))
+        mix = PatchMix(torch.tensor(swapped).bool().expand(4, 1, 1, 2))
         assert method._taught(Batch(None, rows, rows), mix)[:, 0].tolist() == expected
 
 

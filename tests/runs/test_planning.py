@@ -66,12 +66,14 @@ def test_a_transformers_last_blocks_learn_faster_only_from_many_images(depth, co
         (False, True, {}, False),
         (True, True, {"precision": "32-true"}, False),
         (True, True, {"num_nodes": 2}, False),
+        (True, True, {"plugins": ["a precision of the user's own"]}, False),
     ],
 )
 def test_the_plan_counts_on_bfloat16_only_where_it_will_run(has_it, is_allowed, changes, is_faster, monkeypatch):
-    monkeypatch.setattr("ssl_framework.runs.planning.cpu_has_bfloat16", lambda: has_it)
+    monkeypatch.setattr("ssl_framework.runs.hardware.cpu_has_bfloat16", lambda: has_it)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    trainer = SimpleNamespace(**{"accelerator": "cpu", "devices": 1, "num_nodes": 1, "precision": None} | changes)
+    usual = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "precision": None, "plugins": None}
+    trainer = SimpleNamespace(**usual | changes)
     assert Machine.of(trainer, is_allowed).operations_per_second == (3e11 if is_faster else 1.2e11)
 
 
@@ -103,6 +105,8 @@ def test_the_verdict_scores_the_teacher_at_twice_the_students_time(small_folder,
         "shrunk teacher": 98,
     }
     assert (verdict.rivals["student"]["score"], verdict.rivals["teacher"]["score"]) == (verdict.end, verdict.teacher)
+    shrunk = verdict.rivals["shrunk teacher"]
+    assert shrunk["interval"][0] < verdict.end - shrunk["score"] < shrunk["interval"][1]
     assert "at 98 px, and encodes 104 images a second" in str(verdict)
 
 
@@ -119,6 +123,15 @@ def test_the_advice(shrunk, teachers_speed, gap, advice):
     facts = {"student": (0.8, 100), "teacher": (0.8 - gap[0], teachers_speed), "shrunk teacher": (shrunk, 50)}
     found = {name: {"score": a, "images_per_second": b, "image_size": 28} for name, (a, b) in facts.items()}
     assert rivals.in_words(found, Difference(*gap))[-1].endswith(advice)
+
+
+@pytest.mark.parametrize(("interval", "is_doubted"), [([-0.15, 0.05], True), ([-0.08, -0.02], False)])
+def test_advice_that_may_be_noise_says_so(interval, is_doubted):
+    facts = {"student": (0.8, 100), "teacher": (0.8, 10), "shrunk teacher": (0.85, 50)}
+    found = {name: {"score": a, "images_per_second": b, "image_size": 28} for name, (a, b) in facts.items()}
+    found["shrunk teacher"]["interval"] = interval
+    advice = rivals.in_words(found, Difference(0, -0.05, 0.05))[-1]
+    assert advice.endswith("These labels can't tell the student from the shrunk teacher.") == is_doubted
 
 
 @pytest.mark.slow
