@@ -31,12 +31,11 @@ def main() -> None:
     random.Random(0).shuffle(rest)
     with tempfile.TemporaryDirectory() as out:
         pool = manifest(Path(out, "pool.csv"), [], taught := [*rest, *test][: args.unlabelled])
-        flags += ["--data.source", str(pool), "--trainer.default_root_dir", out, "--trainer.max_steps", args.steps]
-        command(
-            ["fit", "-c", "distill/folder", "--model.teacher_size", "224", "--trainer.limit_val_batches", "0", *flags]
-        )
+        places = ["--data.source", str(pool), "--trainer.default_root_dir", out]
+        length = ["--trainer.max_steps", args.steps, "--trainer.limit_val_batches", "0"]
+        command(["fit", "-c", "distill/folder", "--model.teacher_size", "224", *places, *length, *flags])
         score = score_of(sf.load_encoder(Path(out, "distill/version_0")), rest[-DRAWN_FROM:], scoring)
-    print(f"| {args.set} | {len(taught):,} | {args.steps} | {' '.join(flags[:-6])} | {score:.1%} of {len(scoring):,} |")
+    print(f"| {args.set} | {len(taught):,} | {args.steps} | {' '.join(flags)} | {score:.1%} of {len(scoring):,} |")
 
 
 if __name__ == "__main__":

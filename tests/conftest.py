@@ -12,6 +12,7 @@ import pytest
 import torch
 from hypothesis import settings
 from lightning_fabric.utilities import registry
+from tqdm import tqdm
 
 from ssl_framework.cli import main
 from tests.helpers import TINY, write_folder
@@ -82,6 +83,14 @@ def isolated(tmp_path, homes, monkeypatch):
     yield
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def closed_bars():
+    """Lightning's own bar stays open after an error. `ProgressBar.on_exception` says how that can harm a later test."""
+    yield
+    for bar in list(tqdm._instances):
+        bar.close()
 
 
 @pytest.fixture(autouse=True)

@@ -63,6 +63,13 @@ def test_callbacks_of():
     assert seen == ["called"]
 
 
+def test_bars_of():
+    bar = pl.callbacks.TQDMProgressBar()
+    assert internals.bars_of(bar) == []
+    fit(tiny("simclr"), bar, enable_progress_bar=True)
+    assert internals.bars_of(bar) == [bar.val_progress_bar, bar.train_progress_bar]
+
+
 def test_find_callback():
     quiet = trainer(first := LastCheckpoint(), Hook())
     assert internals.find_callback(quiet, pl.callbacks.Checkpoint) is first

@@ -12,7 +12,7 @@ from pytorch_lightning.callbacks.progress.tqdm_progress import Tqdm, convert_inf
 from torch import Tensor
 
 from ssl_framework.callbacks.pace import UNSIZED
-from ssl_framework.lightning.internals import will_log_this_step
+from ssl_framework.lightning.internals import bars_of, will_log_this_step
 from ssl_framework.lightning.position import steps_per_epoch
 from ssl_framework.reports.run import on_screen
 from ssl_framework.types import StepOutputs
@@ -49,6 +49,14 @@ class ProgressBar(TQDMProgressBar):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
         if self.train_progress_bar.total is None and self.total_train_batches != float("inf"):
             self.on_train_epoch_start(trainer, pl_module)  # Lightning skips it when resuming within an epoch
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """Lightning leaves its bars to the garbage collector, which would print them at any later moment.
+
+        With W&B imported, printing sets a context variable. Before Python 3.12, that can corrupt one that is being set.
+        """
+        for bar in bars_of(self):
+            bar.close()
 
 
 def show_in_bar(method: LightningModule, name: str, value: Tensor) -> None:

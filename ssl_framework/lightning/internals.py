@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.callbacks import TQDMProgressBar
 from pytorch_lightning.plugins import TorchSyncBatchNorm
 from pytorch_lightning.plugins.environments import ClusterEnvironment
 from pytorch_lightning.tuner.lr_finder import _LRCallback
@@ -42,6 +43,12 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
 
 def find_callback(trainer: Trainer, kind: type[C]) -> C | None:
     return next((callback for callback in callbacks_of(trainer) if isinstance(callback, kind)), None)
+
+
+def bars_of(callback: TQDMProgressBar) -> list[Any]:
+    """Those that it has made so far, from the innermost."""
+    bars = (getattr(callback, f"_{stage}_progress_bar") for stage in ("predict", "test", "val", "train"))
+    return [bar for bar in bars if bar is not None]
 
 
 def batches_done(trainer: Trainer) -> int:

@@ -6,7 +6,8 @@ All ranks share the encoding, and only the first reads and writes the files.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -37,7 +38,7 @@ TIME_SHARE = 0.45
 
 _SAVE_SECONDS = 10.0
 
-_Batches = Iterable[tuple[Features, Tensor]]
+_Batches = Generator[tuple[Features, Tensor], None, None]
 
 
 class _Collection:
@@ -171,7 +172,8 @@ def _collect_in_time(
                 f"It encodes {speed:,.0f} images a second, so the next {len(taken):,} take {clock.in_words(duration)}."
             )
         started = clock.now()
-        collection.fill(list(taken.values()), encoded(taken))
+        with closing(encoded(taken)) as batches:  # or an error in saving would leave mixed precision on
+            collection.fill(list(taken.values()), batches)
         speed = len(taken) / max(clock.now() - started, 1e-6)
     if not speed:
         announce(f"Using the teacher's features in {folder}.")

@@ -1,5 +1,6 @@
 """Signals, full disks and kills during a write."""
 
+import gc
 import resource
 import signal
 import subprocess
@@ -17,6 +18,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from ssl_framework import InputError
 from ssl_framework.callbacks import LastCheckpoint, OnlineProbe, Stopped
 from ssl_framework.callbacks.checkpoints import StopRequest
+from ssl_framework.callbacks.progress import ProgressBar
 from tests.helpers import UNLIKE, Hook, assert_identical, fit, tiny
 
 pytestmark = pytest.mark.slow
@@ -148,3 +150,13 @@ write_atomically("file", "new" * 1000)
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGXFSZ
     assert (Path("file").read_text(), Path(".partial.file").stat().st_size) == ("old", 1000)
+
+
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_validation_batch_end"])
+def test_a_run_that_fails_prints_nothing_when_it_is_collected(hook, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    with pytest.raises(ZeroDivisionError):
+        fit(tiny("simclr"), ProgressBar(), Hook(**{hook: lambda *_: 1 / 0}), enable_progress_bar=True)
+    assert capsys.readouterr().out.endswith("\n")  # so the error starts on its own line
+    gc.collect()
+    assert capsys.readouterr() == ("", "")

@@ -224,6 +224,17 @@ def test_jobs_that_share_a_cache_do_not_depend_on_each_other(capsys):
     assert not capsys.readouterr().err
 
 
+def test_an_interruption_between_the_teachers_batches_leaves_nothing_switched():
+    method = tiny("distill")
+    with (
+        patch.multiple("ssl_framework.training.teacher_cache", _SAVE_SECONDS=0),
+        patch.object(FeatureCache, "add", side_effect=MemoryError),
+        pytest.raises(MemoryError) as _kept_as_in_a_notebook,
+    ):
+        fit(method, precision="bf16-mixed")
+    assert not torch.is_autocast_enabled("cpu")
+
+
 def test_a_cache_that_can_not_be_written_does_not_stop_the_run(capsys):
     Path("teachers").touch()
     assert_identical(cached_by(data(root=".")), cached_by(data()))
