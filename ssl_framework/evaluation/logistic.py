@@ -20,7 +20,6 @@ PENALTIES = tuple(10 ** (-exponent / 2) for exponent in range(-2, 13))
 _MAX_ITERATIONS = 500
 _TOLERANCE = 1e-7
 _SEARCH_TOLERANCE = 1e-4  # as a share of the loss. It is enough to rank the penalties
-_CURVATURE = 0.05  # a typical p(1 - p). It only affects the speed
 
 
 class Logistic(NamedTuple):
@@ -72,8 +71,10 @@ def fit_logistic(
 
 def _search(problem: "_Problem", held: Features, weights: Tensor) -> Logistic:
     """The classifier whose penalty gives the least loss on `held`."""
-    losses, device = list[float](), problem.x.device
+    losses, device, before = list[float](), problem.x.device, problem.weight
     for penalty in progress(PENALTIES, "Choosing the penalty"):
+        # The weights move about as far from one penalty to the next as they did from the one before.
+        before, problem.weight = problem.weight, 2 * problem.weight - before
         classifier = problem.solve(penalty, max(_TOLERANCE, _SEARCH_TOLERANCE * problem.loss))
         chunks = zip(*(x.split(problem.rows) for x in (*held, weights)), strict=True)
         losses.append(sum(_loss(classifier(x), labels.to(device), w.to(device)).item() for x, labels, w in chunks))
@@ -129,6 +130,7 @@ class _Problem:
         weight, scale = classifier.weight[self.seen], self.standardize.scale
         self.weight = (weight / scale).where(scale > 0, 0).float() @ self.axes
         self.bias = (classifier.bias[self.seen] + weight @ self.standardize.mean.double()).nan_to_num(0, 0, 0).float()
+        self.loss = self._cross_entropy(self.weight, self.bias)[0].item()
 
     def _cross_entropy(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Its weighted mean and both gradients. Autograd would make several more copies of the logits."""
@@ -145,7 +147,8 @@ class _Problem:
         return loss, by_weight, by_bias
 
     def solve(self, penalty: float, tolerance: float = _TOLERANCE) -> Logistic:
-        scale, bias_scale = (_CURVATURE * self.variances + penalty).rsqrt(), _CURVATURE**-0.5
+        curvature = min(1, self.loss or 1) / max(1, len(self.seen))  # about the mean p(1 - p)
+        scale, bias_scale = (curvature * self.variances + penalty).rsqrt(), curvature**-0.5
         v, c = (self.weight / scale).requires_grad_(), (self.bias / bias_scale).requires_grad_()
         solver = torch.optim.LBFGS(
             [v, c],

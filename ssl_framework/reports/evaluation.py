@@ -161,8 +161,10 @@ class Scores(TaskScores):
             yield "  top-5", "", f"{self.linear_top5:.1%}"
         if not self.headline["uneven"] or abs(self.headline["balanced_accuracy"] - self.balanced_accuracy) > 1e-6:
             yield "  balanced", "mean over the classes", f"{self.balanced_accuracy:.1%}"
-        for row in self.by_label_share[-2::-1]:
-            yield f"  {row['share']:.0%} of the labels", f"{row['labels']:,} images", f"{row['linear_top1']:.1%}"
+        # Every class keeps a label, so small classes give more than the share that was asked for.
+        (total, _), *fewer = {row["labels"]: row["linear_top1"] for row in self.by_label_share[::-1]}.items()
+        for count, top1 in fewer:
+            yield f"  {count / total:.0%} of the labels", f"{count:,} images", f"{top1:.1%}"
         yield (
             "kNN, top-1",
             "k {k}, temperature {temperature}".format_map(self.knn_settings),

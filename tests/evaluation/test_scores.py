@@ -1,3 +1,4 @@
+import re
 from itertools import permutations
 
 import numpy as np
@@ -38,6 +39,12 @@ def test_the_solver_agrees_with_scikit_learns_converged_one(penalty, monkeypatch
     assert (ours(test.values).argmax(1) == test.labels).float().mean().item() == pytest.approx(
         theirs.score(*test), abs=0.005
     )
+
+
+def test_the_table_gives_the_share_of_the_labels_that_small_classes_really_kept():
+    features = embedded(torch.randn(80, 8), torch.arange(80) % 10, ["train"] * 40 + ["test"] * 40)
+    table = str(sf.evaluate(features=features, checks=False))
+    assert re.findall(r"(\d+%) of the labels +(\d+) images", table) == [("25%", "10")]
 
 
 def test_noise_gets_a_strong_penalty_and_a_clean_signal_a_weak_one():
