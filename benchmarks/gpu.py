@@ -17,10 +17,11 @@ from benchmarks.speed.__main__ import data_parser, print_tables, read_data
 from benchmarks.speed.clock import Clock, repeated
 from benchmarks.speed.ours import photos, timed_fit
 from benchmarks.speed.settings import NETWORKS, Data
-from ssl_framework.callbacks import CudaGraphs
+from ssl_framework.callbacks import CudaGraphs, Pictures, VerdictCheck
 from ssl_framework.data import Split
 from ssl_framework.nn.compiling import compiling
 from ssl_framework.nn.graphs import Graphed, Recorder
+from ssl_framework.nn.state import State
 from ssl_framework.runs.job import quiet_console
 from ssl_framework.runs.recipes import recipes
 
@@ -30,6 +31,8 @@ VIEWED = {"simclr/cifar10": 512, "simclr/imagenet": 128, "dino/imagenet": 64}
 USUAL = ["cifar", "resnet", "dino-photos", "embed"]
 ENCODER, EMBEDDED = "hf/facebook/dinov2-small", 20_000
 DISTILLING: dict[str, Any] = {"minutes": 1}
+WATCHED: dict[str, Any] = {"trainer.max_epochs": 11}
+UNWATCHED = {"callbacks": None, "limit_val_batches": 0, "enable_progress_bar": False, "log_every_n_steps": 10**9}
 
 
 def built(recipe: str, **changes: Any) -> tuple[sf.Method, int]:
@@ -39,17 +42,21 @@ def built(recipe: str, **changes: Any) -> tuple[sf.Method, int]:
     return method(**config["model"]["init_args"] | changes), VIEWED.get(recipe, config["data"]["batch_size"])
 
 
+def recorder_for(device: torch.device) -> Recorder | None:
+    return Recorder() if device.type == "cuda" else None
+
+
 def views_rate(method: sf.Method, split: Split, batch: int, device: torch.device, compiled: bool) -> float:
     """Images a second, with the views in a graph of their own."""
     loaded = next(iter(sf.data.Loader(split, batch, method.image_size, method.views, training=True)))
     inputs = None if loaded.images is None else loaded.images.to(device), [crop.to(device) for crop in loaded.crops]
-    graphs = Graphed("The views", Recorder()) if device.type == "cuda" else None
+    graphs = Graphed("The views", recorder, State(list)) if (recorder := recorder_for(device)) else None
 
     def views(*given: Any) -> dict[str, Any]:
         return {"views": method.views(*given)}
 
-    with compiling(device, compiled), torch.cuda.stream(torch.cuda.Stream() if graphs else None):
-        work = repeated(lambda: graphs(views, inputs, dict) if graphs else views(*inputs))
+    with compiling(device, compiled), torch.cuda.stream(torch.cuda.Stream() if device.type == "cuda" else None):
+        work = repeated(lambda: graphs(views, inputs) if graphs else views(*inputs))
         return statistics.median(Clock(batch, STEPS, ROUNDS).run(work).result()["rates"])
 
 
@@ -105,8 +112,28 @@ def print_distillation(source: str, device: str, folder: Path) -> None:
     print(f"\n`distill/folder`: first step after {first.at - began:.0f} s, {speed}, {replays:,} replays.")
 
 
+class _EpochStarts(Callback):
+    def __init__(self) -> None:
+        self.at: list[float] = []
+
+    def on_train_epoch_start(self, *_: object) -> None:
+        self.at.append(time.perf_counter())
+
+
+def print_cost_of_watching(source: str, device: str, folder: Path) -> None:
+    """Epochs of a recipe with its probe, monitors and logging, and without. The first one records the graphs."""
+    seconds = []
+    for changes in ({}, {f"trainer.{name}": value for name, value in UNWATCHED.items()}):
+        callbacks = [starts := _EpochStarts(), CudaGraphs(), VerdictCheck(enabled=False), Pictures(enabled=False)]
+        overrides = {"trainer.accelerator": device, "trainer.devices": 1} | WATCHED | changes
+        sf.pretrain(["simclr/cifar10", "gpu"], source, overrides=overrides, callbacks=callbacks, out=folder)
+        seconds.append((starts.at[-1] - starts.at[1]) / len(starts.at[2:]))
+    watched, bare = seconds
+    print(f"\nAn epoch takes {watched:.2f} s, and {bare:.2f} s unwatched: {watched / bare - 1:+.1%}.")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    parser, parts = data_parser("gpu", __doc__), [*NETWORKS, "views", "recipes", "embed", "distill"]
+    parser, parts = data_parser("gpu", __doc__), [*NETWORKS, "views", "recipes", "embed", "distill", "watching"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=USUAL)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--compile", action="store_true", help="compile our steps, which adds a minute to each")
@@ -121,6 +148,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             print_embedding(data)
         if "distill" in args.parts:
             print_distillation(args.photos or args.data, args.device, Path(name))
+        if "watching" in args.parts:
+            print_cost_of_watching(args.data, args.device, Path(name))
 
 
 if __name__ == "__main__":

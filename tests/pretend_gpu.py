@@ -7,6 +7,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -32,11 +33,13 @@ class PretendGpu(TorchFunctionMode):
     """Raises where CUDA would for mixed devices, and counts each device's `multiplications` in matrix products.
 
     `threads` has the numbers of threads with which the GPU's products were started.
+    `operations` counts all of its work.
     """
 
     def __init__(self):
         super().__init__()
         self.multiplications, self.threads = Counter(), set()
+        self.operations = 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
@@ -44,6 +47,14 @@ class PretendGpu(TorchFunctionMode):
             return CUDA if _is_there(args[0]) else function(*args)
         if function == Tensor.is_cuda.__get__:
             return _is_there(args[0])
+        if function == Tensor.is_cpu.__get__:
+            return not _is_there(args[0])
+        if function in (torch._has_compatible_shallow_copy_type, Tensor.data.__set__):  # how a module moves
+            return function(*args)
+        if function is Tensor.__deepcopy__:
+            return _put(function(*args), _is_there(args[0]))
+        if function is Tensor.pin_memory:
+            return args[0]
         if function in (Tensor.to, Tensor.cpu):
             return self._moved(*args, *["cpu"] * (function is Tensor.cpu), **kwargs)
         if function in (Tensor.numpy, Tensor.__array__) and _is_there(args[0]):
@@ -52,6 +63,7 @@ class PretendGpu(TorchFunctionMode):
         if kwargs.get("device") is not None:
             there, kwargs["device"] = torch.device(kwargs["device"]).type == "cuda", "cpu"
         result = function(*args, **kwargs)
+        self.operations += there
         if function in _PRODUCTS:
             self.multiplications["cuda" if there else "cpu"] += result.numel() * args[function is torch.addmm].shape[-1]
             self.threads |= {torch.get_num_threads()} if there else set()
@@ -64,7 +76,7 @@ class PretendGpu(TorchFunctionMode):
                 there, dtype = _is_there(each), each.dtype
             elif isinstance(each, torch.dtype):
                 dtype = each
-            elif each is not None:
+            elif each is not None and not isinstance(each, bool):
                 there = torch.device(each).type == "cuda"
         return _put(tensor.to(dtype, copy=kwargs.get("copy", False) or there != _is_there(tensor)), there)
 
@@ -86,6 +98,8 @@ class PretendGpu(TorchFunctionMode):
 @contextmanager
 def pretend_gpu():
     answers = {"is_available": True, "device_count": 1, "empty_cache": None, "mem_get_info": (10**11, 10**11)}
+    answers |= {"synchronize": None}
     replaced = {name: lambda *_, answer=answer: answer for name, answer in answers.items()}
-    with patch.multiple(torch.cuda, **replaced), PretendGpu() as gpu:
+    checks = {name: lambda _: None for name in dir(Optimizer) if name.endswith("health_check")}  # they ask for a stream
+    with patch.multiple(torch.cuda, **replaced), patch.multiple(Optimizer, **checks), PretendGpu() as gpu:
         yield gpu

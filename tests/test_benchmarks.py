@@ -27,6 +27,7 @@ from ssl_framework.backbones import backbone_names, build_backbone
 from ssl_framework.backbones.libraries import is_timm_model
 from tests.agents.tiny import agent
 from tests.helpers import TEACHER, TINY, photos, write_folder
+from tests.training.tape import TapeRecorder
 
 pytestmark = pytest.mark.slow
 
@@ -70,6 +71,7 @@ def test_a_recipe_is_timed_with_its_views_share(rehearse, monkeypatch):
     assert {"simclr/cifar10", "mae/cifar10", "relic/cifar10", "fast/cifar10"} <= set(gpu.RECIPES)
     monkeypatch.setattr(gpu, "VIEWED", {"simclr/cifar10": 2, "simclr/imagenet": 2})
     monkeypatch.setattr(gpu, "built", partial(gpu.built, backbone="small_cnn", backbone_args=TINY["backbone_args"]))
+    monkeypatch.setattr(gpu, "recorder_for", lambda _: TapeRecorder())
     assert len(re.findall(r"^\| `simclr/\w+` \| 2 \| \d.* \| \d+% \|", rehearse("views").out, re.MULTILINE)) == 2
 
 
@@ -80,6 +82,12 @@ def test_embedding_and_distillation_are_timed(rehearse, monkeypatch):
     printed = rehearse("embed", "distill").out
     assert re.search(r"`16-mixed` \| [\d,]+ \| (0\.999|1\.000)", printed)
     assert re.search(r"first step after \d+ s, [\d,]+ images a second at 16 px", printed)
+
+
+def test_watching_a_run_is_timed(rehearse, monkeypatch):
+    small = {"model.backbone": "small_cnn", "model.backbone_args": TINY["backbone_args"], "data.batch_size": 8}
+    monkeypatch.setattr(gpu, "WATCHED", small | {"trainer.max_epochs": 3, "trainer.precision": "32-true"})
+    assert re.search(r"An epoch takes [\d.]+ s, and [\d.]+ s unwatched", rehearse("watching").out)
 
 
 @pytest.mark.needs("imagecorruptions")

@@ -24,7 +24,10 @@ def drawn_on_the_cpu():
 
     draws = {name: on_the_cpu(getattr(torch, name)) for name in ("rand", "randint", "randperm", "randn")}
     torch.manual_seed(0)
-    with patch.multiple(torch, **draws, randn_like=lambda x: draws["randn"](x.shape).to(x)):
+    with (
+        patch.multiple(torch, **draws, randn_like=lambda x: draws["randn"](x.shape).to(x)),
+        patch.object(torch.Tensor, "uniform_", lambda x, low, high: x.copy_(low + (high - low) * torch.rand(x.shape))),
+    ):
         yield
 
 

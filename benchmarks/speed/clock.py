@@ -12,7 +12,8 @@ from typing import Any
 import psutil
 import torch
 
-WARM_UP, ROUNDS, TRIAL_ROUNDS = 3, 5, 3
+WARM_UP = 10 if torch.cuda.device_count() else 3  # recording and checking a CUDA graph takes five steps
+ROUNDS, TRIAL_ROUNDS = 5, 3
 
 
 class Clock:

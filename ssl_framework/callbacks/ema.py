@@ -42,16 +42,15 @@ class EMAUpdate(Callback):
         has_stepped, self._step = trainer.global_step != self._step, trainer.global_step
         if not has_stepped or self._skips.just_skipped():
             return
-        decays = tuple(self._on_device[target] for target in self._decays)
         averaged = [decay for target, decay in self._decays.items() if not isinstance(target, Snapshot)]
         if averaged and (graphs := graphs_of(pl_module, "The EMA update")):
-            graphs(self._update, decays)
-        else:
-            self._update(*decays)
+            graphs(self._update, tuple(self._on_device[target] for target in self._decays))
+        else:  # with plain numbers, a GPU updates many parameters in each kernel
+            self._update(*self._decays.values())
         if averaged:
             pl_module.log("train/ema_decay", torch.tensor(averaged[-1]))  # a float would be copied to the device
 
-    def _update(self, *decays: Tensor) -> dict[str, Tensor]:
+    def _update(self, *decays: float | Tensor) -> dict[str, Tensor]:
         for target, decay in zip(self._decays, decays, strict=True):
             target.update(decay)
         return {}

@@ -84,7 +84,7 @@ class ImageDataModule(LightningDataModule):
         split_column: A table's column that says train, val or test.
         group_column: A table's column of groups, such as patients. By default one with a usual title. 0 takes none.
         image_folder: The folder that has a table's images. By default the table's own.
-        decode_on_device: Decode the training JPEGs on the GPU, with nvJPEG. It helps where a GPU has few CPU cores.
+        decode_on_device: Decode the training JPEGs on the GPU, with nvJPEG. It is meant for a GPU with few CPU cores.
         minus_one_is_class: Whether the label -1 is a class or means no label. By default the labels decide.
         mask_column: A table's column of segmentation masks. By default the one called mask.
         mask_folder: The folder of the segmentation masks, which aren't read as images.

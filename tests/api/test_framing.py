@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 import yaml
@@ -103,6 +102,7 @@ def test_every_method_takes_an_oblong_size_or_refuses_it(variant):
 
 
 @pytest.mark.parametrize("framing", ["--whole_image true", "--crop_share 0.9"])
+@pytest.mark.needs("onnx", "onnxscript", "onnxruntime")
 def test_a_run_keeps_its_framing_through_to_onnx(cli, strips, framing):
     model = f"--model.backbone small_cnn --model.backbone_args '{WIDTHS}' --model.image_size [16,40] {framing}"
     cli(f"fit -c simclr/folder --data.source {strips} {model} --data.batch_size 8 --trainer.max_steps 1 --name a")
@@ -112,16 +112,19 @@ def test_a_run_keeps_its_framing_through_to_onnx(cli, strips, framing):
     found, folder = sf.predict("scores", strips), sf.export(classifier="scores", out="out", onnx=True).folder
     images = torch.stack(list(map(readme(folder)["preprocess"], found.paths)))
     assert torch.equal(images, stretched(found.paths, 16, 40)) == ("whole" in framing)
-    logits = onnxruntime.InferenceSession(folder / "model.onnx").run(None, {"images": images.numpy()})[0]
+    session = pytest.importorskip("onnxruntime").InferenceSession(folder / "model.onnx")
+    logits = session.run(None, {"images": images.numpy()})[0]
     np.testing.assert_allclose(torch.tensor(logits).softmax(1).amax(1), found.confidences, atol=2e-3)
 
 
+@pytest.mark.needs("onnx", "onnxscript", "onnxruntime")
 def test_a_transformer_is_exported_at_an_oblong_size_and_resized_again():
     square = build_backbone("timm/test_vit", 32, patch_size=8, embed_dim=16, depth=1)
     folder = sf.export(square, "out", image_size=(16, 48), onnx=True).folder
     oblong, images = sf.load_encoder(folder), photos(2, 16, 48) / 255
     assert oblong.patch_shape() == (2, 6, 16)
-    features = onnxruntime.InferenceSession(folder / "model.onnx").run(None, {"images": images.numpy()})[0]
+    session = pytest.importorskip("onnxruntime").InferenceSession(folder / "model.onnx")
+    features = session.run(None, {"images": images.numpy()})[0]
     np.testing.assert_allclose(features, oblong(images).detach(), atol=1e-4)
     assert sf.load_encoder(folder, image_size=24).patch_shape() == (3, 3, 16)
 

@@ -1,11 +1,14 @@
 """Lightning makes the GPU the default device while it sets up a model, which may then ask for its training images."""
 
+from functools import partial
+from unittest.mock import patch
+
 import pytest
 import torch
 
 from ssl_framework.data import open_source
 from ssl_framework.seeding import seeded_permutation, share_of_each_class
-from tests.helpers import assert_identical, write_shards
+from tests.helpers import VARIANTS, assert_identical, data, tiny, trainer, write_shards
 
 CHOICES = {
     "permutation": lambda splits: seeded_permutation(9, 1, 2),
@@ -27,3 +30,15 @@ def test_images_are_chosen_on_the_cpu_whichever_device_is_the_default(kind, smal
     with torch.device("meta"):
         chosen = {name: choose(other) for name, choose in CHOICES.items()}
     assert_identical(chosen, {name: choose(usual) for name, choose in CHOICES.items()})
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_method_is_set_up_whichever_device_is_the_default(variant):
+    def shapes(default):
+        method, method.trainer = tiny(variant), trainer()
+        method.trainer.datamodule, method.trainer.state.fn = data(), "fit"
+        with torch.device(default), patch("torch.randn", partial(torch.randn, device="cpu")):  # meta has no values
+            method.configure_model()
+        return {name: value.shape for name, value in method.state_dict().items()}
+
+    assert shapes("meta") == shapes("cpu")

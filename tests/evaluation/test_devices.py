@@ -12,8 +12,9 @@ import ssl_framework as sf
 from ssl_framework.data import Decoding, Split, sketches
 from ssl_framework.data.stores import Files
 from ssl_framework.evaluation.diagnosis import checks
-from tests.helpers import fashion
+from tests.helpers import TEACHER, fashion
 from tests.pretend_gpu import pretend_gpu
+from tests.scenes import write_parts, write_prices, write_scenes
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +94,23 @@ def test_a_gpu_does_the_products_and_agrees_with_a_cpu(features, command, is_lar
         shrinking = 160 * 3 * 80 * (80 * 48 + 16**2 + 32**2)  # which is done as the images are read
         assert counted.multiplications["cpu"] - shrinking < 0.02 * counted.multiplications["cuda"]
         assert counted.threads == {1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "gpu", [pretend_gpu, pytest.param(nullcontext, marks=pytest.mark.gpu)], ids=["pretend", "real"]
+)
+@pytest.mark.parametrize("task", ["classify", "regress", "segment", "anomaly"])
+def test_a_model_that_is_learnt_on_a_gpu_scores_as_on_a_cpu(task, gpu, small_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("ssl_framework.evaluation.heads.detector.BANK", 200)
+    write = {"regress": lambda root: write_prices(root / "all")[0], "segment": write_scenes, "anomaly": write_parts}
+    source = write[task](tmp_path) if task in write else small_folder
+    expected = sf.learn(source, encoder=TEACHER, device="cpu")
+    with gpu() as counted:
+        model = sf.learn(source, encoder=TEACHER, device="cuda")
+        assert sf.predict(model, small_folder, device="cuda").paths == sf.predict(expected, small_folder).paths
+    assert (model.score, model.plain) == pytest.approx((expected.score, expected.plain), abs=0.06)
+    assert counted is None or counted.operations > 100
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,11 @@ def test_so_is_an_adaptation_after_its_heads_have_learnt_alone():
     assert_replayed(same_run(lambda: tiny("simclr", adaptation=adaptation), steps=10))
 
 
+@on_both
+def test_so_is_a_run_that_recomputes_its_activations(device):
+    assert_replayed(same_run(lambda: tiny("moco-v3-vit", checkpoint_activations=True), device=device))
+
+
 def test_so_is_a_run_with_shortcuts():
     assert_replayed(same_run(lambda: tiny("moco-v3-vit", start_scale=0.5, drop_patches=0.5), steps=16))
 
