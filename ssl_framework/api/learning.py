@@ -125,6 +125,11 @@ def _from_images(
 
     network, learner, head, train = made.network, made.learner, made.learnt.head, made.trial.folds.learning
     fitted, (tested, plain) = fitted_from(source, network, task, head.linear), lesson.tested(made)
+    if 2 * (strangers := outcome.strangers_among_unlabelled(learner, made.trial.groups)) > len(made.unlabelled):
+        announce(
+            f"{strangers:,} of the {len(made.unlabelled):,} unlabelled images are unlike all of the labelled ones, and "
+            "the model will take them for usual. Label some of them, or leave them out."
+        )
     to_label = made.unlabelled.subset(outcome.worth_labelling(learner, head.linear, train))
     return (scores := outcome.scores_of(task, tested, plain, seed)) | {
         "choices": {"look": looks.in_words(network), "head": head.kind, "features": head.shares},

@@ -24,6 +24,7 @@ from ssl_framework.augment.spatial import center_share
 from ssl_framework.backbones import Backbone
 from ssl_framework.backbones.libraries import without_download
 from ssl_framework.backbones.patch_maps import step_of
+from ssl_framework.console import announce
 from ssl_framework.encoders.weights import Trained, read_plain_data
 from ssl_framework.errors import InputError, first_line, require_format
 from ssl_framework.nn.adaptation import merge_adapters
@@ -138,7 +139,16 @@ def export_folder(source: str | os.PathLike[str]) -> Path | None:
 def saved_export(source: str | os.PathLike[str]) -> Path | None:
     """As `export_folder`, or the classifier in a folder of results."""
     is_run = Path(source, "last.ckpt").expanduser().exists()
-    return export_folder(source) or (None if is_run else export_folder(Path(source, CLASSIFIER)))
+    found = None if is_run else export_folder(Path(source, CLASSIFIER)), export_folder(source)
+    return newest([folder / CONFIG for folder in found if folder])
+
+
+def newest(files: Sequence[Path]) -> Path | None:
+    """The folder of the last of these files to be written. Results and an export may have been given the same one."""
+    last = max(files, key=lambda file: file.stat().st_mtime_ns, default=None)
+    if last and len(files) > 1:
+        announce(f"There are models in {files[0].parent} and in {files[1].parent}. Using the newer, in {last.parent}.")
+    return last and last.parent
 
 
 def read_export(folder: Path) -> Trained:
@@ -225,10 +235,10 @@ def instructions(config: dict[str, Any], head: Head | None, constructor: str | N
     parts = [
         f"# {config['backbone']}",
         f"Each `encode` below normalises {shape} floats in [0, 1], and maps them to {result}{reading}",
-        "## Preprocessing",
-        _SNIPPETS[_framing_of(config)].format_map(config),
-        *_preprocessing(config),
+        "[`preprocess`](#preprocessing) makes one such image from a file.",
     ]
+    if config["backbone"].startswith("readout/"):
+        parts.append("The model makes its own views of that image, at half of its size.")
     if constructor:
         pooling = ".mean((2, 3))" * ("global_pool=''" in constructor)
         snippet = _SNIPPETS["from_weights"].format(constructor=constructor, pooling=pooling, **config)
@@ -240,6 +250,7 @@ def instructions(config: dict[str, Any], head: Head | None, constructor: str | N
             "## With ONNX",
             _code(_SNIPPETS["from_onnx"].replace("OUTPUTS", json.dumps(outputs)) + "[0]" * (len(outputs) == 1)),
         ]
+    parts += ["## Preprocessing", _SNIPPETS[_framing_of(config)].format_map(config), *_preprocessing(config)]
     return "\n\n".join(parts) + "\n"
 
 

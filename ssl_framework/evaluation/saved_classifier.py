@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ssl_framework.backbones import Backbone
 from ssl_framework.data.holding_out import BY_NAME, HELD, holds_out_by_name
-from ssl_framework.encoders.export import CLASSIFIER, HEAD, Head, write_export
+from ssl_framework.encoders.export import CLASSIFIER, CONFIG, HEAD, Head, newest, write_export
 from ssl_framework.encoders.load import encoder_in, load_encoder
 from ssl_framework.errors import InputError, require_format, setting
 from ssl_framework.evaluation.familiar import Familiar
@@ -85,7 +85,9 @@ def _as_module(head: Logistic) -> nn.Module:
 
 def read_classifier(given: Place) -> Fitted:
     out = Path(given).expanduser()
-    folder = out if (out / HEAD).is_file() else out / CLASSIFIER
+    if not out.exists():
+        raise InputError(f"{os.fspath(given)} doesn't exist. {_fix()}")
+    folder = newest([file for file in (out / CLASSIFIER / HEAD, out / HEAD) if file.is_file()]) or out / CLASSIFIER
     if not folder.exists() and (out.is_file() or (out / "last.ckpt").is_file()):
         return _read_run(checkpoint_file(out))
     try:
@@ -103,7 +105,7 @@ def read_classifier(given: Place) -> Fitted:
         classes, data, by_name = about["classes"], about["data"], about[BY_NAME]
     except (OSError, SafetensorError, LookupError, TypeError, json.JSONDecodeError) as error:
         raise InputError(f"There is no whole classifier in {os.fspath(given)}. {_fix()}") from error
-    return Fitted(load_encoder(folder), [head], classes, data, by_name, task, held_out, familiar)
+    return Fitted(load_encoder(folder / CONFIG), [head], classes, data, by_name, task, held_out, familiar)
 
 
 def training_source(checkpoint: Mapping[str, Any]) -> str | None:

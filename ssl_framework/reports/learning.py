@@ -13,7 +13,7 @@ from ssl_framework.evaluation.folds import CROSS_VALIDATED
 from ssl_framework.evaluation.intervals import Difference
 from ssl_framework.evaluation.protocols import in_words
 from ssl_framework.evaluation.saved_classifier import Fitted
-from ssl_framework.evaluation.tasks import task_named
+from ssl_framework.evaluation.tasks import DEFAULT, task_named
 from ssl_framework.evaluation.tasks.patch_task import PatchTask
 from ssl_framework.reports import formats
 from ssl_framework.reports.details import Details
@@ -26,7 +26,7 @@ from ssl_framework.storage.user_files import discard
 from ssl_framework.types import Size, in_pixels
 
 LABEL_NEXT = "label_next.csv"
-_PICTURED = 24
+_PICTURED, _IMAGES_PER_CLASS = 24, 5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -111,12 +111,18 @@ class Model(TaskScores):
             gap = Difference(self.score - self.rivals[rivals.TEACHER]["score"], *self.teacher_interval)
             yield " ".join(rivals.in_words(self.rivals, gap))
         elif gain.mean <= 0:
-            yield f"This model gained nothing over the plain probe that `evaluate` fits: {gain}."
+            yield f"This model gained nothing over the plain probe: {gain}."
         elif gain.outcome == "better":
-            yield f"This model beats the plain probe that `evaluate` fits, by {gain}."
+            yield f"This model beats the plain probe by {gain}."
         else:
-            yield f"This model is ahead of the plain probe that `evaluate` fits by {gain}, which could be chance."
-        if self.interval[0] <= self.baseline:
+            yield f"This model is ahead of the plain probe by {gain}, which could be chance."
+        is_crossed = self.scored["protocol"] == CROSS_VALIDATED
+        if is_crossed and self.task == DEFAULT.name and self.labelled_images < _IMAGES_PER_CLASS * len(self.classes):
+            yield (
+                "Each fold lacks much of a class this small, so the score and the confidences may be far too low. "
+                f"Label {_IMAGES_PER_CLASS} or more images of each class."
+            )
+        elif self.interval[0] <= self.baseline:
             yield "It isn't clearly better than ignoring the image. Label more images, or try a larger size."
         if self.scored["trained_on"]:
             yield f"The encoder was trained on {self.scored['trained_on']:,} scored images, which flatters it."

@@ -5,7 +5,6 @@ import json
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from PIL import Image
@@ -81,6 +80,7 @@ def test_it_beats_the_plain_probe_on_new_images_and_its_score_and_confidences_ar
 
 
 @pytest.mark.parametrize("encoder", [cnn, vit])
+@pytest.mark.needs("onnx", "onnxscript", "onnxruntime")
 def test_the_command_writes_one_folder_that_predict_and_onnx_use_alike(cli, folders, encoder):
     sf.export(encoder(), "net")
     printed = cli("learn --data labelled --unlabelled pile --encoder net --out model")
@@ -93,7 +93,8 @@ def test_the_command_writes_one_folder_that_predict_and_onnx_use_alike(cli, fold
     cli("export --classifier model --onnx --out exported")
     rows = list(csv.DictReader(Path("found.csv").read_text().splitlines()))
     images = torch.stack(list(map(readme("exported")["preprocess"], [row["path"] for row in rows])))
-    logits = onnxruntime.InferenceSession("exported/model.onnx").run(None, {"images": images.numpy()})[0]
+    session = pytest.importorskip("onnxruntime").InferenceSession("exported/model.onnx")
+    logits = session.run(None, {"images": images.numpy()})[0]
     confidences, classes = torch.tensor(logits).softmax(1).max(1)
     assert [saved["classes"][number] for number in classes] == [row["class"] for row in rows]
     assert confidences.tolist() == pytest.approx([float(row["confidence"]) for row in rows], abs=5e-3)
@@ -240,3 +241,27 @@ def test_a_student_sees_no_shot_of_an_object_that_scores_it(monkeypatch):
         [owners[(images[:, 0] == image[0]).flatten(1).all(1)][0] for image in seen[0].store.read_all("")]
     )
     assert len(taught.unique()) == pytest.approx(42, abs=2)  # three of ten folds score it
+
+
+def test_predict_takes_the_newer_of_a_model_and_an_export_in_its_folder(folders, capsys):
+    write_folder(Path("two"), 8, classes="xy", enlarge=True)
+    first = sf.learn("labelled", encoder=cnn(), out="model")
+    sf.export(classifier="model", out="model")
+    sf.learn("two", encoder=cnn(32), out="model")
+    assert (set(sf.predict("model", "two").classes), sf.load_encoder("model").image_size) == ({"x", "y"}, 64)
+    assert "Using the newer, in model/classifier." in capsys.readouterr().err
+    sf.export(classifier=first, out="model")
+    assert sf.predict("model", "two").classes == sf.predict(first, "two").classes
+
+
+@pytest.mark.parametrize("per_class", [2, 5])
+def test_a_score_from_tiny_classes_is_doubted(per_class):
+    write_folder(Path("few"), per_class, classes="abc")
+    assert ("may be far too low" in " ".join(str(sf.learn("few", encoder=cnn())).split())) == (per_class < 5)
+
+
+@pytest.mark.parametrize("is_other", [False, True])
+def test_a_pile_of_other_images_is_pointed_out(is_other, capsys):
+    pile = np.random.default_rng(0).integers(0, 2, (60, 28, 28), np.uint8) * 255 if is_other else arrays(100, 160)[0]
+    sf.learn(arrays(0, 100), pile, encoder=cnn())
+    assert ("of the 60 unlabelled images are unlike all" in capsys.readouterr().err) == is_other

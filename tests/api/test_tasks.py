@@ -285,7 +285,7 @@ def test_stored_features_serve_a_regression_but_no_task_on_patches(models):
 
 
 @pytest.mark.slow
-@pytest.mark.needs("onnxruntime")
+@pytest.mark.needs("onnx", "onnxscript", "onnxruntime")
 @pytest.mark.parametrize("task", ["segment", "anomaly", "regress"])
 def test_the_readme_of_an_onnx_export_gives_the_answers_of_predict(models, task, monkeypatch):
     model, folder, data = models[task]
@@ -313,7 +313,7 @@ def test_the_verdict_of_a_run_is_in_the_tasks_score(models, task, title):
 
 
 @pytest.mark.slow
-@pytest.mark.needs("onnxruntime")
+@pytest.mark.needs("onnx", "onnxscript", "onnxruntime")
 @pytest.mark.parametrize("kind", ["resnet", "vit"])
 def test_parts_of_different_shapes_keep_their_proportions_in_predict_and_in_onnx(kind, monkeypatch):
     sizes = [(72, 60), (40, 120), (90, 45), (64, 64)]
@@ -328,7 +328,7 @@ def test_parts_of_different_shapes_keep_their_proportions_in_predict_and_in_onnx
     assert "own proportions" in model.choices["look"]
     assert [each.shape[::-1] for each in found.maps] == sizes
     monkeypatch.chdir(sf.export(classifier=model, out="exported", onnx=True).folder.absolute())
-    for code in re.findall(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL):
+    for code in re.findall(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)[::-1]:
         exec(code, names)
         if "encode" in names:
             inputs = [names["preprocess"](np.asarray(each))[None] for each in new]

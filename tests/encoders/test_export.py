@@ -67,7 +67,7 @@ def test_each_kind_loads_without_our_package_and_gives_our_features():
     code = {}
     for name, (encoder, options, ways) in encoders.items():
         export_encoder(encoder, name, **options)
-        preprocessing, *blocks = re.findall(r"```python\n(.*?)```", Path(name, "README.md").read_text(), re.DOTALL)
+        *blocks, preprocessing = re.findall(r"```python\n(.*?)```", Path(name, "README.md").read_text(), re.DOTALL)
         code[name] = preprocessing, blocks
         assert len(blocks) == ways
     result = python("-c", STRANGER, json.dumps(code))

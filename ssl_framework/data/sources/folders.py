@@ -57,6 +57,7 @@ def open_folder(
         raise NoClasses(f"The subfolders of {train.root} aren't classes: {flaw}. Sort the images into class folders.")
     if flaw and labels is None and any(name and not IMAGES.fullmatch(name) for name in set(train.top_folders)):
         fix = f" If they are classes, set {setting('data.labels', 'True')}." * (flaw in (_NESTED, _SINGLE))
+        fix += " If the subfolders are classes, move such images to one called unlabelled." * ("" in train.top_folders)
         announce(f"Reading {train.root} as unlabelled: {flaw}.{fix}")
 
     labelled = [] if flaw or labels is False else [train]

@@ -46,6 +46,12 @@ def familiar_to(learner: Learner, train: Tensor, groups: Tensor) -> Familiar:
     return Familiar.of(outputs_of(learner)[fitted], groups[fitted])
 
 
+def strangers_among_unlabelled(learner: Learner, groups: Tensor) -> int:
+    """How many of the unlabelled images are unlike all of the labelled ones."""
+    values, count = outputs_of(learner), len(learner.rows)
+    return int(Familiar.of(values[:count], groups[:count]).are_strange(values[count:]).sum())
+
+
 def worth_labelling(learner: Learner, head: Any, train: Tensor) -> Tensor:
     """Positions among the unlabelled images, best first. Each is typical of many that the `head` is unsure of."""
     values, count, logits = outputs_of(learner), len(train), head(learner.unlabelled)
