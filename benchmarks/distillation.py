@@ -87,6 +87,18 @@ def student(data: Path, name: str, unlabelled: int, minutes: float, out: Path) -
         yield [title, about, f"{score_of(encoder, labelled, test):.1%}", f"{taken:.2f}" * (rival == "student")]
 
 
+def learnt_student(data: Path, name: str, unlabelled: int, minutes: float, out: Path) -> Iterator[list[str]]:
+    """`learn --student` as a user runs it, and its model's accuracy on the test images."""
+    out.mkdir(parents=True, exist_ok=True)
+    (train, test), start = pool_and_test(name, data.absolute(), _LABELS + unlabelled), time.perf_counter()
+    flags = "--data", manifest(out / "images.csv", train[:_LABELS], train[_LABELS:]), "--minutes", str(minutes)
+    command = sys.executable, "-m", "ssl_framework", "learn", "--student", "hf/facebook/dinov2-small", *flags
+    subprocess.run([*command, "--out", out / "model"], check=True, stdout=sys.stderr)
+    taken, found = (time.perf_counter() - start) / 60, sf.predict(out / "model", [path for path, _, _ in test])
+    top1 = fmean(guess == label for guess, (_, label, _) in zip(found.classes, test, strict=True))
+    yield [f"{name}-{unlabelled}", "learn --student", f"{top1:.1%}", f"{taken:.2f}"]
+
+
 def solar_manifest(folder: Path, out: Path) -> Path:
     """2,000 cells to train on, and the other 624 to test on. A probability above 0 is a defect."""
     cells = [line.split() for line in (folder / "labels.csv").read_text().splitlines()]
@@ -105,6 +117,7 @@ def main() -> None:
     parser.add_argument("--cifar", type=Path, help="CIFAR-10 as train/ and test/, for the recipe's 15 minutes")
     parser.add_argument("--cache", type=Path, help="the same folder, for the cache against a teacher at every step")
     parser.add_argument("--data", type=Path, help="the folder of benchmarks.learn, for distill/folder")
+    parser.add_argument("--learn", action="store_true", help="run learn --student in place of distill/folder")
     parser.add_argument("--set", choices=SETS, default="clothing")
     parser.add_argument("--unlabelled", type=int, default=900)
     parser.add_argument("--minutes", type=float, default=8)
@@ -112,7 +125,8 @@ def main() -> None:
     args = parser.parse_args()
 
     tables = [
-        args.data and student(args.data, args.set, args.unlabelled, args.minutes, args.out),
+        args.data
+        and (learnt_student if args.learn else student)(args.data, args.set, args.unlabelled, args.minutes, args.out),
         args.cifar and cifar(args.cifar, args.out, {"cifar10": 15}),
         args.cache and cifar(args.cache, args.out, {"cached": 4, "live": 12}),
     ]
