@@ -122,7 +122,7 @@ class Model(TaskScores):
                 "Each fold lacks much of a class this small, so the score and the confidences may be far too low. "
                 f"Label {_IMAGES_PER_CLASS} or more images of each class."
             )
-        elif self.interval[0] <= self.baseline:
+        if self.interval[0] <= self.baseline:
             yield "It isn't clearly better than ignoring the image. Label more images, or try a larger size."
         if self.scored["trained_on"]:
             yield f"The encoder was trained on {self.scored['trained_on']:,} scored images, which flatters it."
