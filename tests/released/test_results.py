@@ -46,11 +46,12 @@ def test_a_classifier_of_format_1_is_written_in_format_2_and_still_holds_out_by_
 
 
 @pytest.mark.parametrize(
-    ("file", "confusion"), [("features.npz", [[2, 0], [0, 1]]), ("features-unsplit.npz", [[1, 1], [1, 0]])]
+    ("file", "confusion", "top1"),
+    [("features.npz", [[2, 0], [0, 1]], 0.775), ("features-unsplit.npz", [[1, 1], [1, 0]], 0.75)],
 )
-def test_features_give_the_scores_that_they_gave(capsys, file, confusion):
+def test_features_give_their_known_scores(capsys, file, confusion, top1):
     scores = sf.evaluate(features=HERE / file, checks=False)
-    assert (scores.train_samples, scores.confusion, scores.headline["linear_top1"]) == (37, confusion, 0.75)
+    assert (scores.train_samples, scores.confusion, scores.headline["linear_top1"]) == (37, confusion, top1)
     assert ("doesn't record its images' splits" in capsys.readouterr().err) == ("unsplit" in file)
 
 

@@ -116,7 +116,9 @@ class Watch:
         start, end = method.on_train_batch_start, method.on_train_batch_end
         method.on_train_batch_start = lambda *args: (start(*args), self.begin(*args))[0]
         method.on_train_batch_end = lambda *args: (self.finish(*args), end(*args))
-        with self.modes, as_on_a_gpu():
+        # Only for a graph does the EMA update take its decays as tensors.
+        as_for_a_graph = patch("ssl_framework.callbacks.ema.graphs_of", lambda *_: lambda work, inputs: work(*inputs))
+        with self.modes, as_on_a_gpu(), as_for_a_graph:
             fit(method, self.probe, datamodule=data(100), limit_train_batches=STEPS + 1, limit_val_batches=0, **options)
 
     def state(self):
