@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from ssl_framework import InputError, export_encoder, load_encoder
 from ssl_framework.backbones import build_backbone
 from ssl_framework.data import Decoding, Loader, open_source
-from ssl_framework.encoders.export import plain_constructor
+from ssl_framework.encoders.instructions import plain_constructor
 from ssl_framework.evaluation import encode
 from ssl_framework.nn import split_batch_norms
 from ssl_framework.storage.user_files import save_text
